@@ -1,0 +1,108 @@
+"""Every use of a private torch name, so that a new torch release has one place to break."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class SchemaArgument:
+    """What an operator's schema says of one argument."""
+
+    name: str
+    type: str
+    default: Any
+    written: bool
+    viewed: bool
+
+
+@functools.cache
+def schema_arguments(operator: Any) -> tuple[SchemaArgument, ...]:
+    """The arguments of an operator overload, in order."""
+    return tuple(
+        SchemaArgument(
+            name=argument.name,
+            type=str(argument.type),
+            default=argument.default_value,
+            written=argument.alias_info is not None and argument.alias_info.is_write,
+            viewed=argument.alias_info is not None and not argument.alias_info.is_write,
+        )
+        for argument in operator._schema.arguments
+    )
+
+
+def hide_from_compile(function: _F) -> _F:
+    """Like ``torch.compiler.disable``, without importing the compiler until the first call."""
+    return cast(_F, _disable_dynamo(function))
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, stage: str) -> Iterable[Callable[..., Any]]:
+    """The hooks of ``state_dict_pre``, ``state_dict_post``, ``load_state_dict_pre`` or ``..._post``."""
+    return list(getattr(optimizer, f"_optimizer_{stage}_hooks").values())
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether Python code or a transform stands between the tensor and its memory."""
+    keys = torch._C._dispatch_keys(tensor)
+    return bool(
+        keys.has(torch._C.DispatchKey.Python)
+        or torch._is_functional_tensor(tensor)
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or tensor._is_zerotensor()
+    )
+
+
+def dispatch_bits(tensor: torch.Tensor) -> int:
+    """The tensor's dispatch key set, as the word that torch stores."""
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def cuda_dispatch_bits() -> int:
+    """The bits that a plain CUDA tensor has and a CPU tensor lacks. Needs no device."""
+    key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+    return int((keys(key.CUDA) | keys(key.AutocastCUDA)).raw_repr())
+
+
+def implementation_address(tensor: torch.Tensor) -> int:
+    """The address of the C++ object behind a tensor."""
+    return int(tensor._cdata)
+
+
+def cpu_allocations(action: Callable[[], object]) -> list[int]:
+    """The bytes of each tensor allocation (positive) and release (negative) during ``action``, in order."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        action()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """torch's multi-tensor copy."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def native_symbol(name: str) -> int | None:
+    """The address of a C function in torch or in a library that it links, if there is one."""
+    try:
+        return ctypes.cast(getattr(_library(), name), ctypes.c_void_p).value
+    except (AttributeError, OSError):
+        return None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)

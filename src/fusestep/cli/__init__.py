@@ -1,0 +1,5 @@
+"""The ``fusestep`` command."""
+
+from fusestep.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""``fusestep bench``: the step beside its peers and the bandwidth floor."""

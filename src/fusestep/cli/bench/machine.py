@@ -1,0 +1,82 @@
+"""What this machine is, how fast its memory is, and how much of it is in use."""
+
+from __future__ import annotations
+
+import os
+import platform
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fusestep
+from fusestep._torch import cpu_allocations
+from fusestep.cli.support import wall_time
+from fusestep.kernels.cpu import jit
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    cpu = f"{platform.machine()} {jit.host().cpu}, {torch.get_num_threads()} threads"
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "host": cpu,
+        "torch": str(torch.__version__),
+        "fusestep": fusestep.__version__,
+    }
+
+
+class BandwidthMeter:
+    """Bytes read and written each second, by a large copy or by a change in place, whichever is faster.
+
+    A CPU's copy may also read its target, which an update in place does not have to do. On a shared
+    machine the rate drifts, so samples are taken between the contenders' steps.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        size = min(2 << 30 if device.type == "cuda" else 256 << 20, (free_memory(device) or 4 << 30) // 16)
+        self._source = torch.rand(size // 4, device=device)
+        self._target = torch.zeros_like(self._source)
+        # Enough that a GPU's launch and wait weigh little.
+        self._repeats = 8 if device.type == "cuda" else 1
+        self._times: dict[Callable[[], object], list[float]] = {self._copy: [], self._change: []}
+
+    def sample(self) -> None:
+        for action, times in self._times.items():
+            times.append(wall_time(action, self._device))
+
+    def rate(self) -> float:
+        return 2 * self._source.nbytes * self._repeats / min(map(statistics.median, self._times.values()))
+
+    def _copy(self) -> None:
+        for _ in range(self._repeats):
+            self._target.copy_(self._source)
+
+    def _change(self) -> None:
+        for _ in range(self._repeats):
+            self._source.neg_()
+
+
+def free_memory(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    if (info := Path("/proc/meminfo")).exists():
+        return 1024 * int(info.read_text().partition("MemAvailable:")[2].split()[0])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+
+
+def peak_memory(action: Callable[[], object], device: torch.device) -> int:
+    """The most tensor memory that ``action`` held at once, beyond what was held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return torch.cuda.max_memory_allocated(device) - before
+    held = peak = 0
+    for change in cpu_allocations(action):
+        held += change
+        peak = max(peak, held)
+    return peak

@@ -1,0 +1,51 @@
+"""The benchmark's results as text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    console.print(f"{results['device']}; torch {results['torch']}")
+    console.print(f"Wall clock from call to completion, median of {results['steps']} steps.")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table.add_column("workload")
+    table.add_column("optimizer")
+    for title in ("ms", "speed-up", "of floor", "B/param"):
+        table.add_column(title, justify="right")
+    for row in results["rows"]:
+        labels = [row["title"], f"{row['dtype']}, {row['tensors']:,} tensors"]
+        if "skipped" in row:
+            table.add_row("\n".join([*labels, row["skipped"], ""]), "skipped")
+        else:
+            labels += [f"floor {row['floor_ms']:.2f} ms at {row['bandwidth_gb_s']:,.0f} GB/s", ""]
+            table.add_row("\n".join(labels), *map("\n".join, zip(*_lines(row), strict=True)))
+    console.print(table)
+
+
+def _lines(row: Mapping[str, Any]) -> list[list[str]]:
+    baseline = next(iter(row["contenders"].values()))
+    return [
+        [
+            name if result["agrees"] else f"{name} (WRONG)",
+            f"{result['ms']:.2f}",
+            f"{baseline['ms'] / result['ms']:.2f}x",
+            f"{row['floor_ms'] / result['ms']:.0%}",
+            f"{result['peak_bytes_per_parameter']:.2f}",
+        ]
+        for name, result in row["contenders"].items()
+    ]
+
+
+def disagreements(results: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} on {row['workload']} in {row['dtype']}"
+        for row in results["rows"]
+        for name, result in row.get("contenders", {}).items()
+        if not result["agrees"]
+    ]

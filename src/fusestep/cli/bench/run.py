@@ -1,0 +1,135 @@
+"""Check the contenders against each other, then time them in turn."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import Tensor
+
+from fusestep.cli.bench import machine
+from fusestep.cli.bench.contenders import OPTIONS, Contender, Stepper, contenders
+from fusestep.cli.bench.workloads import Workload
+from fusestep.cli.support import wall_time
+
+_CHECKED_STEPS = 3
+_WARM_STEPS = 3
+#: Elements of each tensor, at each end, that the check compares.
+_SAMPLE = 2048
+#: torch sums in float32, and its norm is off by up to 1e-3 on large tensors.
+_NORM_TOLERANCE = 1e-2
+
+
+def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps: int, log: Console) -> dict[str, Any]:
+    rows = []
+    for name, workload in workloads.items():
+        for dtype in workload.dtypes:
+            row: dict[str, Any] = {
+                "workload": name,
+                "title": workload.title,
+                "dtype": str(dtype).removeprefix("torch."),
+                "tensors": len(workload.shapes),
+                "parameters": workload.size,
+            }
+            log.print(f"{workload.title}, {row['dtype']} ...")
+            entrants = contenders(device)
+            gc.collect()
+            meter = machine.BandwidthMeter(device)
+            needed, free = workload.size * (14 + 13 * len(entrants)), machine.free_memory(device)
+            if free is not None and needed > free:
+                row["skipped"] = f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
+            else:
+                row["contenders"] = _Race(workload, dtype, device).run(entrants, steps, meter)
+                row["bandwidth_gb_s"] = meter.rate() / 1e9
+                row["floor_ms"] = 1e3 * _bytes_moved(workload, dtype) / meter.rate()
+            rows.append(row)
+    return {**machine.describe(device), "steps": steps, "rows": rows}
+
+
+def _bytes_moved(workload: Workload, dtype: torch.dtype) -> int:
+    """The gradient is read once, or twice to clip. The master and both moments are read and written."""
+    return workload.size * (dtype.itemsize * (1 + workload.clip) + 2 * 12)
+
+
+class _Race:
+    """The contenders have their own weights and state, and share the gradients to save memory."""
+
+    def __init__(self, workload: Workload, dtype: torch.dtype, device: torch.device) -> None:
+        self.workload, self.device = workload, device
+        self.grads = [torch.empty(shape, dtype=dtype, device=device) for shape in workload.shapes]
+        self.entries: list[tuple[list[Tensor], Stepper]] = []
+
+    def run(
+        self, entrants: Sequence[Contender], steps: int, meter: machine.BandwidthMeter
+    ) -> dict[str, dict[str, Any]]:
+        results = self._check(entrants)
+        times: list[list[float]] = [[] for _ in entrants]
+        for index in range(_WARM_STEPS + steps):
+            meter.sample()
+            for (params, stepper), taken in zip(self.entries, times, strict=True):
+                if self.workload.fresh:
+                    self.grads = [grad.clone() for grad in self.grads]
+                    self._attach(params)
+                taken.append(1e3 * wall_time(functools.partial(stepper.step, _rate(index)), self.device))
+        for result, taken in zip(results.values(), times, strict=True):
+            ordered = sorted(taken[_WARM_STEPS:])
+            result["ms"] = statistics.median(ordered)
+            result["quartiles_ms"] = [ordered[steps // 4], ordered[3 * steps // 4]]
+        return results
+
+    def _check(self, entrants: Sequence[Contender]) -> dict[str, dict[str, Any]]:
+        """The same first steps for each, which also show its memory."""
+        self._draw(self.grads, seed=0)
+        start = _sample(self.grads)
+        results: dict[str, dict[str, Any]] = {}
+        baseline = None
+        for contender in entrants:
+            peak = machine.peak_memory(functools.partial(self._enter, contender), self.device)
+            stepper = self.entries[-1][1]
+            update = _sample([_ends(stepper.weight(i)) for i in range(len(self.grads))]) - start
+            norm = float(stepper.norm() or 1.0)
+            expected_update, expected_norm = baseline = baseline or (update, norm)
+            difference = float((update - expected_update).norm() / expected_update.norm())
+            results[contender.name] = {
+                "peak_bytes_per_parameter": (peak + sum(grad.nbytes for grad in self.grads)) / self.workload.size,
+                "difference": difference,
+                "agrees": difference < contender.tolerance and abs(norm / expected_norm - 1) < _NORM_TOLERANCE,
+            }
+        return results
+
+    def _enter(self, contender: Contender) -> None:
+        params = [torch.empty_like(grad) for grad in self.grads]
+        self._draw(params, seed=0)
+        self._attach([param.requires_grad_() for param in params])
+        stepper = contender.build(params, self.workload.clip)
+        for index in range(_CHECKED_STEPS):
+            self._draw(self.grads, seed=1 + index)
+            stepper.step(_rate(index))
+        self.entries.append((params, stepper))
+
+    def _attach(self, params: Sequence[Tensor]) -> None:
+        for param, grad in zip(params, self.grads, strict=True):
+            param.grad = grad
+
+    def _draw(self, tensors: Sequence[Tensor], seed: int) -> None:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        for tensor in tensors:
+            tensor.uniform_(-0.03, 0.03, generator=generator)
+
+
+def _rate(step: int) -> float:
+    return float(OPTIONS["lr"]) * 0.99**step
+
+
+def _ends(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    return flat if len(flat) <= 2 * _SAMPLE else torch.cat([flat[:_SAMPLE], flat[-_SAMPLE:]])
+
+
+def _sample(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([_ends(tensor) for tensor in tensors]).double()

@@ -1,0 +1,1 @@
+"""``fusestep demo``: a small GPT trained on real text."""

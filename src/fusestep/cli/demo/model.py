@@ -1,0 +1,69 @@
+"""A GPT over bytes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    heads: int
+    context: int
+    batch: int
+    lr: float
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        width, self.heads = size.width, size.heads
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        result: Tensor = x + self.mlp(x)
+        return result
+
+
+class ByteGPT(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.context = size.context
+        self.tokens = nn.Embedding(256, size.width)
+        nn.init.normal_(self.tokens.weight, std=0.05)
+        self.positions = nn.Parameter(0.05 * torch.randn(size.context, size.width))
+        self.blocks = nn.Sequential(*(Block(size) for _ in range(size.layers)), nn.LayerNorm(size.width))
+
+    def forward(self, text: Tensor) -> Tensor:
+        hidden = self.blocks(self.tokens(text) + self.positions[: text.shape[1]])
+        return F.linear(hidden, self.tokens.weight)
+
+    def loss(self, windows: Tensor) -> Tensor:
+        """Of predicting each byte from those before it."""
+        with torch.autocast(windows.device.type, torch.bfloat16, enabled=windows.is_cuda and _has_bfloat16()):
+            return F.cross_entropy(self(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+    @torch.no_grad()
+    def sample(self, prompt: Tensor, length: int) -> bytes:
+        text = prompt[None]
+        for _ in range(length):
+            chances = (self(text[:, -self.context :])[:, -1] / 0.7).softmax(-1)
+            text = torch.cat([text, torch.multinomial(chances, 1)], dim=1)
+        return bytes(text[0].tolist())
+
+
+def _has_bfloat16() -> bool:
+    return bool(torch.cuda.is_bf16_supported(including_emulation=False))

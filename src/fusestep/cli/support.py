@@ -1,0 +1,31 @@
+"""What the commands share: choosing a device, and timing work on it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import torch
+
+
+class UsageError(Exception):
+    """Ends a command with a plain message."""
+
+
+def choose_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    choices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    full = "cuda:0" if name == "cuda" else name
+    if full not in choices:
+        raise UsageError(f"there is no device '{name}' here; choose from {', '.join(choices)}")
+    return torch.device(full)
+
+
+def wall_time(action: Callable[[], object], device: torch.device) -> float:
+    """Seconds from the call, on an idle device, until the device has finished: host time included."""
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    start = time.perf_counter()
+    action()
+    wait(device)
+    return time.perf_counter() - start

@@ -1,0 +1,91 @@
+"""Every error and warning of the package.
+
+Each error also derives from the built-in that torch raises for the same mistake, so existing
+``except`` clauses keep working.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+_E = TypeVar("_E", bound="FusestepError")
+
+
+class FusestepError(Exception):
+    """The base of all errors. ``parameters`` names those at fault; other facts are attributes too."""
+
+    def __init__(self, message: str, *, parameters: Iterable[str] = (), **facts: Any) -> None:
+        super().__init__(message)
+        self.parameters = tuple(parameters)
+        self.__dict__.update(facts)
+
+    @classmethod
+    def _listing(cls: type[_E], problems: Mapping[str, str], **facts: Any) -> _E:
+        """One error for several parameters, from a sentence about each."""
+        lines = list(problems.values())
+        message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} parameters:", *lines])
+        return cls(message, parameters=problems, **facts)
+
+
+class InvalidOption(FusestepError, ValueError):
+    """An option is missing, unknown or out of range."""
+
+    option: str
+    value: Any
+
+
+class InvalidParameter(FusestepError, ValueError, TypeError):
+    """The parameters cannot be optimized as they were given."""
+
+
+class InvalidTensor(FusestepError, RuntimeError, ValueError):
+    """A tensor's dtype, layout or storage is one that a step cannot work on."""
+
+
+class ShapeMismatch(FusestepError, RuntimeError, ValueError):
+    """A gradient or a history does not have its parameter's shape."""
+
+
+class ParameterRank(ShapeMismatch):
+    """A history does not have its parameter's number of dimensions."""
+
+
+class DeviceMismatch(FusestepError, RuntimeError, ValueError):
+    """Tensors that must share a device do not."""
+
+
+class InvalidState(FusestepError, ValueError):
+    """A history has the wrong parts, or values that no run can produce."""
+
+
+class UnknownParameter(FusestepError, ValueError):
+    """A saved history belongs to no live parameter."""
+
+
+class GroupMismatch(FusestepError, ValueError):
+    """A state dict comes from another grouping or another kind of optimizer."""
+
+
+class NonFiniteGradient(FusestepError, RuntimeError):
+    """A gradient held NaN or infinity under ``nonfinite="raise"``. The step was skipped."""
+
+
+class InvalidRule(FusestepError, ValueError):
+    """An update rule cannot become a kernel. ``location`` is ``file:line``."""
+
+    location: str
+
+
+class GraphMismatch(FusestepError, ValueError):
+    """Operations do not fit a graph. ``index`` is the position of the first that differs."""
+
+    index: int
+
+
+class RecordingError(FusestepError, RuntimeError):
+    """Something ran during ``record`` that a graph cannot hold."""
+
+
+class FusestepWarning(UserWarning):
+    """The work was done, but more slowly or less exactly than usual."""

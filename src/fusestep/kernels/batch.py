@@ -1,0 +1,82 @@
+"""The interface of a back end: all the parameters of one device, stepped together."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from fusestep.kernels.stages import Variant
+
+
+@dataclass(frozen=True)
+class Row:
+    """One parameter. Its tensors are dense, laid out alike, and hold ``size`` real elements each.
+
+    ``tensors`` are positions in ``Operands.tensors``: the counter, the gradient, then those that the
+    variant writes. ``numbers`` is where its group's numbers start in ``Operands.numbers``.
+    """
+
+    variant: Variant
+    size: int
+    numbers: int
+    tensors: tuple[int, ...]
+
+
+@dataclass
+class Numbers:
+    """The settings, then each group's numbers. One held by a device is copied there, never read."""
+
+    values: list[float]
+    on_device: list[tuple[int, Tensor]] = field(default_factory=list)
+
+    def write_device_values(self, target: Tensor) -> None:
+        for position, tensor in self.on_device:
+            target[position].copy_(tensor.detach().reshape(()))
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What may change from step to step. A row whose gradient is ``None`` is left alone."""
+
+    tensors: list[Tensor | None]
+    addresses: npt.NDArray[np.int64]
+    numbers: Numbers
+
+
+class Batch(ABC):
+    """Compiles when it is made, so that a step cannot fail half way for want of a kernel.
+
+    A step calls ``bind``, then ``measure`` if it is guarded, then ``apply``. A batch keeps no reference
+    to the operands, so that state which the user moves or deletes is really freed.
+    """
+
+    #: How ``explain`` names the back end.
+    description: str
+
+    def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
+        self.device = device
+        self.rows = rows
+        self.number_count = number_count
+
+    @abstractmethod
+    def bind(self, operands: Operands) -> None:
+        """Take this step's addresses and numbers."""
+
+    @abstractmethod
+    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+        """Float64 partial sums of the squared, unscaled gradients."""
+
+    @abstractmethod
+    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        """Decide on the total of ``sums``, write the verdict to ``control``, and update unless it is a skip."""
+
+
+def float64_home(device: torch.device) -> torch.device:
+    """Where the float64 words of a step on ``device`` live. Apple's GPUs have no such type."""
+    return torch.device("cpu") if device.type == "mps" else device

@@ -1,0 +1,196 @@
+"""The three stages of a step as LLVM IR.
+
+Each is ``void stage(context)``. Every thread runs ``measure`` and ``update``, taking blocks from a shared
+counter. A block has a partial sum of its own, so the norm does not depend on who took which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fusestep.kernels import table
+from fusestep.kernels.cpu.half import without_half
+from fusestep.kernels.cpu.jit import Target
+from fusestep.kernels.cpu.ops import Emitter, Register, vector_type
+from fusestep.kernels.program import Program
+from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
+
+BLOCK = 1 << 16
+
+# The words of the context. The counter that threads contend for has a cache line to itself.
+NUMBERS, ROWS, ROW_COUNT, OWNERS, BLOCK_COUNT, CONTROL_WORDS, SUMS, SUM_COUNT = range(8)
+NEXT_BLOCK = 16
+CONTEXT_WORDS = 24
+
+_I64, _F64 = torch.int64, torch.float64
+
+
+def step_source(layout: table.Layout, target: Target) -> str:
+    source = _Source(target)
+    source.measure(layout)
+    source.decide(layout)
+    source.update(layout)
+    return source.text()
+
+
+class _Source(Emitter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
+    def measure(self, layout: table.Layout) -> None:
+        with self._function("measure"):
+            fixed = self.load(self.load_pointer("%context", NUMBERS), SETTINGS.index("fixed_scale"), _F64)
+            control = self.load_pointer("%context", CONTROL_WORDS)
+            scales = [fixed, self.load(control, CONTROL.index("dynamic_scale"), _F64)]
+            sums = self.load_pointer("%context", SUMS)
+            # Several vectors of sums at once, to hide the latency of the additions.
+            lanes = self.target.lanes * 2
+            totals = {n: self.name(f"alloca {vector_type(_F64, n)}") for n in (lanes, 1)}
+            # Backwards, so that the gradients which the update wants first are still in cache.
+            with self._blocks(backwards=True) as block:
+                row, start, stop = self._block_of_row(layout, block, table.MEASURE_START)
+                for count, total in totals.items():
+                    self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
+                with self._if(f"icmp ne {self.load(row, table.GRADIENT, _I64)}, {table.ABSENT}"):
+                    for variant in self._variants(layout, row):
+                        program = self._native(variant.square)
+                        gradient = self.load_pointer(row, table.GRADIENT)
+                        for index, count in self._elements(start, stop, lanes):
+                            value = self.load(gradient, index, program.inputs[0].dtype, count)
+                            self._accumulate(totals[count], self.run(program, [value, *scales])[0])
+                wide, tail = (self.load(total, 0, _F64, count) for count, total in totals.items())
+                reduce = f"llvm.vector.reduce.fadd.v{lanes}f64"
+                self.store(self.call(reduce, _F64, 1, tail, wide), sums, block)
+
+    def decide(self, layout: table.Layout) -> None:
+        with self._function("decide"):
+            numbers, control, sums = (self.load_pointer("%context", i) for i in (NUMBERS, CONTROL_WORDS, SUMS))
+            total = self.name("alloca double")
+            self.add(f"  store double 0.0, ptr {total}")
+            with self._for("0", self.load("%context", SUM_COUNT, _I64).name, 1) as index:
+                self._accumulate(total, self.load(sums, index, _F64))
+            verdict = decide(
+                self.run,
+                self.load(total, 0, _F64),
+                [self.load(numbers, i, _F64) for i in range(len(SETTINGS))],
+                [self.load(control, i, _F64) for i in range(len(CONTROL))],
+            )
+            for position, word in enumerate(verdict.control):
+                self.store(word, control, position)
+
+            go = self.name(f"fcmp oeq {verdict.skipped}, 0.0")
+            with self._for("0", self.load("%context", ROW_COUNT, _I64).name, 1) as index:
+                row = self._row(layout, index)
+                self.store(Register("0", _I64), row, table.STEP)
+                present = self.name(f"icmp ne {self.load(row, table.GRADIENT, _I64)}, {table.ABSENT}")
+                with self._if(f"and i1 {go}, {present}"):
+                    count = self.load(self.load_pointer(row, table.COUNTER), 0, _I64)
+                    step = self.value(f"add {count}, 1", _I64)
+                    self.store(step, row, table.STEP)
+                    shared = [self.value(f"sitofp {step} to double", _F64), verdict.unscale, verdict.clip]
+                    group = self.name(f"getelementptr double, ptr {numbers}, {self.load(row, table.NUMBERS, _I64)}")
+                    for variant in self._variants(layout, row):
+                        own = [self.load(group, i, _F64) for i in range(variant.number_count)]
+                        for i, value in enumerate(self.run(self._native(variant.coefficients), shared + own)):
+                            self.store(value, row, layout.coefficients + i)
+
+    def update(self, layout: table.Layout) -> None:
+        with self._function("update"), self._blocks() as block:
+            row, start, stop = self._block_of_row(layout, block, table.UPDATE_START)
+            step = self.load(row, table.STEP, _I64)
+            with self._if(f"icmp ne {step}, 0"):
+                with self._if(f"icmp eq i64 {start}, 0"):
+                    self.store(step, self.load_pointer(row, table.COUNTER), 0)
+                for variant in self._variants(layout, row):
+                    tensors = [self.load_pointer(row, table.GRADIENT + i) for i in range(len(variant.stored_dtypes))]
+                    count = len(variant.coefficients.outputs)
+                    coefficients = [self.load(row, layout.coefficients + i, _F64) for i in range(count)]
+                    self._map(variant.update, tensors, coefficients, tensors[1:], start, stop)
+
+    def _map(
+        self, program: Program, reads: list[str], coefficients: list[Register], writes: list[str], start: str, stop: str
+    ) -> None:
+        program = self._native(program)
+        for index, lanes in self._elements(start, stop, self.target.lanes):
+            values = [self.load(at, index, spec.dtype, lanes) for at, spec in zip(reads, program.inputs, strict=False)]
+            for at, result in zip(writes, self.run(program, values + coefficients), strict=True):
+                self.store(self.widen(result, lanes), at, index)
+
+    def _native(self, program: Program) -> Program:
+        return program if self.target.has_half else without_half(program)
+
+    def _accumulate(self, total: str, value: Register) -> None:
+        old = self.load(total, 0, _F64, value.lanes)
+        self.store(self.value(f"fadd {old}, {value.name}", _F64, value.lanes), total, 0)
+
+    def _row(self, layout: table.Layout, index: str) -> str:
+        offset = self.name(f"mul i64 {index}, {layout.width}")
+        return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', ROWS)}, i64 {offset}")
+
+    def _block_of_row(self, layout: table.Layout, block: str, first_word: int) -> tuple[str, str, str]:
+        """The row that owns a block, and the block's range of elements."""
+        owner = self.load(self.load_pointer("%context", OWNERS), block, torch.int32)
+        row = self._row(layout, self.name(f"sext {owner} to i64"))
+        own = self.name(f"sub i64 {block}, {self.load(row, first_word, _I64).name}")
+        return row, *self._range(own, self.load(row, table.SIZE, _I64))
+
+    def _range(self, block: str, size: Register) -> tuple[str, str]:
+        start = self.name(f"mul i64 {block}, {BLOCK}")
+        return start, self.call("llvm.smin.i64", _I64, 1, self.value(f"add i64 {start}, {BLOCK}", _I64), size).name
+
+    def _variants(self, layout: table.Layout, row: str) -> Iterator[Variant]:
+        """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
+        kind = self.load(row, table.VARIANT, _I64)
+        for index, variant in enumerate(layout.variants):
+            with self._if(f"icmp eq {kind}, {index}"):
+                yield variant
+
+    def _elements(self, start: str, stop: str, lanes: int) -> Iterator[tuple[str, int]]:
+        """The index and width inside a loop over whole vectors, then inside one over what is left."""
+        whole = self.name(f"and i64 {self.name(f'sub i64 {stop}, {start}')}, {-lanes}")
+        middle = self.name(f"add i64 {start}, {whole}")
+        for first, last, width in ((start, middle, lanes), (middle, stop, 1)):
+            with self._for(first, last, width) as index:
+                yield index, width
+
+    @contextmanager
+    def _function(self, name: str) -> Iterator[None]:
+        self.add(f"define void @{name}(ptr %context) nounwind {{", "entry:")
+        yield
+        self.add("  ret void", "}")
+
+    @contextmanager
+    def _if(self, condition: str) -> Iterator[None]:
+        label = self._label()
+        self.add(f"  br i1 {self.name(condition)}, label %{label}.then, label %{label}.end", f"{label}.then:")
+        yield
+        self.add(f"  br label %{label}.end", f"{label}.end:")
+
+    @contextmanager
+    def _for(self, start: str, stop: str, stride: int) -> Iterator[str]:
+        label = self._label()
+        index = f"%{label}.index"
+        self.add(f"  br label %{label}.enter", f"{label}.enter:", f"  br label %{label}.test", f"{label}.test:")
+        self.add(f"  {index} = phi i64 [{start}, %{label}.enter], [%{label}.moved, %{label}.next]")
+        with self._if(f"icmp slt i64 {index}, {stop}"):
+            yield index
+            self.add(f"  br label %{label}.next", f"{label}.next:")
+            self.add(f"  %{label}.moved = add i64 {index}, {stride}", f"  br label %{label}.test", f"{label}.none:")
+
+    @contextmanager
+    def _blocks(self, backwards: bool = False) -> Iterator[str]:
+        label = self._label()
+        count = self.load("%context", BLOCK_COUNT, _I64)
+        counter = self.name(f"getelementptr i64, ptr %context, i64 {NEXT_BLOCK}")
+        self.add(f"  br label %{label}.take", f"{label}.take:")
+        taken = self.name(f"atomicrmw add ptr {counter}, i64 1 monotonic")
+        with self._if(f"icmp slt i64 {taken}, {count.name}"):
+            yield self.name(f"sub i64 {self.name(f'sub {count}, 1')}, {taken}") if backwards else taken
+            self.add(f"  br label %{label}.take", f"{label}.none:")
+
+    def _label(self) -> str:
+        return f"b{len(self.lines)}"

@@ -1,0 +1,1 @@
+"""The CUDA back end: generated Triton. Imported only when a CUDA parameter is stepped."""

@@ -1,0 +1,58 @@
+"""Launch the generated stages over one GPU's parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusestep.kernels.batch import Batch, Operands, Row
+from fusestep.kernels.cuda import runtime
+from fusestep.kernels.cuda.source import Tiling, step_source
+from fusestep.kernels.table import Table
+
+_source = functools.cache(step_source)
+
+
+class CudaBatch(Batch):
+    description = "Triton"
+    tiling = Tiling()
+
+    def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
+        super().__init__(device, rows, number_count)
+        tiling = self.tiling
+        self._table = table = Table(rows, number_count, tiling.update_block, tiling.measure_block)
+        words = torch.empty_like(table.words, device=device)
+        self._numbers, self._rows = words.view(torch.float64), words[table.first_row :]
+        self._update_owners = runtime.upload(table.update_owners, device)
+        self._measure_owners = runtime.upload(table.measure_owners, device)
+        self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
+        self._channel = runtime.Channel(words, [self._update_owners, self._measure_owners, self._sums])
+
+        kernels = runtime.load(_source(table.layout, tiling))
+        examples = self._arguments(self._update_owners, self._sums, self._sums)
+        warps = {"measure": tiling.measure_warps, "decide": tiling.decide_warps, "update": tiling.update_warps}
+        self._measure, self._decide, self._update = (
+            runtime.compile_kernel(kernels[f"fusestep_{stage}"], count, device, examples)
+            for stage, count in warps.items()
+        )
+
+    def bind(self, operands: Operands) -> None:
+        self._table.fill(operands)
+        self._channel.send(self._table.words)
+        operands.numbers.write_device_values(self._numbers)
+
+    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+        self._measure(self._sums.numel(), *self._arguments(self._measure_owners, control, self._sums))
+        return self._sums
+
+    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        arguments = self._arguments(self._update_owners, control, sums)
+        self._decide(1, *arguments)
+        self._update(self._update_owners.numel(), *arguments)
+
+    def _arguments(self, owners: Tensor, control: Tensor, sums: Tensor | None) -> tuple[Tensor | int, ...]:
+        given = (self._sums, 0) if sums is None else (sums, sums.numel())
+        return (self._numbers, self._rows, owners, control, *given, len(self.rows))

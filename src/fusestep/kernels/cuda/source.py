@@ -1,0 +1,180 @@
+"""The three stages of a step as Triton source.
+
+The kernels share one signature, so that Triton builds one launcher for them all. In ``measure`` and
+``update`` each program takes one block of one tensor; ``decide`` is a single program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fusestep.kernels import table
+from fusestep.kernels.cuda.ops import TYPES, Emitter
+from fusestep.kernels.program import Program
+from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Elements and warps for each program. A block has at least one element for each thread."""
+
+    update_block: int = 1024
+    update_warps: int = 4
+    measure_block: int = 8192
+    measure_warps: int = 8
+    decide_warps: int = 16
+    #: Elements in one access of a thread.
+    vector: int = 4
+
+
+def step_source(layout: table.Layout, tiling: Tiling) -> str:
+    source = _Source(tiling)
+    source.measure(layout)
+    source.decide(layout)
+    source.update(layout)
+    return source.text()
+
+
+class _Source(Emitter):
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__()
+        self.tiling = tiling
+        self.add("import triton", "import triton.language as tl", "from triton.language.extra import libdevice")
+
+    def measure(self, layout: table.Layout) -> None:
+        size = self.tiling.measure_block
+        with self._stage("measure"):
+            # Backwards, so that the gradients which the update wants first are still in cache.
+            self.add("block = tl.num_programs(0) - 1 - tl.program_id(0)")
+            self._find_block(layout, table.MEASURE_START, size)
+            self.add(f"address = tl.load(row + {table.GRADIENT})", "total = tl.full((), 0, tl.float64)")
+            scales = [
+                self.name(f"tl.load(numbers + {SETTINGS.index('fixed_scale')})"),
+                self.name(f"tl.load(control + {CONTROL.index('dynamic_scale')})"),
+            ]
+            with self.block(f"if address != {table.ABSENT}"):
+                for variant in self._variants(layout):
+                    dtype = variant.square.inputs[0].dtype
+                    narrow = self.tiling.measure_warps * 32 * 8
+                    for (pointer,), mask in self._accesses(["address"], [dtype], size, narrow, vector=8):
+                        value = self.name(f"tl.load({pointer}{mask and mask + ', other=0'})")
+                        self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
+            self.add("tl.store(sums + block, total)")
+
+    def decide(self, layout: table.Layout) -> None:
+        threads = self.tiling.decide_warps * 32
+        with self._stage("decide"):
+            self.add(f"partial = tl.zeros(({threads * 16},), tl.float64)")
+            with self._strided("sum_count", threads * 16) as (index, inside):
+                self.add(f"partial += tl.load(sums + {index}, mask={inside}, other=0)")
+            verdict = decide(
+                self.run,
+                self.name("tl.sum(partial)"),
+                [self.name(f"tl.load(numbers + {i})") for i in range(len(SETTINGS))],
+                [self.name(f"tl.load(control + {i})") for i in range(len(CONTROL))],
+            )
+            self.add("tl.debug_barrier()  # every warp has read the old words before one writes the new")
+            self.add(*(f"tl.store(control + {i}, {word})" for i, word in enumerate(verdict.control)))
+
+            with self._strided("row_count", threads) as (index, inside):
+                self.add(
+                    f"row = rows + {index}.to(tl.int64) * {layout.width}",
+                    f"present = tl.load(row + {table.GRADIENT}, mask={inside}, other={table.ABSENT})",
+                    f"live = (present != {table.ABSENT}) & ({verdict.skipped} == 0)",
+                    f"counter = tl.load(row + {table.COUNTER}, mask=live, other=0).to(tl.pointer_type(tl.int64))",
+                    "step = tl.load(counter, mask=live, other=-1) + 1",
+                    f"tl.store(row + {table.STEP}, step, mask={inside})",
+                    f"group = numbers + tl.load(row + {table.NUMBERS}, mask=live, other=0)",
+                    f"kind = tl.load(row + {table.VARIANT}, mask=live, other=-1)",
+                )
+                shared = [self.name("step.to(tl.float64)"), verdict.unscale, verdict.clip]
+                for kind, variant in enumerate(layout.variants):
+                    ours = self.name(f"kind == {kind}")
+                    own = [
+                        self.name(f"tl.load(group + {i}, mask={ours}, other=0)") for i in range(variant.number_count)
+                    ]
+                    for i, value in enumerate(self.run(variant.coefficients, shared + own)):
+                        word = f"{value}.to(tl.int64, bitcast=True)"
+                        self.add(f"tl.store(row + {layout.coefficients + i}, {word}, mask={ours})")
+
+    def update(self, layout: table.Layout) -> None:
+        size = self.tiling.update_block
+        with self._stage("update"):
+            self.add("block = tl.program_id(0)")
+            self._find_block(layout, table.UPDATE_START, size)
+            # Read before any branch, so that these loads do not wait for one another.
+            self.add(f"step = tl.load(row + {table.STEP})")
+            addresses = [self.name(f"tl.load(row + {i})") for i in range(table.GRADIENT, layout.coefficients)]
+            with self.block("if step != 0"):
+                for variant in self._variants(layout):
+                    words = range(layout.coefficients, layout.coefficients + len(variant.coefficients.outputs))
+                    coefficients = [self.name(f"tl.load(row + {i}).to(tl.float64, bitcast=True)") for i in words]
+                    for pointers, mask in self._update_accesses(addresses, variant.stored_dtypes):
+                        self._map(variant.update, pointers, coefficients, pointers[1:], mask)
+                with self.block("if start == 0"):
+                    self.add(f"tl.store(tl.load(row + {table.COUNTER}).to(tl.pointer_type(tl.int64)), step)")
+
+    def _map(self, program: Program, reads: list[str], coefficients: list[str], writes: list[str], mask: str) -> None:
+        # Idle lanes hold ones, which keep division and roots off their slow paths.
+        values = [self.name(f"tl.load({pointer}{mask and mask + ', other=1'})") for pointer in reads]
+        for pointer, result in zip(writes, self.run(program, values + coefficients), strict=True):
+            self.add(f"tl.store({pointer}, {result}{mask})")
+
+    def _find_block(self, layout: table.Layout, first_word: int, size: int) -> None:
+        self.add(
+            f"row = rows + tl.load(owners + block).to(tl.int64) * {layout.width}",
+            f"start = (block - tl.load(row + {first_word})) * {size}",
+            f"left = tl.load(row + {table.SIZE}) - start",
+            f"kind = tl.load(row + {table.VARIANT})",
+        )
+
+    def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype]) -> Iterator[tuple[list[str], str]]:
+        size, threads = self.tiling.update_block, self.tiling.update_warps * 32
+        return self._accesses(addresses[: len(dtypes)], dtypes, size, threads, self.tiling.vector)
+
+    def _accesses(
+        self, addresses: Sequence[str], dtypes: Sequence[torch.dtype], size: int, narrow: int, vector: int
+    ) -> Iterator[tuple[list[str], str]]:
+        """Pointers and a mask argument: first for a whole, aligned block, then for any other.
+
+        The second is a loop, ``narrow`` elements at a time. Unrolled, its many addresses would set the
+        register count, and so the occupancy, of the first too.
+        """
+        alignments = [min(16, vector * dtype.itemsize) for dtype in dtypes]
+        odd = " | ".join(f"({a} & {n - 1})" for a, n in zip(addresses, alignments, strict=True))
+        typed = [f"{a}.to(tl.pointer_type({TYPES[dtype]}))" for a, dtype in zip(addresses, dtypes, strict=True)]
+        with self.block(f"if (left >= {size}) & (({odd}) == 0)"):
+            aligned = (f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True))
+            yield [self.name(f"{base} + start + tl.arange(0, {size})") for base in aligned], ""
+        with self.block("else"):
+            count = self.name(f"tl.minimum(left, {size}).to(tl.int32)")
+            with self._strided(count, narrow) as (index, inside):
+                yield [self.name(f"{base} + start + {index}") for base in typed], f", mask={inside}"
+
+    def _variants(self, layout: table.Layout) -> Iterator[Variant]:
+        """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
+        if len(layout.variants) == 1:
+            yield layout.variants[0]
+            return
+        for index, variant in enumerate(layout.variants):
+            with self.block(f"{'elif' if index else 'if'} kind == {index}"):
+                yield variant
+
+    @contextmanager
+    def _strided(self, count: str, width: int) -> Iterator[tuple[str, str]]:
+        """A loop over ``count`` items, ``width`` at a time: their indices, and which of them exist."""
+        first = self.name("tl.full((), 0, tl.int32)")
+        with self.block(f"while {first} < {count}"):
+            index = self.name(f"{first} + tl.arange(0, {width})")
+            yield index, self.name(f"{index} < {count}")
+            self.add(f"{first} += {width}")
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        self.add("", '@triton.jit(do_not_specialize=["sum_count", "row_count"])')
+        with self.block(f"def fusestep_{name}(numbers, rows, owners, control, sums, sum_count, row_count)"):
+            yield

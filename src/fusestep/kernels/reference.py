@@ -1,0 +1,89 @@
+"""The back end for any device: each primitive is one torch call, tensor by tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fusestep.kernels.batch import Batch, Operands, Row, float64_home
+from fusestep.kernels.program import PRIMITIVES, Instruction, Program
+from fusestep.kernels.stages import CONTROL, SETTINGS, decide
+
+_RENAMED = {
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "shl": "bitwise_left_shift",
+    "shr": "bitwise_right_shift",
+}
+OPS: dict[str, Callable[..., Tensor]] = {
+    op: getattr(torch, _RENAMED.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast")
+}
+#: Tensors are stepped in pieces, which bounds the memory of a program's intermediate values.
+_PIECE = 1 << 20
+
+
+def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run a program on tensors. Constants are made on the device of the first."""
+    device = inputs[0].device
+
+    def apply(instruction: Instruction, operands: list[Tensor]) -> Tensor:
+        if instruction.op == "const":
+            return torch.full((), instruction.constant, dtype=instruction.dtype, device=device)
+        if instruction.op == "convert":
+            return operands[0].to(instruction.dtype)
+        if instruction.op == "bitcast":
+            return operands[0].view(instruction.dtype)
+        if operands[0].device != device and any(operand.ndim for operand in operands):
+            operands = [operand.to(device) for operand in operands]
+        return OPS[instruction.op](*operands)
+
+    return program.run(inputs, apply)
+
+
+def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dense tensor's real elements, in memory order, as ``dtype`` of the same width."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return real.as_strided((real.numel(),), (1,)).view(dtype)
+
+
+class ReferenceBatch(Batch):
+    description = "reference (plain torch, not fused)"
+
+    def bind(self, operands: Operands) -> None:
+        values = torch.tensor(operands.numbers.values, dtype=torch.float64, device="cpu")
+        self._numbers = values.to(float64_home(self.device))
+        operands.numbers.write_device_values(self._numbers)
+
+    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+        scales = self._numbers[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
+        sums = [torch.zeros_like(scales[0])]
+        for row, _, tensors in self._present(operands):
+            for piece in tensors[0].split(_PIECE):
+                sums.append(evaluate(row.variant.square, [piece.to(control.device), *scales])[0].sum())
+        return torch.stack(sums)
+
+    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        squares = control.new_zeros(()) if sums is None else sums.sum()
+        verdict = decide(evaluate, squares, self._numbers[: len(SETTINGS)].unbind(), control.unbind())
+        go = (verdict.skipped == 0).to(self.device)
+        for row, counter, tensors in self._present(operands):
+            step = (counter + 1).to(control.device).to(torch.float64)
+            numbers = self._numbers[row.numbers : row.numbers + row.variant.number_count]
+            coefficients = evaluate(row.variant.coefficients, [step, verdict.unscale, verdict.clip, *numbers])
+            for pieces in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
+                results = evaluate(row.variant.update, [*pieces, *coefficients])
+                # A result may be one of the inputs, so nothing is written until all are chosen.
+                chosen = [torch.where(go, new, old) for new, old in zip(results, pieces[1:], strict=True)]
+                for target, result in zip(pieces[1:], chosen, strict=True):
+                    target.copy_(result)
+            counter.add_(go)
+        control.copy_(torch.stack(list(verdict.control)))
+
+    def _present(self, operands: Operands) -> Iterator[tuple[Row, Tensor, list[Tensor]]]:
+        for row in self.rows:
+            found = [tensor for i in row.tensors if (tensor := operands.tensors[i]) is not None]
+            if len(found) == len(row.tensors):
+                yield row, found[0], list(map(flat, found[1:], row.variant.stored_dtypes))

@@ -1,0 +1,80 @@
+"""The table through which a compiled kernel finds its tensors.
+
+It is one array of 64-bit words: the step's numbers (float64), then a row for each parameter. A kernel's
+unit of work is a block of one tensor, and an *owners* array gives the row of each block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fusestep.kernels.batch import Operands, Row
+from fusestep.kernels.stages import Variant
+
+#: The address of a gradient that is ``None``. Zero is taken: an empty tensor has it.
+ABSENT = -1
+
+# The words of a row. Deciding writes STEP (the new count, or 0 to leave the row alone) and the
+# coefficients, which follow the addresses.
+VARIANT, SIZE, UPDATE_START, MEASURE_START, NUMBERS, STEP, COUNTER, GRADIENT = range(8)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that the source of a batch's kernels depends on."""
+
+    variants: tuple[Variant, ...]
+
+    @property
+    def coefficients(self) -> int:
+        """The word of a row at which its coefficients start."""
+        return GRADIENT + max(len(variant.stored_dtypes) for variant in self.variants)
+
+    @property
+    def width(self) -> int:
+        return self.coefficients + max(len(variant.coefficients.outputs) for variant in self.variants)
+
+
+class Table:
+    """The host's copy of the table, and the owners of the blocks of both passes."""
+
+    def __init__(self, rows: Sequence[Row], number_count: int, update_block: int, measure_block: int) -> None:
+        # Hashing a variant walks its programs, so tell them apart by identity.
+        variants = {id(row.variant): row.variant for row in rows}
+        kinds = {key: kind for kind, key in enumerate(variants)}
+        self.layout = Layout(tuple(variants.values()))
+        width = self.layout.width
+
+        self.first_row = number_count + number_count % 2  # Triton wants its pointers 16-byte aligned
+        self.words = torch.zeros(self.first_row + len(rows) * width, dtype=torch.int64, device="cpu")
+        self.array = self.words.numpy()
+        self._numbers = self.array[:number_count].view(np.float64)
+
+        grid = self.array[self.first_row :].reshape(len(rows), width)
+        grid[:, VARIANT] = [kinds[id(row.variant)] for row in rows]
+        grid[:, SIZE] = [row.size for row in rows]
+        grid[:, NUMBERS] = [row.numbers for row in rows]
+        self.update_owners, grid[:, UPDATE_START] = _blocks(grid[:, SIZE], update_block)
+        self.measure_owners, grid[:, MEASURE_START] = _blocks(grid[:, SIZE], measure_block)
+
+        first = self.first_row + COUNTER
+        self._targets = np.array([first + i * width + j for i, row in enumerate(rows) for j in range(len(row.tensors))])
+        self._sources = np.array([position for row in rows for position in row.tensors])
+
+    def fill(self, operands: Operands) -> None:
+        self._numbers[:] = operands.numbers.values
+        self.array[self._targets] = operands.addresses[self._sources]
+
+
+def _blocks(sizes: np.ndarray, block: int) -> tuple[torch.Tensor, np.ndarray]:
+    """The row of each block, and the first block of each row.
+
+    An empty tensor has one block too, since a row's first block advances its counter.
+    """
+    counts = np.maximum(-(-sizes // block), 1)
+    owners = np.repeat(np.arange(len(sizes), dtype=np.int32), counts)
+    return torch.from_numpy(owners), np.cumsum(counts) - counts

@@ -1,0 +1,1 @@
+"""The optimizers: checking, the guard, state, and the order of a step."""

@@ -1,0 +1,146 @@
+"""The full check of a tensor, done when its form is first seen. Each result is a phrase for an error."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.errors import DeviceMismatch, FusestepError, InvalidTensor, ShapeMismatch
+from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels.probe import extent, is_strided, missing_bytes
+
+_K = TypeVar("_K")
+
+
+class Problems:
+    """Gathers what is wrong with each parameter, so that one error can name them all."""
+
+    def __init__(self) -> None:
+        self._kind: type[FusestepError] | None = None
+        self._found: dict[str, str] = {}
+
+    def add(self, kind: type[FusestepError], name: str, sentence: str) -> None:
+        self._kind = self._kind or kind
+        self._found.setdefault(name, sentence)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._found
+
+    def raise_any(self) -> None:
+        """The error has the class of the first problem."""
+        if self._kind is not None:
+            raise self._kind._listing(self._found)
+
+
+def storage_problem(tensor: Tensor) -> str | None:
+    """Why a kernel may not be given this tensor's memory."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialised yet; run a forward pass first"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        if "sparse" in str(tensor.layout):
+            return "is sparse; build the layer with sparse=False, or give it to torch.optim.SparseAdam"
+        return "is not a dense, strided tensor; convert it with to_dense()"
+    if tensor.is_quantized:
+        return "is quantized; dequantize it"
+    if tensor.is_meta:
+        return "is on the meta device; give it real storage first"
+    if not is_strided(tensor):
+        return f"is a {type(tensor).__name__} with no plain memory of its own; use an ordinary tensor"
+    if missing := missing_bytes(tensor):
+        state = "too small" if tensor.untyped_storage().nbytes() else "freed"
+        return f"has a storage that is {state} ({missing:,} bytes are missing); restore it before the step"
+    return None
+
+
+def number_problem(tensor: Tensor) -> str | None:
+    """``storage_problem``, and whether a step can compute with the dtype."""
+    problem = storage_problem(tensor)
+    if problem is None and tensor.dtype.to_real() not in WEIGHT_FORMATS:
+        return f"has dtype {tensor.dtype}; use float64, float32, bfloat16, float16 or a complex type"
+    return problem
+
+
+def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
+    """Note the first thing that is wrong with a parameter or its gradient."""
+    if problem := number_problem(param):
+        problems.add(InvalidTensor, name, f"parameter '{name}' {problem}")
+    elif not is_dense(param) and len(np.unique(_addresses(param))) < param.numel():
+        problems.add(InvalidTensor, name, f"parameter '{name}' has elements that share memory; clone it")
+    elif grad is None:
+        return
+    elif problem := number_problem(grad):
+        problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
+    elif grad.is_complex() != param.is_complex():
+        problems.add(InvalidTensor, name, f"the gradient of '{name}' is {grad.dtype}, but it is {param.dtype}")
+    elif grad.shape != param.shape:
+        shapes = f"has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}"
+        problems.add(ShapeMismatch, name, f"the gradient of '{name}' {shapes}; was it resized after backward?")
+    elif grad.device != param.device:
+        places = f"is on {grad.device}, but the parameter is on {param.device}"
+        problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; move them together")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in any order of axes, and mean what their bits say."""
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def dense_strides(param: Tensor) -> tuple[int, ...]:
+    """The layout in which a kernel sees a parameter, its gradient and its state."""
+    if is_dense(param):
+        return tuple(param.stride())
+    return tuple(torch.empty(param.shape, device="meta").stride())
+
+
+def has_layout(tensor: Tensor, strides: Sequence[int]) -> bool:
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return tensor.numel() == 0 or all(size == 1 or ours == theirs for size, ours, theirs in pairs)
+
+
+def overlaps(tensors: Sequence[tuple[_K, Tensor]]) -> Iterator[tuple[_K, _K]]:
+    """The labels of tensors that share memory, in pairs."""
+    spans: dict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
+    for index, (_, tensor) in enumerate(tensors):
+        if tensor.numel():
+            start = tensor.data_ptr()
+            spans[tensor.device].append((start, start + extent(tensor) * tensor.element_size(), index))
+    for found in spans.values():
+        open_spans: list[tuple[int, int]] = []
+        for start, end, index in sorted(found):
+            open_spans = [span for span in open_spans if span[0] > start]
+            for _, other in open_spans:
+                if _share_memory(tensors[other][1], tensors[index][1]):
+                    yield tensors[other][0], tensors[index][0]
+            open_spans.append((end, index))
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    """For tensors whose spans meet. Views with gaps can interleave without touching."""
+    if is_dense(a) and is_dense(b):
+        return True
+    starts, others = np.sort(_addresses(a)), _addresses(b)
+    before = np.searchsorted(starts, others + b.element_size()) - 1
+    return bool(((before >= 0) & (starts[before] + a.element_size() > others)).any())
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    offsets = np.zeros(1, dtype=np.int64)
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        offsets = np.add.outer(offsets, np.arange(size, dtype=np.int64) * stride).ravel()
+    return tensor.data_ptr() + offsets * tensor.element_size()

@@ -1,0 +1,47 @@
+"""Say in words what a step does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from fusestep.kernels.batch import Batch, Row
+from fusestep.optim.guard import Guard
+from fusestep.optim.plan import Plan
+
+
+def explain(plan: Plan | None, guard: Guard) -> str:
+    lines = [f"guard: {_guard(guard)}"]
+    if plan is None or not plan.batches:
+        return "\n".join([*lines, "no kernels yet: they are chosen at the first step that has gradients"])
+    for batch in plan.batches:
+        lines += _batch(batch, plan, guard.measures)
+    if copied := plan.staged_names:
+        lines.append(f"copied on every step, because of their strides or their gradients': {', '.join(copied)}")
+    return "\n".join(lines)
+
+
+def _guard(guard: Guard) -> str:
+    if not guard.measures:
+        return "none"
+    parts = [f"{guard.nonfinite or 'skip'} on non-finite gradients"]
+    if guard.scales:
+        parts.append(f"loss scale {guard.fixed_scale or 'dynamic'}")
+    if guard.max_grad_norm is not None:
+        parts.append(f"clip to norm {guard.max_grad_norm:g}")
+    return ", ".join(parts)
+
+
+def _batch(batch: Batch, plan: Plan, measures: bool) -> list[str]:
+    kinds: dict[str, list[Row]] = defaultdict(list)
+    for row in batch.rows:
+        kinds[plan.labels[row.tensors[1]]].append(row)
+    lines = [f"{batch.device}: {batch.description}; kernels: {'measure, ' * measures}decide, update"]
+    for label, rows in kinds.items():
+        grad, *written = (dtype.itemsize for dtype in rows[0].variant.stored_dtypes)
+        elements = sum(row.size for row in rows)
+        moved = grad * (1 + measures) + 2 * sum(written)
+        lines.append(
+            f"  {label}: {len(rows):,} tensors, {elements:,} elements; "
+            f"{grad + sum(written)} bytes held and {moved} moved for each, {moved * elements / 1e6:,.1f} MB a step"
+        )
+    return lines

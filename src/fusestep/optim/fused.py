@@ -1,0 +1,276 @@
+"""The optimizer that runs any rule."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from fusestep._torch import hide_from_compile, state_dict_hooks
+from fusestep.errors import InvalidParameter, NonFiniteGradient, RecordingError, UnknownParameter
+from fusestep.graph.recorder import is_recording
+from fusestep.kernels.batch import Numbers, Operands
+from fusestep.optim import history
+from fusestep.optim.explain import explain
+from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
+from fusestep.optim.members import distinct_parameters, find_members
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, invalid, read_group
+from fusestep.optim.plan import Plan
+from fusestep.optim.restore import Restoration, export_state
+from fusestep.rules.rule import REQUIRED, Rule
+
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+_T = TypeVar("_T")
+
+#: torch's options that every optimizer takes. The last three choose among torch's implementations.
+_COMMON_OPTIONS = ("maximize", "differentiable", "foreach", "fused", "capturable")
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """Applies ``rule`` to all parameters in one kernel, behind an optional guard.
+
+    ``options`` are the rule's keywords, and ``maximize``. A group may have its own, and its own ``rule``.
+
+    Args:
+        max_grad_norm: clip by one L2 norm over all gradients; ``inf`` only measures it.
+        loss_scale: the factor that ``scale`` applies and the step removes, or ``"dynamic"``.
+        nonfinite: ``"skip"`` or ``"raise"`` on a NaN or infinite gradient. ``None`` means ``"skip"`` if
+            either option above is set, and otherwise no check.
+        master_weights: ``"exact"`` keeps float32 precision for bfloat16 and float16 parameters.
+        state_dtype: how moments are stored. float64 parameters have float64 moments.
+    """
+
+    #: Tells ``GradScaler`` to leave unscaling and skipping to the step.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: Params,
+        rule: Rule,
+        *,
+        max_grad_norm: float | None = None,
+        loss_scale: LossScale = None,
+        nonfinite: NonFinite = None,
+        master_weights: str = "exact",
+        state_dtype: torch.dtype = torch.float32,
+        **options: Any,
+    ) -> None:
+        if not isinstance(rule, Rule):
+            raise invalid("rule", rule, "decorate a function with @fusestep.rule")
+        known = [*(keyword.name for keyword in rule.keywords), *_COMMON_OPTIONS]
+        for option in options.keys() - known:
+            raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
+        storage = {"master_weights": master_weights, "state_dtype": state_dtype}
+        defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
+        defaults |= options
+        if all(keyword.name in defaults for keyword in rule.keywords):
+            read_group(defaults | storage, None, rule, Numbers([]))
+        self._rule = rule
+        self._given = frozenset(options)
+        self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
+        self._guard = Guard(max_grad_norm, loss_scale, nonfinite)
+        self._plan: Plan | None = None
+
+        if isinstance(params, Tensor | torch.nn.Module) or not isinstance(params, Iterable):
+            raise InvalidParameter(f"params is one {type(params).__name__}; pass a list, or model.parameters()")
+        listed: list[Any] = list(params)
+        if not listed:
+            raise InvalidParameter("optimizer got an empty parameter list; was a generator already used up?")
+        super().__init__(listed, defaults)
+        self.state = history.Histories(dict)
+
+    # The step
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _T]) -> _T: ...
+
+    @hide_from_compile
+    def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
+        """Unscale, check, clip and update. ``.grad`` is only read. A refused step changes nothing."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        try:
+            plan, operands = self._prepare()
+            plan.run(operands, self._guard)
+            if self._guard.nonfinite == "raise" and self.skipped:
+                raise _nonfinite_error(plan, operands)
+        except BaseException:
+            # GradScaler removes these only after a step that returns, and would compound a stale scale.
+            self.__dict__.pop("grad_scale", None)
+            self.__dict__.pop("found_inf", None)
+            raise
+        return loss
+
+    def _prepare(self) -> tuple[Plan, Operands]:
+        """Check everything, and change nothing that the user can see unless all is well."""
+        if is_recording():
+            raise RecordingError("a recording cannot see the kernels of a fused step; call step() outside record()")
+        numbers = self._guard.settings(self.__dict__.get("grad_scale"), self.__dict__.get("found_inf"))
+        groups = self.param_groups
+        recipes = [read_group(group, index, self._rule, numbers) for index, group in enumerate(groups)]
+        operands = self._plan and self._plan.gather(groups, recipes, self.state, numbers)
+        if not operands:
+            members = find_members(groups, recipes, self.state)
+            self._plan = Plan(groups, recipes, members, numbers)
+            for member in members:
+                found = self.state.setdefault(member.param, {})
+                found.clear()
+                found.update(member.history)
+            operands = self._plan.gather(groups, recipes, self.state, numbers)
+        assert self._plan is not None and operands is not None
+        return self._plan, operands
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """``loss`` times the loss scale, to call ``backward`` on. With no scale, ``loss`` itself."""
+        if self._guard.dynamic:
+            factor = self._guard.word("dynamic_scale").to(torch.float32)
+            return loss * (factor if factor.is_cpu else factor.to(loss.device))
+        return loss if self._guard.fixed_scale is None else loss * self._guard.fixed_scale
+
+    # What the last step found
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm, unscaled and before clipping, or ``None`` if it took none. Does not wait."""
+        return self._guard.word("norm").to(torch.float32) if self._guard.measured else None
+
+    @property
+    def skipped(self) -> Tensor:
+        """Whether the last step was skipped, as a bool tensor. Does not wait."""
+        return self._guard.word("skipped") != 0
+
+    @property
+    def step_count(self) -> int:
+        """The number of updates done, skips not counted. Waits for the device."""
+        return int(self._guard.word("step_count"))
+
+    @property
+    def loss_scale(self) -> Tensor | None:
+        """The factor that ``scale`` applies now, or ``None``. Does not wait."""
+        if not self._guard.scales:
+            return None
+        return (self._guard.word("dynamic_scale") * (self._guard.fixed_scale or 1.0)).to(torch.float32)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The clipping limit. It may be changed between steps."""
+        return self._guard.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._guard.max_grad_norm = check_max_grad_norm(value)
+
+    def master(self, param: Tensor) -> Tensor:
+        """A copy of the parameter's value at the precision that the step keeps: float32, or float64."""
+        if not any(param is other for group in self.param_groups for other in group["params"]):
+            raise UnknownParameter("this tensor is not one of the optimizer's parameters")
+        return history.master(param, self.state.get(param, {}))
+
+    def explain(self) -> str:
+        """Which back end, kernels and bytes the last step used."""
+        return explain(self._plan, self._guard)
+
+    # Groups
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, or refuse it and change nothing."""
+        index = len(self.param_groups)
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise InvalidParameter(f"group {index} must be a dict with the key 'params'")
+        for option in param_group.keys() & GUARD_OPTIONS:
+            raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
+        group = self._storage | param_group
+        rule = group.get("rule", self._rule)
+        if isinstance(rule, Rule) and rule is not self._rule:
+            # The defaults of the optimizer's own rule must not displace those of this one.
+            own = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED}
+            group = {key: value for key, value in own.items() if key not in self._given} | group
+        if type(self) is FusedOptimizer:
+            group["rule"] = rule
+        self._check_group(self.defaults | group, index)
+
+        if not isinstance(group["params"], Tensor | set) and isinstance(group["params"], Iterable):
+            group["params"] = entries = list(group["params"])
+            list(distinct_parameters([*self.param_groups, _as_listed(entries)]))
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
+                super().add_param_group(group)
+        except (TypeError, ValueError) as error:
+            raise InvalidParameter(f"group {index}: {error}") from error
+        # As in torch, the caller's dict becomes the group.
+        param_group.update(group)
+        self.param_groups[-1] = param_group
+
+    def _check_group(self, group: dict[str, Any], index: int) -> None:
+        read_group(group, index, self._rule, Numbers([]))
+
+    # Saving, loading and copying
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's layout, with nothing rounded. As in torch, the moments are the live tensors."""
+        for hook in state_dict_hooks(self, "state_dict_pre"):
+            hook(self)
+        saved = export_state(self.param_groups, self._rule, self.state, self._guard.saved())
+        for hook in state_dict_hooks(self, "state_dict_post"):
+            saved = _or_else(hook(self, saved), saved)
+        return saved
+
+    def check_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Raise what ``load_state_dict`` would, and change nothing."""
+        Restoration(state_dict, self.param_groups, self._rule)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Check everything, then change everything; or change nothing. Each history is copied."""
+        saved = state_dict.copy() if isinstance(state_dict, dict) else state_dict
+        for hook in state_dict_hooks(self, "load_state_dict_pre"):
+            saved = _or_else(hook(self, saved), saved)
+        restoration = Restoration(saved, self.param_groups, self._rule)
+        histories = restoration.histories()
+
+        self._guard.restore(restoration.guard_words)
+        for group, restored in zip(self.param_groups, restoration.groups, strict=True):
+            group.update(restored)
+        self.state = history.Histories(dict, histories)
+        for hook in state_dict_hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {key: self.__dict__[key] for key in ("_rule", "_given", "_storage", "_guard")}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plan = None
+
+
+def _or_else(result: _T | None, otherwise: _T) -> _T:
+    return otherwise if result is None else result
+
+
+def _as_listed(entries: list[Any]) -> dict[str, Any]:
+    """A group of parameters that may still be (name, parameter) pairs."""
+    pairs = [entry for entry in entries if isinstance(entry, tuple) and len(entry) == 2]
+    if len(pairs) < len(entries):
+        return {"params": [entry for entry in entries if not isinstance(entry, tuple)]}
+    return {"params": [param for _, param in pairs], "param_names": [name for name, _ in pairs]}
+
+
+def _nonfinite_error(plan: Plan, operands: Operands) -> NonFiniteGradient:
+    grads = zip(plan.names, operands.tensors, strict=False)
+    names = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
+    if not names:
+        return NonFiniteGradient("the gradients overflow once unscaled or summed; the step was skipped")
+    return NonFiniteGradient(
+        f"NaN or infinity in the gradient of {', '.join(map(repr, names))}; the step was skipped, "
+        'and no weight or history changed. With nonfinite="skip", training goes on past such a batch',
+        parameters=names,
+    )

@@ -1,0 +1,133 @@
+"""A parameter's history: which tensors it has, how they start, and how found ones are made to fit."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import InvalidState, InvalidTensor, ParameterRank, ShapeMismatch
+from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.optim.checks import Problems, dense_strides, has_layout, storage_problem
+from fusestep.optim.options import Recipe, real_number
+
+#: The keys under which any weight format keeps its extra precision.
+MASTER_KEYS = frozenset(key for stored in WEIGHT_FORMATS.values() for key, _ in stored.extras)
+
+_LAST_STEP = 2**63 - 1
+
+
+class Histories(defaultdict[Tensor, dict[str, Any]]):
+    """``optimizer.state``. Always true: distributed checkpointing takes a step to fill an empty one."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a history, other than the counter."""
+
+    key: str
+    dtype: torch.dtype
+    start: Any = 0.0
+    nonnegative: bool = False
+
+
+def parts_of(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[Part]:
+    """In the order in which the kernel takes them."""
+    stored = WEIGHT_FORMATS[param.dtype.to_real()]
+
+    def held(dtype: torch.dtype) -> torch.dtype:
+        return dtype.to_complex() if param.is_complex() else dtype
+
+    parts = [Part(key, held(dtype)) for key, dtype in stored.extras]
+    for state in recipe.form.state:
+        start = recipe.rule.value(group, state.start) if isinstance(state.start, str) else state.start
+        parts.append(Part(state.name, held(stored.compute_dtype), start, state.nonnegative))
+    return parts
+
+
+def start_value(param: Tensor, part: Part) -> Tensor:
+    tensor = _allocate(param, part)
+    (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(part.start)
+    return tensor
+
+
+def placed(value: Tensor, param: Tensor, part: Part) -> Tensor:
+    """A copy with the parameter's device and strides, in the part's dtype."""
+    return _allocate(param, part).copy_(value.detach())
+
+
+def fits(value: Any, param: Tensor, part: Part) -> bool:
+    """Whether a kernel can use ``value``, which passed ``check_part``, as it is."""
+    if value is None or value.dtype != part.dtype or value.device != param.device:
+        return False
+    return has_layout(value, dense_strides(param))
+
+
+def check_part(name: str, value: Any, param: Tensor, part: Part, problems: Problems) -> None:
+    """Note why ``value`` cannot become this part of the parameter's history. Reads no data."""
+    subject = f"history '{part.key}' for '{name}'"
+    if not isinstance(value, Tensor):
+        problems.add(InvalidState, name, f"{subject} is a {type(value).__name__}, not a tensor")
+    elif problem := storage_problem(value):
+        problems.add(InvalidTensor, name, f"{subject} {problem}")
+    elif value.shape != param.shape:
+        transposed = value.shape[::-1] == param.shape
+        problems.add(
+            ShapeMismatch if value.ndim == param.ndim else ParameterRank,
+            name,
+            f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}; "
+            + ("was the layer transposed?" if transposed else "remove its history to start it afresh"),
+        )
+    elif value.dtype != part.dtype and not _converts(value.dtype, part.dtype):
+        problems.add(InvalidState, name, f"{subject} has dtype {value.dtype}, which cannot stand for {part.dtype}")
+
+
+def is_counter(value: Any, param: Tensor) -> bool:
+    """Whether a kernel can use ``value`` as the parameter's counter."""
+    if not isinstance(value, Tensor) or storage_problem(value):
+        return False
+    return value.dtype == torch.int64 and value.shape == () and value.device == param.device and not value.is_neg()
+
+
+def read_count(name: str, value: Any, problems: Problems) -> int:
+    """A counter in any of the forms that torch uses. Waits for its device."""
+    if isinstance(value, Tensor) and not storage_problem(value) and value.numel() == 1:
+        value = value.item()
+    number = value if type(value) is int else real_number(value)
+    if number is None or not 0 <= number < _LAST_STEP or number != int(number):
+        problems.add(InvalidState, name, f"history for '{name}' has step {value!r}, which is no count of steps")
+        return 0
+    return int(number)
+
+
+def new_counter(count: int, param: Tensor) -> Tensor:
+    return torch.full((), count, dtype=torch.int64, device=param.device)
+
+
+def master(param: Tensor, history: Mapping[str, Any]) -> Tensor:
+    """The parameter's value at full precision, as a new tensor."""
+    stored = WEIGHT_FORMATS[param.dtype.to_real()]
+    weight = param.detach().resolve_conj()
+    extras = [history.get(key) for key, _ in stored.extras]
+    if not stored.extras or not all(isinstance(e, Tensor) and e.shape == param.shape for e in extras):
+        return weight.to(stored.compute_dtype.to_complex() if param.is_complex() else stored.compute_dtype, copy=True)
+    tensors = [weight, *(extra.to(param.device) for extra in extras if extra is not None)]
+    if param.is_complex():
+        return torch.view_as_complex(stored.load(*map(torch.view_as_real, tensors)))
+    return stored.load(*tensors)
+
+
+def _allocate(param: Tensor, part: Part) -> Tensor:
+    return torch.empty_strided(param.shape, dense_strides(param), dtype=part.dtype, device=param.device)
+
+
+def _converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """Packed bits never convert; numbers do, within the reals or within the complex."""
+    return (source.is_floating_point and target.is_floating_point) or (source.is_complex and target.is_complex)

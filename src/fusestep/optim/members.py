@@ -1,0 +1,159 @@
+"""The parameters that take part in a step: found, fully checked, and given a history."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import InvalidParameter, InvalidState, InvalidTensor
+from fusestep.kernels.stages import Variant
+from fusestep.optim import history
+from fusestep.optim.checks import Problems, check_pair, overlaps, storage_problem
+from fusestep.optim.options import Recipe
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class Member:
+    """``history`` is complete and ready for a kernel, but not yet stored in the optimizer."""
+
+    name: str
+    param: Tensor
+    recipe: Recipe
+    parts: list[history.Part]
+    history: dict[str, Any]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return ("step", *(part.key for part in self.parts))
+
+    def label(self) -> str:
+        """Its rule, state and dtypes, in words."""
+        dtypes = dict.fromkeys(tensor.dtype for tensor in (self.param, self.param.grad) if tensor is not None)
+        kinds = " with gradients in ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        return f"{self.recipe.rule.name} on {kinds} ({', '.join(self.keys)})"
+
+    def variant(self) -> Variant:
+        grad = self.param if self.param.grad is None else self.param.grad
+        return self.recipe.rule.variant(self.recipe.form, self.param.dtype.to_real(), grad.dtype.to_real())
+
+
+def parameter_name(group: Mapping[str, Any], index: int, position: int) -> str:
+    names = group.get("param_names", ())
+    if len(names) == len(group["params"]):
+        return str(names[position])
+    return f"param_groups[{index}][{position}]"
+
+
+def distinct_parameters(groups: Groups) -> Iterator[tuple[str, Tensor, int]]:
+    """Each parameter's name and group index, once even if it is tied. Raises if one is in two groups."""
+    homes: dict[int, int] = {}
+    problems = Problems()
+    for index, group in enumerate(groups):
+        for position, param in enumerate(group["params"]):
+            name = parameter_name(group, index, position)
+            if not isinstance(param, Tensor):
+                problems.add(InvalidParameter, name, f"'{name}' is a {type(param).__name__}, not a tensor")
+            elif id(param) not in homes:
+                homes[id(param)] = index
+                yield name, param, index
+            elif homes[id(param)] != index:
+                places = f"is in groups {homes[id(param)]} and {index}"
+                problems.add(InvalidParameter, name, f"parameter '{name}' {places}; keep it in one")
+    problems.raise_any()
+
+
+def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tensor, Any]) -> list[Member]:
+    """Check every parameter that has a gradient, and prepare its history. Changes nothing.
+
+    A trainable parameter with history but no gradient just now joins too if it is ready as it is, so
+    that gradients which come and go do not cost a new plan each time.
+    """
+    problems = Problems()
+    members = []
+    for name, param, index in list(distinct_parameters(groups)):
+        idle = param.grad is None
+        found = state.get(param, {})
+        if idle and not (found and param.requires_grad):
+            continue
+        noted = Problems() if idle else problems
+        check_pair(name, param, param.grad, noted)
+        if name not in noted and not isinstance(found, Mapping):
+            noted.add(InvalidState, name, f"history for '{name}' is a {type(found).__name__}, not a dict")
+        if name in noted:
+            continue
+        member = Member(
+            name, param, recipes[index], history.parts_of(param, recipes[index], groups[index]), dict(found)
+        )
+        _check_history(member, noted)
+        if name not in noted and (not idle or _is_ready(member)):
+            members.append(member)
+    problems.raise_any()
+
+    members = _without_overlaps(members, problems)
+    problems.raise_any()
+    for member in members:
+        member.variant()  # a rule that is refused should cost no allocation
+    with torch.inference_mode(False), torch.no_grad():
+        for member in members:
+            _complete(member)
+    return members
+
+
+def _check_history(member: Member, problems: Problems) -> None:
+    for part in member.parts:
+        if member.history.get(part.key) is not None:
+            history.check_part(member.name, member.history[part.key], member.param, part, problems)
+    step = member.history.get("step")
+    if isinstance(step, Tensor) and (problem := storage_problem(step)):
+        problems.add(InvalidTensor, member.name, f"history 'step' for '{member.name}' {problem}")
+    elif step is not None and not history.is_counter(step, member.param) and member.param.grad is not None:
+        member.history["step"] = history.read_count(member.name, step, problems)
+
+
+def _is_ready(member: Member) -> bool:
+    if not history.is_counter(member.history.get("step"), member.param):
+        return False
+    return all(history.fits(member.history.get(part.key), member.param, part) for part in member.parts)
+
+
+def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]:
+    """A kernel writes all of these tensors at once, so memory that two of them share would be a race."""
+    written = []
+    for member in members:
+        written.append(((member, "parameter"), member.param))
+        for key in member.keys:
+            if isinstance(value := member.history.get(key), Tensor):
+                written.append(((member, f"history '{key}' of"), value))
+    idle: set[int] = set()
+    for pair in overlaps(written):
+        without_gradient = {id(member) for member, _ in pair if member.param.grad is None}
+        idle |= without_gradient
+        for (member, what), (other, other_what) in (pair, pair[::-1]) if not without_gradient else ():
+            problems.add(
+                InvalidTensor,
+                member.name,
+                f"{what} '{member.name}' shares memory with {other_what} '{other.name}'; "
+                "to tie weights, use the same Parameter in both places, and otherwise clone one",
+            )
+    return [member for member in members if id(member) not in idle]
+
+
+def _complete(member: Member) -> None:
+    """Start what is missing, and let what exists follow a parameter that was moved or cast."""
+    found, param = member.history, member.param
+    if not isinstance(found.get("step"), Tensor):
+        found["step"] = history.new_counter(found.get("step") or 0, param)
+    for part in member.parts:
+        value = found.get(part.key)
+        if value is None:
+            found[part.key] = history.start_value(param, part)
+        elif not history.fits(value, param, part):
+            found[part.key] = history.placed(value, param, part)
+    for key in history.MASTER_KEYS.difference(member.keys):
+        found.pop(key, None)

@@ -1,0 +1,128 @@
+"""Read and check the options of a parameter group. This runs on every step."""
+
+from __future__ import annotations
+
+import math
+import numbers as abstract
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import InvalidOption
+from fusestep.kernels.batch import Numbers
+from fusestep.rules.rule import REQUIRED, Form, Keyword, Rule
+
+#: The values that each storage option can take. The first is the default.
+STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {"master_weights": ("exact",), "state_dtype": (torch.float32,)}
+GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite")
+
+
+class Recipe(NamedTuple):
+    """What a group's kernel is, and where its numbers start."""
+
+    rule: Rule
+    form: Form
+    numbers: int
+
+
+def invalid(option: str, value: Any, requirement: str, where: str = "") -> InvalidOption:
+    return InvalidOption(f"{option}={value!r}{where} is not valid: {requirement}", option=option, value=value)
+
+
+def real_number(value: Any) -> float | None:
+    """The value of a real number or of a one-element CPU tensor, and otherwise ``None``."""
+    if isinstance(value, Tensor):
+        readable = value.numel() == 1 and value.is_cpu and not value.is_complex()
+        return float(value.detach()) if readable else None
+    return float(value) if isinstance(value, abstract.Real) and not isinstance(value, bool) else None
+
+
+def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, numbers: Numbers) -> Recipe:
+    """Append a group's run-time values to ``numbers``, and return what is static about it."""
+    rule = group.get("rule", default_rule)
+    if not isinstance(rule, Rule):
+        raise invalid("rule", rule, "decorate a function with @fusestep.rule", _where(index))
+    if group.get("differentiable"):
+        raise invalid("differentiable", True, "the step runs outside autograd; use torch.optim", _where(index))
+    for option, allowed in STORAGE_OPTIONS.items():
+        if group.get(option, allowed[0]) not in allowed:
+            raise invalid(option, group[option], f"use {' or '.join(map(repr, allowed))}", _where(index))
+
+    values = numbers.values
+    first = len(values)
+    values.append(-1.0 if _read_flag("maximize", group.get("maximize"), index) else 1.0)
+    kinds: list[Any] = []
+    for keyword in rule.keywords:
+        value = group.get(keyword.name, keyword.default)
+        if type(value) is float and keyword.is_number and keyword.low < value < keyword.high:
+            values.append(value)  # the usual case, kept short
+            kinds.append(float)
+        else:
+            kinds.append(_read_keyword(keyword, value, index, numbers))
+    state = tuple([s for s in rule.state if s.when is None or _is_on(rule.value(group, s.when))])
+    return Recipe(rule, Form(tuple(kinds), state), first)
+
+
+def _read_keyword(keyword: Keyword, value: Any, index: int | None, numbers: Numbers) -> Any:
+    """The keyword's default or limits, where it has any, say whether it is a switch, a number or several."""
+    model = value if keyword.default is REQUIRED or keyword.default is None else keyword.default
+    limited = keyword.low > -math.inf or keyword.high < math.inf
+    if limited and not isinstance(model, tuple | list) and not (value is None is keyword.default):
+        model = 0.0
+    if value is REQUIRED:
+        raise InvalidOption(
+            f"the rule needs `{keyword.name}`{_where(index)}, which has no default; pass it",
+            option=keyword.name,
+            value=None,
+        )
+    if isinstance(model, bool):
+        return _read_flag(keyword.name, value, index)
+    if isinstance(model, str) or model is None:
+        if not (value is None or isinstance(value, str)):
+            raise invalid(keyword.name, value, "use a string", _where(index))
+        return value
+    if not isinstance(model, tuple | list):
+        _read_number(keyword, value, value, index, numbers)
+        return float
+    if not isinstance(value, tuple | list) or len(value) != len(model):
+        raise invalid(keyword.name, value, f"give {len(model)} numbers", _where(index))
+    for item in value:
+        _read_number(keyword, item, value, index, numbers)
+    return (float,) * len(value)
+
+
+def _read_flag(option: str, value: Any, index: int | None) -> bool:
+    if type(value) is not bool and (isinstance(value, Tensor) or value not in (0, 1, None)):
+        raise invalid(option, value, "use True or False", _where(index))
+    return bool(value)
+
+
+def _read_number(keyword: Keyword, item: Any, whole: Any, index: int | None, numbers: Numbers) -> None:
+    number = item if type(item) is float else real_number(item)
+    if number is None and _is_device_number(item):
+        numbers.on_device.append((len(numbers.values), item))
+        numbers.values.append(0.0)
+    elif number is not None and keyword.low <= number < keyword.high and number != -math.inf:
+        numbers.values.append(number)
+    else:
+        bounds = [f"at least {keyword.low:g}"] * (keyword.low > -math.inf)
+        bounds += [f"below {keyword.high:g}"] * (keyword.high < math.inf)
+        wanted = "use a finite number" if item is whole else "use finite numbers"
+        raise invalid(keyword.name, whole, ", ".join([wanted, *bounds]), _where(index))
+
+
+def _is_device_number(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return value.numel() == 1 and not (value.is_cpu or value.is_meta or value.is_complex())
+
+
+def _is_on(value: Any) -> bool:
+    """A number on a device counts as not zero, since reading it would wait."""
+    return _is_device_number(value) or bool(value)
+
+
+def _where(index: int | None) -> str:
+    return "" if index is None else f" in parameter group {index}"

@@ -1,0 +1,284 @@
+"""State dicts: writing one, and checking all of one before any of it is used."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import FusestepWarning, GroupMismatch, InvalidState, InvalidTensor, UnknownParameter
+from fusestep.kernels.batch import Numbers
+from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels.stages import SCALE_CEILING, SCALE_FLOOR
+from fusestep.optim import history
+from fusestep.optim.checks import Problems
+from fusestep.optim.members import Groups, distinct_parameters, parameter_name
+from fusestep.optim.options import STORAGE_OPTIONS, Recipe, read_group, real_number
+from fusestep.rules.rule import Rule
+
+#: Keys of a live group that a state dict never overwrites.
+_LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS)
+#: The guard's words in the first saved group, and their ranges.
+_GUARD_WORDS = {"step_count": (0, 2**53), "dynamic_scale": (SCALE_FLOOR, SCALE_CEILING), "good_steps": (0, 2**53)}
+#: Older releases of torch did not save this switch.
+_KIND_SWITCH = "decoupled_weight_decay"
+
+
+def export_state(
+    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_words: Mapping[str, float]
+) -> dict[str, Any]:
+    """torch's layout. Tensors of history are the live ones; counters are float64 copies on the CPU."""
+    recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(groups)]
+    ids: dict[int, int] = {}
+    for position, param in enumerate(param for group in groups for param in group["params"]):
+        ids.setdefault(id(param), position)
+
+    entries: dict[int, dict[str, Any]] = {}
+    for _, param, index in distinct_parameters(groups):
+        if state.get(param):
+            entries[ids[id(param)]] = dict(state[param])
+        elif param.requires_grad and _can_hold_history(param):
+            # Distributed checkpointing loads only into tensors that are already listed.
+            parts = history.parts_of(param, recipes[index], groups[index])
+            entries[ids[id(param)]] = {"step": 0} | {part.key: history.start_value(param, part) for part in parts}
+    for entry, count in zip(entries.values(), _counts([e.get("step", 0) for e in entries.values()]), strict=True):
+        entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
+
+    saved_groups = []
+    for group in groups:
+        saved = {key: value for key, value in group.items() if key not in STORAGE_OPTIONS}
+        saved["params"] = [ids[id(param)] for param in group["params"]]
+        if "rule" in saved:
+            saved["rule"] = saved["rule"].name
+        saved_groups.append(saved)
+    saved_groups[0].update(guard_words)
+    return {"state": entries, "param_groups": saved_groups}
+
+
+def _counts(steps: list[Any]) -> list[Any]:
+    """One transfer for each device, rather than one for each counter."""
+    for device in {step.device for step in steps if isinstance(step, Tensor)}:
+        here = [i for i, step in enumerate(steps) if isinstance(step, Tensor) and step.device == device]
+        for i, count in zip(here, torch.stack([steps[i].reshape(()) for i in here]).tolist(), strict=True):
+            steps[i] = count
+    return steps
+
+
+def _can_hold_history(param: Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(param) or param.is_meta) and param.dtype.to_real() in WEIGHT_FORMATS
+
+
+@dataclass(frozen=True)
+class _Found:
+    name: str
+    param: Tensor
+    count: int
+    parts: list[history.Part]
+    entry: Mapping[str, Any]
+
+
+class Restoration:
+    """A state dict that has passed every check against a live optimizer."""
+
+    def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
+        entries, saved_groups = _unpack(saved, len(groups))
+        self.groups = [_merge(*pair, i, default_rule) for i, pair in enumerate(zip(groups, saved_groups, strict=True))]
+        recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(self.groups)]
+        for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
+            _check_switches(read_group(group, index, default_rule, Numbers([])), recipe, group, index)
+
+        problems = Problems()
+        owners, strangers = _match(groups, saved_groups)
+        self._found: list[_Found] = []
+        for key, entry in entries.items():
+            name, param, index = owners.get(key, (strangers.get(key, str(key)), None, 0))
+            if not isinstance(entry, Mapping):
+                problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
+            elif not (count := _count(name, entry, problems)):
+                continue
+            elif param is None:
+                problems.add(UnknownParameter, name, f"there is history for '{name}', but no such parameter here")
+            elif not _can_hold_history(param):
+                problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
+            else:
+                parts = history.parts_of(param, recipes[index], self.groups[index])
+                self._found.append(_Found(name, param, count, parts, entry))
+                _check_entry(self._found[-1], recipes[index], problems)
+        problems.raise_any()
+
+        self.guard_words = _guard_words(saved_groups[0])
+        # torch's dicts have no count of their own, and torch carries ours along without advancing it.
+        counts = [self.guard_words.get("step_count", 0), *(found.count for found in self._found)]
+        self.guard_words["step_count"] = max(counts)
+
+    def histories(self) -> dict[Tensor, dict[str, Any]]:
+        """Copies, each placed like its own parameter."""
+        result: dict[Tensor, dict[str, Any]] = {}
+        narrowed = []
+        with torch.inference_mode(False), torch.no_grad():
+            for found in self._found:
+                keys = {"step", *(part.key for part in found.parts), *history.MASTER_KEYS}
+                entry = {key: copy.deepcopy(value) for key, value in found.entry.items() if key not in keys}
+                entry["step"] = history.new_counter(found.count, found.param)
+                for part in found.parts:
+                    if (value := found.entry.get(part.key)) is not None:
+                        entry[part.key] = history.placed(value, found.param, part)
+                if any(_loses_precision(value, entry.get(key), key) for key, value in found.entry.items()):
+                    narrowed.append(found.name)
+                result[found.param] = entry
+        if narrowed:
+            warnings.warn(
+                f"the history of {len(narrowed)} parameters (first '{narrowed[0]}') was saved for another "
+                "dtype and loses precision here, so the run will not continue bit for bit",
+                FusestepWarning,
+                stacklevel=2,
+            )
+        return result
+
+
+def _loses_precision(saved: Any, kept: Any, key: str) -> bool:
+    if key in history.MASTER_KEYS and kept is None:
+        return True
+    return key != "step" and isinstance(saved, Tensor) and kept.dtype.itemsize < saved.dtype.itemsize
+
+
+def _unpack(saved: Any, group_count: int) -> tuple[Mapping[Any, Any], Sequence[Mapping[str, Any]]]:
+    entries, groups = (saved.get("state"), saved.get("param_groups")) if isinstance(saved, Mapping) else (None, None)
+    if not (isinstance(entries, Mapping) and isinstance(groups, list | tuple) and all(map(_is_group, groups))):
+        raise InvalidState("this is no optimizer's state dict: one has 'state', and 'param_groups' that list ids")
+    if len(groups) != group_count:
+        raise GroupMismatch(
+            f"the state dict has {len(groups)} parameter groups, but the optimizer has {group_count}; "
+            "build the optimizer with the same groups"
+        )
+    return entries, groups
+
+
+def _is_group(group: Any) -> bool:
+    if not isinstance(group, Mapping) or not isinstance(group.get("param_names", ()), list | tuple):
+        return False
+    return isinstance(group.get("params"), list | tuple) and all(isinstance(i, int | str) for i in group["params"])
+
+
+def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
+    rule: Rule = live.get("rule", default_rule)
+    # A group that names its rule needs no other proof; torch's groups are known by their keys.
+    missing = [k.name for k in rule.keywords if k.name not in saved and k.name != _KIND_SWITCH]
+    if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
+        sign = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
+        raise GroupMismatch(
+            f"group {index} was saved by {sign}, but uses the rule '{rule.name}' here; "
+            "load it into the kind of optimizer that saved it"
+        )
+    if _KIND_SWITCH in live and saved.get(_KIND_SWITCH, live[_KIND_SWITCH]) != live[_KIND_SWITCH]:
+        raise GroupMismatch(
+            f"group {index} was saved with {_KIND_SWITCH}={saved[_KIND_SWITCH]}, but has {live[_KIND_SWITCH]} "
+            "here; load Adam's state into Adam, and AdamW's into AdamW"
+        )
+    values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in _GUARD_WORDS}
+    return {**live, **copy.deepcopy(values)}
+
+
+def _check_switches(live: Recipe, saved: Recipe, group: Mapping[str, Any], index: int) -> None:
+    """A switch that adds state, such as ``amsgrad``, is the constructor's to set. A number is not."""
+    for state in set(live.form.state).symmetric_difference(saved.form.state):
+        if state.when is not None and isinstance(value := live.rule.value(group, state.when), bool):
+            raise InvalidState(
+                f"group {index} was saved with {state.when}={not value}, but has {value} here; "
+                f"build the optimizer with {state.when}={not value}"
+            )
+
+
+def _match(
+    groups: Groups, saved_groups: Sequence[Mapping[str, Any]]
+) -> tuple[dict[Hashable, tuple[str, Tensor, int]], dict[Hashable, str]]:
+    """The live name, parameter and group of each saved id, and the saved names that nothing here has."""
+    live = [
+        [(parameter_name(group, index, i), param, index) for i, param in enumerate(group["params"])]
+        for index, group in enumerate(groups)
+    ]
+    saved_names = [_saved_names(saved) for saved in saved_groups]
+    by_name = {entry[0]: entry for entries in live for entry in entries}
+    named = (
+        all(len(group.get("param_names", ())) == len(group["params"]) for group in groups)
+        and all(len(names) == len(saved["params"]) for names, saved in zip(saved_names, saved_groups, strict=True))
+        # Two models' parameters may have been chained, and then names repeat.
+        and len(by_name) == sum(map(len, live))
+    )
+    owners: dict[Hashable, tuple[str, Tensor, int]] = {}
+    strangers: dict[Hashable, str] = {}
+    problems = Problems()
+    for index, saved in enumerate(saved_groups):
+        if not named:
+            if len(saved["params"]) != len(live[index]):
+                raise GroupMismatch(
+                    f"group {index} was saved with {len(saved['params'])} parameters, but has {len(live[index])} "
+                    "here; build the optimizer with the same groups"
+                )
+            owners.update(zip(saved["params"], live[index], strict=True))
+            continue
+        for key, name in zip(saved["params"], saved_names[index], strict=True):
+            if name not in by_name:
+                strangers[key] = name
+            elif by_name[name][2] == index:
+                owners[key] = by_name[name]
+            else:
+                places = f"was saved in group {index}, but is in group {by_name[name][2]} here"
+                problems.add(GroupMismatch, name, f"'{name}' {places}; build the optimizer with the same groups")
+    problems.raise_any()
+    return owners, strangers
+
+
+def _saved_names(saved: Mapping[str, Any]) -> list[str]:
+    """Distributed checkpointing uses names as ids, and leaves ``param_names`` in another order."""
+    if all(isinstance(key, str) for key in saved["params"]):
+        return list(saved["params"])
+    return [str(name) for name in saved.get("param_names", ())]
+
+
+def _count(name: str, entry: Mapping[str, Any], problems: Problems) -> int:
+    if "step" in entry:
+        return history.read_count(name, entry["step"], problems)
+    # torch's SGD keeps no count, and its rule asks only whether a step is the first.
+    return int(any(value is not None for value in entry.values()))
+
+
+def _check_entry(found: _Found, recipe: Recipe, problems: Problems) -> None:
+    name = found.name
+    required = {state.name for state in recipe.form.state if state.when is None}
+    if required and "step" not in found.entry:
+        problems.add(InvalidState, name, f"history for '{name}' has no 'step'")
+    for part in found.parts:
+        value = found.entry.get(part.key)
+        if value is None:
+            if part.key in required:
+                problems.add(
+                    GroupMismatch, name, f"history for '{name}' has no '{part.key}'; is it another optimizer's?"
+                )
+            continue
+        history.check_part(name, value, found.param, part, problems)
+        if name in problems or part.key in history.MASTER_KEYS or not value.numel():
+            continue
+        real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+        lowest = real.detach().min().item()  # NaN if any element is
+        if lowest != lowest or (part.nonnegative and lowest < 0):
+            fault = "NaN" if lowest != lowest else "a negative value"
+            problems.add(
+                InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint"
+            )
+
+
+def _guard_words(saved: Mapping[str, Any]) -> dict[str, float]:
+    words = {}
+    for key, (low, high) in _GUARD_WORDS.items():
+        if key in saved:
+            number = real_number(saved[key])
+            if number is None or not low <= number <= high:
+                raise InvalidState(f"the saved {key} is {saved[key]!r}, outside {low:g} to {high:g}")
+            words[key] = number
+    return words

@@ -1,0 +1,1 @@
+"""The mathematics: each optimizer's update as a few lines of tensor arithmetic."""

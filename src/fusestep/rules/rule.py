@@ -1,0 +1,220 @@
+"""An update rule: a function, with its state and the ranges of its keywords declared beside it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import FusestepError, InvalidRule
+from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels.lowering import refusal
+from fusestep.kernels.stages import Variant, trace_variant
+
+REQUIRED: Any = inspect.Parameter.empty
+
+#: Keys of a group, or keywords of an optimizer, that never reach a rule.
+RESERVED_KEYWORDS = frozenset(
+    {"params", "param_names", "rule", "maximize", "foreach", "fused", "capturable", "differentiable"}
+    | {"max_grad_norm", "loss_scale", "nonfinite", "master_weights", "state_dtype"}
+    | {"step_count", "dynamic_scale", "good_steps"}
+)
+RESERVED_STATE = frozenset({"step", *(key for stored in WEIGHT_FORMATS.values() for key, _ in stored.extras)})
+
+
+@dataclass(frozen=True)
+class State:
+    """One tensor of history, shaped like its parameter.
+
+    ``start`` is its first value, or the keyword that gives it. With ``when``, it exists only while that
+    keyword is true or not zero, and the rule otherwise gets and returns ``None`` in its place.
+    ``nonnegative`` lets loading refuse a value that the rule cannot have produced.
+    """
+
+    name: str
+    start: float | str = 0.0
+    when: str | None = None
+    nonnegative: bool = False
+
+
+@dataclass(frozen=True)
+class Keyword:
+    """A keyword of a rule. Its numbers lie in ``low <= x < high``."""
+
+    name: str
+    default: Any
+    low: float
+    high: float
+
+    @functools.cached_property
+    def is_number(self) -> bool:
+        """Whether it can hold a single number."""
+        return not isinstance(self.default, bool | str | tuple | list)
+
+
+class Form(NamedTuple):
+    """What a kernel is specialised on.
+
+    ``keywords`` has, for each keyword, the value of a switch, ``float`` for a number, or a tuple of
+    ``float`` for several. ``state`` is the state that exists.
+    """
+
+    keywords: tuple[Any, ...]
+    state: tuple[State, ...]
+
+
+NONNEGATIVE = (0.0, math.inf)
+FRACTION = (0.0, 1.0)
+_FINITE = (-math.inf, math.inf)
+
+
+class Rule:
+    """``function(param, grad, *state, **keywords)`` returns the new parameter, then the new state."""
+
+    def __init__(
+        self, function: Callable[..., Any], state: Sequence[State], limits: Mapping[str, tuple[float, float]]
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+        self.name: str = function.__name__
+        self.state = tuple(state)
+        code = inspect.unwrap(function).__code__
+        self.location = f"{code.co_filename}:{code.co_firstlineno}"
+
+        parameters = inspect.signature(function).parameters.values()
+        named = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self.takes_step = "step" in named
+        limits = {"lr": NONNEGATIVE, **limits} if "lr" in named else limits
+        self.keywords = tuple(
+            Keyword(name, default, *limits.get(name, _FINITE)) for name, default in named.items() if name != "step"
+        )
+        self._check_declaration(list(parameters), limits)
+        self._variants: dict[tuple[Form, torch.dtype, torch.dtype], Variant] = {}
+
+    def __call__(self, *tensors: Any, **keywords: Any) -> Any:
+        """The plain function, for trying a rule out on ordinary tensors."""
+        return self.function(*tensors, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name}>"
+
+    def __reduce__(self) -> str:
+        """Pickled by name and never copied, like the function that it stands for."""
+        return str(self.function.__qualname__)
+
+    def value(self, group: Mapping[str, Any], name: str) -> Any:
+        """A keyword's value in a group, or else its default."""
+        return group[name] if name in group else next(k.default for k in self.keywords if k.name == name)
+
+    def variant(self, form: Form, weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Variant:
+        """The rule's programs, traced on first use."""
+        key = (form, weight_dtype, grad_dtype)
+        if key not in self._variants:
+            numbers = sum(len(k) if isinstance(k, tuple) else k is float for k in form.keywords)
+            update = functools.partial(self._update, form)
+            self._variants[key] = trace_variant(update, len(form.state), numbers, weight_dtype, grad_dtype)
+        return self._variants[key]
+
+    def _update(
+        self, form: Form, param: Tensor, grad: Tensor, state: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
+    ) -> list[Tensor]:
+        supply = iter(numbers)
+        keywords: dict[str, Any] = {"step": step} if self.takes_step else {}
+        for keyword, kind in zip(self.keywords, form.keywords, strict=True):
+            several = isinstance(kind, tuple)
+            keywords[keyword.name] = (
+                tuple(next(supply) for _ in kind) if several else next(supply) if kind is float else kind
+            )
+        given = dict(zip(form.state, state, strict=True))
+        try:
+            results = self.function(param, grad, *map(given.get, self.state), **keywords)
+        except FusestepError:
+            raise
+        except Exception as error:
+            raise refusal(self._line_of(error), f"failed on sample tensors with {error!r}") from error
+
+        results = list(results) if isinstance(results, tuple | list) else [results]
+        names = ["param", *(entry.name for entry in self.state)]
+        if len(results) != len(names):
+            raise self._refusal(f"returns {len(results)} values, not {len(names)}; return {', '.join(names)}")
+        wanted = [True, *(entry in given for entry in self.state)]
+        for name, result, needed in zip(names, results, wanted, strict=True):
+            if needed and not isinstance(result, Tensor):
+                raise self._refusal(f"returns {result!r} for `{name}`; return a tensor")
+        return [result for result, needed in zip(results, wanted, strict=True) if needed]
+
+    def _check_declaration(self, parameters: list[inspect.Parameter], limits: Iterable[str]) -> None:
+        names = [entry.name for entry in self.state]
+        keywords = {keyword.name for keyword in self.keywords}
+        positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in positional)
+        if variadic or len(positional) != 2 + len(names):
+            expected = ", ".join(["param", "grad", *names, "*", "lr", "..."])
+            raise self._refusal(f"must take ({expected}): its tensors in order, then keywords after the star")
+        if clash := sorted(keywords & RESERVED_KEYWORDS | set(names) & RESERVED_STATE):
+            raise self._refusal(f"uses the name `{clash[0]}`, which the optimizer keeps for itself; rename it")
+        if len(set(names)) < len(names):
+            raise self._refusal(f"declares a state twice in {names}; give each its own name")
+        mentioned = [*limits, *(key for s in self.state for key in (s.start, s.when) if isinstance(key, str))]
+        if unknown := [key for key in mentioned if key not in keywords]:
+            raise self._refusal(f"has no keyword `{unknown[0]}`, which its declaration mentions")
+
+    def _refusal(self, problem: str) -> InvalidRule:
+        return InvalidRule(f"{self.location}: the rule {self.name} {problem}", location=self.location)
+
+    def _line_of(self, error: Exception) -> str:
+        file, location = self.location.rpartition(":")[0], self.location
+        traceback = error.__traceback__
+        while traceback is not None:
+            if traceback.tb_frame.f_code.co_filename == file:
+                location = f"{file}:{traceback.tb_lineno}"
+            traceback = traceback.tb_next
+        return location
+
+
+@overload
+def rule(function: Callable[..., Any], /) -> Rule: ...
+
+
+@overload
+def rule(
+    *, state: Sequence[str | State] = (), limits: Mapping[str, tuple[float, float]] | None = None
+) -> Callable[[Callable[..., Any]], Rule]: ...
+
+
+def rule(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    state: Sequence[str | State] = (),
+    limits: Mapping[str, tuple[float, float]] | None = None,
+) -> Any:
+    """Make an update rule of a function ``(param, grad, *state, *, keywords) -> (param, *state)``.
+
+    ``state`` names the tensors of history. ``limits`` gives ``(low, high)`` for keywords that must
+    satisfy ``low <= x < high``. A keyword ``step`` receives the parameter's count, from 1.
+
+    >>> @rule(state=["momentum"])
+    ... def signum(param, grad, momentum, *, lr, beta=0.9):
+    ...     momentum = beta * momentum + (1 - beta) * grad
+    ...     return param - lr * momentum.sign(), momentum
+    >>> signum
+    <rule signum>
+    """
+    entries = [state] if isinstance(state, str | State) else state
+    declared = [State(entry) if isinstance(entry, str) else entry for entry in entries]
+
+    def decorate(function: Callable[..., Any]) -> Rule:
+        if not inspect.isfunction(function):
+            raise InvalidRule(
+                f"@rule decorates a function, not {function!r}; name the state as @rule(state=[...])", location=""
+            )
+        return Rule(function, declared, limits or {})
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,32 @@
+"""Stochastic gradient descent, with momentum in torch's form."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fusestep.rules.decay import add_decay
+from fusestep.rules.rule import NONNEGATIVE, State, rule
+
+
+@rule(
+    state=[State("momentum_buffer", when="momentum")],
+    limits={"momentum": NONNEGATIVE, "weight_decay": NONNEGATIVE},
+)
+def sgd(
+    param: Tensor,
+    grad: Tensor,
+    buffer: Tensor | None,
+    *,
+    step: Tensor,
+    lr: Tensor,
+    momentum: Tensor | float = 0.0,
+    dampening: Tensor | float = 0.0,
+    weight_decay: Tensor | float = 0.0,
+    nesterov: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    grad = add_decay(grad, param, weight_decay)
+    if buffer is not None:
+        buffer = torch.where(step == 1, grad, momentum * buffer + (1 - dampening) * grad)
+        grad = grad + momentum * buffer if nesterov else buffer
+    return param - lr * grad, buffer

@@ -1,0 +1,31 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+# Triton reads this when it is imported. With a GPU present, the kernels run there instead.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+_cache = tempfile.TemporaryDirectory(prefix="fusestep-tests-")
+os.environ["FUSESTEP_CACHE_DIR"] = _cache.name
+
+from harness import BACKENDS, use_backend  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, monkeypatch):
+    """Runs a test on each back end, and gives the device to put tensors on."""
+    return use_backend(request.param, monkeypatch)

@@ -1,0 +1,168 @@
+"""Back ends to run a test on, and small tools for comparing with torch."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from fusestep.kernels import backends
+from fusestep.kernels.reference import ReferenceBatch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+
+BACKENDS = ["cpu", "reference"]
+if torch.cuda.is_available():
+    BACKENDS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-reference")]
+else:
+    BACKENDS += [pytest.param("triton-interpreter", marks=needs_triton)]
+
+
+def use_backend(name, monkeypatch):
+    if name.endswith("reference"):
+        monkeypatch.setattr(backends, "backend_for", lambda device: ReferenceBatch)
+    if name == "triton-interpreter":
+        batch = _interpreted(monkeypatch)
+        monkeypatch.setattr(backends, "backend_for", lambda device: batch)
+    return torch.device("cuda:0" if name.startswith("cuda") else "cpu")
+
+
+def _interpreted(monkeypatch):
+    """The CUDA back end on CPU tensors: the same source and table, run by Triton's interpreter."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    from fusestep.kernels.cuda import batch, runtime
+
+    def binary_op(self, left, right, op, original=InterpreterBuilder.binary_op):
+        """The interpreter labels a comparison with its operands' type, and then broadcasts it as such."""
+        result = original(self, left, right, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    class Channel:
+        def __init__(self, target, scratch):
+            self.send = target.copy_
+
+    def compile_kernel(kernel, warps, device, examples):
+        kernel.fn.__globals__["libdevice"] = _NumpyLibdevice()
+
+        def launch(programs, *arguments):
+            with np.errstate(all="ignore"):
+                kernel[(programs,)](*arguments)
+
+        return launch
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
+    monkeypatch.setattr(runtime, "Channel", Channel)
+    monkeypatch.setattr(runtime, "compile_kernel", compile_kernel)
+    monkeypatch.setattr(runtime, "upload", lambda words, device: words)
+    return batch.CudaBatch
+
+
+class _NumpyLibdevice:
+    """The interpreter cannot call CUDA's maths library."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        import triton.language as tl
+        from triton.runtime.interpreter import TensorHandle
+
+        renamed = {"pow": np.power, "erf": np.vectorize(math.erf)}
+        function = renamed.get(name) or getattr(np, name if hasattr(np, name) else f"arc{name[1:]}")
+
+        def call(*operands):
+            model = max(operands, key=lambda operand: len(operand.shape))
+            data = function(*(operand.handle.data for operand in operands)).astype(model.handle.data.dtype)
+            return tl.core.tensor(TensorHandle(data, model.handle.dtype), model.type)
+
+        return call
+
+
+def parameters(device, shapes=((5,), (33, 7), (2100,)), dtype=torch.float32):
+    """Random parameters with random gradients."""
+    params = [torch.nn.Parameter(randn(shape, dtype, device)) for shape in shapes]
+    new_gradients(params)
+    return params
+
+
+def randn(shape, dtype, device):
+    """Drawn on the CPU, so that every device gets the same numbers."""
+    return torch.randn(shape, dtype=wide(dtype)).to(dtype).to(device)
+
+
+def new_gradients(params, scale=1.0):
+    for param in params:
+        param.grad = randn(param.shape, param.dtype, param.device) * scale
+
+
+def wide(dtype):
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def oracle(kind, params, max_grad_norm=None, loss_scale=1.0, **options):
+    """torch's optimizer on float64 copies. Its ``step`` takes the originals' gradients."""
+    copies = [p.detach().to("cpu", wide(p.dtype), copy=True).contiguous().requires_grad_() for p in params]
+    optimizer = kind(copies, **options)
+
+    def step(max_grad_norm=max_grad_norm):
+        for param, copy in zip(params, copies, strict=True):
+            copy.grad = None if param.grad is None else param.grad.to("cpu", copy.dtype) / loss_scale
+        norm = torch.nn.utils.clip_grad_norm_(copies, max_grad_norm or math.inf)
+        optimizer.step()
+        return norm
+
+    return SimpleNamespace(params=copies, optimizer=optimizer, step=step)
+
+
+def assert_follows(opt, params, reference, tolerance=5e-6):
+    for param, expected in zip(params, reference.params, strict=True):
+        actual = opt.master(param).to("cpu", expected.dtype)
+        torch.testing.assert_close(actual, expected.detach(), rtol=tolerance, atol=tolerance)
+
+
+def bits(tensor):
+    return tensor.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def snapshot(opt):
+    """Every bit of the weights and the history, and the count of steps."""
+    params = [param for group in opt.param_groups for param in group["params"]]
+    histories = [{key: bits(value) for key, value in opt.state.get(param, {}).items()} for param in params]
+    return [bits(param) for param in params], histories, opt.step_count
+
+
+def python(code, *arguments, **environment):
+    """Run code in a new process, outside Triton's interpreter, and return what it prints."""
+    env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | environment
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def gpu_kernels(action):
+    """The names of the kernels that ``action`` launches. Copies are not kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        action()
+        torch.cuda.synchronize()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    on_device = [event.name for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
+    return [name for name in on_device if not name.startswith(("Memcpy", "Optimizer.step"))]
+
+
+@contextlib.contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,53 @@
+"""Choosing a back end, and building the CUDA one without a device."""
+
+import warnings
+
+import torch
+from harness import needs_triton, python
+
+from fusestep.kernels import backends, reference
+from fusestep.kernels.cuda import ops
+from fusestep.kernels.program import PRIMITIVES
+
+COMPILE = """
+import torch, triton, fusestep
+from triton.backends.compiler import GPUTarget
+from fusestep.kernels.cuda import runtime, source
+
+params = [torch.nn.Parameter(torch.ones(3, dtype=t)) for t in (torch.float32, torch.bfloat16, torch.half, torch.double)]
+for param in params:
+    param.grad = torch.ones_like(param)
+from fusestep.rules.sgd import sgd
+opt = fusestep.AdamW([{"params": params[:3]}, {"params": params[3:], "rule": sgd, "momentum": 0.9}])
+opt.step()
+tiling = source.Tiling()
+kernels = runtime.load(source.step_source(opt._plan.batches[0]._table.layout, tiling))
+signature = dict(numbers="*fp64", rows="*i64", owners="*i32", control="*fp64", sums="*fp64")
+signature |= dict(sum_count="i32", row_count="i32")
+for stage in ("measure", "decide", "update"):
+    options = {"num_warps": getattr(tiling, f"{stage}_warps"), **runtime.OPTIONS}
+    kernel = triton.compiler.ASTSource(kernels[f"fusestep_{stage}"], signature)
+    print(triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"], "=====")
+"""
+
+
+@needs_triton
+def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(tmp_path):
+    measure, decide, update, _ = python(COMPILE, TRITON_CACHE_DIR=str(tmp_path)).split("=====")
+    assert all(".target sm_90" in ptx and "atom." not in ptx for ptx in (measure, decide, update))
+    assert "ld.global.v4" in measure and "ld.global.v4" in update and "st.global.v4" in update
+    assert "div.rn.f32" in update and "sqrt.rn.f32" in update
+    assert not any(word in update for word in ("fma.", "approx", "ftz", ".shared.b"))
+
+
+def test_every_table_covers_every_primitive():
+    assert set(ops.OPS) == set(PRIMITIVES) == {*reference.OPS, "convert", "bitcast"}
+
+
+def test_another_device_gets_the_reference_and_is_told_once():
+    backends._backend.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        chosen = {backends.backend_for(torch.device("xpu", index)) for index in range(2)}
+    assert chosen == {reference.ReferenceBatch}
+    assert len(caught) == 1 and "'xpu' with plain torch" in str(caught[0].message)
