@@ -81,6 +81,11 @@ def implementation_address(tensor: torch.Tensor) -> int:
     return int(tensor._cdata)
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """The address of the C++ object behind a tensor's storage."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def cpu_allocations(action: Callable[[], object]) -> list[int]:
     """The bytes of each tensor allocation (positive) and release (negative) during ``action``, in order."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop

@@ -34,6 +34,8 @@ _GETTERS = (
 )
 _TORCH_FUNCTIONS = (*(f"aoti_torch_get_{name}" for name in _GETTERS), "aoti_torch_dtype_element_size")
 _PYTHON_FUNCTIONS = ("PyList_GetItem", "PyObject_Type", "PyType_IsSubtype", "Py_DecRef")
+#: The least that the C++ object behind a tensor occupies.
+_IMPLEMENTATION_BYTES = 176
 _Probe = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -93,10 +95,11 @@ def _native() -> Callable[[list[Any], Words], int] | None:
     with torch.inference_mode(False):
         real, pair = torch.zeros(2, device="cpu"), torch.zeros(2, dtype=torch.complex64, device="cpu")
         samples = [real, pair.conj(), pair.conj().imag]
-    # Two places are not part of the stable interface, so they are looked up on live tensors.
+    # Three places are not part of the stable interface, so they are looked up on live tensors.
     handle = _offset(samples, id, _torch.implementation_address, torch.Tensor.__basicsize__)
-    keys = _offset(samples, _torch.implementation_address, _torch.dispatch_bits, 192)
-    if len(symbols) < len(found) or handle is None or keys is None:
+    keys = _offset(samples, _torch.implementation_address, _torch.dispatch_bits, _IMPLEMENTATION_BYTES)
+    storage = _offset(samples, _torch.implementation_address, _torch.storage_address, _IMPLEMENTATION_BYTES)
+    if len(symbols) < len(found) or handle is None or keys is None or storage is None:
         warnings.warn(
             f"fusestep cannot reach the C interface of torch {torch.__version__} here, so it checks tensors "
             "in Python. The results are the same, but each step takes some microseconds more per tensor.",
@@ -109,7 +112,7 @@ def _native() -> Callable[[list[Any], Words], int] | None:
         symbols[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
     plain = _torch.dispatch_bits(real) | _torch.cuda_dispatch_bits()
     lazy = (_torch.dispatch_bits(samples[1]) | _torch.dispatch_bits(samples[2])) & ~plain
-    library = jit.Library(_source(handle, keys, plain, lazy), jit.host(), symbols)
+    library = jit.Library(_source(handle, keys, storage, plain, lazy), jit.host(), symbols)
     function = _Probe(library.address("probe"))
     known = (ctypes.c_void_p * 2)(id(None), id(torch.Tensor))
 
@@ -129,7 +132,15 @@ def _offset(
     return None
 
 
-def _source(handle: int, keys: int, plain: int, lazy: int) -> str:
+def _prefetch(name: str, size: int) -> str:
+    return "\n".join(
+        f"  %{name}.{offset} = getelementptr i8, ptr %{name}, i64 {offset}\n"
+        f"  call void @llvm.prefetch.p0(ptr %{name}.{offset}, i32 0, i32 3, i32 1)"
+        for offset in (*range(0, size - 8, 64), size - 8)
+    )
+
+
+def _source(handle: int, keys: int, storage: int, plain: int, lazy: int) -> str:
     getters = "\n".join(f"declare i32 @aoti_torch_get_{name}(ptr, ptr)" for name in _GETTERS)
     kinds = {"dtype": "i32", "device_type": "i32", "device_index": "i32"}
     kinds |= dict.fromkeys(("sizes", "strides"), "ptr")
@@ -146,6 +157,7 @@ declare ptr @PyList_GetItem(ptr, i64)
 declare ptr @PyObject_Type(ptr)
 declare i32 @PyType_IsSubtype(ptr, ptr)
 declare void @Py_DecRef(ptr)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 define internal i64 @mix(i64 %hash, i64 %word) {{
   %joined = xor i64 %hash, %word
@@ -153,6 +165,49 @@ define internal i64 @mix(i64 %hash, i64 %word) {{
   %high = lshr i64 %spread, 29
   %mixed = xor i64 %spread, %high
   ret i64 %mixed
+}}
+
+; The object's handle for torch's interface, or null if it is no tensor.
+define internal ptr @handle(ptr %object, ptr %class) {{
+  %type = call ptr @PyObject_Type(ptr %object)
+  %subtype = call i32 @PyType_IsSubtype(ptr %type, ptr %class)
+  call void @Py_DecRef(ptr %type)
+  %is_tensor = icmp ne i32 %subtype, 0
+  %inside = getelementptr i8, ptr %object, i64 {handle}
+  %tensor = select i1 %is_tensor, ptr %inside, ptr null
+  ret ptr %tensor
+}}
+
+; After a backward pass none of these objects is in cache, and each is found through the one before.
+; So the loop asks for one level at each distance ahead: the Python object, the tensor, its storage.
+define internal void @warm(ptr %list, i64 %index, i64 %count, ptr %class) {{
+entry:
+  %far = add i64 %index, 24
+  %exists = icmp slt i64 %far, %count
+  br i1 %exists, label %object, label %done
+object:
+  %far.object = call ptr @PyList_GetItem(ptr %list, i64 %far)
+  call void @llvm.prefetch.p0(ptr %far.object, i32 0, i32 3, i32 1)
+  %middle = add i64 %index, 16
+  %middle.object = call ptr @PyList_GetItem(ptr %list, i64 %middle)
+  %middle.tensor = call ptr @handle(ptr %middle.object, ptr %class)
+  %near = add i64 %index, 8
+  %near.object = call ptr @PyList_GetItem(ptr %list, i64 %near)
+  %near.tensor = call ptr @handle(ptr %near.object, ptr %class)
+  %middle.ok = icmp ne ptr %middle.tensor, null
+  %near.ok = icmp ne ptr %near.tensor, null
+  %both = and i1 %middle.ok, %near.ok
+  br i1 %both, label %tensors, label %done
+tensors:
+  %middle.implementation = load ptr, ptr %middle.tensor
+{_prefetch("middle.implementation", _IMPLEMENTATION_BYTES)}
+  %near.implementation = load ptr, ptr %near.tensor
+  %storage.at = getelementptr i8, ptr %near.implementation, i64 {storage}
+  %storage = load ptr, ptr %storage.at
+{_prefetch("storage", 96)}
+  br label %done
+done:
+  ret void
 }}
 
 ; Stores the object's address and returns its fingerprint.
@@ -164,13 +219,10 @@ entry:
   br i1 %is_none, label %absent, label %present
 present:
   store i64 0, ptr %address
-  %type = call ptr @PyObject_Type(ptr %object)
-  %subtype = call i32 @PyType_IsSubtype(ptr %type, ptr %class)
-  call void @Py_DecRef(ptr %type)
-  %is_tensor = icmp ne i32 %subtype, 0
+  %tensor = call ptr @handle(ptr %object, ptr %class)
+  %is_tensor = icmp ne ptr %tensor, null
   br i1 %is_tensor, label %classify, label %unusable
 classify:
-  %tensor = getelementptr i8, ptr %object, i64 {handle}
   %implementation = load ptr, ptr %tensor
   %keys.at = getelementptr i8, ptr %implementation, i64 {keys}
   %keys = load i64, ptr %keys.at
@@ -248,6 +300,7 @@ test:
   %more = icmp slt i64 %index, %count
   br i1 %more, label %body, label %done
 body:
+  call void @warm(ptr %list, i64 %index, i64 %count, ptr %class)
   %object = call ptr @PyList_GetItem(ptr %list, i64 %index)
   %address = getelementptr i64, ptr %words, i64 %index
   %print = call i64 @describe(ptr %object, ptr %address, ptr %none, ptr %class)

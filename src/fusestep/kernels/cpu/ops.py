@@ -71,6 +71,13 @@ class Emitter:
         address = self.name(f"getelementptr {TYPES[dtype]}, ptr {base}, i64 {index}")
         return self.value(f"load {vector_type(dtype, lanes)}, ptr {address}, align 1", dtype, lanes)
 
+    def prefetch(self, base: str, index: str, dtype: torch.dtype, distance: int) -> None:
+        """Ask for the line ``distance`` bytes past an element. It reads nothing, so any address will do."""
+        element = self.name(f"getelementptr {TYPES[dtype]}, ptr {base}, i64 {index}")
+        ahead = self.name(f"getelementptr i8, ptr {element}, i64 {distance}")
+        self._declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        self.add(f"  call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
+
     def load_pointer(self, base: str, index: int) -> str:
         return self.name(f"inttoptr {self.load(base, index, torch.int64)} to ptr")
 

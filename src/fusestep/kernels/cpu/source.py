@@ -19,6 +19,8 @@ from fusestep.kernels.program import Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
 
 BLOCK = 1 << 16
+#: How many bytes ahead each pass prefetches.
+_MEASURE_AHEAD, _UPDATE_AHEAD = 1024, 512
 
 # The words of the context. The counter that threads contend for has a cache line to itself.
 NUMBERS, ROWS, ROW_COUNT, OWNERS, BLOCK_COUNT, CONTROL_WORDS, SUMS, SUM_COUNT = range(8)
@@ -60,7 +62,7 @@ class _Source(Emitter):
                         program = self._native(variant.square)
                         gradient = self.load_pointer(row, table.GRADIENT)
                         for index, count in self._elements(start, stop, lanes):
-                            value = self.load(gradient, index, program.inputs[0].dtype, count)
+                            value = self._stream(gradient, index, program.inputs[0].dtype, count, _MEASURE_AHEAD)
                             self._accumulate(totals[count], self.run(program, [value, *scales])[0])
                 wide, tail = (self.load(total, 0, _F64, count) for count, total in totals.items())
                 reduce = f"llvm.vector.reduce.fadd.v{lanes}f64"
@@ -116,9 +118,18 @@ class _Source(Emitter):
     ) -> None:
         program = self._native(program)
         for index, lanes in self._elements(start, stop, self.target.lanes):
-            values = [self.load(at, index, spec.dtype, lanes) for at, spec in zip(reads, program.inputs, strict=False)]
+            values = [
+                self._stream(at, index, spec.dtype, lanes, _UPDATE_AHEAD)
+                for at, spec in zip(reads, program.inputs, strict=False)
+            ]
             for at, result in zip(writes, self.run(program, values + coefficients), strict=True):
                 self.store(self.widen(result, lanes), at, index)
+
+    def _stream(self, base: str, index: str, dtype: torch.dtype, lanes: int, ahead: int) -> Register:
+        """A load from a tensor. The processor's own prefetcher stops at each page boundary."""
+        for line in range(0, lanes * dtype.itemsize if lanes > 1 else 0, 64):
+            self.prefetch(base, index, dtype, ahead + line)
+        return self.load(base, index, dtype, lanes)
 
     def _native(self, program: Program) -> Program:
         return program if self.target.has_half else without_half(program)
