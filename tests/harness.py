@@ -47,8 +47,8 @@ def _interpreted(monkeypatch):
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     class Channel:
-        def __init__(self, target, scratch):
-            self.send = target.copy_
+        def __init__(self, words, target, scratch):
+            self.send = lambda: target.copy_(words)
 
     def compile_kernel(kernel, warps, device, examples):
         kernel.fn.__globals__["libdevice"] = _NumpyLibdevice()

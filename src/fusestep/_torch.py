@@ -86,6 +86,11 @@ def storage_address(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def current_stream(device_index: int) -> int:
+    """The handle of a GPU's current stream, without the cost of a ``Stream`` object."""
+    return int(torch._C._cuda_getCurrentRawStream(device_index))
+
+
 def cpu_allocations(action: Callable[[], object]) -> list[int]:
     """The bytes of each tensor allocation (positive) and release (negative) during ``action``, in order."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop

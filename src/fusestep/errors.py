@@ -7,9 +7,7 @@ Each error also derives from the built-in that torch raises for the same mistake
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
-
-_E = TypeVar("_E", bound="FusestepError")
+from typing import Any, Self
 
 
 class FusestepError(Exception):
@@ -21,7 +19,7 @@ class FusestepError(Exception):
         self.__dict__.update(facts)
 
     @classmethod
-    def _listing(cls: type[_E], problems: Mapping[str, str], **facts: Any) -> _E:
+    def _listing(cls, problems: Mapping[str, str], **facts: Any) -> Self:
         """One error for several parameters, from a sentence about each."""
         lines = list(problems.values())
         message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} parameters:", *lines])

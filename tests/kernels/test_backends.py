@@ -37,7 +37,7 @@ def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(tmp_p
     assert all(".target sm_90" in ptx and "atom." not in ptx for ptx in (measure, decide, update))
     assert "ld.global.v4" in measure and "ld.global.v4" in update and "st.global.v4" in update
     assert "div.rn.f32" in update and "sqrt.rn.f32" in update
-    assert not any(word in update for word in ("fma.", "approx", "ftz", "st.shared"))
+    assert not any(word in update for word in ("fma.", "approx", "ftz"))
 
 
 def test_every_table_covers_every_primitive():

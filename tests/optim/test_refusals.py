@@ -112,7 +112,11 @@ DAMAGE = {
     "integer gradient": (lambda p, s: _set_data(p.grad, p.grad.view(torch.int32)), fusestep.InvalidTensor, "int32"),
     "expanded parameter": (lambda p, s: _set_data(p, p.data[:1].expand(2100)), fusestep.InvalidTensor, "share"),
     "freed history": (lambda p, s: _shrink(s["exp_avg"], 0), fusestep.InvalidTensor, "exp_avg.*freed"),
-    "freed counter": (lambda p, s: _shrink(s["step"], 0), fusestep.InvalidTensor, "step.*freed"),
+    "freed counter": (
+        lambda p, s: [s.update(step=s["step"].clone()), _shrink(s["step"], 0)],
+        fusestep.InvalidTensor,
+        "step.*freed",
+    ),
     "sliced history": (lambda p, s: s.update(exp_avg=s["exp_avg"][:4]), fusestep.ShapeMismatch, "exp_avg"),
     "history of another rank": (lambda p, s: s["exp_avg"].unsqueeze_(0), fusestep.ParameterRank, "exp_avg"),
     "history that is a number": (lambda p, s: s.update(exp_avg=0.0), fusestep.InvalidState, "float"),

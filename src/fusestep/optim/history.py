@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,8 +107,19 @@ def read_count(name: str, value: Any, problems: Problems) -> int:
     return int(number)
 
 
-def new_counter(count: int, param: Tensor) -> Tensor:
-    return torch.full((), count, dtype=torch.int64, device=param.device)
+def place_counters(histories: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
+    """Turn each ``step`` that is a number, or missing, into a counter. Those of one device share a buffer."""
+    pending: dict[torch.device, list[dict[str, Any]]] = defaultdict(list)
+    for param, found in histories:
+        if not isinstance(found.get("step"), Tensor):
+            pending[param.device].append(found)
+    for device, entries in pending.items():
+        counts = [found.get("step") or 0 for found in entries]
+        counters = torch.zeros(len(counts), dtype=torch.int64, device=device)
+        if any(counts):  # this copy waits, which a first step must not
+            counters.copy_(torch.tensor(counts, device="cpu"))
+        for found, counter in zip(entries, counters.unbind(), strict=True):
+            found["step"] = counter
 
 
 def master(param: Tensor, history: Mapping[str, Any]) -> Tensor:

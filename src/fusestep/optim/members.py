@@ -100,6 +100,7 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
     for member in members:
         member.variant()  # a rule that is refused should cost no allocation
     with torch.inference_mode(False), torch.no_grad():
+        history.place_counters((member.param, member.history) for member in members)
         for member in members:
             _complete(member)
     return members
@@ -147,8 +148,6 @@ def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]
 def _complete(member: Member) -> None:
     """Start what is missing, and let what exists follow a parameter that was moved or cast."""
     found, param = member.history, member.param
-    if not isinstance(found.get("step"), Tensor):
-        found["step"] = history.new_counter(found.get("step") or 0, param)
     for part in member.parts:
         value = found.get(part.key)
         if value is None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.guard import LossScale, NonFinite

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fusestep.kernels import backends
 from fusestep.kernels.batch import Numbers, Operands, Row, float64_home
-from fusestep.kernels.probe import NONE, probe
+from fusestep.kernels.cpu.probe_source import NONE
+from fusestep.kernels.probe import probe
 from fusestep.kernels.table import ABSENT
 from fusestep.optim.checks import dense_strides, has_layout, is_dense
 from fusestep.optim.guard import Guard
 from fusestep.optim.members import Groups, Member
 from fusestep.optim.options import Recipe
+
+
+def _same(found: Collection[Any], expected: Collection[Any]) -> bool:
+    return len(found) == len(expected) and all(map(operator.is_, found, expected))
+
+
+@functools.cache
+def _getter(keys: tuple[str, ...]) -> Callable[[Any], Iterable[Any]]:
+    return operator.itemgetter(*keys) if len(keys) > 1 else lambda found: (found[keys[0]],)
 
 
 class Plan:
@@ -35,7 +48,7 @@ class Plan:
         self._listed = [list(group["params"]) for group in groups]
         taking_part = set(map(id, self.params))
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
-        self._keys = [member.keys for member in members]
+        self._getters = [_getter(member.keys) for member in members]
 
         count = len(members)
         # An absent gradient is expected to look like its parameter when it comes.
@@ -56,9 +69,8 @@ class Plan:
             positions = (counter, index, count + index, *parts)
             rows[param.device].append(Row(member.variant(), size, member.recipe.numbers, positions))
 
-        addresses, self._fingerprints = probe(tensors)
-        self._written_addresses = addresses[count:].tobytes()
-        self._fingerprint_bytes = self._fingerprints.tobytes()
+        self._grad_fingerprints = probe(grads)[1]
+        self._written = tuple(words.tobytes() for words in probe(tensors[count:]))
         with torch.inference_mode(False):
             # An accelerator comes first: it keeps the verdict, which can then be used without a wait.
             self.batches = [
@@ -72,28 +84,29 @@ class Plan:
         """This step's operands, or ``None`` if anything but a number or a gradient's address has changed."""
         if recipes != self._recipes:
             return None
-        for group, listed in zip(groups, self._listed, strict=True):
-            if len(group["params"]) != len(listed) or not all(map(operator.is_, group["params"], listed)):
-                return None
+        if not all(_same(group["params"], listed) for group, listed in zip(groups, self._listed, strict=True)):
+            return None
         if any(param.grad is not None for param in self._others):
             return None
-        tensors: list[Any] = [param.grad for param in self.params]
-        tensors += self.params
         try:
-            histories: Any = map(state.get, self.params)
-            tensors += [found[key] for found, keys in zip(histories, self._keys, strict=True) for key in keys]
+            written = [*self.params, *chain.from_iterable(map(operator.call, self._getters, self._histories(state)))]
         except (KeyError, TypeError):
             return None
-
-        count = len(self.params)
-        addresses, fingerprints = probe(tensors)
-        if addresses[count:].tobytes() != self._written_addresses:
+        # The parameters go first, since that brings them into the cache for reading their gradients.
+        addresses, fingerprints = probe(written)
+        if (addresses.tobytes(), fingerprints.tobytes()) != self._written:
             return None
-        if fingerprints.tobytes() != self._fingerprint_bytes:
-            changed = np.flatnonzero(fingerprints != self._fingerprints)
-            if changed[-1] >= count or (fingerprints[changed] != NONE).any():
+        grads = [param.grad for param in self.params]
+        grad_addresses, fingerprints = probe(grads)
+        if fingerprints.tobytes() != self._grad_fingerprints.tobytes():
+            changed = fingerprints != self._grad_fingerprints
+            if (fingerprints[changed] != NONE).any():
                 return None
-        return Operands(tensors, addresses, numbers)
+        return Operands(grads + written, np.concatenate([grad_addresses, addresses]), numbers)
+
+    def _histories(self, state: Mapping[Tensor, Any]) -> Iterable[Any]:
+        """Hashing a tensor runs Python code, so look nothing up if the order is the usual one."""
+        return state.values() if _same(state, self.params) else map(state.get, self.params)
 
     def run(self, operands: Operands, guard: Guard) -> None:
         """Launch the step. Nothing here waits for a device, unless the CPU needs a GPU's share of the norm."""
@@ -104,32 +117,25 @@ class Plan:
             guard.clear_verdict()
             return
         copies = self._stage(operands) if self._staged else ()
-        try:
-            self._launch(operands, guard)
-            for param, copy in copies:
-                param.detach().copy_(copy)
-        finally:
-            torch.autograd.graph.increment_version(updated)
-
-    def _launch(self, operands: Operands, guard: Guard) -> None:
-        first, *rest = self.batches
-        control = guard.control_on(first.device)
-        if not rest:
-            first.bind(operands)
-            first.apply(operands, control, first.measure(operands, control) if guard.measures else None)
-            return
-
+        control = guard.control_on(self.batches[0].device)
         # Every device decides for itself, from the same words and the same total.
-        controls = [control, *(control.to(float64_home(batch.device), copy=True) for batch in rest)]
-        for batch in self.batches:
+        controls = [control, *(control.to(float64_home(batch.device), copy=True) for batch in self.batches[1:])]
+        # On the CPU this is quickest while the parameters are in cache. A GPU can measure meanwhile.
+        if control.is_cpu:
+            increment_version(updated)
+        sums: list[Tensor | None] = []
+        for batch, own in zip(self.batches, controls, strict=True):
             batch.bind(operands)
-        total = None
-        if guard.measures:
-            sums = [batch.measure(operands, own).sum() for batch, own in zip(self.batches, controls, strict=True)]
-            total = torch.stack([part.to(control.device) for part in sums]).sum(0, keepdim=True)
-        totals = [None if total is None else total.to(own.device) for own in controls]
-        for batch, own, given in zip(self.batches, controls, totals, strict=True):
+            sums.append(batch.measure(operands, own) if guard.measured else None)
+        if guard.measured and len(sums) > 1:
+            total = torch.stack([part.sum().to(control.device) for part in sums if part is not None]).sum()
+            sums = [total.reshape(1).to(own.device) for own in controls]
+        if not control.is_cpu:
+            increment_version(updated)
+        for batch, own, given in zip(self.batches, controls, sums, strict=True):
             batch.apply(operands, own, given)
+        for param, copy in copies:
+            param.detach().copy_(copy)
 
     def _stage(self, operands: Operands) -> list[tuple[Tensor, Tensor]]:
         """Put dense copies in place of the tensors that need them. Returns the parameters to copy back."""

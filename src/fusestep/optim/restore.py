@@ -124,13 +124,14 @@ class Restoration:
             for found in self._found:
                 keys = {"step", *(part.key for part in found.parts), *history.MASTER_KEYS}
                 entry = {key: copy.deepcopy(value) for key, value in found.entry.items() if key not in keys}
-                entry["step"] = history.new_counter(found.count, found.param)
+                entry["step"] = found.count
                 for part in found.parts:
                     if (value := found.entry.get(part.key)) is not None:
                         entry[part.key] = history.placed(value, found.param, part)
                 if any(_loses_precision(value, entry.get(key), key) for key, value in found.entry.items()):
                     narrowed.append(found.name)
                 result[found.param] = entry
+            history.place_counters(result.items())
         if narrowed:
             warnings.warn(
                 f"the history of {len(narrowed)} parameters (first '{narrowed[0]}') was saved for another "

@@ -54,6 +54,7 @@ class _Source(Emitter):
             totals = {n: self.name(f"alloca {vector_type(_F64, n)}") for n in (lanes, 1)}
             # Backwards, so that the gradients which the update wants first are still in cache.
             with self._blocks(backwards=True) as block:
+                self._prefetch_gradient(layout, block)
                 row, start, stop = self._block_of_row(layout, block, table.MEASURE_START)
                 for count, total in totals.items():
                     self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
@@ -130,6 +131,15 @@ class _Source(Emitter):
         for line in range(0, lanes * dtype.itemsize if lanes > 1 else 0, 64):
             self.prefetch(base, index, dtype, ahead + line)
         return self.load(base, index, dtype, lanes)
+
+    def _prefetch_gradient(self, layout: table.Layout, block: str) -> None:
+        """The start of a gradient that comes soon. Small ones end before the usual prefetch catches up."""
+        with self._if(f"icmp sge i64 {block}, 2"):
+            row, start, _ = self._block_of_row(layout, self.name(f"sub i64 {block}, 2"), table.MEASURE_START)
+            with self._if(f"icmp eq i64 {start}, 0"):
+                gradient = self.load_pointer(row, table.GRADIENT)
+                for distance in range(0, _MEASURE_AHEAD, 64):
+                    self.prefetch(gradient, "0", torch.int16, distance)
 
     def _native(self, program: Program) -> Program:
         return program if self.target.has_half else without_half(program)

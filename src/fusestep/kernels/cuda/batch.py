@@ -29,7 +29,7 @@ class CudaBatch(Batch):
         self._update_owners = runtime.upload(table.update_owners, device)
         self._measure_owners = runtime.upload(table.measure_owners, device)
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
-        self._channel = runtime.Channel(words, [self._update_owners, self._measure_owners, self._sums])
+        self._channel = runtime.Channel(table.words, words, [self._update_owners, self._measure_owners, self._sums])
 
         kernels = runtime.load(_source(table.layout, tiling))
         examples = self._arguments(self._update_owners, self._sums, self._sums)
@@ -41,7 +41,7 @@ class CudaBatch(Batch):
 
     def bind(self, operands: Operands) -> None:
         self._table.fill(operands)
-        self._channel.send(self._table.words)
+        self._channel.send()
         operands.numbers.write_device_values(self._numbers)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:

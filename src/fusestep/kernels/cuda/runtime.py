@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import linecache
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
+
+from fusestep._torch import current_stream
 
 #: No fused multiply-add: every back end, and both branches of a kernel, must round alike.
 OPTIONS = {"enable_fp_fusion": False}
@@ -33,13 +36,16 @@ def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequ
     with torch.cuda.device(device):
         compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS)
         compiled[(1, 1, 1)]  # indexing loads the module
+    index = device.index
 
     def launch(programs: int, *arguments: Any) -> None:
-        if torch.cuda.current_device() == device.index:
-            compiled[(programs, 1, 1)](*arguments)
+        # Given an address, Triton need not ask the driver where a tensor lives.
+        words = [value if type(value) is int else value.data_ptr() for value in arguments]
+        if torch.cuda.current_device() == index:
+            compiled[(programs, 1, 1)](*words, stream=current_stream(index))
         else:
-            with torch.cuda.device(device):
-                compiled[(programs, 1, 1)](*arguments)
+            with torch.cuda.device(index):
+                compiled[(programs, 1, 1)](*words, stream=current_stream(index))
 
     return launch
 
@@ -52,26 +58,36 @@ def upload(words: Tensor, device: torch.device) -> Tensor:
 class Channel:
     """Sends a host table to the same device memory on every step, without waiting.
 
-    The host runs many steps ahead, so each copy needs a pinned buffer of its own. torch's pinned
-    allocator hands a buffer out again only when its copy has finished.
+    The host runs many steps ahead, and a pinned buffer must not change while its copy is pending. So
+    buffers take turns, and another joins them whenever the oldest is still in use.
     """
 
-    def __init__(self, target: Tensor, scratch: Sequence[Tensor]) -> None:
-        self._target = target
+    def __init__(self, words: Tensor, target: Tensor, scratch: Sequence[Tensor]) -> None:
+        self._words, self._target, self._index = words.numpy(), target, target.device.index
         self._scratch = [target, *scratch]
-        self._streams = {torch.cuda.current_stream(target.device)}
+        self._handle = current_stream(self._index)
+        self._stream = torch.cuda.current_stream(self._index)
+        self._buffers: deque[tuple[Tensor, Any, torch.cuda.Event]] = deque()
 
-    def send(self, words: Tensor) -> None:
-        stream = torch.cuda.current_stream(self._target.device)
-        if stream not in self._streams:
-            self._streams.add(stream)
+    def send(self) -> None:
+        if current_stream(self._index) != self._handle:
+            self._handle = current_stream(self._index)
+            self._stream = torch.cuda.current_stream(self._index)
             for tensor in self._scratch:
-                tensor.record_stream(stream)
-        staging = torch.empty(words.shape, dtype=words.dtype, device="cpu", pin_memory=True)
-        staging.numpy()[:] = words.numpy()
-        self._target.copy_(staging, non_blocking=True)
-        if torch.cuda.is_current_stream_capturing():
-            _captured.append((staging, self._scratch))
+                tensor.record_stream(self._stream)
+        capturing = torch.cuda.is_current_stream_capturing()
+        if self._buffers and not capturing and self._buffers[0][2].query():
+            buffer, array, copied = self._buffers.popleft()
+        else:
+            buffer = torch.empty(len(self._words), dtype=torch.int64, device="cpu", pin_memory=True)
+            array, copied = buffer.numpy(), torch.cuda.Event()
+        array[:] = self._words
+        self._target.copy_(buffer, non_blocking=True)
+        if capturing:
+            _captured.append((buffer, self._scratch))
+        else:
+            copied.record(self._stream)
+            self._buffers.append((buffer, array, copied))
 
 
 #: A CUDA graph replays the copy and the kernels, and nothing tells us when it dies.

@@ -25,7 +25,7 @@ class Tiling:
     update_block: int = 1024
     update_warps: int = 4
     measure_block: int = 8192
-    measure_warps: int = 8
+    measure_warps: int = 4
     decide_warps: int = 16
     #: Elements in one access of a thread.
     vector: int = 4
