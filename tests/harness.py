@@ -49,6 +49,7 @@ def _interpreted(monkeypatch):
     class Channel:
         def __init__(self, words, target, scratch):
             self.send = lambda: target.copy_(words)
+            self.finish = lambda: None
 
     def compile_kernel(kernel, warps, device, examples):
         kernel.fn.__globals__["libdevice"] = _NumpyLibdevice()

@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._C._autograd import _profiler_enabled
+from torch._C._dynamo import eval_frame as _eval_frame
 from torch._compile import _disable_dynamo
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
@@ -44,9 +47,31 @@ def schema_arguments(operator: Any) -> tuple[SchemaArgument, ...]:
     )
 
 
-def hide_from_compile(function: _F) -> _F:
-    """Like ``torch.compiler.disable``, without importing the compiler until the first call."""
-    return cast(_F, _disable_dynamo(function))
+def optimizer_step(function: _F) -> _F:
+    """Give a ``step`` method torch's hooks and profiler label, and hide it from ``torch.compile``.
+
+    torch's own wrappers cost as much as a small fused step, so they run only when they have work to do.
+    """
+    wrapped = _disable_dynamo(torch.optim.Optimizer.profile_hook_step(function))
+
+    @functools.wraps(function)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        observed = torch.compiler.is_compiling() or (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or _profiler_enabled()
+            or _eval_frame.get_eval_frame_callback()
+        )
+        # A subclass with a step of its own has torch's wrapper around that one already.
+        if observed and type(self).step is step:
+            return wrapped(self, *args, **kwargs)
+        return (hidden if observed else function)(self, *args, **kwargs)
+
+    hidden = _disable_dynamo(function)
+    step.hooked = True  # type: ignore[attr-defined]
+    return cast(_F, step)
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, stage: str) -> Iterable[Callable[..., Any]]:

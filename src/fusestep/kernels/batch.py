@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,19 +41,24 @@ class Numbers:
             target[position].copy_(tensor.detach().reshape(()))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Operands:
     """What may change from step to step. A row whose gradient is ``None`` is left alone."""
 
-    tensors: list[Tensor | None]
     addresses: npt.NDArray[np.int64]
     numbers: Numbers
+    list_tensors: Callable[[], list[Tensor | None]]
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor | None]:
+        """Listed on demand, since compiled kernels need only the addresses."""
+        return self.list_tensors()
 
 
 class Batch(ABC):
     """Compiles when it is made, so that a step cannot fail half way for want of a kernel.
 
-    A step calls ``bind``, then ``measure`` if it is guarded, then ``apply``. A batch keeps no reference
+    A step calls ``bind``, then ``measure`` if it is guarded, then ``apply`` and ``finish``. A batch keeps no reference
     to the operands, so that state which the user moves or deletes is really freed.
     """
 
@@ -75,6 +81,9 @@ class Batch(ABC):
     @abstractmethod
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         """Decide on the total of ``sums``, write the verdict to ``control``, and update unless it is a skip."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Host work that can wait until everything is launched."""
 
 
 def float64_home(device: torch.device) -> torch.device:

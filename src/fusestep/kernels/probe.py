@@ -11,7 +11,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,42 +21,63 @@ import torch
 from fusestep import _torch
 from fusestep.errors import FusestepWarning
 from fusestep.kernels.cpu import jit
-from fusestep.kernels.cpu.probe_source import (
-    ASK_PYTHON,
-    NONE,
-    PYTHON_FUNCTIONS,
-    TORCH_FUNCTIONS,
-    UNUSABLE,
-    probe_source,
-)
+from fusestep.kernels.cpu import probe_source as source
+from fusestep.kernels.cpu.probe_source import ASK_PYTHON, NONE, UNUSABLE
 from fusestep.kernels.table import ABSENT
 
-Words = npt.NDArray[np.int64]
+__all__ = ["NONE", "UNUSABLE", "Probe", "extent", "is_strided", "missing_bytes"]
 
-#: How far into the C++ object behind a tensor to look for a field.
-_IMPLEMENTATION_BYTES = 256
-_Probe = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+#: How far into a C++ object to look for a field.
+_SEARCHED_BYTES = 256
+_Native = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
 
 
-def probe(objects: list[Any]) -> tuple[Words, Words]:
-    """The address and the fingerprint of each object.
+class Probe:
+    """Looks at a list of the same make-up again and again, and keeps no reference to it.
 
-    ``None`` has the address ``ABSENT``. Whatever is no strided tensor, or reaches past its storage, is
-    ``UNUSABLE``.
+    Each entry of ``keys`` is ``None`` where the list has a tensor, and a tuple where it has a dict with
+    tensors under those keys. A look fills ``addresses`` and ``fingerprints``, one for each tensor.
+    ``None`` has the address ``ABSENT``. Whatever is no strided tensor, or reaches past its storage, has
+    the fingerprint ``UNUSABLE``.
     """
-    native = _native()
-    if native is None:
-        words = np.array([describe(item) for item in objects], dtype=np.int64).reshape(-1, 2).T.copy()
-        return words[0], words[1]
-    words = np.empty((2, len(objects)), dtype=np.int64)
-    if native(objects, words):
-        for index in np.flatnonzero(words[1] == ASK_PYTHON):
-            words[:, index] = describe(objects[index])
-    return words[0], words[1]
+
+    def __init__(self, keys: Sequence[tuple[str, ...] | None], addresses: npt.NDArray[np.int64]) -> None:
+        self._keys = list(keys)
+        count = sum(len(entry) if entry else 1 for entry in keys)
+        assert () not in keys and addresses.shape == (count,) and addresses.flags.c_contiguous
+        self._words = np.zeros((3, count), dtype=np.int64)
+        self.addresses, self.fingerprints = addresses, self._words[0]
+
+        self._context = context = np.zeros(source.COUNT + 1, dtype=np.uint64)
+        context[source.ADDRESSES] = addresses.ctypes.data
+        context[[source.FINGERPRINTS, source.DIGESTS, source.OBJECTS]] = [row.ctypes.data for row in self._words]
+        context[[source.PYTHON_NONE, source.TENSOR_CLASS, source.COUNT]] = id(None), id(torch.Tensor), count
+        self._context_address = context.ctypes.data
+        self._native = _native()
+
+    def look(self, holders: list[Any]) -> None:
+        assert type(holders) is list and len(holders) == len(self._keys)
+        if self._native is None:
+            self.fingerprints[:] = ASK_PYTHON
+        elif not self._native[0](holders, self._keys, self._context_address):
+            return
+        objects = self.flatten(holders)
+        for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
+            self.addresses[index], self.fingerprints[index] = describe(objects[index])
+
+    def flatten(self, holders: list[Any]) -> list[Any]:
+        """The objects that a look at ``holders`` is about."""
+        objects = []
+        for holder, keys in zip(holders, self._keys, strict=True):
+            if keys is None:
+                objects.append(holder)
+            else:
+                objects += [holder.get(key) if isinstance(holder, dict) else None for key in keys]
+        return objects
 
 
 def describe(item: Any) -> tuple[int, int]:
-    """``probe`` for one object, in Python. Its fingerprints are not those of the native loop."""
+    """One object's address and fingerprint, in Python. These fingerprints are not those of the native loop."""
     if item is None:
         return ABSENT, NONE
     if not isinstance(item, torch.Tensor) or not is_strided(item) or missing_bytes(item):
@@ -87,17 +108,15 @@ def missing_bytes(tensor: torch.Tensor) -> int:
 
 
 @functools.cache
-def _native() -> Callable[[list[Any], Words], int] | None:
-    found = {name: _torch.native_symbol(name) for name in TORCH_FUNCTIONS}
+def _native() -> tuple[Callable[[list[Any], list[Any], int], int], jit.Library] | None:
+    """The compiled loop, and the library that must outlive it."""
+    found = {name: _torch.native_symbol(name) for name in source.TORCH_FUNCTIONS}
     symbols = {name: address for name, address in found.items() if address}
     with torch.inference_mode(False):
-        real, pair = torch.zeros(2, device="cpu"), torch.zeros(2, dtype=torch.complex64, device="cpu")
+        real, pair = torch.zeros(3, device="cpu"), torch.zeros(5, dtype=torch.complex64, device="cpu")
         samples = [real, pair.conj(), pair.conj().imag]
-    # Three places are not part of the stable interface, so they are looked up on live tensors.
-    handle = _offset(samples, id, _torch.implementation_address, torch.Tensor.__basicsize__)
-    keys = _offset(samples, _torch.implementation_address, _torch.dispatch_bits, _IMPLEMENTATION_BYTES)
-    storage = _offset(samples, _torch.implementation_address, _torch.storage_address, _IMPLEMENTATION_BYTES)
-    if len(symbols) < len(found) or handle is None or keys is None or storage is None:
+    offsets = _offsets(samples)
+    if len(symbols) < len(found) or offsets is None:
         warnings.warn(
             f"fusestep cannot reach the C interface of torch {torch.__version__} here, so it checks tensors "
             "in Python. The results are the same, but each step takes some microseconds more per tensor.",
@@ -106,25 +125,39 @@ def _native() -> Callable[[list[Any], Words], int] | None:
         )
         return None
 
-    for name in PYTHON_FUNCTIONS:
+    for name in source.PYTHON_FUNCTIONS:
         symbols[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
     plain = _torch.dispatch_bits(real) | _torch.cuda_dispatch_bits()
     lazy = (_torch.dispatch_bits(samples[1]) | _torch.dispatch_bits(samples[2])) & ~plain
-    library = jit.Library(probe_source(handle, keys, storage, plain, lazy), jit.host(), symbols)
-    function = _Probe(library.address("probe"))
-    known = (ctypes.c_void_p * 2)(id(None), id(torch.Tensor))
-
-    def native(objects: list[Any], words: Words, _keep_loaded: jit.Library = library) -> int:
-        return int(function(objects, len(objects), words.ctypes.data, known))
-
-    return native
+    library = jit.Library(source.probe_source(offsets, plain, lazy), jit.host(), symbols)
+    return _Native(library.address("probe")), library
 
 
-def _offset(
-    samples: list[torch.Tensor], base: Callable[[Any], int], value: Callable[[Any], int], size: int
-) -> int | None:
-    """The first offset from ``base(sample)`` at which every sample has the word ``value(sample)``."""
-    for offset in range(0, size, 8):
-        if all(ctypes.c_uint64.from_address(base(s) + offset).value == value(s) for s in samples):
-            return offset
-    return None
+def _offsets(samples: list[torch.Tensor]) -> source.Offsets | None:
+    """These places are no part of a stable interface, so they are looked up on live tensors."""
+
+    def find(base: Callable[[Any], int], value: Callable[[Any], int], size: int = _SEARCHED_BYTES) -> int:
+        for offset in range(0, size, 8):
+            if all(ctypes.c_uint64.from_address(base(sample) + offset).value == value(sample) for sample in samples):
+                return offset
+        raise LookupError
+
+    try:
+        at = source.Offsets(
+            type=find(id, lambda tensor: id(type(tensor)), object.__basicsize__),
+            handle=find(id, _torch.implementation_address, torch.Tensor.__basicsize__),
+            storage=find(_torch.implementation_address, _torch.storage_address),
+            keys=find(_torch.implementation_address, _torch.dispatch_bits),
+            data=find(_torch.storage_address, lambda tensor: tensor.untyped_storage().data_ptr()),
+            size=find(_torch.storage_address, lambda tensor: tensor.untyped_storage().nbytes()),
+        )
+        # A digest stands for a tensor's form only if the form lies in the bytes that it covers.
+        samples = [torch.empty(999, device="cpu").as_strided((1, 1, 1, 7, 11), (1, 1, 1, 13, 17), 19)]
+        form = [find(_torch.implementation_address, functools.partial(_constant, word)) for word in (11, 17, 19)]
+    except LookupError:
+        return None
+    return at if at.data < at.size and all(at.storage < offset < at.keys for offset in form) else None
+
+
+def _constant(word: int, _: Any) -> int:
+    return word

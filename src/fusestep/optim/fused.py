@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-from fusestep._torch import hide_from_compile, state_dict_hooks
+from fusestep._torch import optimizer_step, state_dict_hooks
 from fusestep.errors import InvalidParameter, NonFiniteGradient, RecordingError, UnknownParameter
 from fusestep.graph.recorder import is_recording
 from fusestep.kernels.batch import Numbers, Operands
@@ -90,7 +90,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], _T]) -> _T: ...
 
-    @hide_from_compile
+    @optimizer_step
     def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
         """Unscale, check, clip and update. ``.grad`` is only read. A refused step changes nothing."""
         loss = None

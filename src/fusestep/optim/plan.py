@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +14,7 @@ from torch.autograd.graph import increment_version
 
 from fusestep.kernels import backends
 from fusestep.kernels.batch import Numbers, Operands, Row, float64_home
-from fusestep.kernels.cpu.probe_source import NONE
-from fusestep.kernels.probe import probe
+from fusestep.kernels.probe import NONE, Probe
 from fusestep.kernels.table import ABSENT
 from fusestep.optim.checks import dense_strides, has_layout, is_dense
 from fusestep.optim.guard import Guard
@@ -27,11 +24,6 @@ from fusestep.optim.options import Recipe
 
 def _same(found: Collection[Any], expected: Collection[Any]) -> bool:
     return len(found) == len(expected) and all(map(operator.is_, found, expected))
-
-
-@functools.cache
-def _getter(keys: tuple[str, ...]) -> Callable[[Any], Iterable[Any]]:
-    return operator.itemgetter(*keys) if len(keys) > 1 else lambda found: (found[keys[0]],)
 
 
 class Plan:
@@ -48,12 +40,11 @@ class Plan:
         self._listed = [list(group["params"]) for group in groups]
         taking_part = set(map(id, self.params))
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
-        self._getters = [_getter(member.keys) for member in members]
 
         count = len(members)
         # An absent gradient is expected to look like its parameter when it comes.
         grads = [param if param.grad is None else param.grad for param in self.params]
-        tensors: list[Tensor] = [*grads, *self.params]
+        end = 2 * count
         rows: dict[torch.device, list[Row]] = defaultdict(list)
         #: Tensors that a kernel cannot use as they are, by position, with the strides of their copies.
         self._staged: list[tuple[int, tuple[int, ...]]] = []
@@ -63,14 +54,19 @@ class Plan:
                 self._staged.append((index, strides))
             if not is_dense(param):
                 self._staged.append((count + index, strides))
-            counter, *parts = range(len(tensors), len(tensors) + len(member.keys))
-            tensors.extend(member.history[key] for key in member.keys)
+            counter, *parts = range(end, end := end + len(member.keys))
             size = param.numel() * (2 if param.is_complex() else 1)
             positions = (counter, index, count + index, *parts)
             rows[param.device].append(Row(member.variant(), size, member.recipe.numbers, positions))
 
-        self._grad_fingerprints = probe(grads)[1]
-        self._written = tuple(words.tobytes() for words in probe(tensors[count:]))
+        self._addresses = np.zeros(end, dtype=np.int64)
+        self._grads = Probe([None] * count, self._addresses[:count])
+        self._written = Probe([None] * count + [member.keys for member in members], self._addresses[count:])
+        self._grads.look(grads)
+        self._written.look([*self.params, *(member.history for member in members)])
+        self._expected_grads = self._grads.fingerprints.tobytes()
+        self._expected_written = self._written.addresses.tobytes(), self._written.fingerprints.tobytes()
+        self._some_absent = False
         with torch.inference_mode(False):
             # An accelerator comes first: it keeps the verdict, which can then be used without a wait.
             self.batches = [
@@ -86,33 +82,28 @@ class Plan:
             return None
         if not all(_same(group["params"], listed) for group, listed in zip(groups, self._listed, strict=True)):
             return None
-        if any(param.grad is not None for param in self._others):
+        if self._others and any(param.grad is not None for param in self._others):
             return None
-        try:
-            written = [*self.params, *chain.from_iterable(map(operator.call, self._getters, self._histories(state)))]
-        except (KeyError, TypeError):
-            return None
+        # Hashing a tensor runs Python code, so look nothing up if the order is the usual one.
+        written = [*self.params, *(state.values() if _same(state, self.params) else map(state.get, self.params))]
         # The parameters go first, since that brings them into the cache for reading their gradients.
-        addresses, fingerprints = probe(written)
-        if (addresses.tobytes(), fingerprints.tobytes()) != self._written:
+        self._written.look(written)
+        if (self._written.addresses.tobytes(), self._written.fingerprints.tobytes()) != self._expected_written:
             return None
         grads = [param.grad for param in self.params]
-        grad_addresses, fingerprints = probe(grads)
-        if fingerprints.tobytes() != self._grad_fingerprints.tobytes():
-            changed = fingerprints != self._grad_fingerprints
-            if (fingerprints[changed] != NONE).any():
-                return None
-        return Operands(grads + written, np.concatenate([grad_addresses, addresses]), numbers)
-
-    def _histories(self, state: Mapping[Tensor, Any]) -> Iterable[Any]:
-        """Hashing a tensor runs Python code, so look nothing up if the order is the usual one."""
-        return state.values() if _same(state, self.params) else map(state.get, self.params)
+        self._grads.look(grads)
+        found = self._grads.fingerprints
+        self._some_absent = found.tobytes() != self._expected_grads
+        if self._some_absent and ((found != np.frombuffer(self._expected_grads, np.int64)) & (found != NONE)).any():
+            return None
+        return Operands(self._addresses, numbers, lambda: grads + self._written.flatten(written))
 
     def run(self, operands: Operands, guard: Guard) -> None:
         """Launch the step. Nothing here waits for a device, unless the CPU needs a GPU's share of the norm."""
         guard.measured = guard.measures
-        present = operands.addresses[: len(self.params)] != ABSENT
-        updated = self.params if present.all() else [self.params[i] for i in np.flatnonzero(present)]
+        updated = self.params
+        if self._some_absent:
+            updated = [updated[i] for i in np.flatnonzero(self._grads.addresses != ABSENT)]
         if not updated:
             guard.clear_verdict()
             return
@@ -134,12 +125,14 @@ class Plan:
             increment_version(updated)
         for batch, own, given in zip(self.batches, controls, sums, strict=True):
             batch.apply(operands, own, given)
+            batch.finish()
         for param, copy in copies:
             param.detach().copy_(copy)
 
     def _stage(self, operands: Operands) -> list[tuple[Tensor, Tensor]]:
         """Put dense copies in place of the tensors that need them. Returns the parameters to copy back."""
         count = len(self.params)
+        operands.addresses = operands.addresses.copy()  # the probes remember theirs
         copies = []
         for position, strides in self._staged:
             tensor = operands.tensors[position]

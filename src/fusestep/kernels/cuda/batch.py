@@ -53,6 +53,9 @@ class CudaBatch(Batch):
         self._decide(1, *arguments)
         self._update(self._update_owners.numel(), *arguments)
 
+    def finish(self) -> None:
+        self._channel.finish()
+
     def _arguments(self, owners: Tensor, control: Tensor, sums: Tensor | None) -> tuple[Tensor | int, ...]:
         given = (self._sums, 0) if sums is None else (sums, sums.numel())
         return (self._numbers, self._rows, owners, control, *given, len(self.rows))

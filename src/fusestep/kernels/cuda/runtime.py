@@ -6,7 +6,7 @@ import functools
 import linecache
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -67,7 +67,8 @@ class Channel:
         self._scratch = [target, *scratch]
         self._handle = current_stream(self._index)
         self._stream = torch.cuda.current_stream(self._index)
-        self._buffers: deque[tuple[Tensor, Any, torch.cuda.Event]] = deque()
+        self._pending: deque[_Buffer] = deque()
+        self._free: _Buffer | None = None
 
     def send(self) -> None:
         if current_stream(self._index) != self._handle:
@@ -75,19 +76,29 @@ class Channel:
             self._stream = torch.cuda.current_stream(self._index)
             for tensor in self._scratch:
                 tensor.record_stream(self._stream)
-        capturing = torch.cuda.is_current_stream_capturing()
-        if self._buffers and not capturing and self._buffers[0][2].query():
-            buffer, array, copied = self._buffers.popleft()
-        else:
-            buffer = torch.empty(len(self._words), dtype=torch.int64, device="cpu", pin_memory=True)
-            array, copied = buffer.numpy(), torch.cuda.Event()
-        array[:] = self._words
-        self._target.copy_(buffer, non_blocking=True)
-        if capturing:
-            _captured.append((buffer, self._scratch))
-        else:
-            copied.record(self._stream)
-            self._buffers.append((buffer, array, copied))
+        buffer, self._free = self._free or self._new_buffer(), None
+        buffer.array[:] = self._words
+        self._target.copy_(buffer.tensor, non_blocking=True)
+        self._sent = buffer
+
+    def finish(self) -> None:
+        """Choose the next buffer now, while the device is busy."""
+        if torch.cuda.is_current_stream_capturing():
+            _captured.append((self._sent.tensor, self._scratch))
+            return
+        self._sent.copied.record(self._stream)
+        self._pending.append(self._sent)
+        self._free = self._pending.popleft() if self._pending[0].copied.query() else None
+
+    def _new_buffer(self) -> _Buffer:
+        tensor = torch.empty(len(self._words), dtype=torch.int64, device="cpu", pin_memory=True)
+        return _Buffer(tensor, tensor.numpy(), torch.cuda.Event())
+
+
+class _Buffer(NamedTuple):
+    tensor: Tensor
+    array: Any
+    copied: torch.cuda.Event
 
 
 #: A CUDA graph replays the copy and the kernels, and nothing tells us when it dies.
