@@ -18,6 +18,8 @@ from fusestep.kernels.reference import ReferenceBatch
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
+on_real_devices = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
 BACKENDS = ["cpu", "reference"]
 if torch.cuda.is_available():
     BACKENDS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-reference")]

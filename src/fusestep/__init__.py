@@ -1,6 +1,6 @@
 """The optimizer step for PyTorch: fused, guarded and exactly resumable."""
 
-from fusestep import graph
+from fusestep import functional, graph
 from fusestep.errors import (
     DeviceMismatch,
     FusestepError,
@@ -16,18 +16,23 @@ from fusestep.errors import (
     ParameterRank,
     RecordingError,
     ShapeMismatch,
+    StepOverflow,
     UnknownParameter,
 )
+from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.fused import FusedOptimizer
-from fusestep.optim.named import SGD, Adam, AdamW
+from fusestep.optim.named import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
+from fusestep.optim.parameters import replace_data, set_requires_grad
 from fusestep.rules.rule import Rule, State, rule
 
 __version__ = "0.1.0"
 
 __all__ = [
     "SGD",
+    "Adagrad",
     "Adam",
     "AdamW",
+    "Adan",
     "DeviceMismatch",
     "FusedOptimizer",
     "FusestepError",
@@ -39,13 +44,20 @@ __all__ = [
     "InvalidRule",
     "InvalidState",
     "InvalidTensor",
+    "Lion",
+    "NoOpOptimizer",
     "NonFiniteGradient",
     "ParameterRank",
+    "RMSprop",
     "RecordingError",
     "Rule",
     "ShapeMismatch",
     "State",
+    "StepOverflow",
     "UnknownParameter",
+    "functional",
     "graph",
+    "replace_data",
     "rule",
+    "set_requires_grad",
 ]

@@ -47,31 +47,41 @@ def schema_arguments(operator: Any) -> tuple[SchemaArgument, ...]:
     )
 
 
+def hide_from_compile(function: _F) -> _F:
+    """Like ``torch.compiler.disable``, but nearly free, and without importing the compiler, when none runs."""
+    hidden = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        compiling = torch.compiler.is_compiling() or _eval_frame.get_eval_frame_callback()
+        return (hidden if compiling else function)(*args, **kwargs)
+
+    return cast(_F, call)
+
+
 def optimizer_step(function: _F) -> _F:
     """Give a ``step`` method torch's hooks and profiler label, and hide it from ``torch.compile``.
 
-    torch's own wrappers cost as much as a small fused step, so they run only when they have work to do.
+    torch's wrapper costs a good part of a small fused step, so it runs only when it has work to do.
     """
-    wrapped = _disable_dynamo(torch.optim.Optimizer.profile_hook_step(function))
+    observed = torch.optim.Optimizer.profile_hook_step(function)
 
     @functools.wraps(function)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        observed = torch.compiler.is_compiling() or (
+        watched = (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
             or _profiler_enabled()
-            or _eval_frame.get_eval_frame_callback()
         )
         # A subclass with a step of its own has torch's wrapper around that one already.
-        if observed and type(self).step is step:
-            return wrapped(self, *args, **kwargs)
-        return (hidden if observed else function)(self, *args, **kwargs)
+        if watched and getattr(type(self).step, "__code__", None) is not observed.__code__:
+            return observed(self, *args, **kwargs)
+        return function(self, *args, **kwargs)
 
-    hidden = _disable_dynamo(function)
     step.hooked = True  # type: ignore[attr-defined]
-    return cast(_F, step)
+    return cast(_F, hide_from_compile(step))
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, stage: str) -> Iterable[Callable[..., Any]]:

@@ -68,6 +68,22 @@ class GroupMismatch(FusestepError, ValueError):
 class NonFiniteGradient(FusestepError, RuntimeError):
     """A gradient held NaN or infinity under ``nonfinite="raise"``. The step was skipped."""
 
+    @classmethod
+    def _among(cls, grads: Iterable[tuple[str, Any]]) -> Self:
+        """Finds the gradients at fault, by name. Waits for their devices."""
+        names = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
+        if not names:
+            return cls("the gradients overflow once unscaled or summed; the step was skipped")
+        return cls(
+            f"NaN or infinity in the gradient of {', '.join(map(repr, names))}; the step was skipped, "
+            'and no weight or history changed. With nonfinite="skip", training goes on past such a batch',
+            parameters=names,
+        )
+
+
+class StepOverflow(FusestepError, OverflowError, ValueError):
+    """A count of steps would pass 2**63 - 1."""
+
 
 class InvalidRule(FusestepError, ValueError):
     """An update rule cannot become a kernel. ``location`` is ``file:line``."""

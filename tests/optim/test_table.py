@@ -2,6 +2,7 @@
 
 import inspect
 
+import papers
 import pytest
 import torch
 from harness import BACKENDS, assert_follows, bits, new_gradients, oracle, parameters, use_backend
@@ -17,6 +18,13 @@ TABLE = [
     ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     ("AdamW", {}),
     ("AdamW", {"weight_decay": 0.3, "amsgrad": True, "maximize": True, "betas": (0.0, 0.5)}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1, "eps": 1e-3, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.3, "weight_decay": 0.1, "initial_accumulator_value": 0.5, "maximize": True}),
+    ("Lion", {"weight_decay": 0.2, "betas": (0.8137, 0.9291)}),  # round betas make ties with bfloat16 gradients
+    ("Adan", {}),
+    ("Adan", {"weight_decay": 0.2, "betas": (0.7, 0.4, 0.9), "eps": 1e-3}),
 ]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64]
 table = pytest.mark.parametrize(("name", "options"), TABLE, ids=[f"{n}({','.join(o)})" for n, o in TABLE])
@@ -27,7 +35,7 @@ table = pytest.mark.parametrize(("name", "options"), TABLE, ids=[f"{n}({','.join
 def test_follows_torch(name, options, dtype, device):
     params = parameters(device, [(), (0, 3), (33, 7), (2100,)], dtype)
     opt = getattr(fusestep, name)(params, lr=0.01, **options)
-    reference = oracle(getattr(torch.optim, name), params, lr=0.01, **options)
+    reference = oracle(getattr(papers, name, None) or getattr(torch.optim, name), params, lr=0.01, **options)
     for step in range(6):
         if step == 3:  # the guard comes on for the second half
             opt.max_grad_norm = 2.0
@@ -67,7 +75,7 @@ def test_generated_back_ends_agree_to_the_bit(backend, dtype):
     assert run(backend) == run("cpu")
 
 
-@pytest.mark.parametrize("name", sorted({name for name, _ in TABLE}))
+@pytest.mark.parametrize("name", sorted({name for name, _ in TABLE if hasattr(torch.optim, name)}))
 def test_takes_the_arguments_and_defaults_of_torch(name):
     ours = list(inspect.signature(getattr(fusestep, name)).parameters.values())
     theirs = list(inspect.signature(getattr(torch.optim, name)).parameters.values())

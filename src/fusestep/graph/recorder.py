@@ -16,6 +16,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusestep._torch import SchemaArgument, TorchDispatchMode, schema_arguments
+from fusestep.errors import RecordingError
 from fusestep.graph.ir import Dimension, Drop, Init, Operation, Scalar, SliceRange, Status, TensorRef
 
 # Schemas give sizes, axes and kernel options the same type, so only names tell them apart.
@@ -64,6 +65,12 @@ def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
 def is_recording() -> bool:
     """Whether this thread is inside ``record``."""
     return getattr(_thread, "recording", False)
+
+
+def refuse_recording(what: str) -> None:
+    """For code that launches kernels by address, which a recording would silently lack."""
+    if is_recording():
+        raise RecordingError(f"a recording cannot see the kernels of {what}; call it outside record()")
 
 
 def calling_line() -> str:

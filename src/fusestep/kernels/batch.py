@@ -12,7 +12,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from fusestep.kernels.program import Program
 from fusestep.kernels.stages import Variant
+
+#: Runs a program over dense tensors of one size: (tensors to read, numbers, tensors to write).
+Elementwise = Callable[[Sequence[Tensor], Sequence[float], Sequence[Tensor]], None]
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,11 @@ class Batch(ABC):
         self.device = device
         self.rows = rows
         self.number_count = number_count
+
+    @classmethod
+    @abstractmethod
+    def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
+        """Compile a program for use outside any batch: one launch, with no table and no allocation."""
 
     @abstractmethod
     def bind(self, operands: Operands) -> None:

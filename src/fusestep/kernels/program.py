@@ -6,7 +6,7 @@ dtype, except the condition of ``where``. bfloat16 never appears: it travels as 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -58,6 +58,11 @@ class Program:
         return tuple(instruction for instruction in self.instructions if instruction.op == "input")
 
     @property
+    def tensor_dtypes(self) -> list[torch.dtype]:
+        """Those of the inputs that have a value for each element."""
+        return [spec.dtype for spec in self.inputs if not spec.uniform]
+
+    @property
     def output_dtypes(self) -> tuple[torch.dtype, ...]:
         return tuple(self.instructions[index].dtype for index in self.outputs)
 
@@ -67,6 +72,13 @@ class Program:
         for instruction in self.instructions[len(inputs) :]:
             values.append(apply(instruction, [values[index] for index in instruction.operands]))
         return [values[index] for index in self.outputs]
+
+    def with_constants(self, constants: Mapping[int, float]) -> Program:
+        """The same program without the inputs at these positions, which get fixed values."""
+        builder = Builder()
+        kept = {i: builder.input(s.dtype, s.uniform) for i, s in enumerate(self.inputs) if i not in constants}
+        inputs = [kept.get(i) or builder.const(constants[i], spec.dtype) for i, spec in enumerate(self.inputs)]
+        return builder.finish(self.run(inputs, builder.copy))
 
     def split(self) -> tuple[Program, Program]:
         """The work to do once for each tensor, and the work to do for each element.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fusestep.kernels.batch import Batch, Operands, Row, float64_home
+from fusestep.kernels.batch import Batch, Elementwise, Operands, Row, float64_home
 from fusestep.kernels.program import PRIMITIVES, Instruction, Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, decide
 
@@ -51,6 +51,18 @@ def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 class ReferenceBatch(Batch):
     description = "reference (plain torch, not fused)"
+
+    @classmethod
+    def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
+        def run(reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor]) -> None:
+            scalars = torch.tensor(numbers, dtype=torch.float64, device="cpu").unbind()
+            tensors = map(flat, (*reads, *writes), (*program.tensor_dtypes, *program.output_dtypes))
+            for pieces in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
+                results = evaluate(program, [*pieces[: len(reads)], *scalars])
+                for target, result in zip(pieces[len(reads) :], results, strict=True):
+                    target.copy_(result)
+
+        return run
 
     def bind(self, operands: Operands) -> None:
         values = torch.tensor(operands.numbers.values, dtype=torch.float64, device="cpu")

@@ -62,7 +62,7 @@ class Variant(NamedTuple):
     @property
     def stored_dtypes(self) -> list[torch.dtype]:
         """Those of the gradient and of each tensor that is written."""
-        return [spec.dtype for spec in self.update.inputs if not spec.uniform]
+        return self.update.tensor_dtypes
 
 
 #: (master, gradient, state, step, numbers) -> (master, *state)
@@ -89,6 +89,13 @@ def trace_variant(
     tensors = [Input(dtype) for dtype in (grad_dtype, *weights, *[compute] * states)]
     coefficients, body = trace(whole, [*tensors, *[NUMBER] * (4 + numbers)]).split()
     return Variant(square_program(grad_dtype, compute), coefficients, body)
+
+
+@functools.cache
+def measuring_variant(grad_dtype: torch.dtype) -> Variant:
+    """For a gradient that is measured and never applied."""
+    coefficients, update = trace(lambda *_: (), [Input(grad_dtype), *[NUMBER] * 3]).split()
+    return Variant(square_program(grad_dtype, torch.float32), coefficients, update)
 
 
 @functools.cache

@@ -85,6 +85,31 @@ def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems
         problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; move them together")
 
 
+def check_strict(
+    name: str,
+    subject: str,
+    tensor: object,
+    dtypes: Sequence[torch.dtype],
+    model: tuple[str, Tensor] | None,
+    problems: Problems,
+) -> None:
+    """For the functional step, which never copies or casts. ``model`` gives the shape and the device."""
+    if not isinstance(tensor, Tensor):
+        problems.add(InvalidTensor, name, f"{subject} is a {type(tensor).__name__}, not a tensor")
+    elif problem := storage_problem(tensor):
+        problems.add(InvalidTensor, name, f"{subject} {problem}")
+    elif tensor.dtype not in dtypes:
+        problems.add(InvalidTensor, name, f"{subject} has dtype {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
+    elif not tensor.is_contiguous() or tensor.is_neg():
+        problems.add(InvalidTensor, name, f"{subject} is not contiguous in memory; pass a contiguous copy")
+    elif model is not None and tensor.shape != model[1].shape:
+        shapes = f"has shape {tuple(tensor.shape)}, but {model[0]} has {tuple(model[1].shape)}"
+        problems.add(ShapeMismatch, name, f"{subject} {shapes}; nothing is broadcast")
+    elif model is not None and tensor.device != model[1].device:
+        places = f"is on {tensor.device}, but {model[0]} is on {model[1].device}"
+        problems.add(DeviceMismatch, name, f"{subject} {places}; move them together")
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of axes, and mean what their bits say."""
     if tensor.is_conj() or tensor.is_neg():

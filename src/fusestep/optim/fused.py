@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fusestep._torch import optimizer_step, state_dict_hooks
-from fusestep.errors import InvalidParameter, NonFiniteGradient, RecordingError, UnknownParameter
-from fusestep.graph.recorder import is_recording
+from fusestep.errors import InvalidParameter, NonFiniteGradient
+from fusestep.graph.recorder import refuse_recording
 from fusestep.kernels.batch import Numbers, Operands
 from fusestep.optim import history
+from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.explain import explain
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.members import distinct_parameters, find_members
@@ -29,7 +30,7 @@ _T = TypeVar("_T")
 _COMMON_OPTIONS = ("maximize", "differentiable", "foreach", "fused", "capturable")
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(BaseOptimizer):
     """Applies ``rule`` to all parameters in one kernel, behind an optional guard.
 
     ``options`` are the rule's keywords, and ``maximize``. A group may have its own, and its own ``rule``.
@@ -80,7 +81,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not listed:
             raise InvalidParameter("optimizer got an empty parameter list; was a generator already used up?")
         super().__init__(listed, defaults)
-        self.state = history.Histories(dict)
 
     # The step
 
@@ -93,15 +93,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     @optimizer_step
     def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
         """Unscale, check, clip and update. ``.grad`` is only read. A refused step changes nothing."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         try:
             plan, operands = self._prepare()
             plan.run(operands, self._guard)
             if self._guard.nonfinite == "raise" and self.skipped:
-                raise _nonfinite_error(plan, operands)
+                raise NonFiniteGradient._among(zip(plan.names, operands.tensors, strict=False))
         except BaseException:
             # GradScaler removes these only after a step that returns, and would compound a stale scale.
             self.__dict__.pop("grad_scale", None)
@@ -111,8 +108,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _prepare(self) -> tuple[Plan, Operands]:
         """Check everything, and change nothing that the user can see unless all is well."""
-        if is_recording():
-            raise RecordingError("a recording cannot see the kernels of a fused step; call step() outside record()")
+        refuse_recording("a fused step")
         numbers = self._guard.settings(self.__dict__.get("grad_scale"), self.__dict__.get("found_inf"))
         groups = self.param_groups
         recipes = [read_group(group, index, self._rule, numbers) for index, group in enumerate(groups)]
@@ -168,12 +164,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     def max_grad_norm(self, value: float | None) -> None:
         self._guard.max_grad_norm = check_max_grad_norm(value)
 
-    def master(self, param: Tensor) -> Tensor:
-        """A copy of the parameter's value at the precision that the step keeps: float32, or float64."""
-        if not any(param is other for group in self.param_groups for other in group["params"]):
-            raise UnknownParameter("this tensor is not one of the optimizer's parameters")
-        return history.master(param, self.state.get(param, {}))
-
     def explain(self) -> str:
         """Which back end, kernels and bytes the last step used."""
         return explain(self._plan, self._guard)
@@ -211,7 +201,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.param_groups[-1] = param_group
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
-        read_group(group, index, self._rule, Numbers([]))
+        recipe = read_group(group, index, self._rule, Numbers([]))
+        recipe.rule.variant(recipe.form, torch.float32, torch.float32)  # refuse a bad rule now, not at a step
 
     # Saving, loading and copying
 
@@ -262,15 +253,3 @@ def _as_listed(entries: list[Any]) -> dict[str, Any]:
     if len(pairs) < len(entries):
         return {"params": [entry for entry in entries if not isinstance(entry, tuple)]}
     return {"params": [param for _, param in pairs], "param_names": [name for name, _ in pairs]}
-
-
-def _nonfinite_error(plan: Plan, operands: Operands) -> NonFiniteGradient:
-    grads = zip(plan.names, operands.tensors, strict=False)
-    names = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
-    if not names:
-        return NonFiniteGradient("the gradients overflow once unscaled or summed; the step was skipped")
-    return NonFiniteGradient(
-        f"NaN or infinity in the gradient of {', '.join(map(repr, names))}; the step was skipped, "
-        'and no weight or history changed. With nonfinite="skip", training goes on past such a batch',
-        parameters=names,
-    )

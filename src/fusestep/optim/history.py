@@ -18,7 +18,7 @@ from fusestep.optim.options import Recipe, real_number
 #: The keys under which any weight format keeps its extra precision.
 MASTER_KEYS = frozenset(key for stored in WEIGHT_FORMATS.values() for key, _ in stored.extras)
 
-_LAST_STEP = 2**63 - 1
+LAST_STEP = 2**63 - 1
 
 
 class Histories(defaultdict[Tensor, dict[str, Any]]):
@@ -101,7 +101,7 @@ def read_count(name: str, value: Any, problems: Problems) -> int:
     if isinstance(value, Tensor) and not storage_problem(value) and value.numel() == 1:
         value = value.item()
     number = value if type(value) is int else real_number(value)
-    if number is None or not 0 <= number < _LAST_STEP or number != int(number):
+    if number is None or not 0 <= number < LAST_STEP or number != int(number):
         problems.add(InvalidState, name, f"history for '{name}' has step {value!r}, which is no count of steps")
         return 0
     return int(number)

@@ -1,4 +1,4 @@
-"""The optimizers that torch has too, with its arguments, defaults and state keys."""
+"""Each optimizer is a rule and a constructor. Those that torch has too keep its arguments and state keys."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from torch import Tensor
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.guard import LossScale, NonFinite
 from fusestep.optim.options import invalid, real_number
+from fusestep.rules.adagrad import adagrad
 from fusestep.rules.adam import adam
+from fusestep.rules.adan import adan
+from fusestep.rules.lion import lion
+from fusestep.rules.rmsprop import rmsprop
 from fusestep.rules.sgd import sgd
 
 Number = float | Tensor
@@ -24,6 +28,16 @@ class Extras(TypedDict, total=False):
     nonfinite: NonFinite
     master_weights: str
     state_dtype: torch.dtype
+
+
+class CommonExtras(Extras, total=False):
+    """Those, and the keywords that all of torch's optimizers take."""
+
+    maximize: bool
+    foreach: bool | None
+    capturable: bool
+    differentiable: bool
+    fused: bool | None
 
 
 def arguments(scope: dict[str, Any]) -> dict[str, Any]:
@@ -110,3 +124,77 @@ class AdamW(Adam):
         **extras: Unpack[Extras],
     ) -> None:
         super().__init__(decoupled_weight_decay=True, **arguments(locals()))
+
+
+class RMSprop(FusedOptimizer):
+    """``torch.optim.RMSprop``, with the keywords of ``FusedOptimizer`` added."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-2,
+        alpha: Number = 0.99,
+        eps: Number = 1e-8,
+        weight_decay: Number = 0,
+        momentum: Number = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        fused: bool | None = None,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(rule=rmsprop, **arguments(locals()))
+
+
+class Adagrad(FusedOptimizer):
+    """``torch.optim.Adagrad``, with the keywords of ``FusedOptimizer`` added."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-2,
+        lr_decay: Number = 0,
+        weight_decay: Number = 0,
+        initial_accumulator_value: Number = 0,
+        eps: Number = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(rule=adagrad, **arguments(locals()))
+
+
+class Lion(FusedOptimizer):
+    """Steps by the sign of a momentum, with decoupled decay. It wants a rate 3 to 10 times below AdamW's."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-4,
+        betas: tuple[Number, Number] = (0.9, 0.99),
+        weight_decay: Number = 0.0,
+        **extras: Unpack[CommonExtras],
+    ) -> None:
+        super().__init__(rule=lion, **arguments(locals()))
+
+
+class Adan(FusedOptimizer):
+    """Adaptive Nesterov momentum. Decay is decoupled: it divides the weight by ``1 + lr * weight_decay``."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number, Number] = (0.98, 0.92, 0.99),
+        eps: Number = 1e-8,
+        weight_decay: Number = 0.0,
+        **extras: Unpack[CommonExtras],
+    ) -> None:
+        super().__init__(rule=adan, **arguments(locals()))

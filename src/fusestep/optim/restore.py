@@ -50,11 +50,10 @@ def export_state(
         entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
 
     saved_groups = []
-    for group in groups:
+    for group, recipe in zip(groups, recipes, strict=True):
         saved = {key: value for key, value in group.items() if key not in STORAGE_OPTIONS}
         saved["params"] = [ids[id(param)] for param in group["params"]]
-        if "rule" in saved:
-            saved["rule"] = saved["rule"].name
+        saved["rule"] = recipe.rule.name
         saved_groups.append(saved)
     saved_groups[0].update(guard_words)
     return {"state": entries, "param_groups": saved_groups}
@@ -99,6 +98,9 @@ class Restoration:
             name, param, index = owners.get(key, (strangers.get(key, str(key)), None, 0))
             if not isinstance(entry, Mapping):
                 problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
+            elif param is not None and (foreign := _foreign_keys(entry, recipes[index].rule)):
+                sign = f"has '{foreign[0]}', which the rule '{recipes[index].rule.name}' does not keep"
+                problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")
             elif not (count := _count(name, entry, problems)):
                 continue
             elif param is None:
@@ -240,6 +242,11 @@ def _saved_names(saved: Mapping[str, Any]) -> list[str]:
     if all(isinstance(key, str) for key in saved["params"]):
         return list(saved["params"])
     return [str(name) for name in saved.get("param_names", ())]
+
+
+def _foreign_keys(entry: Mapping[str, Any], rule: Rule) -> list[str]:
+    known = {"step", *history.MASTER_KEYS, *(state.name for state in rule.state)}
+    return [key for key, value in entry.items() if key not in known and isinstance(value, Tensor) and value.ndim]
 
 
 def _count(name: str, entry: Mapping[str, Any], problems: Problems) -> int:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import fusestep
+from fusestep import functional
 from fusestep._torch import copy_each
 
 OPTIONS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
@@ -37,8 +38,12 @@ class Contender:
     tolerance: float = 1e-3
 
 
-def contenders(device: torch.device) -> list[Contender]:
+def contenders(contest: str, device: torch.device) -> list[Contender]:
     """The baseline, then ours, then the peers that are installed and run on ``device``."""
+    if contest == "signum":  # a momentum near zero can take either sign
+        return [Contender("compiled", _compiled_signum), Contender("fusestep", _fused_signum, tolerance=1e-2)]
+    if contest == "functional":
+        return [Contender("torch", _torch), Contender("fusestep", _functional)]
     found = [Contender("torch", _torch), Contender("fusestep", _fusestep)]
     # Both round their state or their weights, so they follow only roughly.
     if importlib.util.find_spec("optimi"):
@@ -60,9 +65,12 @@ def _stepper(opt: torch.optim.Optimizer, weights: Sequence[Tensor], clip: bool) 
     return Stepper(step, weights.__getitem__, lambda: norm[0])
 
 
-def _fusestep(params: Sequence[Tensor], clip: bool) -> Stepper:
-    opt = fusestep.AdamW(params, max_grad_norm=MAX_NORM if clip else None, **OPTIONS)
+def _fused(opt: fusestep.FusedOptimizer, params: Sequence[Tensor]) -> Stepper:
     return Stepper(_stepper(opt, params, clip=False).step, lambda i: opt.master(params[i]), lambda: opt.grad_norm)
+
+
+def _fusestep(params: Sequence[Tensor], clip: bool) -> Stepper:
+    return _fused(fusestep.AdamW(params, max_grad_norm=MAX_NORM if clip else None, **OPTIONS), params)
 
 
 def _torch(params: Sequence[Tensor], clip: bool) -> Stepper:
@@ -77,7 +85,7 @@ def _torch(params: Sequence[Tensor], clip: bool) -> Stepper:
 
     @torch.no_grad()
     def step(lr: float) -> None:
-        copy_each(wide, [grad for param in params if (grad := param.grad) is not None])
+        copy_each(wide, _grads(params))
         inner.step(lr)
         copy_each(params, masters)
 
@@ -92,3 +100,49 @@ def _peer(module: str, name: str) -> Callable[[Sequence[Tensor], bool], Stepper]
         return _stepper(getattr(importlib.import_module(module), name)(params, **options), params, clip)
 
     return build
+
+
+@fusestep.rule(state=["momentum"])
+def signum(param: Tensor, grad: Tensor, momentum: Tensor, *, lr: Tensor, beta: float = 0.9) -> tuple[Tensor, Tensor]:
+    momentum = beta * momentum + (1 - beta) * grad
+    return param - lr * momentum.sign(), momentum
+
+
+def _fused_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
+    return _fused(fusestep.FusedOptimizer(params, signum, lr=0.0, max_grad_norm=MAX_NORM if clip else None), params)
+
+
+def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
+    """``torch.compile`` of the same rule, with the norm and all tensors in one graph."""
+    weights, momenta = [param.detach() for param in params], [torch.zeros_like(param) for param in params]
+    rate, norm = weights[0].new_zeros(()), weights[0].new_ones(())
+    update = signum.function
+
+    @torch.compile(fullgraph=True, dynamic=False)
+    def whole(grads: list[Tensor]) -> None:
+        factor = (MAX_NORM / (norm.copy_(get_total_norm(grads)) + 1e-6)).clamp(max=1) if clip else 1.0
+        for weight, grad, momentum in zip(weights, grads, momenta, strict=True):
+            results = update(weight, grad * factor, momentum, lr=rate)
+            weight.copy_(results[0])
+            momentum.copy_(results[1])
+
+    def step(lr: float) -> None:
+        rate.fill_(lr)
+        whole(_grads(params))
+
+    return Stepper(step, weights.__getitem__, lambda: norm)
+
+
+def _functional(params: Sequence[Tensor], clip: bool) -> Stepper:
+    (grad,), latest = _grads(params), functional.AdamWUpdate(params[0], None, False)
+
+    def step(lr: float) -> None:
+        nonlocal latest
+        options = functional.AdamWOptions(**dict(OPTIONS, lr=lr))
+        latest = functional.adamw_step(latest.param, grad, latest.state, options)
+
+    return Stepper(step, lambda _: latest.param)
+
+
+def _grads(params: Sequence[Tensor]) -> list[Tensor]:
+    return [grad for param in params if (grad := param.grad) is not None]

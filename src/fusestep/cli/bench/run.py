@@ -37,7 +37,7 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
                 "parameters": workload.size,
             }
             log.print(f"{workload.title}, {row['dtype']} ...")
-            entrants = contenders(device)
+            entrants = contenders(workload.contest, device)
             gc.collect()
             meter = machine.BandwidthMeter(device)
             needed, free = workload.size * (14 + 13 * len(entrants)), machine.free_memory(device)
@@ -46,14 +46,9 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
             else:
                 row["contenders"] = _Race(workload, dtype, device).run(entrants, steps, meter)
                 row["bandwidth_gb_s"] = meter.rate() / 1e9
-                row["floor_ms"] = 1e3 * _bytes_moved(workload, dtype) / meter.rate()
+                row["floor_ms"] = 1e3 * workload.bytes_moved(dtype) / meter.rate()
             rows.append(row)
     return {**machine.describe(device), "steps": steps, "rows": rows}
-
-
-def _bytes_moved(workload: Workload, dtype: torch.dtype) -> int:
-    """The gradient is read once, or twice to clip. The master and both moments are read and written."""
-    return workload.size * (dtype.itemsize * (1 + workload.clip) + 2 * 12)
 
 
 class _Race:

@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -24,6 +25,12 @@ class Workload:
     clip: bool = True
     fresh: bool = False
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
+    contest: Literal["adamw", "signum", "functional"] = "adamw"
+
+    def bytes_moved(self, dtype: torch.dtype) -> int:
+        """The gradient is read once, or twice to clip. The master and each moment are read and written."""
+        moments = 1 if self.contest == "signum" else 2
+        return self.size * (dtype.itemsize * (1 + self.clip) + 8 * (1 + moments))
 
     @property
     def size(self) -> int:
@@ -65,6 +72,10 @@ WORKLOADS = {
     "gpt2-unclipped": Workload("GPT-2 124M, no clipping", _gpt2(), ("cpu",), clip=False, dtypes=_FLOAT32),
     "lora": Workload("LoRA", _lora(), ("cuda",)),
     "lora-fresh": Workload("LoRA, fresh gradients", _lora(), ("cuda",), fresh=True),
+    "rule": Workload("Custom rule, Llama 1.1B", _llama(), ("cuda",), dtypes=_FLOAT32, contest="signum"),
+    "functional": Workload(
+        "Functional step, 256M", ((1 << 28,),), ("cuda",), clip=False, dtypes=_FLOAT32, contest="functional"
+    ),
     "small": Workload("Small tensors", _small(), ("cpu",)),
     "small-fresh": Workload("Small tensors, fresh gradients", _small(), ("cpu",), fresh=True),
 }

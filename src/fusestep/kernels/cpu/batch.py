@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.kernels.batch import Batch, Operands, Row
-from fusestep.kernels.cpu import jit, source, threads
+from fusestep.kernels.batch import Batch, Elementwise, Operands, Row
+from fusestep.kernels.cpu import jit, single, source, threads
+from fusestep.kernels.program import Program
 from fusestep.kernels.table import Layout, Table
 
 
@@ -37,6 +38,10 @@ class CpuBatch(Batch):
         context[source.ROW_COUNT] = len(rows)
         context[source.OWNERS] = table.update_owners.data_ptr()
         context[source.BLOCK_COUNT] = len(table.update_owners)
+
+    @classmethod
+    def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
+        return single.compile_elementwise(program)
 
     def bind(self, operands: Operands) -> None:
         self._table.fill(operands)

@@ -6,6 +6,7 @@ counter. A block has a partial sum of its own, so the norm does not depend on wh
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,6 +36,20 @@ def step_source(layout: table.Layout, target: Target) -> str:
     source.measure(layout)
     source.decide(layout)
     source.update(layout)
+    return source.text()
+
+
+def elementwise_source(program: Program, target: Target) -> str:
+    """``elementwise``: after the context come the size, the addresses read and written, and the numbers."""
+    source = _Source(target)
+    source.elementwise(program)
+    return source.text()
+
+
+def scalars_source(program: Program, target: Target) -> str:
+    """``scalars``: its context is the inputs, then room for the results, all float64."""
+    source = _Source(target)
+    source.scalars(program)
     return source.text()
 
 
@@ -113,6 +128,21 @@ class _Source(Emitter):
                     count = len(variant.coefficients.outputs)
                     coefficients = [self.load(row, layout.coefficients + i, _F64) for i in range(count)]
                     self._map(variant.update, tensors, coefficients, tensors[1:], start, stop)
+
+    def elementwise(self, program: Program) -> None:
+        reads = len(program.tensor_dtypes)
+        with self._function("elementwise"), self._blocks() as block:
+            words = itertools.count(CONTEXT_WORDS)
+            size = self.load("%context", next(words), _I64)
+            tensors = [self.load_pointer("%context", next(words)) for _ in range(reads + len(program.outputs))]
+            numbers = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
+            self._map(program, tensors[:reads], numbers, tensors[reads:], *self._range(block, size))
+
+    def scalars(self, program: Program) -> None:
+        with self._function("scalars"):
+            inputs = [self.load("%context", i, _F64) for i in range(len(program.inputs))]
+            for i, result in enumerate(self.run(self._native(program), inputs), len(inputs)):
+                self.store(result, "%context", i)
 
     def _map(
         self, program: Program, reads: list[str], coefficients: list[Register], writes: list[str], start: str, stop: str

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fusestep.kernels.batch import Batch, Operands, Row
+from fusestep.kernels.batch import Batch, Elementwise, Operands, Row
 from fusestep.kernels.cuda import runtime
-from fusestep.kernels.cuda.source import Tiling, step_source
+from fusestep.kernels.cuda.source import Tiling, elementwise_source, step_source
+from fusestep.kernels.program import Program
 from fusestep.kernels.table import Table
 
 _source = functools.cache(step_source)
@@ -38,6 +40,19 @@ class CudaBatch(Batch):
             runtime.compile_kernel(kernels[f"fusestep_{stage}"], count, device, examples)
             for stage, count in warps.items()
         )
+
+    @classmethod
+    def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
+        tiling = cls.tiling
+        kernel = runtime.load(elementwise_source(program, tiling))["fusestep_elementwise"]
+        launch = runtime.compile_kernel(kernel, tiling.update_warps, device, [1 << 40] * len(kernel.arg_names))
+
+        def run(reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor]) -> None:
+            size = reads[0].numel()
+            bits = struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+            launch(-(-size // tiling.update_block), size, *(t.data_ptr() for t in (*reads, *writes)), *bits)
+
+        return run
 
     def bind(self, operands: Operands) -> None:
         self._table.fill(operands)

@@ -39,6 +39,13 @@ def step_source(layout: table.Layout, tiling: Tiling) -> str:
     return source.text()
 
 
+def elementwise_source(program: Program, tiling: Tiling) -> str:
+    """Its arguments are integers: the size, the addresses read and written, and the bits of the numbers."""
+    source = _Source(tiling)
+    source.elementwise(program)
+    return source.text()
+
+
 class _Source(Emitter):
     def __init__(self, tiling: Tiling) -> None:
         super().__init__()
@@ -117,6 +124,17 @@ class _Source(Emitter):
                         self._map(variant.update, pointers, coefficients, pointers[1:], mask)
                 with self.block("if start == 0"):
                     self.add(f"tl.store(tl.load(row + {table.COUNTER}).to(tl.pointer_type(tl.int64)), step)")
+
+    def elementwise(self, program: Program) -> None:
+        reads, dtypes = len(program.tensor_dtypes), [*program.tensor_dtypes, *program.output_dtypes]
+        names = [f"word{i}" for i in range(1 + len(program.inputs) + len(program.outputs))]
+        self.add("", f"@triton.jit(do_not_specialize={names})")
+        with self.block(f"def fusestep_elementwise({', '.join(f'{name}: tl.int64' for name in names)})"):
+            size, *words = (self.name(f"{name}.to(tl.int64)") for name in names)
+            self.add(f"start = tl.program_id(0).to(tl.int64) * {self.tiling.update_block}", f"left = {size} - start")
+            numbers = [self.name(f"{word}.to(tl.float64, bitcast=True)") for word in words[len(dtypes) :]]
+            for pointers, mask in self._update_accesses(words, dtypes):
+                self._map(program, pointers[:reads], numbers, pointers[reads:], mask)
 
     def _map(self, program: Program, reads: list[str], coefficients: list[str], writes: list[str], mask: str) -> None:
         # Idle lanes hold ones, which keep division and roots off their slow paths.

@@ -1,0 +1,97 @@
+"""transformers' ``Trainer`` with a fused step: ``from fusestep.integrations.transformers import Trainer``."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import transformers
+
+import fusestep
+from fusestep.errors import InvalidOption
+from fusestep.optim.options import invalid
+
+__all__ = ["Trainer"]
+
+_NAMESAKES = {getattr(torch.optim, name): getattr(fusestep, name) for name in ("AdamW", "SGD", "RMSprop", "Adagrad")}
+
+
+class Trainer(transformers.Trainer):
+    """Takes the arguments of the stock ``Trainer``, and leaves clipping to a fusestep optimizer.
+
+    The optimizer is fusestep's namesake of ``args.optim``, unless one is passed. It clips to
+    ``args.max_grad_norm`` if it has no limit of its own. Logs have ``grad_norm`` and ``skipped_steps``.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not hasattr(transformers.Trainer, "_clip_grad_norm"):
+            raise InvalidOption(
+                f"the Trainer of transformers {transformers.__version__} cannot hand over clipping; upgrade it",
+                option="transformers",
+                value=transformers.__version__,
+            )
+        for option, enabled in (("fsdp", self.is_fsdp_enabled), ("deepspeed", self.is_deepspeed_enabled)):
+            if enabled:
+                raise invalid(option, True, "it shards gradients, and each rank would clip by its own norm")
+        self._handover = _Handover()
+        self.add_callback(self._handover)
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
+        kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        if kind not in _NAMESAKES:
+            raise invalid(
+                "optim",
+                getattr(args.optim, "value", args.optim),
+                "fusestep has no such optimizer. Use adamw_torch, sgd, rmsprop or adagrad, or pass a fusestep "
+                "optimizer in `optimizers` or `optimizer_cls_and_kwargs`",
+            )
+        return _NAMESAKES[kind], options
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._handover.figures(self.state))
+        super().log(logs, *args, **kwargs)
+
+    # The stock Trainer makes a pass over the gradients in one of these two, whatever the limit.
+
+    def _clip_grad_norm(self, model: Any) -> None:
+        return None
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> None:
+        return None
+
+
+class _Handover(transformers.TrainerCallback):
+    """Gives the optimizer its limit once it is built and restored, and reads what it found."""
+
+    def __init__(self) -> None:
+        self._optimizer: fusestep.FusedOptimizer | None = None
+        self._given_limit: float | None = None
+        self._steps_before = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        optimizer = kwargs["optimizer"]
+        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper hides our attributes
+            optimizer = optimizer.optimizer
+        if not isinstance(optimizer, fusestep.FusedOptimizer):
+            raise invalid(
+                "optimizers",
+                type(optimizer),
+                "this Trainer leaves clipping to a fusestep optimizer; use transformers.Trainer for others",
+            )
+        ours = optimizer is self._optimizer and optimizer.max_grad_norm == self._given_limit
+        if optimizer.max_grad_norm is None or ours:
+            optimizer.max_grad_norm = self._given_limit = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
+        self._optimizer = optimizer
+        # The two counts began together only if both were restored.
+        count = optimizer.step_count
+        self._steps_before = 0 if 0 < count <= state.global_step else state.global_step - count
+
+    def figures(self, state: Any) -> dict[str, float]:
+        if self._optimizer is None or (norm := self._optimizer.grad_norm) is None:
+            return {}
+        skipped = state.global_step - self._steps_before - self._optimizer.step_count
+        return {"grad_norm": norm.item(), "skipped_steps": skipped}

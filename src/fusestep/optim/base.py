@@ -1,0 +1,142 @@
+"""What every optimizer of the package offers beyond torch's interface."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import InvalidOption, InvalidParameter, UnknownParameter
+from fusestep.optim import history
+from fusestep.optim.options import invalid, real_number
+
+_T = TypeVar("_T")
+_ids = itertools.count(1)
+
+
+class BaseOptimizer(torch.optim.Optimizer):
+    def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
+        super().__init__(params, defaults)
+        self.state = history.Histories(dict)
+        self._id = next(_ids)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_id" not in self.__dict__:  # torch's loader calls this on a live optimizer too
+            self._id = next(_ids)
+
+    @property
+    def id(self) -> int:
+        """Unique in this process and never reused. A copy has a new one."""
+        return self._id
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate that all groups share. Setting it sets every group's."""
+        given = [group["lr"] for group in self._rated_groups()]
+        rates = [float(rate) for rate in given]
+        # A tensor holds the same rate as a number only to its own precision.
+        slack = max(torch.finfo(r.dtype).eps if isinstance(r, Tensor) and r.is_floating_point() else 0 for r in given)
+        if not all(math.isclose(rate, rates[0], rel_tol=slack) for rate in rates):
+            raise InvalidOption(
+                f"the groups have different learning rates, {rates}; read param_groups[i]['lr'] instead",
+                option="lr",
+                value=rates,
+            )
+        return rates[0]
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        rate = _check_rate(value)
+        for group in self._rated_groups():
+            if isinstance(group["lr"], Tensor):
+                group["lr"].detach().fill_(rate)
+            else:
+                group["lr"] = rate
+
+    def belongs_to(self, device: torch.device | str | int) -> bool:
+        """Whether every parameter is on ``device``. Without an index, any device of that type will do."""
+        try:
+            wanted = torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise invalid("device", device, 'name one such as "cpu" or "cuda:0"') from error
+        places = {param.device for group in self.param_groups for param in group["params"]}
+        return all(place.type == wanted.type and wanted.index in (None, place.index or 0) for place in places)
+
+    def master(self, param: Tensor) -> Tensor:
+        """A copy of the parameter's value at the precision that the step keeps: float32, or float64."""
+        if not any(param is other for group in self.param_groups for other in group["params"]):
+            raise UnknownParameter("this tensor is not one of the optimizer's parameters")
+        return history.master(param, self.state.get(param, {}))
+
+    def _rated_groups(self) -> list[dict[str, Any]]:
+        groups = [group for group in self.param_groups if "lr" in group]
+        if not groups:
+            raise InvalidOption("this optimizer's rule has no keyword `lr`", option="lr", value=None)
+        return groups
+
+
+class NoOpOptimizer(BaseOptimizer):
+    """For a training step that does its own updates. It has no parameters, only a rate to schedule.
+
+    >>> opt = NoOpOptimizer(lr=0.1)
+    >>> schedule = torch.optim.lr_scheduler.StepLR(opt, step_size=1, gamma=0.5)
+    >>> opt.step()
+    >>> schedule.step()
+    >>> opt.learning_rate
+    0.05
+    """
+
+    def __init__(self, lr: float = 0.0) -> None:
+        super().__init__([{"params": []}], {"lr": _check_rate(lr)})
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _T]) -> _T: ...
+
+    def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
+        """Only calls ``closure``, since trainers put the whole training step there."""
+        return run_closure(closure)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise InvalidParameter("a NoOpOptimizer would never update these parameters; use another optimizer")
+        super().add_param_group(param_group)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return loss
+
+    def explain(self) -> str:
+        return "no parameters and no kernels: the step does nothing"
+
+    @property
+    def step_count(self) -> int:
+        return 0
+
+    @property
+    def grad_norm(self) -> None:
+        return None
+
+    @property
+    def skipped(self) -> Tensor:
+        return torch.tensor(False, device="cpu")
+
+
+def run_closure(closure: Callable[[], _T] | None) -> _T | None:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+def _check_rate(value: Any) -> float:
+    rate = real_number(value)
+    if rate is None or not 0 <= rate < math.inf:
+        raise invalid("lr", value, "use a finite number, at least 0")
+    return rate

@@ -1,0 +1,29 @@
+"""Adagrad (Duchi, Hazan and Singer, 2011)."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fusestep.rules.decay import add_decay
+from fusestep.rules.rule import NONNEGATIVE, State, rule
+
+
+@rule(
+    state=[State("sum", start="initial_accumulator_value", nonnegative=True)],
+    limits=dict.fromkeys(["lr_decay", "weight_decay", "initial_accumulator_value", "eps"], NONNEGATIVE),
+)
+def adagrad(
+    param: Tensor,
+    grad: Tensor,
+    total: Tensor,
+    *,
+    step: Tensor,
+    lr: Tensor,
+    lr_decay: Tensor | float = 0.0,
+    weight_decay: Tensor | float = 0.0,
+    initial_accumulator_value: Tensor | float = 0.0,
+    eps: Tensor | float = 1e-10,
+) -> tuple[Tensor, Tensor]:
+    grad = add_decay(grad, param, weight_decay)
+    total = total + grad * grad
+    return param - lr / (1 + (step - 1) * lr_decay) * (grad / (total.sqrt() + eps)), total

@@ -1,0 +1,40 @@
+"""Adan (Xie and others, 2022, "Adaptive Nesterov Momentum Algorithm"), with bias correction.
+
+The betas are decay rates, as in Adam: one minus those of the paper's formulas.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
+
+
+@rule(
+    state=["exp_avg", "exp_avg_diff", State("exp_avg_sq", nonnegative=True), "previous_grad"],
+    limits={"betas": FRACTION, "eps": NONNEGATIVE, "weight_decay": NONNEGATIVE},
+)
+def adan(
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    trend: Tensor,
+    square: Tensor,
+    previous: Tensor,
+    *,
+    step: Tensor,
+    lr: Tensor,
+    betas: tuple[Tensor | float, Tensor | float, Tensor | float] = (0.98, 0.92, 0.99),
+    eps: Tensor | float = 1e-8,
+    weight_decay: Tensor | float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    beta1, beta2, beta3 = betas
+    change = torch.where(step == 1, 0, grad - previous)
+    mean = mean.lerp(grad, 1 - beta1)
+    trend = trend.lerp(change, 1 - beta2)
+    ahead = grad + beta2 * change
+    square = beta3 * square + (1 - beta3) * ahead * ahead
+    direction = mean * (lr / (1 - beta1**step)) + trend * (lr * beta2 / (1 - beta2**step))
+    update = direction / (square.sqrt() * (1 - beta3**step).rsqrt() + eps)
+    return (param - update) / (1 + lr * weight_decay), mean, trend, square, grad

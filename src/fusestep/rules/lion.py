@@ -1,0 +1,22 @@
+"""Lion (Chen and others, 2023, "Symbolic Discovery of Optimization Algorithms")."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fusestep.rules.rule import FRACTION, NONNEGATIVE, rule
+
+
+@rule(state=["exp_avg"], limits={"betas": FRACTION, "weight_decay": NONNEGATIVE})
+def lion(
+    param: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    *,
+    lr: Tensor,
+    betas: tuple[Tensor | float, Tensor | float] = (0.9, 0.99),
+    weight_decay: Tensor | float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    beta1, beta2 = betas
+    direction = mean.lerp(grad, 1 - beta1).sign()
+    return param * (1 - lr * weight_decay) - lr * direction, mean.lerp(grad, 1 - beta2)

@@ -1,0 +1,42 @@
+"""RMSprop (Hinton, 2012), and its centred form (Graves, 2013)."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fusestep.rules.decay import add_decay
+from fusestep.rules.rule import NONNEGATIVE, State, rule
+
+
+@rule(
+    state=[
+        State("square_avg", nonnegative=True),
+        State("momentum_buffer", when="momentum"),
+        State("grad_avg", when="centered"),
+    ],
+    limits=dict.fromkeys(["alpha", "eps", "weight_decay", "momentum"], NONNEGATIVE),
+)
+def rmsprop(
+    param: Tensor,
+    grad: Tensor,
+    square: Tensor,
+    buffer: Tensor | None,
+    mean: Tensor | None,
+    *,
+    lr: Tensor,
+    alpha: Tensor | float = 0.99,
+    eps: Tensor | float = 1e-8,
+    weight_decay: Tensor | float = 0.0,
+    momentum: Tensor | float = 0.0,
+    centered: bool = False,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    grad = add_decay(grad, param, weight_decay)
+    variance = square = alpha * square + (1 - alpha) * grad * grad
+    if mean is not None:
+        mean = mean.lerp(grad, 1 - alpha)
+        # Under a steady gradient, rounding can take this below zero, and its root would be NaN.
+        variance = (square - mean * mean).clamp(min=0)
+    update = grad / (variance.sqrt() + eps)
+    if buffer is not None:
+        update = buffer = momentum * buffer + update
+    return param - lr * update, square, buffer, mean

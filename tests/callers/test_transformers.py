@@ -1,0 +1,97 @@
+"""transformers' Trainer, stock and ours, on the GPU where there is one."""
+
+import math
+
+import pytest
+import torch
+
+import fusestep
+
+transformers = pytest.importorskip("transformers")
+from fusestep.integrations.transformers import Trainer  # noqa: E402
+
+
+def build(kind, folder, dtype=torch.float32, trainer=None, **options):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_implementation="eager")
+    model = transformers.GPT2LMHeadModel(config).to(dtype)
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (64, 8))]
+    defaults = {"max_steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1, "adam_epsilon": 1e-5, "logging_steps": 1}
+    quiet = {"report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False, "save_strategy": "no"}
+    args = transformers.TrainingArguments(folder, **defaults | quiet | options)
+    return kind(model, args, train_dataset=data, **(trainer(model) if trainer else {}))
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_grad_norm": 0.3, "gradient_accumulation_steps": 2},
+        {"max_grad_norm": 0.0},
+        {"optim": "sgd"},
+        pytest.param({"fp16": True}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_follows_the_stock_trainer_with_no_pass_of_its_own(options, tmp_path, monkeypatch):
+    stock = build(transformers.Trainer, tmp_path, **options)
+    stock.train()
+    ours = build(Trainer, tmp_path, **options)
+    monkeypatch.setattr(type(ours.accelerator), "clip_grad_norm_", None)
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", None)
+    ours.train()
+    assert isinstance(ours.optimizer.optimizer, fusestep.FusedOptimizer)
+    for key in ("loss", "grad_norm"):
+        assert logged(ours, key) == pytest.approx(logged(stock, key), rel=1e-2 if "fp16" in options else 1e-4)
+    assert logged(ours, "skipped_steps") == [0] * 6
+
+
+def _own_optimizer(model):
+    return {"optimizers": (fusestep.Lion(model.named_parameters(), lr=1e-3, max_grad_norm=0.25), None)}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "given"), [(Trainer, None), (Trainer, _own_optimizer), (transformers.Trainer, _own_optimizer)]
+)
+def test_resumes_bit_for_bit(kind, given, dtype, tmp_path):
+    whole = build(kind, tmp_path, dtype, given, save_strategy="steps", save_steps=3)
+    whole.train()
+    resumed = build(kind, tmp_path, dtype, given)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    opt = resumed.optimizer.optimizer
+    assert opt.step_count == 6 and opt.max_grad_norm == (0.25 if given else 1.0)
+
+
+def test_skips_are_logged_and_counted_across_a_resume(tmp_path):
+    class Poison(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            if state.global_step in (1, 4):
+                next(model.parameters()).grad[0] = math.nan
+
+    for resume in (None, str(tmp_path / "checkpoint-3")):
+        trainer = build(Trainer, tmp_path, save_strategy="steps", save_steps=3)
+        trainer.add_callback(Poison())
+        trainer.train(resume_from_checkpoint=resume)
+        assert logged(trainer, "skipped_steps") == [0, 1, 1, 1, 2, 2]
+        assert all(param.isfinite().all() for param in trainer.model.parameters())
+
+
+def test_a_stock_checkpoint_resumes_here(tmp_path):
+    stock = build(transformers.Trainer, tmp_path, save_strategy="steps", save_steps=3)
+    stock.train()
+    ours = build(Trainer, tmp_path)
+    ours.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert logged(ours, "loss") == pytest.approx(logged(stock, "loss"), rel=1e-5)
+
+
+def test_an_optimizer_that_would_not_clip_is_refused(tmp_path):
+    with pytest.raises(fusestep.InvalidOption, match="adafactor"):
+        build(Trainer, tmp_path, optim="adafactor").train()
+    with pytest.raises(fusestep.InvalidOption, match="leaves clipping"):
+        build(Trainer, tmp_path, trainer=lambda m: {"optimizers": (torch.optim.SGD(m.parameters()), None)}).train()

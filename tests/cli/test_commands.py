@@ -1,0 +1,105 @@
+"""The demo and the benchmark."""
+
+import dataclasses
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+from fusestep.cli import main
+from fusestep.cli.bench import contenders, run, workloads
+from fusestep.cli.demo.text import read_text
+
+
+@pytest.fixture
+def fusestep(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fusestep", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    for name, workload in workloads.WORKLOADS.items():
+        shapes = ((5000,), (30, 7))[: len(workload.shapes)]
+        monkeypatch.setitem(workloads.WORKLOADS, name, dataclasses.replace(workload, shapes=shapes))
+
+
+def test_demo_learns_a_text_in_any_encoding(fusestep, tmp_path):
+    (tmp_path / "[bold].txt").write_text("Größe \x1b[2J 大小 [/red]\r\n" * 200, encoding="utf-16")
+    code, out, _ = fusestep("demo", tmp_path / "[bold].txt", "--seconds", 2)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
+    assert code == 0 and losses[-1] < losses[0] and "\x1b" not in out
+    assert "[bold].txt" in out.replace("\n", "") and "clip_grad_norm_" in out
+
+
+def test_text_comes_from_visible_files_or_the_standard_library(tmp_path):
+    for name, content in {"b/two": b"2" * 1500, "a": b"1" * 1500, ".git/x": b"x", ".hidden": b"x"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "broken").symlink_to("nowhere")
+    assert read_text(tmp_path).data == b"1" * 1500 + b"2" * 1500
+    assert b"class ArgumentParser" in read_text(None).data
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "missing"], "no file or folder at missing"),
+        (["demo", "empty"], "empty is empty"),
+        (["demo", "folder"], "folder is empty"),
+        (["demo", "short"], "only 5 bytes"),
+        (["demo", "--seconds", "nan"], "above 0"),
+        (["demo", "--device", "tpu"], "no device 'tpu'"),
+        (["bench", "-w", "bert"], "no workload 'bert'"),
+        (["bench", "--output", "missing/out.json"], "cannot write"),
+    ],
+)
+def test_mistakes_get_one_plain_line(arguments, message, fusestep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").touch()
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "short").write_text("hello")
+    code, out, err = fusestep(*arguments)
+    assert (code, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_workloads_have_the_sizes_of_their_models():
+    found = {name: (len(w.shapes), w.size) for name, w in workloads.WORKLOADS.items()}
+    assert found["llama"] == (201, 1_100_048_384) and found["gpt2"] == (148, 124_439_808)
+    assert found["lora"] == (448, 41_943_040) and found["small"][0] == 1000
+    gpt2 = workloads.WORKLOADS["gpt2"]
+    assert [gpt2.bytes_moved(dtype) / gpt2.size for dtype in gpt2.dtypes] == [32, 28]
+
+
+def test_bench_gives_json_and_text(fusestep, tiny, tmp_path):
+    chosen = ["-w", "small-fresh", "-w", "functional", "-w", "rule", "--steps", 1, "--device", "cpu"]
+    code, out, _ = fusestep("bench", *chosen, "--json", "--output", tmp_path / "out.json")
+    results = json.loads(out)
+    assert code == 0 and results == json.loads((tmp_path / "out.json").read_text())
+    ours = [row["contenders"]["fusestep"] for row in results["rows"]]
+    assert all(result["agrees"] and result["ms"] > 0 for result in ours)
+    assert [result["peak_bytes_per_parameter"] for result in ours[:2]] == pytest.approx([16, 14], abs=0.2)
+    code, out, _ = fusestep("bench", "-w", "gpt2-unclipped", "--steps", 1)
+    assert code == 0 and "of floor" in out and "1.00x" in out
+
+
+def test_bench_fails_if_a_contender_is_wrong(fusestep, tiny, monkeypatch):
+    def wrong(params, clip):
+        return contenders._stepper(torch.optim.SGD(params), params, clip)
+
+    monkeypatch.setattr(contenders, "_fusestep", wrong)
+    code, out, err = fusestep("bench", "-w", "gpt2-unclipped", "--steps", 1)
+    assert code == 1 and "WRONG" in out and "fusestep on gpt2-unclipped" in err
+
+
+def test_bench_skips_what_does_not_fit(fusestep, monkeypatch):
+    monkeypatch.setattr(run.machine, "free_memory", lambda device: 10**9)
+    code, out, _ = fusestep("bench", "-w", "llama")
+    assert code == 0 and "skipped" in out and "1 GB are free" in out

@@ -1,0 +1,47 @@
+"""Optimizers that torch lacks, written plainly from their papers' formulas, to compare with."""
+
+import torch
+
+
+class _Paper(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                state = self.state[param]
+                if not state:
+                    state.update({key: torch.zeros_like(param) for key in self.KEYS}, step=torch.tensor(0.0).double())
+                state["step"] += 1
+                tensors = [param, param.grad, *(state[key] for key in self.KEYS)]
+                self.update(group, state["step"], *(torch.view_as_real(t) if t.is_complex() else t for t in tensors))
+
+
+class Lion(_Paper):
+    KEYS = ("exp_avg",)
+
+    def __init__(self, params, lr, betas=(0.9, 0.99), weight_decay=0.0):
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+
+    def update(self, group, k, theta, g, m):
+        b1, b2 = group["betas"]
+        theta -= group["lr"] * (torch.sign(b1 * m + (1 - b1) * g) + group["weight_decay"] * theta)
+        m.copy_(b2 * m + (1 - b2) * g)
+
+
+class Adan(_Paper):
+    KEYS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "previous_grad")
+
+    def __init__(self, params, lr, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=0.0):
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+
+    def update(self, group, k, theta, g, m, v, n, last):
+        b1, b2, b3 = (1 - beta for beta in group["betas"])  # the paper's betas weigh the new term
+        if k == 1:
+            last.copy_(g)
+        m.copy_((1 - b1) * m + b1 * g)
+        v.copy_((1 - b2) * v + b2 * (g - last))
+        n.copy_((1 - b3) * n + b3 * (g + (1 - b2) * (g - last)) ** 2)
+        m_hat, v_hat, n_hat = (x / (1 - (1 - b) ** k) for x, b in ((m, b1), (v, b2), (n, b3)))
+        eta = group["lr"] / (n_hat.sqrt() + group["eps"])
+        theta.copy_((theta - eta * (m_hat + (1 - b2) * v_hat)) / (1 + group["weight_decay"] * group["lr"]))
+        last.copy_(g)
