@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -29,3 +30,12 @@ def seed():
 def device(request, monkeypatch):
     """Runs a test on each back end, and gives the device to put tensors on."""
     return use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """accelerate keeps its precision and device in process-wide state."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(True)
+        state.GradientState._reset_state()

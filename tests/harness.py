@@ -49,8 +49,8 @@ def _interpreted(monkeypatch):
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     class Channel:
-        def __init__(self, words, target, scratch):
-            self.send = lambda: target.copy_(words)
+        def __init__(self, words, head, target, scratch):
+            self.send = lambda whole: target[: None if whole else head].copy_(words[: None if whole else head])
             self.finish = lambda: None
 
     def compile_kernel(kernel, warps, device, examples):

@@ -98,7 +98,7 @@ class GraphMismatch(FusestepError, ValueError):
 
 
 class RecordingError(FusestepError, RuntimeError):
-    """Something ran during ``record`` that a graph cannot hold."""
+    """Something ran during ``record``, or the capture of a CUDA graph, that a graph cannot hold."""
 
 
 class FusestepWarning(UserWarning):

@@ -137,3 +137,14 @@ def test_a_step_can_be_part_of_a_cuda_graph():
         reference.step()
     assert_follows(opt, params, reference)
     assert opt.step_count == 3
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_first_step_inside_a_capture_is_refused():
+    params = parameters("cuda")
+    opt = fusestep.AdamW(params)
+    with pytest.raises(fusestep.RecordingError, match="one step"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        opt.step()
+    assert len(opt.state) == 0
+    opt.step()
+    assert opt.step_count == 1

@@ -52,6 +52,8 @@ class Operands:
     addresses: npt.NDArray[np.int64]
     numbers: Numbers
     list_tensors: Callable[[], list[Tensor | None]]
+    #: Whether any address but a gradient's may differ from the last step's.
+    moved: bool = False
 
     @functools.cached_property
     def tensors(self) -> list[Tensor | None]:

@@ -51,7 +51,7 @@ class Probe:
         self._context = context = np.zeros(source.COUNT + 1, dtype=np.uint64)
         context[source.ADDRESSES] = addresses.ctypes.data
         context[[source.FINGERPRINTS, source.DIGESTS, source.OBJECTS]] = [row.ctypes.data for row in self._words]
-        context[[source.PYTHON_NONE, source.TENSOR_CLASS, source.COUNT]] = id(None), id(torch.Tensor), count
+        context[source.PYTHON_NONE :] = [*map(id, (None, torch.Tensor, torch.nn.Parameter, dict)), count]
         self._context_address = context.ctypes.data
         self._native = _native()
 

@@ -1,7 +1,9 @@
 """The table through which a compiled kernel finds its tensors.
 
-It is one array of 64-bit words: the step's numbers (float64), then a row for each parameter. A kernel's
-unit of work is a block of one tensor, and an *owners* array gives the row of each block.
+It is one array of 64-bit words: the step's numbers (float64), the gradients' addresses, then a row for
+each parameter. The rows rarely change, so a step sends only what precedes them. Gradient ``i`` is
+``i + 1`` words before the first row. A kernel's unit of work is a block of one tensor, and an *owners*
+array gives the row of each block.
 """
 
 from __future__ import annotations
@@ -18,8 +20,8 @@ from fusestep.kernels.stages import Variant
 #: The address of a gradient that is ``None``. Zero is taken: an empty tensor has it.
 ABSENT = -1
 
-# The words of a row. Deciding writes STEP (the new count, or 0 to leave the row alone) and the
-# coefficients, which follow the addresses.
+# The words of a row. Deciding writes STEP (the new count, or 0 to leave the row alone), GRADIENT and
+# the coefficients, which follow the addresses.
 VARIANT, SIZE, UPDATE_START, MEASURE_START, NUMBERS, STEP, COUNTER, GRADIENT = range(8)
 
 
@@ -49,7 +51,7 @@ class Table:
         self.layout = Layout(tuple(variants.values()))
         width = self.layout.width
 
-        self.first_row = number_count + number_count % 2  # Triton wants its pointers 16-byte aligned
+        self.first_row = -(-(number_count + len(rows)) // 2) * 2  # Triton wants its pointers 16-byte aligned
         self.words = torch.zeros(self.first_row + len(rows) * width, dtype=torch.int64, device="cpu")
         self.array = self.words.numpy()
         self._numbers = self.array[:number_count].view(np.float64)
@@ -64,10 +66,19 @@ class Table:
         first = self.first_row + COUNTER
         self._targets = np.array([first + i * width + j for i, row in enumerate(rows) for j in range(len(row.tensors))])
         self._sources = np.array([position for row in rows for position in row.tensors])
+        self._gradients = self.array[self.first_row - len(rows) : self.first_row]
+        self._gradient_sources = np.array([row.tensors[1] for row in reversed(rows)])
+        self._filled = False
 
-    def fill(self, operands: Operands) -> None:
+    def fill(self, operands: Operands) -> bool:
+        """Returns whether the rows changed too."""
         self._numbers[:] = operands.numbers.values
+        self._gradients[:] = operands.addresses[self._gradient_sources]
+        if self._filled and not operands.moved:
+            return False
         self.array[self._targets] = operands.addresses[self._sources]
+        self._filled = True
+        return True
 
 
 def _blocks(sizes: np.ndarray, block: int) -> tuple[torch.Tensor, np.ndarray]:

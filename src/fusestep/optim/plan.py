@@ -111,7 +111,7 @@ class Plan:
         control = guard.control_on(self.batches[0].device)
         # Every device decides for itself, from the same words and the same total.
         controls = [control, *(control.to(float64_home(batch.device), copy=True) for batch in self.batches[1:])]
-        # On the CPU this is quickest while the parameters are in cache. A GPU can measure meanwhile.
+        # On the CPU this is quickest while the parameters are in cache. A GPU should not wait for it.
         if control.is_cpu:
             increment_version(updated)
         sums: list[Tensor | None] = []
@@ -121,11 +121,11 @@ class Plan:
         if guard.measured and len(sums) > 1:
             total = torch.stack([part.sum().to(control.device) for part in sums if part is not None]).sum()
             sums = [total.reshape(1).to(own.device) for own in controls]
-        if not control.is_cpu:
-            increment_version(updated)
         for batch, own, given in zip(self.batches, controls, sums, strict=True):
             batch.apply(operands, own, given)
             batch.finish()
+        if not control.is_cpu:
+            increment_version(updated)
         for param, copy in copies:
             param.detach().copy_(copy)
 
@@ -141,6 +141,7 @@ class Plan:
                 operands.tensors[position] = copy.copy_(tensor.detach())
                 operands.addresses[position] = copy.data_ptr()
                 if position >= count:
+                    operands.moved = True
                     copies.append((tensor, copy))
         return copies
 

@@ -138,7 +138,7 @@ def _functional(params: Sequence[Tensor], clip: bool) -> Stepper:
 
     def step(lr: float) -> None:
         nonlocal latest
-        options = functional.AdamWOptions(**dict(OPTIONS, lr=lr))
+        options = functional.AdamWOptions(lr, OPTIONS["betas"], OPTIONS["eps"], OPTIONS["weight_decay"])
         latest = functional.adamw_step(latest.param, grad, latest.state, options)
 
     return Stepper(step, lambda _: latest.param)

@@ -69,12 +69,15 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def peak_memory(action: Callable[[], object], device: torch.device) -> int:
-    """The most tensor memory that ``action`` held at once, beyond what was held before."""
+    """The most tensor memory that ``action`` held at once, beyond what was held before.
+
+    An allocator's rounding is left out, since it depends on what was allocated earlier.
+    """
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
         action()
-        return torch.cuda.max_memory_allocated(device) - before
+        return int(torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before)
     held = peak = 0
     for change in cpu_allocations(action):
         held += change

@@ -19,7 +19,7 @@ def show(results: Mapping[str, Any], console: Console) -> None:
     for title in ("ms", "speed-up", "of floor", "B/param"):
         table.add_column(title, justify="right")
     for row in results["rows"]:
-        labels = [row["title"], f"{row['dtype']}, {row['tensors']:,} tensors"]
+        labels = [row["title"], f"{row['dtype']}, {row['tensors']:,} tensor{'s' * (row['tensors'] > 1)}"]
         if "skipped" in row:
             table.add_row("\n".join([*labels, row["skipped"], ""]), "skipped")
         else:

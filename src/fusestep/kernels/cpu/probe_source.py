@@ -10,8 +10,8 @@ from fusestep.kernels.table import ABSENT
 #: Fingerprints with a meaning. Those of usable tensors are odd.
 NONE, UNUSABLE, ASK_PYTHON = 0, 2, 4
 
-#: The words of the context: four arrays with a word for each object, two Python objects, and a count.
-ADDRESSES, FINGERPRINTS, DIGESTS, OBJECTS, PYTHON_NONE, TENSOR_CLASS, COUNT = range(7)
+#: The words of the context: four arrays with a word for each object, four Python objects, and a count.
+ADDRESSES, FINGERPRINTS, DIGESTS, OBJECTS, PYTHON_NONE, TENSOR_CLASS, PARAMETER_CLASS, DICT_CLASS, COUNT = range(9)
 
 _GETTERS = {
     **{"dim": "i64", "sizes": "ptr", "strides": "ptr", "dtype": "i32", "device_type": "i32", "device_index": "i32"},
@@ -55,7 +55,17 @@ def probe_source(at: Offsets, plain: int, lazy: int) -> str:
         "void @llvm.prefetch.p0(ptr, i32, i32, i32)",
         *_PYTHON_DECLARATIONS.values(),
     ]
-    parts = [_HELPERS, _handle(at), _COLLECT, _warm(at), _digest(at), _describe(lazy), _look(at, plain | lazy), _PROBE]
+    parts = [
+        _HELPERS,
+        _handle(at),
+        _warm_dict(at),
+        _COLLECT,
+        _warm(at),
+        _digest(at),
+        _describe(lazy),
+        _look(at, plain | lazy),
+        _PROBE,
+    ]
     return "\n".join([*(f"declare {line}" for line in declarations), *parts])
 
 
@@ -86,15 +96,48 @@ def _handle(at: Offsets) -> str:
     return f"""
 ; An object's handle for torch's interface, or null if it is no tensor.
 define internal ptr @handle(ptr %context, i64 %index) {{
+entry:
   %objects = call ptr @word(ptr %context, i64 {OBJECTS})
   %object = call ptr @word(ptr %objects, i64 %index)
+  %inside = getelementptr i8, ptr %object, i64 {at.handle}
   %type = call ptr @word(ptr %object, i64 {at.type // 8})
   %class = call ptr @word(ptr %context, i64 {TENSOR_CLASS})
+  %parameter = call ptr @word(ptr %context, i64 {PARAMETER_CLASS})
+  %is_class = icmp eq ptr %type, %class
+  %is_parameter = icmp eq ptr %type, %parameter
+  %is_usual = or i1 %is_class, %is_parameter
+  br i1 %is_usual, label %usual, label %unusual
+usual:
+  ret ptr %inside
+unusual:
   %subtype = call i32 @PyType_IsSubtype(ptr %type, ptr %class)
   %is_tensor = icmp ne i32 %subtype, 0
-  %inside = getelementptr i8, ptr %object, i64 {at.handle}
   %tensor = select i1 %is_tensor, ptr %inside, ptr null
   ret ptr %tensor
+}}
+"""
+
+
+def _warm_dict(at: Offsets) -> str:
+    return f"""
+; Asks for the table of a dict that comes soon. Where CPython keeps it is a guess, which a prefetch may be.
+define internal void @warm_dict(ptr %holders, i64 %index, i64 %count, ptr %context) {{
+entry:
+  %soon = add i64 %index, 6
+  %exists = icmp slt i64 %soon, %count
+  br i1 %exists, label %ahead, label %done
+ahead:
+  %held = call ptr @PyList_GetItem(ptr %holders, i64 %soon)
+  %type = call ptr @word(ptr %held, i64 {at.type // 8})
+  %class = call ptr @word(ptr %context, i64 {DICT_CLASS})
+  %is_dict = icmp eq ptr %type, %class
+  br i1 %is_dict, label %dict, label %done
+dict:
+  %table = call ptr @word(ptr %held, i64 {dict.__basicsize__ // 8 - 2})
+{_prefetch("table", 0, 112)}
+  br label %done
+done:
+  ret void
 }}
 """
 
@@ -112,6 +155,7 @@ test:
   %more = icmp slt i64 %index, %count
   br i1 %more, label %holder, label %done
 holder:
+  call void @warm_dict(ptr %holders, i64 %index, i64 %count, ptr %context)
   %held = call ptr @PyList_GetItem(ptr %holders, i64 %index)
   %tuple = call ptr @PyList_GetItem(ptr %keys, i64 %index)
   %is_plain = icmp eq ptr %tuple, %none
@@ -181,6 +225,9 @@ tensors:
   %near.fields = load ptr, ptr %near.tensor
   %storage = call ptr @word(ptr %near.fields, i64 {at.storage // 8})
 {_prefetch("storage", at.data, at.size)}
+  ; The next field leads to the gradient, which the caller reads afterwards.
+  %autograd = call ptr @word(ptr %near.fields, i64 {at.storage // 8 + 1})
+{_prefetch("autograd", 0, 56)}
   br label %done
 done:
   ret void

@@ -69,14 +69,15 @@ class _Source(Emitter):
             totals = {n: self.name(f"alloca {vector_type(_F64, n)}") for n in (lanes, 1)}
             # Backwards, so that the gradients which the update wants first are still in cache.
             with self._blocks(backwards=True) as block:
-                self._prefetch_gradient(layout, block)
+                self._prefetch_gradient(block)
                 row, start, stop = self._block_of_row(layout, block, table.MEASURE_START)
+                address = self._gradient(self._owner(block))
                 for count, total in totals.items():
                     self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
-                with self._if(f"icmp ne {self.load(row, table.GRADIENT, _I64)}, {table.ABSENT}"):
+                with self._if(f"icmp ne {address}, {table.ABSENT}"):
                     for variant in self._variants(layout, row):
                         program = self._native(variant.square)
-                        gradient = self.load_pointer(row, table.GRADIENT)
+                        gradient = self.name(f"inttoptr {address} to ptr")
                         for index, count in self._elements(start, stop, lanes):
                             value = self._stream(gradient, index, program.inputs[0].dtype, count, _MEASURE_AHEAD)
                             self._accumulate(totals[count], self.run(program, [value, *scales])[0])
@@ -104,7 +105,9 @@ class _Source(Emitter):
             with self._for("0", self.load("%context", ROW_COUNT, _I64).name, 1) as index:
                 row = self._row(layout, index)
                 self.store(Register("0", _I64), row, table.STEP)
-                present = self.name(f"icmp ne {self.load(row, table.GRADIENT, _I64)}, {table.ABSENT}")
+                address = self._gradient(index)
+                self.store(address, row, table.GRADIENT)
+                present = self.name(f"icmp ne {address}, {table.ABSENT}")
                 with self._if(f"and i1 {go}, {present}"):
                     count = self.load(self.load_pointer(row, table.COUNTER), 0, _I64)
                     step = self.value(f"add {count}, 1", _I64)
@@ -162,14 +165,13 @@ class _Source(Emitter):
             self.prefetch(base, index, dtype, ahead + line)
         return self.load(base, index, dtype, lanes)
 
-    def _prefetch_gradient(self, layout: table.Layout, block: str) -> None:
+    def _prefetch_gradient(self, block: str) -> None:
         """The start of a gradient that comes soon. Small ones end before the usual prefetch catches up."""
         with self._if(f"icmp sge i64 {block}, 2"):
-            row, start, _ = self._block_of_row(layout, self.name(f"sub i64 {block}, 2"), table.MEASURE_START)
-            with self._if(f"icmp eq i64 {start}, 0"):
-                gradient = self.load_pointer(row, table.GRADIENT)
-                for distance in range(0, _MEASURE_AHEAD, 64):
-                    self.prefetch(gradient, "0", torch.int16, distance)
+            address = self._gradient(self._owner(self.name(f"sub i64 {block}, 2")))
+            gradient = self.name(f"inttoptr {address} to ptr")
+            for distance in range(0, _MEASURE_AHEAD, 64):
+                self.prefetch(gradient, "0", torch.int16, distance)
 
     def _native(self, program: Program) -> Program:
         return program if self.target.has_half else without_half(program)
@@ -182,10 +184,15 @@ class _Source(Emitter):
         offset = self.name(f"mul i64 {index}, {layout.width}")
         return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', ROWS)}, i64 {offset}")
 
+    def _owner(self, block: str) -> str:
+        return self.name(f"sext {self.load(self.load_pointer('%context', OWNERS), block, torch.int32)} to i64")
+
+    def _gradient(self, index: str) -> Register:
+        return self.load(self.load_pointer("%context", ROWS), self.name(f"sub i64 -1, {index}"), _I64)
+
     def _block_of_row(self, layout: table.Layout, block: str, first_word: int) -> tuple[str, str, str]:
         """The row that owns a block, and the block's range of elements."""
-        owner = self.load(self.load_pointer("%context", OWNERS), block, torch.int32)
-        row = self._row(layout, self.name(f"sext {owner} to i64"))
+        row = self._row(layout, self._owner(block))
         own = self.name(f"sub i64 {block}, {self.load(row, first_word, _I64).name}")
         return row, *self._range(own, self.load(row, table.SIZE, _I64))
 

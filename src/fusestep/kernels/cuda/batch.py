@@ -24,6 +24,7 @@ class CudaBatch(Batch):
 
     def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
         super().__init__(device, rows, number_count)
+        runtime.refuse_capture()
         tiling = self.tiling
         self._table = table = Table(rows, number_count, tiling.update_block, tiling.measure_block)
         words = torch.empty_like(table.words, device=device)
@@ -31,7 +32,11 @@ class CudaBatch(Batch):
         self._update_owners = runtime.upload(table.update_owners, device)
         self._measure_owners = runtime.upload(table.measure_owners, device)
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
-        self._channel = runtime.Channel(table.words, words, [self._update_owners, self._measure_owners, self._sums])
+        self._channel = runtime.Channel(
+            table.words, table.first_row, words, [self._update_owners, self._measure_owners, self._sums]
+        )
+
+        self._has_rows = False  # not the table's to know: Ctrl-C can come between filling and sending
 
         kernels = runtime.load(_source(table.layout, tiling))
         examples = self._arguments(self._update_owners, self._sums, self._sums)
@@ -55,8 +60,8 @@ class CudaBatch(Batch):
         return run
 
     def bind(self, operands: Operands) -> None:
-        self._table.fill(operands)
-        self._channel.send()
+        self._channel.send(whole=self._table.fill(operands) or not self._has_rows)
+        self._has_rows = True
         operands.numbers.write_device_values(self._numbers)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from fusestep._torch import current_stream
+from fusestep.errors import RecordingError
 
 #: No fused multiply-add: every back end, and both branches of a kernel, must round alike.
 OPTIONS = {"enable_fp_fusion": False}
@@ -50,32 +51,47 @@ def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequ
     return launch
 
 
+def refuse_capture() -> None:
+    """What is set up during a capture would exist only once the graph had run, and be reset by each replay."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RecordingError(
+            "a step cannot be set up while a CUDA graph is being captured; "
+            "take one step with the same parameters and kinds of gradient first"
+        )
+
+
 def upload(words: Tensor, device: torch.device) -> Tensor:
     """A copy on the device, made without waiting for it."""
     return words.pin_memory().to(device, non_blocking=True)
 
 
 class Channel:
-    """Sends a host table to the same device memory on every step, without waiting.
+    """Sends a host table's first ``head`` words, or all of it, to the device without waiting.
 
     The host runs many steps ahead, and a pinned buffer must not change while its copy is pending. So
     buffers take turns, and another joins them whenever the oldest is still in use.
     """
 
-    def __init__(self, words: Tensor, target: Tensor, scratch: Sequence[Tensor]) -> None:
-        self._words, self._target, self._index = words.numpy(), target, target.device.index
+    def __init__(self, words: Tensor, head: int, target: Tensor, scratch: Sequence[Tensor]) -> None:
+        self._whole, self._whole_target = words, target
+        self._words, self._target, self._index = words[:head].numpy(), target[:head], target.device.index
         self._scratch = [target, *scratch]
         self._handle = current_stream(self._index)
         self._stream = torch.cuda.current_stream(self._index)
         self._pending: deque[_Buffer] = deque()
         self._free: _Buffer | None = None
 
-    def send(self) -> None:
+    def send(self, whole: bool) -> None:
         if current_stream(self._index) != self._handle:
             self._handle = current_stream(self._index)
             self._stream = torch.cuda.current_stream(self._index)
             for tensor in self._scratch:
                 tensor.record_stream(self._stream)
+        if whole:
+            staging = self._whole.pin_memory()
+            self._whole_target.copy_(staging, non_blocking=True)
+            if torch.cuda.is_current_stream_capturing():
+                _captured.append((staging, self._scratch))
         buffer, self._free = self._free or self._new_buffer(), None
         buffer.array[:] = self._words
         self._target.copy_(buffer.tensor, non_blocking=True)

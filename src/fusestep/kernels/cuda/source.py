@@ -58,7 +58,7 @@ class _Source(Emitter):
             # Backwards, so that the gradients which the update wants first are still in cache.
             self.add("block = tl.num_programs(0) - 1 - tl.program_id(0)")
             self._find_block(layout, table.MEASURE_START, size)
-            self.add(f"address = tl.load(row + {table.GRADIENT})", "total = tl.full((), 0, tl.float64)")
+            self.add("address = tl.load(rows - 1 - owner)", "total = tl.full((), 0, tl.float64)")
             scales = [
                 self.name(f"tl.load(numbers + {SETTINGS.index('fixed_scale')})"),
                 self.name(f"tl.load(control + {CONTROL.index('dynamic_scale')})"),
@@ -90,8 +90,9 @@ class _Source(Emitter):
             with self._strided("row_count", threads) as (index, inside):
                 self.add(
                     f"row = rows + {index}.to(tl.int64) * {layout.width}",
-                    f"present = tl.load(row + {table.GRADIENT}, mask={inside}, other={table.ABSENT})",
-                    f"live = (present != {table.ABSENT}) & ({verdict.skipped} == 0)",
+                    f"gradient = tl.load(rows - 1 - {index}, mask={inside}, other={table.ABSENT})",
+                    f"tl.store(row + {table.GRADIENT}, gradient, mask={inside})",
+                    f"live = (gradient != {table.ABSENT}) & ({verdict.skipped} == 0)",
                     f"counter = tl.load(row + {table.COUNTER}, mask=live, other=0).to(tl.pointer_type(tl.int64))",
                     "step = tl.load(counter, mask=live, other=-1) + 1",
                     f"tl.store(row + {table.STEP}, step, mask={inside})",
@@ -144,7 +145,8 @@ class _Source(Emitter):
 
     def _find_block(self, layout: table.Layout, first_word: int, size: int) -> None:
         self.add(
-            f"row = rows + tl.load(owners + block).to(tl.int64) * {layout.width}",
+            "owner = tl.load(owners + block).to(tl.int64)",
+            f"row = rows + owner * {layout.width}",
             f"start = (block - tl.load(row + {first_word})) * {size}",
             f"left = tl.load(row + {table.SIZE}) - start",
             f"kind = tl.load(row + {table.VARIANT})",

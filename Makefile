@@ -1,0 +1,34 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo bench test lint example package-check
+
+demo: .venv/.base
+	$(BIN)/fusestep demo
+
+bench: .venv/.base
+	$(BIN)/fusestep bench
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+example: .venv/.dev
+	$(BIN)/python examples/finetune.py $(ARGS)
+
+package-check: .venv/.dev
+	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/package-check
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH) -e .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	touch $@
