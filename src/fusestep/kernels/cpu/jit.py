@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from fusestep.kernels.cpu import cache
+from fusestep.kernels.cpu import cache, vector_math
 
 _lock = threading.Lock()
 
@@ -25,9 +25,8 @@ class Target:
     features: str
 
     @property
-    def lanes(self) -> int:
-        """Elements in one pass of a loop: a cache line of float32."""
-        return 16
+    def has_avx(self) -> bool:
+        return "+avx" in self.features.split(",")
 
     @property
     def has_half(self) -> bool:
@@ -53,7 +52,7 @@ class Library:
         key = "\n".join([llvmlite.__version__, str(llvm.llvm_version_info), repr(target), source])
         with _lock:
             code = cache.fetch(key, lambda: _compile(source, target))
-            for name, address in (symbols or {}).items():
+            for name, address in {**vector_math.symbols(), **(symbols or {})}.items():
                 llvm.add_symbol(name, address)
             empty = llvm.parse_assembly("")
             empty.triple = target.triple

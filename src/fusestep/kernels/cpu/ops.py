@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fusestep.kernels.cpu import vector_math
+from fusestep.kernels.cpu.jit import Target
 from fusestep.kernels.program import COMPARISONS, LIBRARY_FUNCTIONS, Instruction, Program
 
 TYPES = {
@@ -48,7 +50,8 @@ def vector_type(dtype: torch.dtype, lanes: int) -> str:
 class Emitter:
     """Appends instructions to a module's text, and notes the functions that they call."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.lines: list[str] = []
         self._declarations: dict[str, None] = {}
 
@@ -131,17 +134,31 @@ class Emitter:
         return self.value(expression, dtype, lanes)
 
     def _library(self, op: str, operands: list[Register]) -> Register:
-        """The C library has no vector forms, so it is called for each lane."""
         dtype, lanes = operands[0].dtype, operands[0].lanes
         function = op if dtype == torch.float64 else f"{op}f"
         if lanes == 1:
             return self.call(function, dtype, 1, *operands)
+        if dtype == torch.float32 and self.target.has_avx and vector_math.name_of(op) in vector_math.symbols():
+            return self._vector_math(vector_math.name_of(op), operands)
         result = Register("poison", dtype, lanes)
         for lane in range(lanes):
             arguments = [self.value(f"extractelement {vector}, i32 {lane}", dtype) for vector in operands]
             element = self.call(function, dtype, 1, *arguments)
             result = self.value(f"insertelement {result}, {element}, i32 {lane}", dtype, lanes)
         return result
+
+    def _vector_math(self, function: str, operands: list[Register]) -> Register:
+        def shuffle(first: Register, second: Register, picks: range) -> Register:
+            mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+            return self.value(f"shufflevector {first}, {second}, {mask}", first.dtype, len(picks))
+
+        width = vector_math.LANES
+        assert operands[0].lanes == 2 * width
+        low, high = (
+            self.call(function, torch.float32, width, *(shuffle(x, x, range(at, at + width)) for x in operands))
+            for at in (0, width)
+        )
+        return shuffle(low, high, range(2 * width))
 
 
 def _literal(instruction: Instruction) -> str:

@@ -82,6 +82,17 @@ define internal ptr @entry(ptr %context, i64 %array, i64 %index) {
   ret ptr %at
 }
 
+; The two halves of a 128-bit product, combined.
+define internal i64 @fold(i64 %a, i64 %b) {
+  %a.wide = zext i64 %a to i128
+  %b.wide = zext i64 %b to i128
+  %product = mul i128 %a.wide, %b.wide
+  %shifted = lshr i128 %product, 64
+  %both = xor i128 %product, %shifted
+  %folded = trunc i128 %both to i64
+  ret i64 %folded
+}
+
 define internal i64 @mix(i64 %hash, i64 %word) {
   %joined = xor i64 %hash, %word
   %spread = mul i64 %joined, -7046029254386353131
@@ -238,20 +249,26 @@ done:
 def _digest(at: Offsets) -> str:
     words = [("fields", offset) for offset in range(at.storage, at.keys + 8, 8)]
     words += [("storage", offset) for offset in range(at.data, at.size + 8, 8)]
+    words += words[:1] * (len(words) % 2)
     salts = random.Random(0)
-    terms = "\n".join(
+    loads = [
         f"  %at.{i} = getelementptr i8, ptr %{base}, i64 {offset}\n"
         f"  %word.{i} = load i64, ptr %at.{i}\n"
-        f"  %term.{i} = call i64 @mix(i64 {salts.getrandbits(63)}, i64 %word.{i})\n"
-        f"  %sum.{i + 1} = add i64 %sum.{i}, %term.{i}"
+        f"  %salted.{i} = xor i64 %word.{i}, {salts.getrandbits(63)}"
         for i, (base, offset) in enumerate(words)
-    )
+    ]
+    sums = [
+        f"  %term.{i} = call i64 @fold(i64 %salted.{2 * i}, i64 %salted.{2 * i + 1})\n"
+        f"  %sum.{i + 1} = add i64 %sum.{i}, %term.{i}"
+        for i in range(len(words) // 2)
+    ]
+    terms = "\n".join(loads + sums)
     return f"""
 ; A hash of the bytes that describe a tensor and its storage, whatever each of them means. Never zero.
 define internal i64 @digest(ptr %fields, ptr %storage) {{
   %sum.0 = add i64 0, 0
 {terms}
-  %odd = or i64 %sum.{len(words)}, 1
+  %odd = or i64 %sum.{len(sums)}, 1
   ret i64 %odd
 }}
 """

@@ -20,6 +20,8 @@ from fusestep.kernels.program import Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
 
 BLOCK = 1 << 16
+#: Elements in one pass of a loop: a cache line of float32.
+_LANES = 16
 #: How many bytes ahead each pass prefetches.
 _MEASURE_AHEAD, _UPDATE_AHEAD = 1024, 512
 
@@ -54,10 +56,6 @@ def scalars_source(program: Program, target: Target) -> str:
 
 
 class _Source(Emitter):
-    def __init__(self, target: Target) -> None:
-        super().__init__()
-        self.target = target
-
     def measure(self, layout: table.Layout) -> None:
         with self._function("measure"):
             fixed = self.load(self.load_pointer("%context", NUMBERS), SETTINGS.index("fixed_scale"), _F64)
@@ -65,7 +63,7 @@ class _Source(Emitter):
             scales = [fixed, self.load(control, CONTROL.index("dynamic_scale"), _F64)]
             sums = self.load_pointer("%context", SUMS)
             # Several vectors of sums at once, to hide the latency of the additions.
-            lanes = self.target.lanes * 2
+            lanes = _LANES * 2
             totals = {n: self.name(f"alloca {vector_type(_F64, n)}") for n in (lanes, 1)}
             # Backwards, so that the gradients which the update wants first are still in cache.
             with self._blocks(backwards=True) as block:
@@ -151,7 +149,7 @@ class _Source(Emitter):
         self, program: Program, reads: list[str], coefficients: list[Register], writes: list[str], start: str, stop: str
     ) -> None:
         program = self._native(program)
-        for index, lanes in self._elements(start, stop, self.target.lanes):
+        for index, lanes in self._elements(start, stop, _LANES):
             values = [
                 self._stream(at, index, spec.dtype, lanes, _UPDATE_AHEAD)
                 for at, spec in zip(reads, program.inputs, strict=False)
