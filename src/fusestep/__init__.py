@@ -2,6 +2,7 @@
 
 from fusestep import functional, graph
 from fusestep.errors import (
+    AliasPlacement,
     DeviceMismatch,
     FusestepError,
     FusestepWarning,
@@ -33,6 +34,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adan",
+    "AliasPlacement",
     "DeviceMismatch",
     "FusedOptimizer",
     "FusestepError",

@@ -61,6 +61,10 @@ class UnknownParameter(FusestepError, ValueError):
     """A saved history belongs to no live parameter."""
 
 
+class AliasPlacement(FusestepError, ValueError):
+    """Names that are tied on one side of a load cannot share one history on the other."""
+
+
 class GroupMismatch(FusestepError, ValueError):
     """A state dict comes from another grouping or another kind of optimizer."""
 

@@ -159,3 +159,18 @@ def test_the_functional_step_inside_torch_compile():
 
     param = torch.randn(5)
     assert torch.equal(torch.compile(step, backend="eager")(param), step(param))
+
+
+@pytest.mark.parametrize("rate", [1e-3, torch.tensor(1e-3)])
+def test_a_schedule_may_overshoot_zero_by_rounding(rate):
+    params = parameters("cpu")
+    opt = fusestep.AdamW(params, lr=copy.deepcopy(rate))
+    scheduler = schedules.LinearLR(opt, 0.1, 0.0, 4)
+    for _ in range(6):
+        opt.step()
+        scheduler.step()
+    assert opt.learning_rate == pytest.approx(0, abs=1e-10) and opt.learning_rate >= 0
+    opt.load_state_dict(opt.state_dict())
+    opt.param_groups[0]["lr"] = -1e-6
+    with pytest.raises(fusestep.InvalidOption):
+        opt.step()

@@ -95,3 +95,9 @@ def test_an_optimizer_that_would_not_clip_is_refused(tmp_path):
         build(Trainer, tmp_path, optim="adafactor").train()
     with pytest.raises(fusestep.InvalidOption, match="leaves clipping"):
         build(Trainer, tmp_path, trainer=lambda m: {"optimizers": (torch.optim.SGD(m.parameters()), None)}).train()
+
+
+def test_a_loss_scale_that_nothing_would_apply_is_refused(tmp_path):
+    given = {"optimizer_cls_and_kwargs": (fusestep.AdamW, {"loss_scale": "dynamic"})}
+    with pytest.raises(fusestep.InvalidOption, match="loss_scale"):
+        build(Trainer, tmp_path, trainer=lambda _: given).train()

@@ -103,3 +103,8 @@ def test_an_error_ends_the_recording():
     with pytest.raises(ZeroDivisionError):
         record(lambda: 1 / 0)
     assert not fusestep.graph.recorder.is_recording()
+
+
+def test_the_size_of_a_split_is_a_dimension():
+    graph, _ = Graph.capture(record(lambda x: x.chunk(2), torch.ones(6)))
+    assert graph.bindings_for(record(lambda x: x.chunk(2), torch.ones(10))).shapes == (1, 10, 5)

@@ -9,7 +9,7 @@ import fusestep
 from fusestep.kernels.program import LIBRARY_FUNCTIONS
 
 UNARY = [
-    *(name for name in LIBRARY_FUNCTIONS if name not in ("pow", "atan2", "fmod")),
+    *(name for name in LIBRARY_FUNCTIONS if name not in ("pow", "atan2", "fmod", "hypot")),
     *("abs", "neg", "sqrt", "rsqrt", "reciprocal", "square", "sign", "sgn", "sigmoid", "relu", "frac"),
     *("floor", "ceil", "trunc", "round", "isnan", "isinf", "isfinite", "nan_to_num", "logical_not"),
     *("zeros_like", "ones_like"),
@@ -17,6 +17,7 @@ UNARY = [
 BINARY = [
     *("add", "sub", "mul", "div", "pow", "atan2", "fmod", "remainder", "maximum", "minimum", "fmax", "fmin"),
     *("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "logical_xor", "max", "min"),
+    *("hypot", "logaddexp", "floor_divide"),
 ]
 EXPRESSIONS = {
     **{name: lambda a, b, k, name=name: getattr(torch, name)(a) for name in UNARY},
@@ -39,6 +40,12 @@ EXPRESSIONS = {
     ),
     "casts": lambda a, b, k: a.bfloat16().float() + b.half().double() + a.clamp(-9, 9).nan_to_num().int().abs(),
     "literal tensor": lambda a, b, k: a * torch.tensor(0.5) + torch.minimum(k, torch.tensor(2.0)).log1p().cos(),
+    "rounded quotients": lambda a, b, k: a.div(b, rounding_mode="trunc") + a.div(0.1, rounding_mode="floor") + k // 0.1,
+    "softplus": lambda a, b, k: torch.nn.functional.softplus(a * 9, beta=2),
+    "assignment by mask": lambda a, b, k: [c := a.clone(), c.__setitem__(b > 0, 0.5), c][-1],
+    "out": lambda a, b, k: torch.maximum(a, b, out=torch.empty_like(a)),
+    "made from numbers": lambda a, b, k: torch.full_like(a, k) + torch.zeros(()) + torch.ones(()) * torch.full((), 0.5),
+    "large integers": lambda a, b, k: (a.nan_to_num(0, 0, 0).long() * 6364136223846793005) & 255,
     "uniform result": lambda a, b, k: k * 2,
 }
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, math.inf, -math.inf, math.nan]

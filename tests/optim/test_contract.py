@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from harness import parameters
@@ -112,3 +113,13 @@ def test_replace_data_refuses(value, error):
     with pytest.raises(error):
         fusestep.replace_data(param, torch.ones(3, device=value) if isinstance(value, str) else value)
     assert param.tolist() == [0, 0, 0] and param._version == 0
+
+
+def test_numbers_may_come_from_numpy_or_an_integer_tensor():
+    opt = fusestep.AdamW(parameters("cpu"), lr=np.where(True, 0.5, 0), betas=np.array([0.5, 0.5]), eps=np.float32(0))
+    opt.step()
+    assert opt.learning_rate == 0.5
+    opt.param_groups[0]["lr"] = torch.tensor(1)
+    opt.learning_rate = 0.25
+    assert opt.learning_rate == 0.25
+    assert type(fusestep.functional.AdamWOptions(lr=torch.tensor(0.5)).lr) is float

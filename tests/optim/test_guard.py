@@ -236,3 +236,14 @@ def test_a_step_with_no_gradients_is_not_counted(device):
         assert opt.grad_norm == 0 and not opt.skipped
         new_gradients(params)
         opt.step()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dynamic_scale_that_was_never_applied_warns_once():
+    params = parameters("cpu")
+    forgetful, careful = (fusestep.SGD(params, loss_scale="dynamic") for _ in range(2))
+    with pytest.warns(fusestep.FusestepWarning, match="never called"):
+        forgetful.step()
+    forgetful.step()
+    careful.scale(params[0].sum()).backward()
+    careful.step()

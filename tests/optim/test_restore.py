@@ -135,6 +135,7 @@ BAD = {
     "another rank": (_history(exp_avg=torch.ones(8, 8)), fusestep.ParameterRank, "'b'"),
     "transposed": (lambda s: s["state"][0]["exp_avg"].t_(), fusestep.ShapeMismatch, "transposed"),
     "NaN": (_history(exp_avg=torch.full((64,), math.nan)), fusestep.InvalidState, "NaN"),
+    "infinity": (_history(exp_avg=torch.full((64,), -math.inf)), fusestep.InvalidState, "infinity"),
     "negative second moment": (_history(exp_avg_sq=-torch.ones(64)), fusestep.InvalidState, "negative"),
     "integer moment": (_history(exp_avg=torch.ones(64).int()), fusestep.InvalidState, "int32"),
     "fractional step": (_history(step=torch.tensor(1.5)), fusestep.InvalidState, "1.5"),
@@ -219,3 +220,46 @@ def test_each_hook_runs_once():
     opt.step()
     opt.load_state_dict(opt.state_dict())
     assert calls == stages
+
+
+def test_momentum_that_torch_built_on_a_template_comes_back():
+    params = parameters("cpu")
+    opt, stock = fusestep.SGD(params, momentum=0.9), torch.optim.SGD(params, momentum=0.9)
+    stock.load_state_dict(opt.state_dict())
+    stock.step()
+    opt.load_state_dict(stock.state_dict())
+    assert opt.state[params[0]]["step"] == 1 and torch.equal(opt.state[params[0]]["momentum_buffer"], params[0].grad)
+
+
+def test_a_name_that_repeats_does_not_spoil_matching():
+    q, k, other = parameters("cpu", [(4,)] * 3)
+    source = fusestep.AdamW([{"params": [("q", q), ("k", k)]}, {"params": [("q", other)]}])
+    source.step()
+    target = fusestep.AdamW([{"params": [("k", k), ("q", q)]}, {"params": [("q", other)]}])
+    target.load_state_dict(source.state_dict())
+    assert all(torch.equal(target.state[p]["exp_avg"], source.state[p]["exp_avg"]) for p in (q, k, other))
+
+
+def test_ties_on_one_side_only():
+    a, b, small = parameters("cpu", [(3,), (3,), (2,)])
+    tied, untied, unfit = (fusestep.AdamW([("emb", a), ("head", head)]) for head in (a, b, small))
+    tied.step()
+    with pytest.raises(fusestep.AliasPlacement, match="differs in shape"):
+        unfit.load_state_dict(tied.state_dict())
+    untied.load_state_dict(tied.state_dict())
+    assert torch.equal(untied.state[a]["exp_avg"], untied.state[b]["exp_avg"])
+    tied.load_state_dict(untied.state_dict())
+    untied.step()
+    with pytest.raises(fusestep.AliasPlacement, match="different histories"):
+        tied.load_state_dict(untied.state_dict())
+
+
+def test_amsgrad_needs_its_maximum_and_ours_always_has_one():
+    opt = fusestep.AdamW(parameters("cpu"))
+    opt.step()
+    opt.param_groups[0]["amsgrad"] = True
+    saved = opt.state_dict()
+    opt.check_state_dict(saved)
+    del saved["state"][0]["max_exp_avg_sq"]
+    with pytest.raises(fusestep.InvalidState, match="max_exp_avg_sq"):
+        opt.check_state_dict(saved)

@@ -68,7 +68,8 @@ def test_start_values_step_and_switches(options, device):
 def test_a_rule_without_state_may_return_one_tensor_and_work_in_place(device):
     @fusestep.rule
     def plain(param, grad, *, rate):
-        return param.sub_(grad.mul_(2), alpha=rate)
+        param.data -= grad.mul_(2) * rate / 2
+        return param.sub_(grad / 2, alpha=rate)
 
     (param,) = parameters(device, [(5,)], torch.bfloat16)
     grad, expected = param.grad.clone(), param.detach().float() - param.grad.float()
@@ -102,7 +103,7 @@ def test_a_named_optimizer_may_have_a_group_with_another_rule():
 def test_copies_share_the_rule(clone):
     opt = FusedOptimizer(parameters("cpu"), signum, lr=0.1)
     opt.step()
-    assert clone(opt).param_groups[0]["rule"] is signum and snapshot(clone(opt)) == snapshot(opt)
+    assert clone(opt)._rule is signum and snapshot(clone(opt)) == snapshot(opt)
 
 
 @pytest.mark.parametrize("source", [fusestep.AdamW, torch.optim.AdamW])
@@ -124,13 +125,15 @@ REFUSED = {
     "uses `select`": lambda p, g, m, *, lr: (p - g[0], m),
     "uses `view`": lambda p, g, m, *, lr: (p - g.view(-1), m),
     "uses `randn_like`": lambda p, g, m, *, lr: (p - torch.randn_like(g), m),
-    "uses `div.rounding_mode": lambda p, g, m, *, lr: (p.div(g, rounding_mode="floor"), m),
-    "uses `add.out": lambda p, g, m, *, lr: (torch.add(p, g, out=m), m),
+    "uses `zeros`": lambda p, g, m, *, lr: (p + torch.zeros(1), m),
+    "uses `index`": lambda p, g, m, *, lr: (p - g[g > 0], m),
+    "assigns to `.data`": lambda p, g, m, *, lr: (setattr(p, "data", p - g), m),
+    "reads `nbytes`": lambda p, g, m, *, lr: (p - g / g.nbytes, m),
     "value in Python.*torch.where": lambda p, g, m, *, lr: (p if g.max() > 0 else g, m),
     "value in Python.*bool or a string": lambda p, g, m, *, lr: (p if lr > 0 else g, m),
     "value in Python.*instead of math": lambda p, g, m, *, lr: (p - math.sqrt(lr), m),
     "value in Python.*inside": lambda p, g, m, *, lr: (p - g.tolist()[0], m),
-    "value in Python.*kernel": lambda p, g, m, *, lr: (torch.full_like(p, lr), m),
+    "value in Python.*kernel": lambda p, g, m, *, lr: (torch.nan_to_num(p, lr), m),
     "reads `numel`.*parameter group": lambda p, g, m, *, lr: (p - g / g.numel(), m),
     "reads `shape`": lambda p, g, m, *, lr: (p - g / g.shape[0], m),
     "reads `ndim`": lambda p, g, m, *, lr: (p if p.ndim > 1 else g, m),
@@ -210,3 +213,36 @@ def test_centred_rmsprop_stays_finite_under_a_steady_gradient():
     for _ in range(40):
         opt.step()
     assert params[0].isfinite().all()
+
+
+def test_a_group_dict_that_is_used_again_does_not_bring_a_rule_along():
+    groups = [{"params": parameters("cpu")}]
+    FusedOptimizer(groups, signum, lr=0.1)
+    opt = fusestep.AdamW(groups)
+    opt.step()
+    assert "adam on float32" in opt.explain()
+
+
+def test_another_rule_takes_only_the_rate_and_what_it_lacks_from_the_constructor():
+    @fusestep.rule
+    def own(param, grad, *, beta, lr=5.0, eps=1e-3):
+        return param - lr * beta * grad / eps
+
+    a, b, _ = parameters("cpu")
+    opt = fusestep.AdamW([{"params": [a]}, {"params": [b], "rule": own, "beta": 1.0}], lr=0.1)
+    assert (opt.param_groups[1]["lr"], opt.param_groups[1]["eps"]) == (0.1, 1e-3)
+    assert FusedOptimizer([{"params": [a], "rule": own}], signum, lr=0.1, beta=0.2).param_groups[0]["beta"] == 0.2
+    with pytest.raises(fusestep.InvalidOption, match="needs `beta`"):
+        FusedOptimizer([{"params": [a], "rule": own}], signum, lr=0.1)
+
+
+def test_literals_do_not_follow_a_narrow_default_dtype():
+    param = torch.nn.Parameter(torch.zeros(1))
+    param.grad = torch.ones(1)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        FusedOptimizer([param], fusestep.rule(lambda p, g: torch.where(g > 0, 1.001, 0.999))).step()
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert param == 1.001

@@ -20,7 +20,17 @@ from fusestep.errors import RecordingError
 from fusestep.graph.ir import Dimension, Drop, Init, Operation, Scalar, SliceRange, Status, TensorRef
 
 # Schemas give sizes, axes and kernel options the same type, so only names tell them apart.
-_SIZE_ARGUMENTS = {"size", "sizes", "shape", "input_sizes", "normalized_shape", "output_size", "split_sizes"}
+_SIZE_ARGUMENTS = {
+    "split_size",
+    "size",
+    "sizes",
+    "shape",
+    "input_sizes",
+    "normalized_shape",
+    "output_size",
+    "split_sizes",
+}
+_OWN_SIZE_ARGUMENTS = {"aten.eye": {"n", "m"}, "aten.randperm": {"n"}, "aten.linspace": {"steps"}}
 _INTEGER_SCALARS = {"index"}
 _SCALAR_TYPES = ("Tensor", "number", "float", "complex")
 _SLICES = {"aten.slice", "aten.slice_copy", "aten.slice_backward", "aten.slice_scatter"}
@@ -97,7 +107,8 @@ class _Recorder(TorchDispatchMode):
         schema = schema_arguments(func)
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         # Arguments are described before the call, which may reshape one in place.
-        arguments = {a.name: _operand(given.get(a.name, a.default), a) for a in schema}
+        sizes = _SIZE_ARGUMENTS | _OWN_SIZE_ARGUMENTS.get(str(func.overloadpacket), set())
+        arguments = {a.name: _operand(given.get(a.name, a.default), a, sizes) for a in schema}
         if str(func.overloadpacket) in _SLICES:
             arguments["range"] = SliceRange(*(arguments.pop(name) for name in ("start", "end", "step")))
         result = func(*args, **kwargs)
@@ -124,16 +135,16 @@ def _reference(tensor: torch.Tensor, status: Status) -> TensorRef:
     return TensorRef(tensor_id(tensor), tuple(tensor.shape), tensor.dtype, status)
 
 
-def _operand(value: Any, argument: SchemaArgument) -> Any:
+def _operand(value: Any, argument: SchemaArgument, sizes: set[str]) -> Any:
     if isinstance(value, torch.Tensor):
         return _reference(value, "read")
     if isinstance(value, list | tuple):
-        return tuple(_operand(item, argument) for item in value)
+        return tuple(_operand(item, argument, sizes) for item in value)
     if not isinstance(value, int | float | complex):
         return value
     if argument.name in _INTEGER_SCALARS or any(name in argument.type for name in _SCALAR_TYPES):
         return Scalar(value)
-    if argument.name in _SIZE_ARGUMENTS and isinstance(value, int) and value >= 0:
+    if argument.name in sizes and isinstance(value, int) and value >= 0:
         return Dimension(value)
     return value
 

@@ -82,6 +82,8 @@ class _Handover(transformers.TrainerCallback):
                 type(optimizer),
                 "this Trainer leaves clipping to a fusestep optimizer; use transformers.Trainer for others",
             )
+        if optimizer.loss_scale is not None:
+            raise invalid("loss_scale", float(optimizer.loss_scale), "Trainer scales the loss itself; use fp16=True")
         ours = optimizer is self._optimizer and optimizer.max_grad_norm == self._given_limit
         if optimizer.max_grad_norm is None or ours:
             optimizer.max_grad_norm = self._given_limit = args.max_grad_norm if args.max_grad_norm > 0 else math.inf

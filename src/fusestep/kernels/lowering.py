@@ -25,8 +25,16 @@ _COPIES = {
     "fill": "value",
     "full_like": "fill_value",
     "scalar_tensor": "s",
+    "full": "fill_value",
 }
-_FILLS = {"zeros_like": 0, "zero": 0, "ones_like": 1}
+_FILLS = {"zeros_like": 0, "zero": 0, "ones_like": 1, "empty_like": 0, "zeros": 0, "ones": 1}
+#: The arguments that give the condition and the two choices.
+_CHOICES = {
+    "where": ("condition", "self", "other"),
+    "masked_fill": ("mask", "value", "self"),
+    "index_put": ("indices", "values", "self"),
+}
+_OPTIONS = ("rounding_mode", "decimals", "out")
 
 HOST_READ = (
     "reads a tensor's value in Python, but a rule's tensors and numbers only get their values inside "
@@ -95,18 +103,20 @@ class _Lowering:
     def _check(self, operation: Operation, name: str) -> None:
         if name == "_local_scalar_dense":
             raise refusal(operation.location, HOST_READ)
-        tables = (ARITHMETIC, FLOATING, PREDICATES, _ALIASES, _COPIES, _FILLS, ("where", "masked_fill"))
+        tables = (ARITHMETIC, FLOATING, PREDICATES, _ALIASES, _COPIES, _FILLS, _CHOICES)
         known = any(name in table for table in tables)
         if operation.operator == "aten.view.dtype":
             known = len({ref.dtype.itemsize for ref in operation.tensors()}) == 1
-        options = [key for key, value in operation.arguments if key in ("rounding_mode", "decimals") and value]
-        if not known or options or operation.writes not in ((), ("self",)):
-            used = f"{name}({options[0]}=...)" if options else f"{name}(out=...)" if known else name
+        arguments = dict(operation.arguments)
+        if name == "index_put":  # only ``x[mask] = number``
+            masks = [getattr(index, "dtype", None) for index in arguments["indices"]]
+            known = masks == [torch.bool] and not arguments["values"].shape and not arguments["accumulate"]
+        if not known or arguments.get("size") or arguments.get("decimals"):
             raise refusal(
                 operation.location,
-                f"uses `{used}`, which a fused kernel cannot do. Each element may depend only on the same "
-                "element of the inputs: use arithmetic, powers, roots, exp, log, trigonometry, abs, sign, "
-                "lerp, clamp, maximum, comparisons and where",
+                f"uses `{name}`, which cannot be fused in this form. Each element may depend only on the same "
+                "element of the inputs, through arithmetic, powers, roots, exp, log, trigonometry, abs, sign, "
+                "lerp, clamp, maximum, comparisons or where; make a new tensor with zeros_like",
             )
         for ref in operation.tensors():
             if ref.status != "new" and ref.id not in self.cells:
@@ -123,13 +133,13 @@ class _Lowering:
             return self._read(arguments[_COPIES[name]], dtype)
         if name in _FILLS:
             return self.builder.const(_FILLS[name], storage_dtype(dtype))
-        if name in ("where", "masked_fill"):
-            keys = ("condition", "self", "other") if name == "where" else ("mask", "value", "self")
-            condition, then, otherwise = (arguments[key] for key in keys)
+        if name in _CHOICES:
+            condition, then, otherwise = (arguments[key] for key in _CHOICES[name])
+            condition = condition[0] if isinstance(condition, tuple) else condition
             chosen = self._read(then, dtype), self._read(otherwise, dtype)
             return self._read(condition, torch.bool).select(*chosen)
 
-        operands = [value for key, value in arguments.items() if key not in ("rounding_mode", "decimals")]
+        operands = [value for key, value in arguments.items() if key not in _OPTIONS]
         common = self._promoted(operands) if name in PREDICATES else dtype
         if common in _NARROW or (name in FLOATING and not common.is_floating_point):
             raise refusal(operation.location, f"computes `{name}` in {common}; convert with .float() first")
@@ -140,7 +150,8 @@ class _Lowering:
         if isinstance(operand, Slot):
             number = self.bindings.scalars[operand.index]
             assert not isinstance(number, complex)  # it would have made a complex result
-            value, source = self.builder.const(number, torch.float64), torch.float64
+            source = torch.float64 if isinstance(number, float) else torch.int64
+            value = self.builder.const(number, source)
         else:
             value, source = self.cells[operand.id].value, operand.dtype
         if source == dtype:
@@ -166,6 +177,8 @@ def _functional_name(operation: Operation) -> str:
     namespace, name, *_ = operation.operator.split(".")
     if namespace != "aten":
         return operation.operator
+    if mode := dict(operation.arguments).get("rounding_mode"):
+        return f"{mode}_divide"
     return name if name.endswith("__") else name.removesuffix("_")
 
 

@@ -67,6 +67,23 @@ def _remainder(x: Value, y: Value) -> Value:
     return (rest.call("ne", 0) & (rest < 0).call("xor", y < 0)).select(rest + y, rest)
 
 
+def _floor_divide(x: Value, y: Value) -> Value:
+    plain = (x / y).call("floor")
+    # The quotient can round up to a whole number; the remainder cannot.
+    exact = ((x - _remainder(x, y)) / y).call("round")
+    endless = y.call("abs").call("eq", float("inf")) & exact.is_nan()
+    return y.call("eq", 0).select(plain, endless.select((x - x) - 1, exact))
+
+
+def _softplus(x: Value, beta: Value, threshold: Value) -> Value:
+    return (x * beta > threshold).select(x, (x * beta).call("exp").call("log1p") / beta)
+
+
+def _logaddexp(a: Value, b: Value) -> Value:
+    gap = a.call("eq", b).select(0, (a - b).call("abs"))  # equal infinities have no difference
+    return _maximum(a, b) + (gap * -1).call("exp").call("log1p")
+
+
 def _nan_to_num(x: Value, nan: Value | None, high: Value | None, low: Value | None) -> Value:
     limit = torch.finfo(x.dtype).max
     bounded = (x > limit).select(high or limit, (x < -limit).select(low or -limit, x))
@@ -110,6 +127,10 @@ FLOATING: dict[str, Callable[..., Value]] = {
     "sigmoid": lambda x: _reciprocal((x * -1).call("exp") + 1),
     "copysign": _copysign,
     "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "trunc_divide": lambda x, y: (x / y).call("trunc"),
+    "softplus": _softplus,
+    "logaddexp": _logaddexp,
     "frac": lambda x: x - x.call("trunc"),
     "fmax": lambda a, b: ((a > b) | b.is_nan()).select(a, b),
     "fmin": lambda a, b: ((a < b) | b.is_nan()).select(a, b),

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LIBRARY_FUNCTIONS = (
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf", "fmod"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf", "fmod", "hypot"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 PRIMITIVES = (
@@ -116,7 +116,8 @@ class Builder:
         return self._add(Instruction("input", dtype, literal=str(len(self._positions)), uniform=uniform))
 
     def const(self, number: float, dtype: torch.dtype) -> Value:
-        rounded = torch.tensor(number, device="cpu", dtype=torch.float64).to(dtype).item()
+        exact = torch.int64 if isinstance(number, int) and abs(number) < 2**63 else torch.float64
+        rounded = torch.tensor(number, device="cpu", dtype=exact).to(dtype).item()
         literal = repr(rounded if dtype.is_floating_point else int(rounded))
         return self._add(Instruction("const", dtype, literal=literal))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from fusestep.kernels.program import Builder, Program
 Function = Callable[..., Sequence[torch.Tensor]]
 
 _VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy"}
-_SHAPE_READS = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__"}
+_SHAPE_READS = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__", "nbytes"}
 _UNSTEADY = (
     "does something else on a second call. It is recorded once and then replayed, so whatever changes "
     "must be a keyword, `step`, or state"
@@ -38,7 +39,7 @@ NUMBER = Input(torch.float64, uniform=True)
 
 def trace(function: Function, inputs: Sequence[Input]) -> Program:
     """The program for ``function``. Raises ``InvalidRule`` where one cannot stand for it."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), _float32_default():
         operations, arguments, results = _record(function, inputs, length=7)
         graph, bindings = Graph.capture(operations)
 
@@ -96,6 +97,8 @@ class _RuleMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
+        elif name == "__set__" and not (func.__self__.__name__ == "data" and _same_memory(*args)):
+            raise refusal(calling_line(), f"assigns to `.{func.__self__.__name__}`; return the new value instead")
         if name in _VALUE_READS:
             raise refusal(calling_line(), HOST_READ)
         if name in _SHAPE_READS:
@@ -113,7 +116,25 @@ class _RuleMode(TorchFunctionMode):
         elif name in ("clamp", "clip") and any(map(torch.is_tensor, (*args[1:], *kwargs.values()))):
             args[1:] = map(_as_tensor, args[1:])
             kwargs = {key: _as_tensor(value) for key, value in kwargs.items()}
+        elif name == "full_like" and len(args) == 2 and isinstance(args[1], torch.Tensor):
+            return torch.zeros_like(args[0], **kwargs).copy_(args[1])
         return func(*args, **kwargs)
+
+
+def _same_memory(tensor: torch.Tensor, value: Any) -> bool:
+    """``x.data -= y`` ends by assigning to ``x.data`` what is there already."""
+    return isinstance(value, torch.Tensor) and value.data_ptr() == tensor.data_ptr()
+
+
+@contextmanager
+def _float32_default() -> Iterator[None]:
+    """Under a 16-bit default, as some loaders set, a rule's literals would be rounded to it."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep.errors import InvalidOption, InvalidParameter, UnknownParameter
 from fusestep.optim import history
-from fusestep.optim.options import invalid, real_number
+from fusestep.optim.options import invalid, real_number, settled_rate
 
 _T = TypeVar("_T")
 _ids = itertools.count(1)
@@ -37,7 +37,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     @property
     def learning_rate(self) -> float:
         """The rate that all groups share. Setting it sets every group's."""
-        given = [group["lr"] for group in self._rated_groups()]
+        given = [settled_rate(group) for group in self._rated_groups()]
         rates = [float(rate) for rate in given]
         # A tensor holds the same rate as a number only to its own precision.
         slack = max(torch.finfo(r.dtype).eps if isinstance(r, Tensor) and r.is_floating_point() else 0 for r in given)
@@ -53,7 +53,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     def learning_rate(self, value: float) -> None:
         rate = _check_rate(value)
         for group in self._rated_groups():
-            if isinstance(group["lr"], Tensor):
+            if isinstance(group["lr"], Tensor) and group["lr"].is_floating_point():
                 group["lr"].detach().fill_(rate)
             else:
                 group["lr"] = rate

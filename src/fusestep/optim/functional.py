@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,10 @@ class AdamWOptions:
         recipe = read_group({**vars(self), "decoupled_weight_decay": True}, None, adam, numbers)
         if numbers.on_device:
             raise invalid("options", numbers.on_device[0][1], "use Python numbers, not tensors on a device")
-        object.__setattr__(self, "betas", tuple(self.betas))
+        # As plain numbers, since a tensor could change afterwards.
+        _, lr, beta1, beta2, eps, weight_decay = numbers.values
+        for name, value in {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}.items():
+            object.__setattr__(self, name, value)
         object.__setattr__(self, "_form", recipe.form)
         object.__setattr__(self, "_numbers", tuple(numbers.values))
 
@@ -87,7 +91,7 @@ class AdamWState:
         cls, step: int, first_moment: Tensor, second_moment: Tensor, max_second_moment: Tensor | None = None
     ) -> AdamWState:
         """A state from saved tensors. Their form is checked, and their data is neither read nor copied."""
-        state = cls(step, first_moment, second_moment, max_second_moment)
+        state = cls(int(step) if isinstance(step, np.integer) else step, first_moment, second_moment, max_second_moment)
         problems = Problems()
         for name, moment in state._moments():
             check_strict(name, name, moment, _FLOAT32, ("first_moment", first_moment), problems)

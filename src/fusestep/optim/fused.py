@@ -127,7 +127,7 @@ class FusedOptimizer(BaseOptimizer):
     def scale(self, loss: Tensor) -> Tensor:
         """``loss`` times the loss scale, to call ``backward`` on. With no scale, ``loss`` itself."""
         if self._guard.dynamic:
-            factor = self._guard.word("dynamic_scale").to(torch.float32)
+            factor = self._guard.dynamic_scale()
             return loss * (factor if factor.is_cpu else factor.to(loss.device))
         return loss if self._guard.fixed_scale is None else loss * self._guard.fixed_scale
 
@@ -153,7 +153,7 @@ class FusedOptimizer(BaseOptimizer):
         """The factor that ``scale`` applies now, or ``None``. Does not wait."""
         if not self._guard.scales:
             return None
-        return (self._guard.word("dynamic_scale") * (self._guard.fixed_scale or 1.0)).to(torch.float32)
+        return self._guard.dynamic_scale() * (self._guard.fixed_scale or 1.0)
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -180,11 +180,9 @@ class FusedOptimizer(BaseOptimizer):
         group = self._storage | param_group
         rule = group.get("rule", self._rule)
         if isinstance(rule, Rule) and rule is not self._rule:
-            # The defaults of the optimizer's own rule must not displace those of this one.
-            own = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED}
-            group = {key: value for key, value in own.items() if key not in self._given} | group
-        if type(self) is FusedOptimizer:
-            group["rule"] = rule
+            # Another rule's keywords may share names with ours, but not meanings. Only a gap is filled.
+            gaps = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"} & self._given
+            group = {k.name: k.default for k in rule.keywords if k.name not in gaps} | group
         self._check_group(self.defaults | group, index)
 
         if not isinstance(group["params"], Tensor | set) and isinstance(group["params"], Iterable):
@@ -216,7 +214,7 @@ class FusedOptimizer(BaseOptimizer):
         return saved
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Raise what ``load_state_dict`` would, and change nothing."""
+        """The checks of ``load_state_dict``. Changes nothing, and so runs no hooks."""
         Restoration(state_dict, self.param_groups, self._rule)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

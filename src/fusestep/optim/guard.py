@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from fusestep.errors import FusestepWarning
 from fusestep.kernels.batch import Numbers, float64_home
 from fusestep.kernels.stages import CONTROL, SCALE_START, SETTINGS
 from fusestep.optim.options import invalid, real_number
@@ -48,6 +50,8 @@ class Guard:
         self.nonfinite = nonfinite
         #: Whether the last step took a norm.
         self.measured = False
+        #: Whether anybody has asked for the dynamic scale, without which no loss can have been scaled.
+        self.scale_read = not self.dynamic
         self.control = _words({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
 
     @property
@@ -65,6 +69,14 @@ class Guard:
                 "loss_scale",
                 self.fixed_scale or "dynamic",
                 "a GradScaler scales this optimizer's loss already. Use one or the other",
+            )
+        if not self.scale_read:
+            self.scale_read = True
+            warnings.warn(
+                'loss_scale="dynamic" is set, but opt.scale(loss) was never called, so the step divides the '
+                "gradients by a scale that they do not have. Call opt.scale(loss).backward()",
+                FusestepWarning,
+                stacklevel=2,
             )
         # In the order of SETTINGS.
         numbers = Numbers([self.fixed_scale or 1.0, self.max_grad_norm or math.inf, 0.0, float(self.dynamic)])
@@ -86,6 +98,11 @@ class Guard:
     def word(self, name: str) -> Tensor:
         """A live view of one control word."""
         return self.control[CONTROL.index(name)]
+
+    def dynamic_scale(self) -> Tensor:
+        """A float32 copy of the dynamic scale, which is 1 if there is none."""
+        self.scale_read = True
+        return self.word("dynamic_scale").to(torch.float32)
 
     def clear_verdict(self) -> None:
         """For a step with no gradients, which launches nothing."""

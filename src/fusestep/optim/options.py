@@ -7,6 +7,7 @@ import numbers as abstract
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +34,8 @@ def invalid(option: str, value: Any, requirement: str, where: str = "") -> Inval
 
 def real_number(value: Any) -> float | None:
     """The value of a real number or of a one-element CPU tensor, and otherwise ``None``."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
     if isinstance(value, Tensor):
         readable = value.numel() == 1 and value.is_cpu and not value.is_complex()
         return float(value.detach()) if readable else None
@@ -60,9 +63,16 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
             values.append(value)  # the usual case, kept short
             kinds.append(float)
         else:
+            value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
             kinds.append(_read_keyword(keyword, value, index, numbers))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule.value(group, s.when))])
     return Recipe(rule, Form(tuple(kinds), state), first)
+
+
+def settled_rate(group: Mapping[str, Any]) -> Any:
+    """A group's ``lr``. A scheduler that decays it to zero can overshoot by a rounding error."""
+    rate, initial = real_number(group["lr"]), real_number(group.get("initial_lr"))
+    return 0.0 if rate is not None and initial is not None and -1e-6 * initial < rate < 0 else group["lr"]
 
 
 def _read_keyword(keyword: Keyword, value: Any, index: int | None, numbers: Numbers) -> Any:
@@ -86,6 +96,7 @@ def _read_keyword(keyword: Keyword, value: Any, index: int | None, numbers: Numb
     if not isinstance(model, tuple | list):
         _read_number(keyword, value, value, index, numbers)
         return float
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(value, tuple | list) or len(value) != len(model):
         raise invalid(keyword.name, value, f"give {len(model)} numbers", _where(index))
     for item in value:

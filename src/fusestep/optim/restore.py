@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep.errors import FusestepWarning, GroupMismatch, InvalidState, InvalidTensor, UnknownParameter
+from fusestep.errors import (
+    AliasPlacement,
+    FusestepWarning,
+    GroupMismatch,
+    InvalidState,
+    InvalidTensor,
+    UnknownParameter,
+)
 from fusestep.kernels.batch import Numbers
 from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.kernels.stages import SCALE_CEILING, SCALE_FLOOR
 from fusestep.optim import history
-from fusestep.optim.checks import Problems
-from fusestep.optim.members import Groups, distinct_parameters, parameter_name
+from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.matching import Owner, match
+from fusestep.optim.members import Groups, distinct_parameters
 from fusestep.optim.options import STORAGE_OPTIONS, Recipe, read_group, real_number
 from fusestep.rules.rule import Rule
+from fusestep.rules.sgd import sgd
 
 #: Keys of a live group that a state dict never overwrites.
 _LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS)
@@ -40,12 +50,15 @@ def export_state(
 
     entries: dict[int, dict[str, Any]] = {}
     for _, param, index in distinct_parameters(groups):
-        if state.get(param):
-            entries[ids[id(param)]] = dict(state[param])
-        elif param.requires_grad and _can_hold_history(param):
-            # Distributed checkpointing loads only into tensors that are already listed.
-            parts = history.parts_of(param, recipes[index], groups[index])
-            entries[ids[id(param)]] = {"step": 0} | {part.key: history.start_value(param, part) for part in parts}
+        entry = dict(state.get(param) or {})
+        # Distributed checkpointing loads only into tensors that are already listed.
+        if (entry or param.requires_grad) and _can_hold_history(param):
+            entry.setdefault("step", 0)
+            for part in history.parts_of(param, recipes[index], groups[index]):
+                if entry.get(part.key) is None:
+                    entry[part.key] = history.start_value(param, part)
+        if entry:
+            entries[ids[id(param)]] = entry
     for entry, count in zip(entries.values(), _counts([e.get("step", 0) for e in entries.values()]), strict=True):
         entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
 
@@ -92,38 +105,52 @@ class Restoration:
             _check_switches(read_group(group, index, default_rule, Numbers([])), recipe, group, index)
 
         problems = Problems()
-        owners, strangers = _match(groups, saved_groups)
-        self._found: list[_Found] = []
+        owners = match(groups, saved_groups)
+        self._found: dict[int, _Found] = {}
         for key, entry in entries.items():
-            name, param, index = owners.get(key, (strangers.get(key, str(key)), None, 0))
-            if not isinstance(entry, Mapping):
-                problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
-            elif param is not None and (foreign := _foreign_keys(entry, recipes[index].rule)):
-                sign = f"has '{foreign[0]}', which the rule '{recipes[index].rule.name}' does not keep"
-                problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")
-            elif not (count := _count(name, entry, problems)):
-                continue
-            elif param is None:
-                problems.add(UnknownParameter, name, f"there is history for '{name}', but no such parameter here")
-            elif not _can_hold_history(param):
-                problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
-            else:
-                parts = history.parts_of(param, recipes[index], self.groups[index])
-                self._found.append(_Found(name, param, count, parts, entry))
-                _check_entry(self._found[-1], recipes[index], problems)
+            listed = owners.get(key, [Owner(str(key), None, 0)])
+            # One name of a tie is enough, as ``named_parameters`` gives only the first.
+            present = [owner for owner in listed if owner.param is not None] or listed[:1]
+            if len({(p.shape, p.device) for _, p, _ in present if p is not None and _can_hold_history(p)}) > 1:
+                for name, _, _ in present:
+                    tie = f"was saved tied with {', '.join(repr(o.name) for o in present if o.name != name)}"
+                    problems.add(AliasPlacement, name, f"'{name}' {tie}, but differs in shape or device; tie them")
+            for owner in present:
+                self._take(owner, entry, recipes[owner.group], problems)
         problems.raise_any()
 
         self.guard_words = _guard_words(saved_groups[0])
         # torch's dicts have no count of their own, and torch carries ours along without advancing it.
-        counts = [self.guard_words.get("step_count", 0), *(found.count for found in self._found)]
+        counts = [self.guard_words.get("step_count", 0), *(found.count for found in self._found.values())]
         self.guard_words["step_count"] = max(counts)
+
+    def _take(self, owner: Owner, entry: Any, recipe: Recipe, problems: Problems) -> None:
+        name, param, index = owner
+        if not isinstance(entry, Mapping):
+            problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
+        elif param is not None and (foreign := _foreign_keys(entry, recipe.rule)):
+            sign = f"has '{foreign[0]}', which the rule '{recipe.rule.name}' does not keep"
+            problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")
+        elif not (count := _count(name, entry, recipe.rule, problems)):
+            return
+        elif param is None:
+            problems.add(UnknownParameter, name, f"there is history for '{name}', but no such parameter here")
+        elif not _can_hold_history(param):
+            problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
+        else:
+            found = _Found(name, param, count, history.parts_of(param, recipe, self.groups[index]), entry)
+            _check_entry(found, recipe, self.groups[index], problems)
+            first = self._found.setdefault(id(param), found)
+            if name not in problems and first.name not in problems and not _same_history(first, found):
+                tie = f"'{name}' is tied with '{first.name}' here"
+                problems.add(AliasPlacement, name, f"{tie}, but they were saved with different histories; untie them")
 
     def histories(self) -> dict[Tensor, dict[str, Any]]:
         """Copies, each placed like its own parameter."""
         result: dict[Tensor, dict[str, Any]] = {}
         narrowed = []
         with torch.inference_mode(False), torch.no_grad():
-            for found in self._found:
+            for found in self._found.values():
                 keys = {"step", *(part.key for part in found.parts), *history.MASTER_KEYS}
                 entry = {key: copy.deepcopy(value) for key, value in found.entry.items() if key not in keys}
                 entry["step"] = found.count
@@ -142,6 +169,12 @@ class Restoration:
                 stacklevel=2,
             )
         return result
+
+
+def _same_history(a: _Found, b: _Found) -> bool:
+    pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.parts]
+    same = (x is y or (x is not None and y is not None and torch.equal(x.cpu(), y.cpu())) for x, y in pairs)
+    return a.count == b.count and all(same)
 
 
 def _loses_precision(saved: Any, kept: Any, key: str) -> bool:
@@ -197,88 +230,52 @@ def _check_switches(live: Recipe, saved: Recipe, group: Mapping[str, Any], index
             )
 
 
-def _match(
-    groups: Groups, saved_groups: Sequence[Mapping[str, Any]]
-) -> tuple[dict[Hashable, tuple[str, Tensor, int]], dict[Hashable, str]]:
-    """The live name, parameter and group of each saved id, and the saved names that nothing here has."""
-    live = [
-        [(parameter_name(group, index, i), param, index) for i, param in enumerate(group["params"])]
-        for index, group in enumerate(groups)
-    ]
-    saved_names = [_saved_names(saved) for saved in saved_groups]
-    by_name = {entry[0]: entry for entries in live for entry in entries}
-    named = (
-        all(len(group.get("param_names", ())) == len(group["params"]) for group in groups)
-        and all(len(names) == len(saved["params"]) for names, saved in zip(saved_names, saved_groups, strict=True))
-        # Two models' parameters may have been chained, and then names repeat.
-        and len(by_name) == sum(map(len, live))
-    )
-    owners: dict[Hashable, tuple[str, Tensor, int]] = {}
-    strangers: dict[Hashable, str] = {}
-    problems = Problems()
-    for index, saved in enumerate(saved_groups):
-        if not named:
-            if len(saved["params"]) != len(live[index]):
-                raise GroupMismatch(
-                    f"group {index} was saved with {len(saved['params'])} parameters, but has {len(live[index])} "
-                    "here; build the optimizer with the same groups"
-                )
-            owners.update(zip(saved["params"], live[index], strict=True))
-            continue
-        for key, name in zip(saved["params"], saved_names[index], strict=True):
-            if name not in by_name:
-                strangers[key] = name
-            elif by_name[name][2] == index:
-                owners[key] = by_name[name]
-            else:
-                places = f"was saved in group {index}, but is in group {by_name[name][2]} here"
-                problems.add(GroupMismatch, name, f"'{name}' {places}; build the optimizer with the same groups")
-    problems.raise_any()
-    return owners, strangers
-
-
-def _saved_names(saved: Mapping[str, Any]) -> list[str]:
-    """Distributed checkpointing uses names as ids, and leaves ``param_names`` in another order."""
-    if all(isinstance(key, str) for key in saved["params"]):
-        return list(saved["params"])
-    return [str(name) for name in saved.get("param_names", ())]
-
-
 def _foreign_keys(entry: Mapping[str, Any], rule: Rule) -> list[str]:
     known = {"step", *history.MASTER_KEYS, *(state.name for state in rule.state)}
     return [key for key, value in entry.items() if key not in known and isinstance(value, Tensor) and value.ndim]
 
 
-def _count(name: str, entry: Mapping[str, Any], problems: Problems) -> int:
-    if "step" in entry:
-        return history.read_count(name, entry["step"], problems)
-    # torch's SGD keeps no count, and its rule asks only whether a step is the first.
-    return int(any(value is not None for value in entry.values()))
+def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) -> int:
+    """torch's SGD keeps no count, and leaves one of ours as it was. The rule asks only if a step is the first."""
+    if "step" not in entry:
+        return int(any(value is not None for value in entry.values()))
+    count = history.read_count(name, entry["step"], problems)
+    buffer = entry.get("momentum_buffer")
+    if not count and rule is sgd and isinstance(buffer, Tensor) and not storage_problem(buffer):
+        return int(buffer.any())
+    return count
 
 
-def _check_entry(found: _Found, recipe: Recipe, problems: Problems) -> None:
+def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], problems: Problems) -> None:
     name = found.name
-    required = {state.name for state in recipe.form.state if state.when is None}
-    if required and "step" not in found.entry:
+    if "step" not in found.entry and recipe.rule is not sgd:
         problems.add(InvalidState, name, f"history for '{name}' has no 'step'")
+    for state in recipe.form.state:
+        lack = f"history for '{name}' has no '{state.name}'"
+        if found.entry.get(state.name) is not None:
+            continue
+        if state.when is None:
+            problems.add(GroupMismatch, name, f"{lack}; is it another optimizer's?")
+        elif recipe.rule.value(group, state.when) is True:
+            problems.add(InvalidState, name, f"{lack}, which {state.when}=True needs")
     for part in found.parts:
-        value = found.entry.get(part.key)
-        if value is None:
-            if part.key in required:
-                problems.add(
-                    GroupMismatch, name, f"history for '{name}' has no '{part.key}'; is it another optimizer's?"
-                )
-            continue
-        history.check_part(name, value, found.param, part, problems)
-        if name in problems or part.key in history.MASTER_KEYS or not value.numel():
-            continue
-        real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-        lowest = real.detach().min().item()  # NaN if any element is
-        if lowest != lowest or (part.nonnegative and lowest < 0):
-            fault = "NaN" if lowest != lowest else "a negative value"
-            problems.add(
-                InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint"
-            )
+        if (value := found.entry.get(part.key)) is not None:
+            history.check_part(name, value, found.param, part, problems)
+            if name not in problems and (fault := _impossible_value(value, part)):
+                advice = "use an earlier checkpoint"
+                problems.add(InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; {advice}")
+
+
+def _impossible_value(value: Tensor, part: history.Part) -> str | None:
+    if part.key in history.MASTER_KEYS or not value.numel():
+        return None
+    real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    lowest, highest = torch.stack(real.detach().aminmax()).tolist()  # NaN if any element is
+    if math.isnan(lowest):
+        return "NaN"
+    if part.nonnegative:  # a square can overflow in a run that is otherwise healthy
+        return "a negative value" if lowest < 0 else None
+    return "infinity" if math.inf in (-lowest, highest) and math.isfinite(part.start) else None
 
 
 def _guard_words(saved: Mapping[str, Any]) -> dict[str, float]:

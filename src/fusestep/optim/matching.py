@@ -1,0 +1,61 @@
+"""Which live parameter each id of a state dict stands for."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusestep.errors import GroupMismatch
+from fusestep.optim.checks import Problems
+from fusestep.optim.members import Groups, parameter_name
+
+
+class Owner(NamedTuple):
+    """``param`` is ``None`` for a saved name that nothing here has."""
+
+    name: str
+    param: Tensor | None
+    group: int
+
+
+def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Hashable, list[Owner]]:
+    """By name where both sides have names, and otherwise by position. A tied id has several owners."""
+    live = [
+        [Owner(parameter_name(group, index, i), param, index) for i, param in enumerate(group["params"])]
+        for index, group in enumerate(groups)
+    ]
+    homes = {owner.name: owner.group for listed in live for owner in listed}
+    owners: dict[Hashable, list[Owner]] = defaultdict(list)
+    problems = Problems()
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        names = _saved_names(saved)
+        if len(group.get("param_names", ())) == len(live[index]) and len(names) == len(saved["params"]):
+            # Names repeat when two models' parameters are chained. Those that do are taken in order.
+            waiting: dict[str, deque[Owner]] = defaultdict(deque)
+            for owner in live[index]:
+                waiting[owner.name].append(owner)
+            for key, name in zip(saved["params"], names, strict=True):
+                if not waiting[name] and homes.get(name, index) != index:
+                    places = f"was saved in group {index}, but is in group {homes[name]} here"
+                    problems.add(GroupMismatch, name, f"'{name}' {places}; build the optimizer with the same groups")
+                owners[key].append(waiting[name].popleft() if waiting[name] else Owner(name, None, index))
+        elif len(saved["params"]) == len(live[index]):
+            for key, owner in zip(saved["params"], live[index], strict=True):
+                owners[key].append(owner)
+        else:
+            raise GroupMismatch(
+                f"group {index} was saved with {len(saved['params'])} parameters, but has {len(live[index])} "
+                "here; build the optimizer with the same groups"
+            )
+    problems.raise_any()
+    return dict(owners)
+
+
+def _saved_names(saved: Mapping[str, Any]) -> list[str]:
+    """Distributed checkpointing uses names as ids, and leaves ``param_names`` in another order."""
+    if all(isinstance(key, str) for key in saved["params"]):
+        return list(saved["params"])
+    return [str(name) for name in saved.get("param_names", ())]
