@@ -3,7 +3,6 @@
 import functools
 import sys
 
-import numpy as np
 import pytest
 import torch
 from harness import assert_follows, oracle, parameters
@@ -20,10 +19,19 @@ def look(request, monkeypatch):
     return look_once
 
 
+def watch(objects):
+    """A probe of these objects, as one parameter's history, and the state to look at."""
+    owner, history = torch.ones(1), {str(index): item for index, item in enumerate(objects)}
+    return probe.Probe([owner], [tuple(history)]), {owner: history}
+
+
+def seen_by(looker, state):
+    looker.look(state)
+    return [looker.addresses[2:].tolist(), looker.fingerprints[2:].tolist()]
+
+
 def look_once(objects):
-    looker = probe.Probe([None] * len(objects), np.zeros(len(objects), dtype=np.int64))
-    looker.look(objects)
-    return [looker.addresses.tolist(), looker.fingerprints.tolist()]
+    return seen_by(*watch(objects))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
@@ -33,6 +41,10 @@ def test_torch_can_be_reached(device, monkeypatch):
     with torch.inference_mode():
         made_for_inference = torch.ones(2, device=device)
     tensors = [*parameters(device), made_for_inference]
+    with torch.device(device):  # a mode, as ``set_default_device`` leaves on
+        looker = probe.Probe(tensors, [("a",)] * 4)
+        looker.look({})
+    assert looker.addresses[:4].tolist() == [*(tensor.grad.data_ptr() for tensor in tensors[:3]), -1]
     assert look_once(tensors)[0] == [tensor.data_ptr() for tensor in tensors]
 
 
@@ -71,16 +83,37 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_second_look_sees_what_a_first_would(change, axes, look):
     tensors = [torch.empty(0).set_(torch.zeros(99).untyped_storage(), 0, (2,) * axes) for _ in range(40)]
-    holders = [*tensors[:38], {"a": tensors[38], "b": tensors[39]}, None]
-    looker = probe.Probe([None] * 38 + [("a", "b", "missing"), ("a",)], np.zeros(42, dtype=np.int64))
-    seen = []
-    for _ in range(2):
-        looker.look(holders)
-        seen.append([looker.addresses.tolist(), looker.fingerprints.tolist()])
-        assert seen[-1] == look([*tensors, None, None])
-        if len(seen) == 1:
-            CHANGES[change](tensors[39])
-    assert seen[0] != seen[1]
+    looker, state = watch(tensors)
+    first = seen_by(looker, state)
+    CHANGES[change](tensors[39])
+    assert first != seen_by(looker, state) == look(tensors)
+
+
+class Doubled(torch.nn.Parameter):
+    @property
+    def grad(self):
+        return self.twice
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_gradients_and_histories_are_found_in_any_order(order, look):
+    params = [*parameters("cpu", [(2,)] * 40), torch.ones(2), torch.ones(2, requires_grad=True), Doubled(torch.ones(2))]
+    params[-1].twice = torch.ones(2)
+    state = {param: {"a": torch.ones(2)} for param in [torch.ones(1), *params[::order]]}
+    looker = probe.Probe(params, [("a",)] * len(params))
+    for edit in (lambda: None, lambda: state.pop(params[3]), lambda: state.update({params[4]: 7}), state.clear):
+        edit()
+        params[0].grad, params[1].grad = params[1].grad, None
+        looker.look(state)
+        histories = [found.get("a") if isinstance(found := state.get(p), dict) else None for p in params]
+        expected = [*(param.grad for param in params), *params, *histories]
+        assert looker.addresses.tolist() == [-1 if tensor is None else tensor.data_ptr() for tensor in expected]
+
+
+def test_same_items(look):
+    items = parameters("cpu", [(1,)] * 20)
+    assert probe.same_items(list(items), items) and probe.same_items(tuple(items), items)
+    assert not probe.same_items(items[1:], items) and not probe.same_items([*items[:-1], items[-1].clone()], items)
 
 
 def test_a_lazy_clone_is_not_written_through():

@@ -10,70 +10,88 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from fusestep import _torch
 from fusestep.errors import FusestepWarning
 from fusestep.kernels.cpu import jit
-from fusestep.kernels.cpu import probe_source as source
-from fusestep.kernels.cpu.probe_source import ASK_PYTHON, NONE, UNUSABLE
+from fusestep.kernels.probe_ir import layout, source
+from fusestep.kernels.probe_ir.layout import ASK_PYTHON, NONE, UNUSABLE
 from fusestep.kernels.table import ABSENT
 
-__all__ = ["NONE", "UNUSABLE", "Probe", "extent", "is_strided", "missing_bytes"]
+__all__ = ["NONE", "UNUSABLE", "Probe", "extent", "is_strided", "missing_bytes", "same_items"]
 
 #: How far into a C++ object to look for a field.
 _SEARCHED_BYTES = 256
-_Native = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+_Function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
 
 
 class Probe:
-    """Looks at a list of the same make-up again and again, and keeps no reference to it.
+    """Looks at parameters, their gradients and their histories again and again. It holds only the parameters.
 
-    Each entry of ``keys`` is ``None`` where the list has a tensor, and a tuple where it has a dict with
-    tensors under those keys. A look fills ``addresses`` and ``fingerprints``, one for each tensor.
-    ``None`` has the address ``ABSENT``. Whatever is no strided tensor, or reaches past its storage, has
-    the fingerprint ``UNUSABLE``.
+    A look fills ``addresses`` and ``fingerprints``: first for the gradients, then for the parameters,
+    then for each history's tensors under its ``keys``. ``None`` has the address ``ABSENT``. Whatever is
+    no strided tensor, or reaches past its storage, has the fingerprint ``UNUSABLE``.
     """
 
-    def __init__(self, keys: Sequence[tuple[str, ...] | None], addresses: npt.NDArray[np.int64]) -> None:
-        self._keys = list(keys)
-        count = sum(len(entry) if entry else 1 for entry in keys)
-        assert () not in keys and addresses.shape == (count,) and addresses.flags.c_contiguous
-        self._words = np.zeros((3, count), dtype=np.int64)
-        self.addresses, self.fingerprints = addresses, self._words[0]
+    def __init__(self, params: Sequence[torch.Tensor], keys: Sequence[tuple[str, ...]]) -> None:
+        assert len(keys) == len(params) and all(keys) and all(isinstance(p, torch.Tensor) for p in params)
+        self._params, self._keys = tuple(params), list(keys)
+        count = 2 * len(params) + sum(map(len, keys))
+        self._words = words = np.zeros((layout.HISTORIES + 1, count), dtype=np.int64)
+        self.addresses, self.fingerprints = words[layout.ADDRESSES], words[layout.FINGERPRINTS]
+        owners = [id(param) if _has_plain_grad(param) else 0 for param in params]
+        words[layout.OBJECTS].view(np.uint64)[: 2 * len(params)] = [*owners, *map(id, params)]
 
-        self._context = context = np.zeros(source.COUNT + 1, dtype=np.uint64)
-        context[source.ADDRESSES] = addresses.ctypes.data
-        context[[source.FINGERPRINTS, source.DIGESTS, source.OBJECTS]] = [row.ctypes.data for row in self._words]
-        context[source.PYTHON_NONE :] = [*map(id, (None, torch.Tensor, torch.nn.Parameter, dict)), count]
-        self._context_address = context.ctypes.data
         self._native = _native()
+        classes = map(id, (None, torch.Tensor, torch.nn.Parameter, dict))
+        undefined = self._native.undefined if self._native else 0
+        context = [*(row.ctypes.data for row in words), *classes, len(params), count, undefined]
+        self._context = np.array(context, dtype=np.uint64)
+        self._context_address = self._context.ctypes.data
 
-    def look(self, holders: list[Any]) -> None:
-        assert type(holders) is list and len(holders) == len(self._keys)
+    def look(self, state: Mapping[torch.Tensor, Any]) -> None:
         if self._native is None:
             self.fingerprints[:] = ASK_PYTHON
-        elif not self._native[0](holders, self._keys, self._context_address):
-            return
-        objects = self.flatten(holders)
+        else:
+            left = self._native.probe(state, self._keys, self._context_address)
+            if left < 0:
+                ordered = {param: state.get(param) for param in self._params}
+                left = self._native.probe(ordered, self._keys, self._context_address)
+            if not left:
+                return
+        tensors = self.tensors(state)
         for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
-            self.addresses[index], self.fingerprints[index] = describe(objects[index])
+            self.addresses[index], self.fingerprints[index] = describe(tensors[index])
 
-    def flatten(self, holders: list[Any]) -> list[Any]:
-        """The objects that a look at ``holders`` is about."""
-        objects = []
-        for holder, keys in zip(holders, self._keys, strict=True):
-            if keys is None:
-                objects.append(holder)
-            else:
-                objects += [holder.get(key) if isinstance(holder, dict) else None for key in keys]
-        return objects
+    def tensors(self, state: Mapping[torch.Tensor, Any]) -> list[Any]:
+        """The objects that a look is about."""
+        found = [*(param.grad for param in self._params), *self._params]
+        for history, keys in zip(map(state.get, self._params), self._keys, strict=True):
+            found += [history.get(key) if isinstance(history, dict) else None for key in keys]
+        return found
+
+
+def same_items(found: Sequence[Any], expected: list[Any]) -> bool:
+    """Whether two sequences hold the very same objects."""
+    if len(found) != len(expected):
+        return False
+    if len(expected) > 16 and type(found) is list and (native := _native()):
+        return bool(native.same_items(found, expected, 0))
+    return all(map(operator.is_, found, expected))
+
+
+def _has_plain_grad(param: torch.Tensor) -> bool:
+    """A subclass can make ``grad`` mean something else."""
+    kind: Any = type(param)
+    transparent = kind is torch.Tensor or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+    return transparent and kind.grad is torch.Tensor.grad
 
 
 def describe(item: Any) -> tuple[int, int]:
@@ -107,15 +125,23 @@ def missing_bytes(tensor: torch.Tensor) -> int:
     return max(needed - tensor.untyped_storage().nbytes(), 0)
 
 
+class _Native(NamedTuple):
+    probe: Callable[[Any, Any, int], int]
+    same_items: Callable[[Any, Any, int], int]
+    #: What torch stores in place of a missing gradient.
+    undefined: int
+    library: jit.Library
+
+
 @functools.cache
-def _native() -> tuple[Callable[[list[Any], list[Any], int], int], jit.Library] | None:
-    """The compiled loop, and the library that must outlive it."""
+def _native() -> _Native | None:
     found = {name: _torch.native_symbol(name) for name in source.TORCH_FUNCTIONS}
     symbols = {name: address for name, address in found.items() if address}
     with torch.inference_mode(False):
         real, pair = torch.zeros(3, device="cpu"), torch.zeros(5, dtype=torch.complex64, device="cpu")
         samples = [real, pair.conj(), pair.conj().imag]
-    offsets = _offsets(samples)
+        offsets = _offsets(samples)
+        without_gradient = torch.zeros(1, device="cpu", requires_grad=True)
     if len(symbols) < len(found) or offsets is None:
         warnings.warn(
             f"fusestep cannot reach the C interface of torch {torch.__version__} here, so it checks tensors "
@@ -130,34 +156,47 @@ def _native() -> tuple[Callable[[list[Any], list[Any], int], int], jit.Library] 
     plain = _torch.dispatch_bits(real) | _torch.cuda_dispatch_bits()
     lazy = (_torch.dispatch_bits(samples[1]) | _torch.dispatch_bits(samples[2])) & ~plain
     library = jit.Library(source.probe_source(offsets, plain, lazy), jit.host(), symbols)
-    return _Native(library.address("probe")), library
+    undefined = _word(_word(_torch.implementation_address(without_gradient) + offsets.autograd) + offsets.grad)
+    return _Native(_Function(library.address("probe")), _Function(library.address("same_items")), undefined, library)
 
 
-def _offsets(samples: list[torch.Tensor]) -> source.Offsets | None:
+def _word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
     """These places are no part of a stable interface, so they are looked up on live tensors."""
+    fields, storage = _torch.implementation_address, _torch.storage_address
 
-    def find(base: Callable[[Any], int], value: Callable[[Any], int], size: int = _SEARCHED_BYTES) -> int:
+    def find(tensors: list[Any], base: Callable[[Any], int], value: Callable[[Any], int], size: int) -> int:
         for offset in range(0, size, 8):
-            if all(ctypes.c_uint64.from_address(base(sample) + offset).value == value(sample) for sample in samples):
+            if all(_word(base(tensor) + offset) == value(tensor) for tensor in tensors):
                 return offset
         raise LookupError
 
     try:
-        at = source.Offsets(
-            type=find(id, lambda tensor: id(type(tensor)), object.__basicsize__),
-            handle=find(id, _torch.implementation_address, torch.Tensor.__basicsize__),
-            storage=find(_torch.implementation_address, _torch.storage_address),
-            keys=find(_torch.implementation_address, _torch.dispatch_bits),
-            data=find(_torch.storage_address, lambda tensor: tensor.untyped_storage().data_ptr()),
-            size=find(_torch.storage_address, lambda tensor: tensor.untyped_storage().nbytes()),
+        first = find(samples, fields, storage, _SEARCHED_BYTES)
+        keys = find(samples, fields, _torch.dispatch_bits, _SEARCHED_BYTES)
+
+        # The autograd record is the one word that goes from null to a pointer when a gradient is wanted.
+        leaf = torch.zeros(1, device="cpu")
+        before = {offset: _word(fields(leaf) + offset) for offset in range(first, keys, 8)}
+        leaf.requires_grad_().grad = torch.zeros(1, device="cpu")
+        (autograd,) = (offset for offset, word in before.items() if not word and _word(fields(leaf) + offset) >> 16)
+
+        at = layout.Offsets(
+            type=find(samples, id, lambda tensor: id(type(tensor)), object.__basicsize__),
+            handle=find(samples, id, fields, torch.Tensor.__basicsize__),
+            storage=first,
+            keys=keys,
+            data=find(samples, storage, lambda tensor: tensor.untyped_storage().data_ptr(), _SEARCHED_BYTES),
+            size=find(samples, storage, lambda tensor: tensor.untyped_storage().nbytes(), _SEARCHED_BYTES),
+            autograd=autograd,
+            grad=find([leaf], lambda t: _word(fields(t) + autograd), lambda t: fields(t.grad), _SEARCHED_BYTES),
         )
-        # A digest stands for a tensor's form only if the form lies in the bytes that it covers.
-        samples = [torch.empty(999, device="cpu").as_strided((1, 1, 1, 7, 11), (1, 1, 1, 13, 17), 19)]
-        form = [find(_torch.implementation_address, functools.partial(_constant, word)) for word in (11, 17, 19)]
-    except LookupError:
+    except (LookupError, ValueError):
         return None
-    return at if at.data < at.size and all(at.storage < offset < at.keys for offset in form) else None
-
-
-def _constant(word: int, _: Any) -> int:
-    return word
+    # A digest stands for a tensor's form only if the form lies in the bytes that it covers.
+    shaped = torch.empty(999, device="cpu").as_strided((1, 1, 1, 7, 11), (1, 1, 1, 13, 17), 19)
+    covered = {_word(fields(shaped) + offset) for offset in range(first, keys, 8)}
+    return at if at.data < at.size and covered >= {11, 17, 19} else None

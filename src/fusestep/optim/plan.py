@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,12 @@ from torch.autograd.graph import increment_version
 
 from fusestep.kernels import backends
 from fusestep.kernels.batch import Numbers, Operands, Row, float64_home
-from fusestep.kernels.probe import NONE, Probe
+from fusestep.kernels.probe import NONE, Probe, same_items
 from fusestep.kernels.table import ABSENT
 from fusestep.optim.checks import dense_strides, has_layout, is_dense
 from fusestep.optim.guard import Guard
 from fusestep.optim.members import Groups, Member
 from fusestep.optim.options import Recipe
-
-
-def _same(found: Collection[Any], expected: Collection[Any]) -> bool:
-    return len(found) == len(expected) and all(map(operator.is_, found, expected))
 
 
 class Plan:
@@ -42,15 +37,13 @@ class Plan:
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
 
         count = len(members)
-        # An absent gradient is expected to look like its parameter when it comes.
-        grads = [param if param.grad is None else param.grad for param in self.params]
         end = 2 * count
         rows: dict[torch.device, list[Row]] = defaultdict(list)
         #: Tensors that a kernel cannot use as they are, by position, with the strides of their copies.
         self._staged: list[tuple[int, tuple[int, ...]]] = []
         for index, member in enumerate(members):
             param, strides = member.param, dense_strides(member.param)
-            if not has_layout(grads[index], strides):
+            if not has_layout(param if param.grad is None else param.grad, strides):
                 self._staged.append((index, strides))
             if not is_dense(param):
                 self._staged.append((count + index, strides))
@@ -59,13 +52,15 @@ class Plan:
             positions = (counter, index, count + index, *parts)
             rows[param.device].append(Row(member.variant(), size, member.recipe.numbers, positions))
 
-        self._addresses = np.zeros(end, dtype=np.int64)
-        self._grads = Probe([None] * count, self._addresses[:count])
-        self._written = Probe([None] * count + [member.keys for member in members], self._addresses[count:])
-        self._grads.look(grads)
-        self._written.look([*self.params, *(member.history for member in members)])
-        self._expected_grads = self._grads.fingerprints.tobytes()
-        self._expected_written = self._written.addresses.tobytes(), self._written.fingerprints.tobytes()
+        self._probe = Probe(self.params, [member.keys for member in members])
+        self._probe.look({member.param: member.history for member in members})
+        found = self._probe.fingerprints
+        # An absent gradient is expected to look like its parameter when it comes.
+        self._fingerprints = found.copy()
+        self._fingerprints[:count] = np.where(found[:count] == NONE, found[count : 2 * count], found[:count])
+        self._fingerprint_bytes = self._fingerprints.tobytes()
+        self._written_addresses = self._probe.addresses[count:]
+        self._address_bytes = self._written_addresses.tobytes()
         self._some_absent = False
         with torch.inference_mode(False):
             # An accelerator comes first: it keeps the verdict, which can then be used without a wait.
@@ -80,30 +75,27 @@ class Plan:
         """This step's operands, or ``None`` if anything but a number or a gradient's address has changed."""
         if recipes != self._recipes:
             return None
-        if not all(_same(group["params"], listed) for group, listed in zip(groups, self._listed, strict=True)):
+        if not all(same_items(group["params"], listed) for group, listed in zip(groups, self._listed, strict=True)):
             return None
         if self._others and any(param.grad is not None for param in self._others):
             return None
-        # Hashing a tensor runs Python code, so look nothing up if the order is the usual one.
-        written = [*self.params, *(state.values() if _same(state, self.params) else map(state.get, self.params))]
-        # The parameters go first, since that brings them into the cache for reading their gradients.
-        self._written.look(written)
-        if (self._written.addresses.tobytes(), self._written.fingerprints.tobytes()) != self._expected_written:
+        probe = self._probe
+        probe.look(state)
+        if self._written_addresses.tobytes() != self._address_bytes:
             return None
-        grads = [param.grad for param in self.params]
-        self._grads.look(grads)
-        found = self._grads.fingerprints
-        self._some_absent = found.tobytes() != self._expected_grads
-        if self._some_absent and ((found != np.frombuffer(self._expected_grads, np.int64)) & (found != NONE)).any():
-            return None
-        return Operands(self._addresses, numbers, lambda: grads + self._written.flatten(written))
+        self._some_absent = probe.fingerprints.tobytes() != self._fingerprint_bytes
+        if self._some_absent:
+            changed = np.flatnonzero(probe.fingerprints != self._fingerprints)
+            if changed[-1] >= len(self.params) or (probe.fingerprints[changed] != NONE).any():
+                return None
+        return Operands(probe.addresses, numbers, lambda: probe.tensors(state))
 
     def run(self, operands: Operands, guard: Guard) -> None:
         """Launch the step. Nothing here waits for a device, unless the CPU needs a GPU's share of the norm."""
         guard.measured = guard.measures
         updated = self.params
         if self._some_absent:
-            updated = [updated[i] for i in np.flatnonzero(self._grads.addresses != ABSENT)]
+            updated = [updated[i] for i in np.flatnonzero(operands.addresses[: len(updated)] != ABSENT)]
         if not updated:
             guard.clear_verdict()
             return
@@ -132,7 +124,7 @@ class Plan:
     def _stage(self, operands: Operands) -> list[tuple[Tensor, Tensor]]:
         """Put dense copies in place of the tensors that need them. Returns the parameters to copy back."""
         count = len(self.params)
-        operands.addresses = operands.addresses.copy()  # the probes remember theirs
+        operands.addresses = operands.addresses.copy()  # the probe remembers its own
         copies = []
         for position, strides in self._staged:
             tensor = operands.tensors[position]

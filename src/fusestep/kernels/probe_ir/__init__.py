@@ -1,0 +1,1 @@
+"""The loop behind ``kernels.probe``, as LLVM IR."""

@@ -1,0 +1,33 @@
+"""What the loop and its caller agree on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+#: Fingerprints with a meaning. Those of usable tensors are odd.
+NONE, UNUSABLE, ASK_PYTHON = 0, 2, 4
+
+#: The words of the context: four arrays with a word for each tensor, one with a word for each parameter,
+#: four Python objects, the two counts, and what torch stores in place of a missing gradient.
+#: The tensors are the gradients, the parameters, then the history.
+#: A gradient's object is its parameter, or null if only Python may read that parameter's ``grad``.
+ADDRESSES, FINGERPRINTS, DIGESTS, OBJECTS, HISTORIES = range(5)
+PYTHON_NONE, TENSOR_CLASS, PARAMETER_CLASS, DICT_CLASS, PARAMETERS, TENSORS, UNDEFINED = range(5, 12)
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Where things are in this build of Python and torch, in bytes."""
+
+    #: In a Python object: its type. In a Python tensor: the pointer to its C++ object.
+    type: int
+    handle: int
+    #: In that object: the first field (the pointer to its storage) and the last (its dispatch keys).
+    storage: int
+    keys: int
+    #: In the storage: the address of the data, and, further on, its size.
+    data: int
+    size: int
+    #: In a tensor's C++ object: its autograd record. In that: its gradient.
+    autograd: int
+    grad: int
