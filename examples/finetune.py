@@ -3,6 +3,7 @@
     python examples/finetune.py [--text FILE] [--steps N]
 
 Needs transformers and accelerate. Exits with an error if a run's losses stray from torch's.
+A CPU with no bfloat16 instructions needs some minutes for the last run; --steps 4 shortens it.
 """
 
 import argparse
@@ -20,6 +21,7 @@ MODEL = "distilbert/distilgpt2"
 
 
 def losses(trainer_class: type, dtype: torch.dtype, windows: torch.Tensor, steps: int, batch: int) -> list[float]:
+    print(f"training with {trainer_class.__module__} in {dtype} ...", flush=True)
     # Without dropout, so that the runs differ only in optimizer and dtype.
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, **no_dropout)
