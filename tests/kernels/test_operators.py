@@ -45,6 +45,7 @@ EXPRESSIONS = {
     "assignment by mask": lambda a, b, k: [c := a.clone(), c.__setitem__(b > 0, 0.5), c][-1],
     "out": lambda a, b, k: torch.maximum(a, b, out=torch.empty_like(a)),
     "made from numbers": lambda a, b, k: torch.full_like(a, k) + torch.zeros(()) + torch.ones(()) * torch.full((), 0.5),
+    "narrow fills": lambda a, b, k: torch.ones_like(a, dtype=torch.bfloat16).float() + torch.ones((), dtype=torch.half),
     "large integers": lambda a, b, k: (a.nan_to_num(0, 0, 0).long() * 6364136223846793005) & 255,
     "uniform result": lambda a, b, k: k * 2,
 }

@@ -132,7 +132,7 @@ class _Lowering:
         if name in _COPIES:
             return self._read(arguments[_COPIES[name]], dtype)
         if name in _FILLS:
-            return self.builder.const(_FILLS[name], storage_dtype(dtype))
+            return _convert(self.builder.const(_FILLS[name], torch.int64), torch.int64, dtype)
         if name in _CHOICES:
             condition, then, otherwise = (arguments[key] for key in _CHOICES[name])
             condition = condition[0] if isinstance(condition, tuple) else condition
@@ -154,13 +154,7 @@ class _Lowering:
             value = self.builder.const(number, source)
         else:
             value, source = self.cells[operand.id].value, operand.dtype
-        if source == dtype:
-            return value
-        if source == torch.bfloat16:
-            value = (value.to(torch.int32) << 16).bitcast(torch.float32)
-        elif torch.float16 in (source, dtype):
-            value = value.to(torch.float32)
-        return _to_bfloat16(value.to(torch.float32)) if dtype == torch.bfloat16 else value.to(dtype)
+        return _convert(value, source, dtype)
 
     def _promoted(self, operands: list[TensorRef | Slot]) -> torch.dtype:
         stand_ins: list[Any] = [
@@ -180,6 +174,17 @@ def _functional_name(operation: Operation) -> str:
     if mode := dict(operation.arguments).get("rounding_mode"):
         return f"{mode}_divide"
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _convert(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
+    """``source`` is what the value means, which for bfloat16 is not how it is held."""
+    if source == dtype:
+        return value
+    if source == torch.bfloat16:
+        value = (value.to(torch.int32) << 16).bitcast(torch.float32)
+    elif torch.float16 in (source, dtype):
+        value = value.to(torch.float32)
+    return _to_bfloat16(value.to(torch.float32)) if dtype == torch.bfloat16 else value.to(dtype)
 
 
 def _to_bfloat16(value: Value) -> Value:
