@@ -1,8 +1,15 @@
 """The optimizer step for PyTorch: fused, guarded and exactly resumable."""
 
 from fusestep import functional, graph
+from fusestep.checkpoint.api import CheckpointInfo, load, save
+from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import (
     AliasPlacement,
+    CheckpointError,
+    CheckpointIOError,
+    CheckpointMismatch,
+    CheckpointNotFound,
+    DamagedCheckpoint,
     DeviceMismatch,
     FusestepError,
     FusestepWarning,
@@ -19,6 +26,8 @@ from fusestep.errors import (
     ShapeMismatch,
     StepOverflow,
     UnknownParameter,
+    UnsupportedContent,
+    UnsupportedFormat,
 )
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.fused import FusedOptimizer
@@ -35,6 +44,13 @@ __all__ = [
     "AdamW",
     "Adan",
     "AliasPlacement",
+    "CheckpointError",
+    "CheckpointIOError",
+    "CheckpointInfo",
+    "CheckpointManager",
+    "CheckpointMismatch",
+    "CheckpointNotFound",
+    "DamagedCheckpoint",
     "DeviceMismatch",
     "FusedOptimizer",
     "FusestepError",
@@ -57,9 +73,13 @@ __all__ = [
     "State",
     "StepOverflow",
     "UnknownParameter",
+    "UnsupportedContent",
+    "UnsupportedFormat",
     "functional",
     "graph",
+    "load",
     "replace_data",
     "rule",
+    "save",
     "set_requires_grad",
 ]

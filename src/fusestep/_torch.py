@@ -89,6 +89,21 @@ def state_dict_hooks(optimizer: torch.optim.Optimizer, stage: str) -> Iterable[C
     return list(getattr(optimizer, f"_optimizer_{stage}_hooks").values())
 
 
+def wraps_a_module(module: torch.nn.Module) -> str | None:
+    """The attribute under which a wrapper of ``torch.compile`` or of data parallelism keeps the real module."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def loads_by_copying(module: torch.nn.Module) -> bool:
+    """Whether ``load_state_dict`` does no more for this module itself than copy into its tensors."""
+    kind = type(module)
+    methods = (kind._load_from_state_dict, kind.load_state_dict)
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return not hooks and all(method.__module__.startswith("torch.nn.modules.") for method in methods)
+
+
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     """Whether Python code or a transform stands between the tensor and its memory."""
     keys = torch._C._dispatch_keys(tensor)

@@ -7,6 +7,7 @@ Each error also derives from the built-in that torch raises for the same mistake
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 
@@ -16,7 +17,8 @@ class FusestepError(Exception):
     def __init__(self, message: str, *, parameters: Iterable[str] = (), **facts: Any) -> None:
         super().__init__(message)
         self.parameters = tuple(parameters)
-        self.__dict__.update(facts)
+        for name, fact in facts.items():
+            setattr(self, name, fact)
 
     @classmethod
     def _listing(cls, problems: Mapping[str, str], **facts: Any) -> Self:
@@ -103,6 +105,36 @@ class GraphMismatch(FusestepError, ValueError):
 
 class RecordingError(FusestepError, RuntimeError):
     """Something ran during ``record``, or the capture of a CUDA graph, that a graph cannot hold."""
+
+
+class CheckpointError(FusestepError, RuntimeError):
+    """The base of the errors about a checkpoint file. ``path`` is that file."""
+
+    path: Path
+
+
+class DamagedCheckpoint(CheckpointError, ValueError):
+    """A file is cut short, fails a checksum, or breaks the rules of its format."""
+
+
+class UnsupportedFormat(CheckpointError, ValueError):
+    """A file is of another kind, or of a newer version of the format."""
+
+
+class UnsupportedContent(CheckpointError, ValueError, TypeError):
+    """The format has no place for something that was to be saved."""
+
+
+class CheckpointMismatch(CheckpointError, ValueError):
+    """A whole file lacks a part that was asked for, or has one that does not fit."""
+
+
+class CheckpointIOError(CheckpointError, OSError):
+    """The system could not read or write a file. ``errno`` is its code."""
+
+
+class CheckpointNotFound(CheckpointIOError, FileNotFoundError):
+    """There is no such file, or no such folder to write it in."""
 
 
 class FusestepWarning(UserWarning):

@@ -12,11 +12,13 @@ import torch
 import typer
 from rich.console import Console
 
-from fusestep.cli.bench import report, workloads
-from fusestep.cli.bench.run import run_benchmark
+from fusestep.checkpoint import conversion
+from fusestep.cli import inspection
+from fusestep.cli.bench import suite
+from fusestep.cli.bench.settings import Settings
 from fusestep.cli.demo.text import read_text
 from fusestep.cli.demo.train import run_demo
-from fusestep.cli.support import UsageError, choose_device
+from fusestep.cli.support import UsageError, choose_device, printable
 from fusestep.errors import FusestepError
 
 app = typer.Typer(
@@ -50,28 +52,62 @@ def demo(
 def bench(
     workload: Annotated[
         list[str] | None,
-        typer.Option("--workload", "-w", help=f"Any of {', '.join(workloads.WORKLOADS)}. May be repeated."),
+        typer.Option("--workload", "-w", help=f"Any of {', '.join(suite.NAMES)}. May be repeated."),
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps for each contender.")] = 30,
     device: Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
+    folder: Annotated[Path | None, typer.Option(help="Where checkpoints are timed. Needs 8 GB.")] = None,
 ) -> None:
-    """Time the step on this machine, beside torch and the bandwidth floor."""
-    target = choose_device(device)
-    chosen = workloads.select(workload, target)
+    """Time the step and checkpoints on this machine, beside torch."""
+    settings = Settings(choose_device(device), steps, folder, _console(stderr=True))
+    if folder is not None and not folder.is_dir():
+        raise UsageError(f"there is no folder {folder}")
     if output is not None and (output.is_dir() or not output.parent.is_dir()):
         raise UsageError(f"cannot write {output}: give a file in a folder that exists")
-    results = run_benchmark(chosen, target, steps, _console(stderr=True))
+    results = suite.run(workload, settings)
     text = json.dumps(results, indent=2)
     if as_json:
         print(text)
     else:
-        report.show(results, _console())
+        suite.show(results, _console())
     if output is not None:
         output.write_text(text + "\n")
-    if wrong := report.disagreements(results):
+    if wrong := suite.disagreements(results):
         raise UsageError(f"results differ from the baseline's, so their times mean nothing: {', '.join(wrong)}")
+
+
+@app.command()
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A .safetensors, .oam or .pt file.", readable=False)],
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
+) -> None:
+    """Show what a checkpoint holds, and check it. Exits with 1 if it is damaged."""
+    found = inspection.examine(file)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        inspection.show(found, _console(), tensors)
+    raise typer.Exit(0 if found["whole"] else 1)
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="A .safetensors, .oam or .pt file.", readable=False)],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix chooses the format.", readable=False)],
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="Keep only the model.")] = False,
+    positional: Annotated[bool, typer.Option("--positional", help="Name the parameters p0, p1, ...")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
+) -> None:
+    """Rewrite a checkpoint in another format."""
+    if target.is_file() and not force:
+        raise UsageError(f"{target} exists; pass --force to replace it")
+    written, left = conversion.convert(source, target, weights_only, positional)
+    print(printable(f"wrote {target}: {', '.join(written) or 'nothing'}", sys.stdout.encoding))
+    if left:
+        print(f"left out, since the format has no place for them: {', '.join(left)}", file=sys.stderr)
 
 
 def _console(stderr: bool = False) -> Console:
@@ -83,5 +119,5 @@ def main() -> None:
     try:
         app(prog_name="fusestep")
     except (UsageError, FusestepError, OSError, torch.OutOfMemoryError) as error:
-        print(f"fusestep: {error}", file=sys.stderr)
+        print("fusestep:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(1)

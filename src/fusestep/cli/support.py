@@ -21,6 +21,12 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(full)
 
 
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """With escapes for all that a terminal would obey or could not show."""
+    escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def wall_time(action: Callable[[], object], device: torch.device) -> float:
     """Seconds from the call, on an idle device, until the device has finished: host time included."""
     wait = torch.get_device_module(device).synchronize

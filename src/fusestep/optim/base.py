@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -10,9 +11,10 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-from fusestep.errors import InvalidOption, InvalidParameter, UnknownParameter
+from fusestep.errors import GroupMismatch, InvalidOption, InvalidParameter, UnknownParameter
 from fusestep.optim import history
 from fusestep.optim.options import invalid, real_number, settled_rate
+from fusestep.optim.restore import unpack
 
 _T = TypeVar("_T")
 _ids = itertools.count(1)
@@ -108,6 +110,19 @@ class NoOpOptimizer(BaseOptimizer):
         if self.param_groups:
             raise InvalidParameter("a NoOpOptimizer would never update these parameters; use another optimizer")
         super().add_param_group(param_group)
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.state_dict())
+
+    def check_state_dict(self, state_dict: dict[str, Any]) -> None:
+        entries, (group,) = unpack(state_dict, 1)
+        if entries or group["params"]:
+            raise GroupMismatch("the state dict has parameters, but a NoOpOptimizer has none")
+        _check_rate(settled_rate(group) if "lr" in group else None)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.check_state_dict(state_dict)
+        super().load_state_dict(state_dict)
 
     def scale(self, loss: Tensor) -> Tensor:
         return loss

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
@@ -16,11 +17,12 @@ from fusestep.kernels.batch import Numbers, Operands
 from fusestep.optim import history
 from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.explain import explain
+from fusestep.optim.export import export_state, torch_form, without_templates
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.members import distinct_parameters, find_members
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, invalid, read_group
 from fusestep.optim.plan import Plan
-from fusestep.optim.restore import Restoration, export_state
+from fusestep.optim.restore import Restoration
 from fusestep.rules.rule import REQUIRED, Rule
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -212,6 +214,12 @@ class FusedOptimizer(BaseOptimizer):
         for hook in state_dict_hooks(self, "state_dict_post"):
             saved = _or_else(hook(self, saved), saved)
         return saved
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A copy of the state as ``torch.optim`` would have saved it: no masters, loss scale or templates."""
+        with without_templates():
+            saved = export_state(self.param_groups, self._rule, self.state, {})
+        return copy.deepcopy(torch_form(saved))
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The checks of ``load_state_dict``. Changes nothing, and so runs no hooks."""

@@ -12,11 +12,14 @@ from torch import Tensor
 
 from fusestep.errors import FusestepWarning
 from fusestep.kernels.batch import Numbers, float64_home
-from fusestep.kernels.stages import CONTROL, SCALE_START, SETTINGS
+from fusestep.kernels.stages import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
 from fusestep.optim.options import invalid, real_number
 
 LossScale = float | Literal["dynamic"] | None
 NonFinite = Literal["skip", "raise"] | None
+
+#: The guard's words in the first group of a state dict, and their ranges.
+SAVED_WORDS = {"step_count": (0, 2**53), "dynamic_scale": (SCALE_FLOOR, SCALE_CEILING), "good_steps": (0, 2**53)}
 
 _FLOAT32 = torch.finfo(torch.float32)
 

@@ -38,6 +38,16 @@ class Part:
     nonnegative: bool = False
 
 
+def is_unset(tensor: Tensor) -> bool:
+    """Whether it is lazy or on the meta device, and so has no values."""
+    return torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
+
+
+def can_hold(param: Tensor) -> bool:
+    """Whether the parameter can have a history."""
+    return not is_unset(param) and param.dtype.to_real() in WEIGHT_FORMATS
+
+
 def parts_of(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[Part]:
     """In the order in which the kernel takes them."""
     stored = WEIGHT_FORMATS[param.dtype.to_real()]

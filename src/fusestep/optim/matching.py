@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -27,11 +27,13 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
         [Owner(parameter_name(group, index, i), param, index) for i, param in enumerate(group["params"])]
         for index, group in enumerate(groups)
     ]
+    known = [owner.name for listed in live for owner in listed]
+    renamed = across_wrappers([name for saved in saved_groups for name in saved_names(saved)], known)
     homes = {owner.name: owner.group for listed in live for owner in listed}
     owners: dict[Hashable, list[Owner]] = defaultdict(list)
     problems = Problems()
     for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
-        names = _saved_names(saved)
+        names = [renamed[name] for name in saved_names(saved)]
         if len(group.get("param_names", ())) == len(live[index]) and len(names) == len(saved["params"]):
             # Names repeat when two models' parameters are chained. Those that do are taken in order.
             waiting: dict[str, deque[Owner]] = defaultdict(deque)
@@ -54,7 +56,24 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
     return dict(owners)
 
 
-def _saved_names(saved: Mapping[str, Any]) -> list[str]:
+def across_wrappers(saved: Collection[str], live: Collection[str]) -> dict[str, str]:
+    """Each saved name as it is spelled here, whatever DDP and ``torch.compile`` added on either side."""
+    known = set(live)
+    spelling = dict(zip(_unwrapped(live), live, strict=True))
+    renamed = {name: spelling.get(plain, name) for name, plain in zip(saved, _unwrapped(saved), strict=True)}
+    if sum(name in known for name in saved) >= sum(renamed[name] in known for name in saved):
+        return {name: name for name in saved}
+    return renamed
+
+
+def _unwrapped(names: Collection[str]) -> list[str]:
+    plain = [f".{name}".replace("._orig_mod.", ".")[1:] for name in names]
+    while plain and all(name.startswith("module.") for name in plain):
+        plain = [name.removeprefix("module.") for name in plain]
+    return plain
+
+
+def saved_names(saved: Mapping[str, Any]) -> list[str]:
     """Distributed checkpointing uses names as ids, and leaves ``param_names`` in another order."""
     if all(isinstance(key, str) for key in saved["params"]):
         return list(saved["params"])

@@ -47,7 +47,10 @@ def arguments(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 class SGD(FusedOptimizer):
-    """``torch.optim.SGD``, with the keywords of ``FusedOptimizer`` added."""
+    """``torch.optim.SGD``, with the keywords of ``FusedOptimizer`` added.
+
+    ``shrink`` is a decay outside the momentum and the rate: the share of itself that a weight loses on each step.
+    """
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class SGD(FusedOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        shrink: Number = 0.0,
         **extras: Unpack[Extras],
     ) -> None:
         super().__init__(rule=sgd, **arguments(locals()))

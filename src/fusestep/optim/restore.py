@@ -1,4 +1,4 @@
-"""State dicts: writing one, and checking all of one before any of it is used."""
+"""Check all of a state dict before any of it is used."""
 
 from __future__ import annotations
 
@@ -21,68 +21,21 @@ from fusestep.errors import (
     UnknownParameter,
 )
 from fusestep.kernels.batch import Numbers
-from fusestep.kernels.formats import WEIGHT_FORMATS
-from fusestep.kernels.stages import SCALE_CEILING, SCALE_FLOOR
 from fusestep.optim import history
 from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.matching import Owner, match
-from fusestep.optim.members import Groups, distinct_parameters
+from fusestep.optim.members import Groups
 from fusestep.optim.options import STORAGE_OPTIONS, Recipe, read_group, real_number
 from fusestep.rules.rule import Rule
 from fusestep.rules.sgd import sgd
 
 #: Keys of a live group that a state dict never overwrites.
 _LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS)
-#: The guard's words in the first saved group, and their ranges.
-_GUARD_WORDS = {"step_count": (0, 2**53), "dynamic_scale": (SCALE_FLOOR, SCALE_CEILING), "good_steps": (0, 2**53)}
 #: Older releases of torch did not save this switch.
 _KIND_SWITCH = "decoupled_weight_decay"
-
-
-def export_state(
-    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_words: Mapping[str, float]
-) -> dict[str, Any]:
-    """torch's layout. Tensors of history are the live ones; counters are float64 copies on the CPU."""
-    recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(groups)]
-    ids: dict[int, int] = {}
-    for position, param in enumerate(param for group in groups for param in group["params"]):
-        ids.setdefault(id(param), position)
-
-    entries: dict[int, dict[str, Any]] = {}
-    for _, param, index in distinct_parameters(groups):
-        entry = dict(state.get(param) or {})
-        # Distributed checkpointing loads only into tensors that are already listed.
-        if (entry or param.requires_grad) and _can_hold_history(param):
-            entry.setdefault("step", 0)
-            for part in history.parts_of(param, recipes[index], groups[index]):
-                if entry.get(part.key) is None:
-                    entry[part.key] = history.start_value(param, part)
-        if entry:
-            entries[ids[id(param)]] = entry
-    for entry, count in zip(entries.values(), _counts([e.get("step", 0) for e in entries.values()]), strict=True):
-        entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
-
-    saved_groups = []
-    for group, recipe in zip(groups, recipes, strict=True):
-        saved = {key: value for key, value in group.items() if key not in STORAGE_OPTIONS}
-        saved["params"] = [ids[id(param)] for param in group["params"]]
-        saved["rule"] = recipe.rule.name
-        saved_groups.append(saved)
-    saved_groups[0].update(guard_words)
-    return {"state": entries, "param_groups": saved_groups}
-
-
-def _counts(steps: list[Any]) -> list[Any]:
-    """One transfer for each device, rather than one for each counter."""
-    for device in {step.device for step in steps if isinstance(step, Tensor)}:
-        here = [i for i, step in enumerate(steps) if isinstance(step, Tensor) and step.device == device]
-        for i, count in zip(here, torch.stack([steps[i].reshape(()) for i in here]).tolist(), strict=True):
-            steps[i] = count
-    return steps
-
-
-def _can_hold_history(param: Tensor) -> bool:
-    return not (torch.nn.parameter.is_lazy(param) or param.is_meta) and param.dtype.to_real() in WEIGHT_FORMATS
+#: Keywords of our rules that a group of torch's may lack.
+_OPTIONAL = (_KIND_SWITCH, "shrink")
 
 
 @dataclass(frozen=True)
@@ -98,7 +51,7 @@ class Restoration:
     """A state dict that has passed every check against a live optimizer."""
 
     def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
-        entries, saved_groups = _unpack(saved, len(groups))
+        entries, saved_groups = unpack(saved, len(groups))
         self.groups = [_merge(*pair, i, default_rule) for i, pair in enumerate(zip(groups, saved_groups, strict=True))]
         recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(self.groups)]
         for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
@@ -111,7 +64,7 @@ class Restoration:
             listed = owners.get(key, [Owner(str(key), None, 0)])
             # One name of a tie is enough, as ``named_parameters`` gives only the first.
             present = [owner for owner in listed if owner.param is not None] or listed[:1]
-            if len({(p.shape, p.device) for _, p, _ in present if p is not None and _can_hold_history(p)}) > 1:
+            if len({(p.shape, p.device) for _, p, _ in present if p is not None and history.can_hold(p)}) > 1:
                 for name, _, _ in present:
                     tie = f"was saved tied with {', '.join(repr(o.name) for o in present if o.name != name)}"
                     problems.add(AliasPlacement, name, f"'{name}' {tie}, but differs in shape or device; tie them")
@@ -131,11 +84,11 @@ class Restoration:
         elif param is not None and (foreign := _foreign_keys(entry, recipe.rule)):
             sign = f"has '{foreign[0]}', which the rule '{recipe.rule.name}' does not keep"
             problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")
-        elif not (count := _count(name, entry, recipe.rule, problems)):
+        elif not (count := _count(name, entry, recipe.rule, problems)) and not _has_master(entry):
             return
         elif param is None:
             problems.add(UnknownParameter, name, f"there is history for '{name}', but no such parameter here")
-        elif not _can_hold_history(param):
+        elif not history.can_hold(param):
             problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
         else:
             found = _Found(name, param, count, history.parts_of(param, recipe, self.groups[index]), entry)
@@ -183,10 +136,17 @@ def _loses_precision(saved: Any, kept: Any, key: str) -> bool:
     return key != "step" and isinstance(saved, Tensor) and kept.dtype.itemsize < saved.dtype.itemsize
 
 
-def _unpack(saved: Any, group_count: int) -> tuple[Mapping[Any, Any], Sequence[Mapping[str, Any]]]:
+def is_state_dict(saved: Any) -> bool:
+    """Whether it has the layout of an optimizer's."""
     entries, groups = (saved.get("state"), saved.get("param_groups")) if isinstance(saved, Mapping) else (None, None)
-    if not (isinstance(entries, Mapping) and isinstance(groups, list | tuple) and all(map(_is_group, groups))):
+    return isinstance(entries, Mapping) and isinstance(groups, list | tuple) and all(map(_is_group, groups))
+
+
+def unpack(saved: Any, group_count: int) -> tuple[Mapping[Any, Any], Sequence[Mapping[str, Any]]]:
+    """The histories and the groups."""
+    if not is_state_dict(saved):
         raise InvalidState("this is no optimizer's state dict: one has 'state', and 'param_groups' that list ids")
+    entries, groups = saved["state"], saved["param_groups"]
     if len(groups) != group_count:
         raise GroupMismatch(
             f"the state dict has {len(groups)} parameter groups, but the optimizer has {group_count}; "
@@ -204,7 +164,7 @@ def _is_group(group: Any) -> bool:
 def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
     rule: Rule = live.get("rule", default_rule)
     # A group that names its rule needs no other proof; torch's groups are known by their keys.
-    missing = [k.name for k in rule.keywords if k.name not in saved and k.name != _KIND_SWITCH]
+    missing = [k.name for k in rule.keywords if k.name not in saved and k.name not in _OPTIONAL]
     if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
         sign = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
         raise GroupMismatch(
@@ -216,8 +176,22 @@ def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, defaul
             f"group {index} was saved with {_KIND_SWITCH}={saved[_KIND_SWITCH]}, but has {live[_KIND_SWITCH]} "
             "here; load Adam's state into Adam, and AdamW's into AdamW"
         )
-    values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in _GUARD_WORDS}
-    return {**live, **copy.deepcopy(values)}
+    values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in SAVED_WORDS}
+    return {**live, **{key: copy_like(value, live.get(key)) for key, value in values.items()}}
+
+
+def copy_like(value: Any, live: Any) -> Any:
+    """A deep copy, whose tensors are on the devices of those that they replace."""
+    if isinstance(value, Tensor):
+        return value.detach().to(live.device if isinstance(live, Tensor) else value.device, copy=True)
+    if isinstance(value, dict) and isinstance(live, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = copy_like(item, live.get(key))
+        return result
+    if type(value) in (list, tuple) and isinstance(live, list | tuple) and len(live) == len(value):
+        return type(value)(map(copy_like, value, live))
+    return copy.deepcopy(value)
 
 
 def _check_switches(live: Recipe, saved: Recipe, group: Mapping[str, Any], index: int) -> None:
@@ -246,13 +220,19 @@ def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) 
     return count
 
 
+def _has_master(entry: Mapping[str, Any]) -> bool:
+    """float32 weights that were loaded into a narrower parameter leave one before its first step."""
+    masters = [entry.get(key) for key in history.MASTER_KEYS]
+    return any(isinstance(m, Tensor) and not storage_problem(m) and bool(m.any()) for m in masters)
+
+
 def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], problems: Problems) -> None:
     name = found.name
     if "step" not in found.entry and recipe.rule is not sgd:
         problems.add(InvalidState, name, f"history for '{name}' has no 'step'")
     for state in recipe.form.state:
         lack = f"history for '{name}' has no '{state.name}'"
-        if found.entry.get(state.name) is not None:
+        if found.entry.get(state.name) is not None or not found.count:
             continue
         if state.when is None:
             problems.add(GroupMismatch, name, f"{lack}; is it another optimizer's?")
@@ -261,15 +241,20 @@ def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], proble
     for part in found.parts:
         if (value := found.entry.get(part.key)) is not None:
             history.check_part(name, value, found.param, part, problems)
-            if name not in problems and (fault := _impossible_value(value, part)):
-                advice = "use an earlier checkpoint"
-                problems.add(InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; {advice}")
+            check_values(name, value, part, problems)
+
+
+def check_values(name: str, value: Tensor, part: history.Part, problems: Problems) -> None:
+    """Note a value that no run can have produced, unless the parameter has a problem already."""
+    if name not in problems and (fault := _impossible_value(value, part)):
+        problems.add(InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint")
 
 
 def _impossible_value(value: Tensor, part: history.Part) -> str | None:
     if part.key in history.MASTER_KEYS or not value.numel():
         return None
     real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    real = real.float() if real.element_size() == 1 else real
     lowest, highest = torch.stack(real.detach().aminmax()).tolist()  # NaN if any element is
     if math.isnan(lowest):
         return "NaN"
@@ -280,7 +265,7 @@ def _impossible_value(value: Tensor, part: history.Part) -> str | None:
 
 def _guard_words(saved: Mapping[str, Any]) -> dict[str, float]:
     words = {}
-    for key, (low, high) in _GUARD_WORDS.items():
+    for key, (low, high) in SAVED_WORDS.items():
         if key in saved:
             number = real_number(saved[key])
             if number is None or not low <= number <= high:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fusestep.rules.decay import add_decay
-from fusestep.rules.rule import NONNEGATIVE, State, rule
+from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
 
 
 @rule(
     state=[State("momentum_buffer", when="momentum")],
-    limits={"momentum": NONNEGATIVE, "weight_decay": NONNEGATIVE},
+    limits={"momentum": NONNEGATIVE, "weight_decay": NONNEGATIVE, "shrink": FRACTION},
 )
 def sgd(
     param: Tensor,
@@ -24,9 +24,10 @@ def sgd(
     dampening: Tensor | float = 0.0,
     weight_decay: Tensor | float = 0.0,
     nesterov: bool = False,
+    shrink: Tensor | float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
     grad = add_decay(grad, param, weight_decay)
     if buffer is not None:
         buffer = torch.where(step == 1, grad, momentum * buffer + (1 - dampening) * grad)
         grad = grad + momentum * buffer if nesterov else buffer
-    return param - lr * grad, buffer
+    return param * (1 - shrink) - lr * grad, buffer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -10,14 +10,19 @@ from rich.console import Console
 from rich.table import Table
 
 
-def show(results: Mapping[str, Any], console: Console) -> None:
-    console.print(f"{results['device']}; torch {results['torch']}")
-    console.print(f"Wall clock from call to completion, median of {results['steps']} steps.")
+def grid(titles: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> Table:
+    """The first ``words`` columns hold text, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    table.add_column("workload")
-    table.add_column("optimizer")
-    for title in ("ms", "speed-up", "of floor", "B/param"):
-        table.add_column(title, justify="right")
+    for index, title in enumerate(titles):
+        table.add_column(title, justify="left" if index < words else "right")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    console.print(f"Wall clock from call to completion, median of {results['steps']} steps.")
+    table = grid(["workload", "optimizer", "ms", "speed-up", "of floor", "B/param"], [], words=2)
     for row in results["rows"]:
         labels = [row["title"], f"{row['dtype']}, {row['tensors']:,} tensor{'s' * (row['tensors'] > 1)}"]
         if "skipped" in row:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-
-from fusestep.cli.support import UsageError
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -79,11 +76,3 @@ WORKLOADS = {
     "small": Workload("Small tensors", _small(), ("cpu",)),
     "small-fresh": Workload("Small tensors, fresh gradients", _small(), ("cpu",), fresh=True),
 }
-
-
-def select(names: Sequence[str] | None, device: torch.device) -> dict[str, Workload]:
-    for name in names or ():
-        if name not in WORKLOADS:
-            raise UsageError(f"there is no workload '{name}'; choose from {', '.join(WORKLOADS)}")
-    defaults = [name for name, workload in WORKLOADS.items() if device.type in workload.devices]
-    return {name: WORKLOADS[name] for name in names or defaults}

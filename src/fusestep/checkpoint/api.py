@@ -1,0 +1,128 @@
+"""``save`` and ``load``."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fusestep.checkpoint import files, formats, names
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.files import PathLike
+from fusestep.checkpoint.live.run import Run
+from fusestep.checkpoint.live.transaction import Transaction
+from fusestep.errors import FusestepWarning, UnsupportedFormat
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """What ``load`` found.
+
+    ``step`` and ``metric`` are ``None`` if they were not saved, and ``extra`` is then an empty dict.
+    ``restored`` lists the parts that were loaded. Under ``strict=False``, ``missing`` has the parts and tensors
+    that the file lacks, and ``unexpected`` the tensors that the model lacks.
+    """
+
+    path: Path
+    step: int | None
+    extra: Any
+    metric: float | None
+    restored: tuple[str, ...]
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+
+
+def save(
+    path: PathLike,
+    *,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | None = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    objects: Mapping[str, Any] | None = None,
+    extra: Any = None,
+    step: int | None = None,
+    metric: float | None = None,
+    random: bool | None = None,
+    gradients: bool = False,
+    positional: bool = False,
+) -> None:
+    """Write one file with checksums. An earlier file at ``path`` stays whole until the new one is.
+
+    The suffix ``.oam`` chooses OA's format; otherwise the file is safetensors.
+
+    Args:
+        scaler: a ``GradScaler``. A fusestep optimizer's own loss scale is part of its state.
+        objects: by name, generators and anything else with ``state_dict`` and ``load_state_dict``.
+        extra: JSON values, which ``load`` gives back.
+        step: by default, the optimizer's count.
+        random: the global generators of torch, Python and NumPy. By default, wherever the format has a place.
+        gradients: also keep ``.grad``, to save in the middle of an accumulation.
+        positional: name the parameters ``p0``, ``p1``, ..., as OA's ``load_checkpoint`` expects.
+    """
+    target = files.as_path(path)
+    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects)
+    with files.blaming("save", target):
+        native = _format(target) == "native"
+        contents = run.capture(
+            random=native if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra
+        )
+        writer = formats.writer(target, names.to_positional(contents) if positional else contents)
+    if not native and has_dynamic_scale(contents):
+        warnings.warn("an .oam file has no place for the dynamic loss scale", FusestepWarning, stacklevel=2)
+    formats.write(target, writer)
+
+
+def load(
+    path: PathLike,
+    *,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | None = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    objects: Mapping[str, Any] | None = None,
+    random: bool | None = None,
+    gradients: bool | None = None,
+    strict: bool = True,
+) -> CheckpointInfo:
+    """Check the whole file and how it fits, then restore the parts that are given; or change nothing.
+
+    Args:
+        random: restore the global generators. By default, when an optimizer is loaded.
+        gradients: restore ``.grad``. By default, when it was saved and a model and an optimizer are loaded.
+        strict: refuse a file that lacks a given part, or whose names are not the model's.
+    """
+    source = files.as_path(path)
+    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects)
+    with files.blaming("load", source):
+        _format(source)
+        return restore(source, formats.read(source), run, random, gradients, strict)
+
+
+def restore(
+    path: Path, contents: Contents, run: Run, random: bool | None, gradients: bool | None, strict: bool
+) -> CheckpointInfo:
+    with files.blaming("load", path):
+        done = Transaction(contents, run, random, gradients, strict)
+        done.commit()
+    extra = {} if contents.extra is None else contents.extra
+    listed = map(tuple, (done.restored, done.missing, done.unexpected))
+    return CheckpointInfo(path, contents.step, extra, contents.metric, *listed)
+
+
+def has_dynamic_scale(contents: Contents) -> bool:
+    return any("dynamic_scale" in group for group in (contents.optimizer or {}).get("param_groups", ()))
+
+
+def _format(path: Path) -> formats.Format:
+    if (found := formats.format_of(path)) == "torch":
+        raise UnsupportedFormat(
+            f"{path.suffix} is a suffix of torch.save, whose files are pickles. Use .safetensors; "
+            "`fusestep convert` goes between the two"
+        )
+    return found

@@ -1,0 +1,117 @@
+"""What a checkpoint holds, whatever its format."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import DamagedCheckpoint
+from fusestep.kernels.probe import is_strided
+from fusestep.optim.restore import is_state_dict
+
+#: The fields of ``Contents`` that a user saves and restores. The others describe these.
+PARTS = ("model", "optimizer", "scheduler", "scaler", "objects", "random", "gradients", "extra")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A part that is absent is ``None``. Tied tensors have the same ``identity``."""
+
+    model: dict[str, Any] | None = None
+    optimizer: dict[str, Any] | None = None
+    scheduler: Any = None
+    scaler: Any = None
+    objects: dict[str, Any] | None = None
+    random: dict[str, Any] | None = None
+    gradients: dict[str, Tensor] | None = None
+    extra: Any = None
+    step: int | None = None
+    metric: float | None = None
+    #: The names in ``model`` that are not parameters, if that is known.
+    buffers: list[str] | None = None
+    #: The parameters that do not require gradients.
+    frozen: list[str] | None = None
+    #: Parameters that the optimizer updates and the model does not have.
+    outside: dict[str, Tensor] | None = None
+    #: The class that saved a part, by the part's name.
+    kinds: dict[str, str] = field(default_factory=dict)
+    #: ``"any"``: the optimizer's one group stands for whatever groups there are. ``"flat"``: so it does, and
+    #: its one history is those of all parameters, end to end.
+    grouping: Literal["saved", "any", "flat"] = "saved"
+    #: Records of an ``.oam`` file that mean nothing here, kept so that they can be written again.
+    oam: dict[str, bytes] | None = None
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(part for part in PARTS if getattr(self, part) is not None)
+
+    def to_tree(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        values = {name: getattr(self, name) for name in _FORMS}
+        unsaid = {"kinds": not self.kinds, "grouping": self.grouping == "saved"}
+        return {name: value for name, value in values.items() if value is not None and not unsaid.get(name)}
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Contents:
+        """For data from a file, which may have any form."""
+        if not isinstance(tree, dict):
+            raise DamagedCheckpoint("its list of contents is malformed")
+        for name, value in tree.items():
+            if name not in _FORMS or not _FORMS[name](value):
+                raise DamagedCheckpoint(f"its part {name!r} is malformed")
+        return cls(**tree)
+
+    def replace(self, **changes: Any) -> Contents:
+        return dataclasses.replace(self, **changes)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """The same for tensors that are the same view of the same memory."""
+    if torch.nn.parameter.is_lazy(tensor) or not is_strided(tensor) or not tensor.data_ptr():
+        return id(tensor)
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+def is_optimizer_state(value: Any) -> bool:
+    if not isinstance(value, dict) or not is_state_dict(value):
+        return False
+    names = [name for group in value["param_groups"] for name in group.get("param_names", ())]
+    groups_are_sound = all(_named(object)(group) for group in value["param_groups"])
+    entries_are_sound = all(isinstance(entry, Mapping) for entry in value["state"].values())
+    return groups_are_sound and entries_are_sound and all(isinstance(name, str) for name in names)
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _named(kind: type) -> Callable[[Any], bool]:
+    return lambda value: (
+        isinstance(value, dict) and all(type(k) is str and isinstance(v, kind) for k, v in value.items())
+    )
+
+
+_FORMS: dict[str, Callable[[Any], bool]] = {
+    "step": lambda value: type(value) is int and 0 <= value < 2**63,
+    "metric": lambda value: type(value) is float,
+    "model": _named(object),
+    "optimizer": is_optimizer_state,
+    "scheduler": lambda value: True,
+    "scaler": lambda value: True,
+    "objects": _named(object),
+    "random": _named(object),
+    "gradients": _named(Tensor),
+    "extra": lambda value: True,
+    "buffers": _is_names,
+    "frozen": _is_names,
+    "outside": _named(Tensor),
+    "kinds": _named(str),
+    "grouping": lambda value: isinstance(value, str) and value in ("saved", "any", "flat"),
+    "oam": _named(bytes),
+}

@@ -1,0 +1,29 @@
+"""Rewrite a checkpoint in another format."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from fusestep.checkpoint import files, formats, names
+from fusestep.checkpoint.api import has_dynamic_scale
+from fusestep.checkpoint.contents import Contents
+from fusestep.errors import CheckpointMismatch
+
+
+def convert(source: Path, target: Path, weights_only: bool, positional: bool) -> tuple[tuple[str, ...], list[str]]:
+    """Returns the parts that were written, and those that the target's format has no place for."""
+    contents = formats.read(source)
+    with files.blaming("convert", source):
+        if weights_only:
+            if contents.model is None:
+                raise CheckpointMismatch("it has no model")
+            contents = Contents(model=contents.model, buffers=contents.buffers, oam=contents.oam)
+        left = []
+        if formats.format_of(target) == "oam":
+            left = [part for part in contents.parts if part not in ("model", "optimizer")]
+            contents = contents.replace(**dict.fromkeys(left))
+            left += ["the dynamic loss scale"] * has_dynamic_scale(contents)
+        if positional:
+            contents = names.to_positional(contents)
+    formats.write(target, formats.writer(target, contents))
+    return contents.parts, left

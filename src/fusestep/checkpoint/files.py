@@ -1,0 +1,131 @@
+"""Replacing a file so that it is always whole, and mapping one for reading."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import glob
+import mmap
+import os
+import secrets
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fusestep.errors import (
+    CheckpointError,
+    CheckpointIOError,
+    CheckpointNotFound,
+    DamagedCheckpoint,
+    UnsupportedFormat,
+)
+from fusestep.optim.options import invalid
+
+if sys.platform != "win32":
+    import fcntl
+
+PathLike = str | os.PathLike[str]
+
+_TEMPORARY = ".fusestep-tmp"
+
+
+def as_path(path: Any, option: str = "path") -> Path:
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
+        raise invalid(option, type(path) if not isinstance(path, str) else path, "give the name of a file first")
+    return Path(os.fsdecode(path))
+
+
+@contextlib.contextmanager
+def blaming(verb: str, path: Path) -> Iterator[None]:
+    """Errors about the file gain its name, and the system's become ours."""
+    try:
+        yield
+    except CheckpointError as error:
+        if not hasattr(error, "path"):
+            error.path = path
+            error.args = (f"cannot {verb} {path}: {error}",)
+        raise
+    except OSError as error:
+        kind = CheckpointNotFound if isinstance(error, FileNotFoundError) else CheckpointIOError
+        raise kind(f"cannot {verb} {path}: {error.strerror or error}", errno=error.errno, path=path) from error
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """The file's bytes, read on demand. Writing to them does not reach the file."""
+    status = path.stat()
+    _require_regular(status)
+    if not status.st_size:
+        raise DamagedCheckpoint("it is empty")
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A temporary file, which is synced and takes the place of ``path`` if the block succeeds."""
+    target = Path(os.path.realpath(path))  # a link stays a link
+    mode = None
+    with contextlib.suppress(FileNotFoundError):
+        _require_regular(status := target.stat())
+        mode = stat.S_IMODE(status.st_mode)
+    if not target.parent.exists():
+        raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
+    stem = os.fsdecode(os.fsencode(target.name)[:200])
+    remove_leftovers(target.parent, glob.escape(stem))
+    temporary = target.with_name(f".{stem}.{secrets.token_hex(6)}{_TEMPORARY}")
+    try:
+        with temporary.open("xb") as file:
+            _lock(file)
+            if mode is not None:
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    temporary.chmod(mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":  # which cannot rename an open file
+                file.close()
+            os.replace(temporary, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+    _sync_folder(target.parent)
+
+
+def remove_leftovers(folder: Path, pattern: str) -> None:
+    """Delete what killed processes had written of the files that match. A live writer holds a lock."""
+    for path in folder.glob(f".{pattern}.*{_TEMPORARY}"):
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            # A writer takes its lock before its first byte, so an empty file may be about to get one.
+            if path.stat().st_size and _lock(file):
+                path.unlink()
+
+
+def _lock(file: BinaryIO) -> bool:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the rename last, on the systems that can."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _require_regular(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        raise UnsupportedFormat(f"it is a {'folder' if stat.S_ISDIR(status.st_mode) else 'device or pipe'}, not a file")

@@ -1,0 +1,63 @@
+"""The file formats, chosen by suffix."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from fusestep.checkpoint import files
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.formats import native, oam, pickled
+from fusestep.checkpoint.formats.base import Reader, Writer
+from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
+
+Format = Literal["native", "oam", "torch"]
+
+_SUFFIXES: dict[str, Format] = {".oam": "oam", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch"}
+_READERS: dict[Format, type[Reader]] = {
+    "native": native.NativeReader,
+    "oam": oam.OamReader,
+    "torch": pickled.TorchReader,
+}
+_WRITERS: dict[Format, type[Writer]] = {
+    "native": native.NativeWriter,
+    "oam": oam.OamWriter,
+    "torch": pickled.TorchWriter,
+}
+
+
+def format_of(path: Path) -> Format:
+    return _SUFFIXES.get(path.suffix.lower(), "native")
+
+
+def reader(path: Path) -> Reader:
+    """Checks the header, and reads no more."""
+    data, expected = files.map_file(path), format_of(path)
+    for name, kind in _READERS.items():
+        if name != expected and kind.recognises(data) and not _READERS[expected].recognises(data):
+            advice = ", then use `fusestep convert`" if name == "torch" else ""
+            raise UnsupportedFormat(f"it is {kind.title}; give it the suffix {kind.suffix}{advice}")
+    return _READERS[expected](path, data)
+
+
+def read(path: Path) -> Contents:
+    """Checks every checksum. The tensors are views of the file."""
+    with files.blaming("read", path):
+        opened = reader(path)
+        if failed := [checksum.name for checksum in opened.verify() if not checksum.matches]:
+            more = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
+            raise DamagedCheckpoint(
+                f"it is damaged: the checksum fails for {failed[0]!r}{more}; use another copy or an earlier checkpoint"
+            )
+        return opened.contents()
+
+
+def writer(path: Path, contents: Contents) -> Writer:
+    """Refuses what the format cannot hold, and writes nothing."""
+    with files.blaming("save", path):
+        return _WRITERS[format_of(path)](contents)
+
+
+def write(path: Path, prepared: Writer) -> None:
+    with files.blaming("save", path), files.replacing(path) as file:
+        prepared.write(file)

@@ -1,0 +1,171 @@
+"""Our own format: a safetensors file whose metadata holds checksums and all that is not a tensor."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+import xxhash
+from torch import Tensor
+
+from fusestep.checkpoint import tree
+from fusestep.checkpoint.contents import Contents, identity
+from fusestep.checkpoint.formats import safetensors
+from fusestep.checkpoint.formats.base import Checksum, Reader, Span, Staging, Writer
+from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
+from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.matching import saved_names
+
+VERSION = 1
+
+# Every version starts so, and seals its header alike. That is how a newer file is told from a damaged one.
+_OPENING = b'{"__metadata__":{"fusestep.seal":"'
+_SEAL = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
+_BLANK = "0" * 16
+
+
+class TensorNames:
+    """Gathers the tensors of a checkpoint, each tie once, under the names that they have in a file."""
+
+    def __init__(self, contents: Contents) -> None:
+        groups = contents.optimizer["param_groups"] if contents.optimizer else ()
+        self._labels = {key: name for g in groups for key, name in zip(g["params"], saved_names(g), strict=False)}
+        self._names: dict[Hashable, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.parts: dict[str, Hashable] = {}
+
+    def add(self, tensor: Tensor, path: tree.Path) -> str:
+        if (key := identity(tensor)) not in self._names:
+            if path[:2] == ("optimizer", "state") and len(path) > 2:
+                path = ("optimizer", self._labels.get(path[2], path[2]), *path[3:])
+            # The model's tensors keep their own names, so that other tools find them.
+            name = "/".join(map(str, path[1:] if path[0] == "model" else path))
+            while name in self.tensors or name == safetensors.METADATA:
+                name += "'"
+            self._names[key], self.tensors[name], self.parts[name] = name, tensor, path[0]
+        return self._names[key]
+
+
+class NativeWriter(Writer):
+    def __init__(self, contents: Contents) -> None:
+        names = TensorNames(contents)
+        self._manifest = json.dumps(tree.encode(contents.to_tree(), names.add), separators=(",", ":"))
+        problems = Problems()
+        for name, tensor in names.tensors.items():
+            if problem := storage_problem(tensor):
+                problems.add(UnsupportedContent, name, f"{name!r} {problem.partition(';')[0]}, which cannot be saved")
+            elif tensor.dtype.to_real() not in safetensors.NAMES:
+                problems.add(UnsupportedContent, name, f"{name!r} has dtype {tensor.dtype}, which safetensors lacks")
+        problems.raise_any()
+        self._tensors = {
+            name: torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
+            for name, tensor in names.tensors.items()
+        }
+
+    def write(self, file: BinaryIO) -> None:
+        # With the widest first, every tensor is aligned.
+        tensors = dict(sorted(self._tensors.items(), key=lambda item: -item[1].element_size()))
+        metadata = {
+            "fusestep.seal": _BLANK,
+            "fusestep.checksums": _BLANK * len(tensors),
+            "fusestep.version": str(VERSION),
+            "fusestep.contents": self._manifest,
+            "format": "pt",
+        }
+        header = safetensors.header_bytes(metadata, tensors)
+        file.seek(len(header))
+        staging, checksums = Staging(tensors.values()), []
+        for tensor in tensors.values():
+            digest = xxhash.xxh3_64()
+            for chunk in staging.chunks(tensor):
+                digest.update(chunk)
+                file.write(chunk)
+            checksums.append(digest.hexdigest())
+        start = _SEAL.stop + len('","fusestep.checksums":"')
+        header[start : start + 16 * len(tensors)] = "".join(checksums).encode()
+        header[_SEAL] = seal(header)
+        file.seek(0)
+        file.write(header)
+
+
+class NativeReader(Reader):
+    """Also reads a safetensors file of plain weights, which has no checksums."""
+
+    title, suffix = "a safetensors file", ".safetensors"
+
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        super().__init__(path, data)
+        header = data[: safetensors.header_end(data)]
+        sealed = header.startswith(_OPENING, 8)
+        if sealed and header[_SEAL] != seal(header):
+            raise DamagedCheckpoint("it is damaged: its header fails its checksum; use another copy")
+        self._metadata, listed = safetensors.split_header(safetensors.parse_json(header[8:]))
+        if not sealed and any(key.startswith("fusestep.") for key in self._metadata):
+            raise DamagedCheckpoint("it is damaged, or another tool rewrote it: its header has lost its checksum")
+        self.format = "fusestep" if sealed else "safetensors"
+        self.version = self._version() if sealed else None
+        self._entries = safetensors.read_entries(listed, len(header), len(data))
+
+    @staticmethod
+    def recognises(data: mmap.mmap) -> bool:
+        return data[8:10] == b'{"' and int.from_bytes(data[:8], "little") < len(data)
+
+    def verify(self) -> list[Checksum]:
+        if self.version is None:
+            return []
+        text = self._metadata.get("fusestep.checksums", "?")
+        if len(text) != 16 * len(self._entries) or not re.fullmatch("[0-9a-f]*", text):
+            raise DamagedCheckpoint("it does not have one checksum for each tensor")
+        spans = [
+            Span(name, entry.start, entry.end, int(text[16 * i : 16 * i + 16], 16))
+            for i, (name, entry) in enumerate(self._entries.items())
+        ]
+        return [Checksum("header", int(self.data[_SEAL], 16), True), *self.check_spans(spans, _digest)]
+
+    def contents(self) -> Contents:
+        tensors = {name: self.tensor(entry.start, entry.dtype, entry.shape) for name, entry in self._entries.items()}
+        if self.version is None:
+            return Contents(model=tensors)
+        return Contents.from_tree(tree.decode(self._manifest(), tensors))
+
+    def summary(self) -> Contents:
+        """Only the step and the metric, which the header's own checksum covers."""
+        manifest = self._manifest() if self.version else {}
+        fields = {key: manifest[key] for key in ("step", "metric") if key in manifest}
+        return Contents.from_tree(tree.decode(fields, {}))
+
+    def _manifest(self) -> dict[str, object]:
+        manifest = safetensors.parse_json(self._metadata.get("fusestep.contents", ""))
+        if not isinstance(manifest, dict):
+            raise DamagedCheckpoint("its list of contents is malformed")
+        return manifest
+
+    def _version(self) -> int:
+        text = self._metadata.get("fusestep.version", "")
+        if not re.fullmatch("[1-9][0-9]{0,8}", text):
+            raise DamagedCheckpoint(f"its format version is {text[:20]!r}")
+        if int(text) > VERSION:
+            raise UnsupportedFormat(
+                f"it has format version {text}, and this release reads up to {VERSION}; upgrade fusestep",
+                version=int(text),
+            )
+        return int(text)
+
+
+def seal(header: bytes | bytearray) -> bytes:
+    """The checksum of the length and the header, taking its own digits as zeros."""
+    digest, view = xxhash.xxh3_64(), memoryview(header)
+    for part in (view[: _SEAL.start], _BLANK.encode(), view[_SEAL.stop :]):
+        digest.update(part)
+    return digest.hexdigest().encode()
+
+
+def _digest(data: memoryview) -> int:
+    digest = xxhash.xxh3_64()
+    digest.update(data)  # unlike the one-call form, this releases the interpreter's lock in every release
+    return digest.intdigest()

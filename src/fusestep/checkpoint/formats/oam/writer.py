@@ -1,0 +1,182 @@
+"""Write version 3 of ``.oam``, laid out as OA lays it out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep.checkpoint import masters, names
+from fusestep.checkpoint.contents import Contents, identity
+from fusestep.checkpoint.formats.base import Staging, Writer
+from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
+from fusestep.checkpoint.formats.oam.layout import Section
+from fusestep.checkpoint.formats.oam.optimizers import ADVICE, Record
+from fusestep.errors import UnsupportedContent
+from fusestep.optim import history
+from fusestep.optim.checks import Problems, storage_problem
+
+
+class _Data(NamedTuple):
+    """A tensor to be written in ``dtype``, after its master is worked out if it has ``extras``."""
+
+    tensor: Tensor
+    dtype: torch.dtype
+    extras: Mapping[str, Any] | None = None
+
+    def chunks(self, staging: Staging) -> Iterator[memoryview]:
+        return staging.chunks(masters.full_value(self.tensor, self.extras or {}), self.dtype)
+
+    @property
+    def size(self) -> int:
+        return self.tensor.numel() * self.dtype.itemsize
+
+
+class OamWriter(Writer):
+    """With an optimizer, the weights are its parameters, in float32, and all else counts as State."""
+
+    def __init__(self, contents: Contents) -> None:
+        for part in contents.parts:
+            if part not in ("model", "optimizer"):
+                raise UnsupportedContent(f"an .oam file has no place for `{part}`; use a .safetensors file")
+        if contents.model is None:
+            raise UnsupportedContent("an .oam file holds a model; pass one")
+        tensors = _checked(contents.model)
+        records = {"config": layout.DEFAULT_CONFIG, "progress": layout.DEFAULT_PROGRESS} | (contents.oam or {})
+        layout.check_config(records["config"])
+        layout.check_progress(records["progress"])
+        progress = list(layout.PROGRESS.unpack(records["progress"]))
+        progress[1] = contents.step or 0
+        if contents.metric is not None:
+            progress[5] = torch.tensor(contents.metric, dtype=torch.float32, device="cpu").item()
+
+        self._sections: dict[Section, Sequence[bytes | _Data]] = {Section.CONFIG: [records["config"]]}
+        if contents.optimizer is None:
+            weights = {name: _Data(tensors[name], tensors[name].dtype) for name in names.parameter_names(contents)}
+        else:
+            histories = _histories(contents, tensors)
+            record = _record(contents, histories)
+            progress[4] = record.lr
+            weights = {name: _Data(tensors[name], torch.float32, entry) for name, entry in histories.items()}
+            self._sections[Section.OPTIMIZER] = _optimizer_section(record, histories, tensors)
+        state = {name: _Data(tensor, tensor.dtype) for name, tensor in tensors.items() if name not in weights}
+        for section, listed in ((Section.WEIGHTS, weights), (Section.STATE, state)):
+            if listed:
+                self._sections[section] = _tensor_section(listed)
+        self._sections[Section.PROGRESS] = [layout.PROGRESS.pack(*progress)]
+
+    def write(self, file: BinaryIO) -> None:
+        pieces = itertools.chain(*self._sections.values())
+        staging = Staging(piece.tensor for piece in pieces if isinstance(piece, _Data))
+        table, start = [], layout.PAGE
+        for section in sorted(self._sections):
+            file.seek(start)
+            digest = checksum.START
+            for piece in self._sections[section]:
+                for chunk in [piece] if isinstance(piece, bytes) else piece.chunks(staging):
+                    digest = checksum.fnv1a(chunk, digest)
+                    file.write(chunk)
+            size = file.tell() - start
+            table.append(layout.TABLE_ENTRY.pack(section, 0, start, size, 0, digest))
+            start += size + (-size % layout.PAGE if section in (Section.WEIGHTS, Section.STATE) else 0)
+        head = bytearray(layout.HEADER.pack(layout.MAGIC, layout.VERSION, len(table), start, 0) + b"".join(table))
+        head[layout.FILE_CHECKSUM] = checksum.fnv1a(head).to_bytes(8, "little")
+        file.seek(0)
+        file.write(head)
+
+
+def _checked(model: Mapping[str, Any]) -> dict[str, Tensor]:
+    problems = Problems()
+    for name, value in model.items():
+        if problem := _tensor_problem(name, value):
+            problems.add(UnsupportedContent, name, f"an .oam file has no place for {name!r}, which {problem}")
+    problems.raise_any()
+    return dict(model)
+
+
+def _tensor_problem(name: str, value: Any) -> str | None:
+    if not isinstance(value, Tensor):
+        return "is not a tensor"
+    if problem := storage_problem(value):
+        return problem.partition(";")[0]
+    if value.dtype not in layout.DTYPES:
+        return f"has dtype {value.dtype}"
+    if value.ndim > layout.MAX_RANK:
+        return f"has more than {layout.MAX_RANK} dimensions"
+    encoded = name.encode(errors="replace")
+    valid = 0 < len(encoded) < 128 and b"\0" not in encoded and encoded.decode() == name
+    return None if valid else "needs a name of 1 to 127 bytes of text"
+
+
+def _tensor_section(listed: Mapping[str, _Data]) -> list[bytes | _Data]:
+    entries, position = [layout.TENSOR_COUNT.pack(len(listed), 0)], 0
+    for name, data in listed.items():
+        extents = [*data.tensor.shape, *[0] * layout.MAX_RANK][: layout.MAX_RANK]
+        form = layout.DTYPES.index(data.dtype), data.tensor.ndim
+        entries.append(layout.TENSOR_ENTRY.pack(name.encode(), position, data.size, *form, 0, 0, 0, *extents))
+        position += data.size
+    return [b"".join(entries), *listed.values()]
+
+
+def _histories(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str, Mapping[str, Any]]:
+    """For each trained name, in the model's order. The names of a tie cannot share bytes, so each is listed."""
+    assert contents.optimizer is not None
+    found: dict[Hashable, Mapping[str, Any]] = {}
+    problems = Problems()
+    for key, name in names.optimizer_names(contents).items():
+        if name not in tensors:
+            problems.add(UnsupportedContent, name, f"the optimizer has {name!r}, but the model does not{ADVICE}")
+        elif tensors[name].dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            problems.add(UnsupportedContent, name, f"{name!r} is {tensors[name].dtype}; OA trains in float32{ADVICE}")
+        # A frozen parameter that has never moved is as good as a buffer.
+        elif (entry := contents.optimizer["state"].get(key, {})) or name not in (contents.frozen or ()):
+            found[identity(tensors[name])] = entry
+    problems.raise_any()
+    return {name: found[identity(tensor)] for name, tensor in tensors.items() if identity(tensor) in found}
+
+
+def _record(contents: Contents, histories: Mapping[str, Mapping[str, Any]]) -> Record:
+    assert contents.optimizer is not None
+    problems = Problems()
+    # torch's SGD and Muon keep no count.
+    uncounted = max(contents.step or 0, int(any(map(_has_tensors, histories.values()))))
+    groups = [group for group in contents.optimizer["param_groups"] if group["params"]]
+    counted = any("step" in entry for entry in histories.values()) or any("betas" in group for group in groups)
+    counts = {
+        name: history.read_count(name, entry.get("step", 0), problems) if counted else uncounted
+        for name, entry in histories.items()
+    }
+    problems.raise_any()
+    steps = max(counts.values(), default=0)
+    records = {optimizers.describe(group, contents.kinds.get("optimizer"), steps) for group in groups}
+    if len(records) != 1:
+        what = "groups with differing options" if records else "an optimizer with no parameters"
+        raise UnsupportedContent(f"an .oam file has no place for {what}{ADVICE}")
+    if behind := [name for name, count in counts.items() if count != steps]:
+        raise UnsupportedContent(
+            f"an .oam file has one count of steps, but {behind[0]!r} has done {counts[behind[0]]} of {steps}{ADVICE}",
+            parameters=behind,
+        )
+    return records.pop()
+
+
+def _has_tensors(entry: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, Tensor) for key, value in entry.items() if key not in history.MASTER_KEYS)
+
+
+def _optimizer_section(
+    record: Record, histories: Mapping[str, Mapping[str, Any]], tensors: Mapping[str, Tensor]
+) -> list[bytes | _Data]:
+    keys = optimizers.ARRAYS[record.kind]
+    elements = sum(tensors[name].numel() for name in histories) if keys else 0
+    pieces: list[bytes | _Data] = [layout.OPTIMIZER.pack(record.kind.encode(), *record[1:], elements)]
+    problems, zero = Problems(), torch.zeros((), device="cpu")
+    for key, (name, entry) in itertools.product(keys, histories.items()):
+        value: Any = entry.get(key) if record.steps else zero.expand(tensors[name].shape)
+        history.check_part(name, value, tensors[name], history.Part(key, torch.float32), problems)
+        pieces.append(_Data(value, torch.float32))
+    problems.raise_any()
+    return pieces

@@ -1,0 +1,144 @@
+"""The files of ``torch.save``, for ``convert`` and ``inspect``. They are read with ``weights_only=True``."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.checkpoint import tree
+from fusestep.checkpoint.contents import Contents, is_optimizer_state
+from fusestep.checkpoint.formats.base import Checksum, Reader, Writer
+from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
+
+#: Marks a file of ours, whose keys are the fields of ``Contents``.
+_MARK = "fusestep_version"
+#: The keys under which training scripts commonly keep each part.
+_KEYS = {
+    "model": ("model", "model_state_dict", "model_state", "state_dict", "net"),
+    "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states", "optim", "opt"),
+    "scheduler": ("scheduler", "scheduler_state_dict", "lr_scheduler", "lr_schedulers"),
+    "scaler": ("scaler", "scaler_state_dict", "grad_scaler"),
+}
+
+
+class TorchWriter(Writer):
+    """A checkpoint of only a model becomes its bare state dict."""
+
+    def __init__(self, contents: Contents) -> None:
+        bare = contents.parts == ("model",) and not contents.step and contents.metric is None
+        self._tree = tree.map_leaves(contents.model if bare else {_MARK: 1, **contents.to_tree()}, _without_numpy)
+
+    def write(self, file: BinaryIO) -> None:
+        try:
+            torch.save(self._tree, file)
+        except RuntimeError as error:  # torch's writer buries a full disk
+            raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
+
+
+class TorchReader(Reader):
+    title, suffix, format = "a file of torch.save", ".pt", "torch"
+
+    @staticmethod
+    def recognises(data: mmap.mmap) -> bool:
+        return data[:4] in (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+
+    def verify(self) -> list[Checksum]:
+        """The archive has a CRC for each member, which ``torch.load`` does not look at."""
+        if not self.recognises(self.data):
+            raise UnsupportedFormat(f"it is not a file of torch.save: it starts with {self.data[:16]!r}")
+        if not self._zipped:
+            return []
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                members = archive.infolist()
+                if any(member.file_size > len(self.data) for member in members):
+                    raise zipfile.BadZipFile("a member is larger than the file")
+                # torch can be told to leave the checksums out.
+                return [Checksum(m.filename, m.CRC, _is_whole(archive, m)) for m in members if m.CRC]
+        except Exception as error:
+            raise DamagedCheckpoint(f"its archive is damaged or cut short ({error})") from error
+
+    def contents(self) -> Contents:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._zipped)
+        except pickle.UnpicklingError as error:
+            raise UnsupportedFormat(
+                "it is damaged, or holds objects that only running its code could build; save state dicts instead"
+            ) from error
+        except Exception as error:
+            raise DamagedCheckpoint(f"torch cannot read it ({str(error).partition('. ')[0]})") from error
+        tree.encode(loaded, lambda tensor, path: "", ("the file",))  # refuses cycles and strange objects
+        return _interpret(loaded)
+
+    @property
+    def _zipped(self) -> bool:
+        return self.data[:2] == b"PK"
+
+
+def _interpret(loaded: Any) -> Contents:
+    if not isinstance(loaded, dict) or not all(isinstance(key, str) for key in loaded):
+        raise UnsupportedFormat(f"it holds a {type(loaded).__name__}, not state dicts by name")
+    rest = dict(loaded)
+    if (version := rest.pop(_MARK, None)) is not None:
+        if type(version) is not int or version != 1:
+            raise UnsupportedFormat(f"it has format version {version!r}; upgrade fusestep")
+        return Contents.from_tree(rest)
+    if is_optimizer_state(rest):
+        return Contents(optimizer=rest)
+
+    parts: dict[str, Any] = {}
+    for part, keys in _KEYS.items():
+        for key in keys:
+            value: Any = rest.get(key)
+            value = value[0] if isinstance(value, list) and len(value) == 1 else value  # as Lightning lists them
+            if part not in parts and _can_be(part, value):
+                parts[part] = dict(value)
+                del rest[key]
+    if not parts and any(isinstance(value, Tensor) for value in rest.values()):
+        return Contents(model=rest)
+    step = next((rest[key] for key in ("step", "global_step") if type(rest.get(key)) is int), None)
+    extra = {key: value for key, value in rest.items() if _is_json(value)}
+    objects = {key: value for key, value in rest.items() if key not in extra}
+    return Contents(**parts, extra=extra or None, objects=objects or None, step=step if step and step > 0 else None)
+
+
+def _can_be(part: str, value: Any) -> bool:
+    if part == "optimizer":
+        return is_optimizer_state(value)
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        return False
+    return part != "model" or any(isinstance(item, Tensor) for item in value.values())
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        tree.encode(value, None)
+    except UnsupportedContent:
+        return False
+    return True
+
+
+def _is_whole(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    try:
+        with archive.open(member) as stream:
+            while stream.read(256 * io.DEFAULT_BUFFER_SIZE):
+                pass
+    except zipfile.BadZipFile:
+        return False
+    return True
+
+
+def _without_numpy(leaf: Any) -> Any:
+    """``weights_only`` would refuse it."""
+    return leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf

@@ -1,0 +1,1 @@
+"""Taking state from live objects, and checking saved state against them."""

@@ -1,0 +1,77 @@
+"""Anything else with state: schedulers, scalers, generators, and the user's own objects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from fusestep.checkpoint import tree
+from fusestep.checkpoint.contents import is_optimizer_state
+from fusestep.checkpoint.live.optimizer import LiveOptimizer
+from fusestep.checkpoint.live.stock import StockRestoration
+from fusestep.errors import CheckpointMismatch
+from fusestep.optim.export import without_templates
+from fusestep.optim.restore import copy_like
+
+
+def has_state(thing: Any) -> bool:
+    methods = [getattr(thing, name, None) for name in ("state_dict", "load_state_dict")]
+    return isinstance(thing, torch.Generator | np.random.Generator) or all(map(callable, methods))
+
+
+def kind_of(thing: Any) -> str:
+    """The name of its class, or of the scheduler that accelerate has wrapped."""
+    inner = getattr(thing, "scheduler", None)
+    return type(inner if isinstance(inner, LRScheduler) else thing).__name__
+
+
+def state_of(thing: Any) -> Any:
+    if isinstance(thing, torch.Generator):
+        return thing.get_state()
+    if isinstance(thing, np.random.Generator):
+        return thing.bit_generator.state
+    with without_templates():
+        return thing.state_dict()
+
+
+def set_state(thing: Any, state: Any) -> None:
+    """From a copy, so that it keeps nothing of the file."""
+    if isinstance(thing, torch.Generator):
+        thing.set_state(state.clone())
+    elif isinstance(thing, np.random.Generator):
+        thing.bit_generator.state = tree.host_copy(state)
+    elif isinstance(thing, torch.optim.Optimizer) and is_optimizer_state(state):
+        if (live := LiveOptimizer(thing, None)).is_fused:
+            thing.load_state_dict(state)
+        else:
+            StockRestoration(state, live, None).apply()
+    elif isinstance(thing, torch.nn.Module):
+        thing.load_state_dict(tree.host_copy(state))
+    else:
+        thing.load_state_dict(copy_like(state, state_of(thing)))
+
+
+def check_scheduler(scheduler: Any, saved: Any, saved_by: str | None) -> None:
+    """torch's schedulers take any dict at all."""
+    if saved_by not in (None, kind_of(scheduler)):
+        raise CheckpointMismatch(f"its scheduler is a {saved_by!r}, but this one is a {kind_of(scheduler)!r}")
+    if difference := _difference(state_of(scheduler), saved, by_keys=saved_by is None):
+        raise CheckpointMismatch(f"its scheduler is not built like this {kind_of(scheduler)}: {difference}")
+
+
+def _difference(live: Any, saved: Any, by_keys: bool) -> str | None:
+    if not isinstance(live, Mapping):
+        return None
+    if not isinstance(saved, Mapping):
+        return f"it is a {type(saved).__name__}"
+    if by_keys and (missing := [key for key in live if key not in saved and not str(key).startswith("_")]):
+        return f"it has no {missing[0]!r}"
+    for key in ("base_lrs", "_schedulers"):
+        if key in live and not (isinstance(saved.get(key), list | tuple) and len(saved[key]) == len(live[key])):
+            return f"it does not have {len(live[key])} {key.lstrip('_')}"
+    pairs = zip(live.get("_schedulers", ()), saved["_schedulers"] if "_schedulers" in live else (), strict=True)
+    return next(filter(None, (_difference(*pair, by_keys=True) for pair in pairs)), None)

@@ -1,0 +1,119 @@
+"""The live objects that a checkpoint is taken from or put into."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fusestep.checkpoint import tree
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.live import objects, randomness
+from fusestep.checkpoint.live.model import LiveModel
+from fusestep.checkpoint.live.optimizer import LiveOptimizer
+from fusestep.errors import FusestepWarning, InvalidOption
+from fusestep.optim.history import is_unset
+from fusestep.optim.options import invalid, real_number
+
+
+@dataclass(frozen=True)
+class Run:
+    model: nn.Module | None = None
+    optimizer: Optimizer | None = None
+    scheduler: Any = None
+    scaler: Any = None
+    objects: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _require("model", self.model, isinstance(self.model, nn.Module | None), "an nn.Module")
+        _require("optimizer", self.optimizer, isinstance(self.optimizer, Optimizer | None), "an optimizer")
+        named = isinstance(self.objects, Mapping) and all(type(name) is str for name in self.objects)
+        _require("objects", self.objects, named, "a dict with string keys")
+        for name, thing in self.others().items():
+            _require(name, thing, objects.has_state(thing), "a generator, or have state_dict and load_state_dict")
+
+    def others(self) -> dict[str, Any]:
+        """The scheduler, the scaler and the objects, by their titles."""
+        own = {name: thing for name in ("scheduler", "scaler") if (thing := getattr(self, name)) is not None}
+        return own | {f"objects[{name!r}]": thing for name, thing in self.objects.items()}
+
+    def capture(self, *, random: bool, gradients: bool, step: Any, metric: Any, extra: Any) -> Contents:
+        """The tensors are the live ones."""
+        tree.encode(extra, None, ("extra",))
+        _require("gradients=True", self.model, not gradients or self.model is not None, "given with a model")
+        parts: dict[str, Any] = {"extra": extra, "metric": _metric(metric), "kinds": {}}
+        model = None if self.model is None else LiveModel(self.model)
+        parameters: dict[str, Tensor] = {}
+        if model is not None:
+            parameters |= model.parameters
+            frozen = [name for name, param in parameters.items() if not param.requires_grad]
+            parts |= {"model": _with_values(model.entries), "buffers": model.buffers, "frozen": frozen}
+        if self.optimizer is not None:
+            optimizer = LiveOptimizer(self.optimizer, model)
+            parameters |= optimizer.outside
+            parts |= {"optimizer": optimizer.state(), "outside": _with_values(optimizer.outside) or None}
+            parts["kinds"]["optimizer"] = type(optimizer.core).__name__
+        if self.scheduler is not None:
+            parts["scheduler"], parts["kinds"]["scheduler"] = (
+                objects.state_of(self.scheduler),
+                objects.kind_of(self.scheduler),
+            )
+        if gradients:
+            parts["gradients"] = {name: param.grad for name, param in parameters.items() if param.grad is not None}
+        return Contents(
+            **parts,
+            scaler=None if self.scaler is None else objects.state_of(self.scaler),
+            objects={name: objects.state_of(thing) for name, thing in self.objects.items()} or None,
+            random=randomness.capture() if random else None,
+            step=_counted(parts.get("optimizer")) if step is None else _step(step),
+        )
+
+
+def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
+    if meta := [name for name, value in entries.items() if isinstance(value, Tensor) and value.is_meta]:
+        warnings.warn(
+            f"{len(meta)} tensors (first {meta[0]!r}) are on the meta device, so the checkpoint has no values for them",
+            FusestepWarning,
+            stacklevel=4,
+        )
+    return {name: value for name, value in entries.items() if not (isinstance(value, Tensor) and is_unset(value))}
+
+
+def _counted(saved: Mapping[str, Any] | None) -> int | None:
+    """The optimizer's count of steps, where it keeps one."""
+    if saved is None:
+        return None
+    if "step_count" in (first := saved["param_groups"][0]) and "rule" in first:
+        return int(first["step_count"])
+    counts = [entry["step"] for entry in saved["state"].values() if "step" in entry]
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        return max(map(int, counts))
+    return None
+
+
+def _step(step: Any) -> int:
+    if isinstance(step, Tensor | np.generic) and np.prod(step.shape) == 1:
+        step = step.item()
+    if type(step) is not int or not 0 <= step < 2**63:
+        raise invalid("step", step, "use a whole number, at least 0")
+    return step
+
+
+def _metric(metric: Any) -> float | None:
+    number = real_number(metric.detach().cpu() if isinstance(metric, torch.Tensor) else metric)
+    if metric is not None and number is None:
+        raise invalid("metric", metric, "use one number")
+    return number
+
+
+def _require(option: str, value: Any, condition: bool, what: str) -> None:
+    if not condition:
+        found = "" if value is None else f", not a {type(value).__name__}"
+        raise InvalidOption(f"{option} must be {what}{found}", option=option, value=value)

@@ -1,0 +1,244 @@
+"""A folder of checkpoints: the latest few, the best, and resuming from the newest that is whole."""
+
+from __future__ import annotations
+
+import math
+import re
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fusestep.checkpoint import files, formats, tree
+from fusestep.checkpoint.api import CheckpointInfo, restore
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.files import PathLike
+from fusestep.checkpoint.formats.native import NativeReader
+from fusestep.checkpoint.live.run import Run
+from fusestep.errors import CheckpointError, DamagedCheckpoint, FusestepWarning, InvalidOption, UnsupportedFormat
+from fusestep.optim.options import invalid
+
+_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})\.safetensors", re.ASCII)
+
+
+class CheckpointManager:
+    """Saves the given objects as ``step-000001000.safetensors``, and deletes the files that are no longer wanted.
+
+    The folder is its only memory, and other files there are left alone. One process should write to it at a time.
+
+    Args:
+        keep: how many of the latest stay. ``None`` keeps all.
+        keep_best: how many of the best by ``metric`` stay as well.
+        mode: whether the best metric is the lowest or the highest.
+        background: copy the state to host memory, and write it from a thread. A failure there is raised by
+            the next call.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        model: nn.Module | None = None,
+        optimizer: Optimizer | None = None,
+        scheduler: Any = None,
+        scaler: Any = None,
+        objects: Mapping[str, Any] | None = None,
+        keep: int | None = 3,
+        keep_best: int = 1,
+        mode: Literal["min", "max"] = "min",
+        background: bool = False,
+    ) -> None:
+        if keep is not None and not (type(keep) is int and keep >= 1):
+            raise invalid("keep", keep, "use a whole number, at least 1, or None to keep all")
+        if not (type(keep_best) is int and keep_best >= 0):
+            raise invalid("keep_best", keep_best, "use a whole number, at least 0")
+        if mode not in ("min", "max"):
+            raise invalid("mode", mode, 'use "min" or "max"')
+        self._run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects)
+        self._keep, self._keep_best, self._sign = keep, keep_best, 1 if mode == "min" else -1
+        self._background = background
+        self._folder = files.as_path(folder, "folder").absolute()
+        with files.blaming("use the folder", self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        #: What is known of each file, by its name, size and time: its metric, or why it is damaged.
+        self._known: dict[tuple[str, int, int], float | CheckpointError] = {}
+        self._worker = _Worker()
+        weakref.finalize(self, self._worker.abandon)
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def checkpoints(self) -> tuple[Path, ...]:
+        """Oldest first, without those that are known to be damaged."""
+        self.wait()
+        return tuple(self._metrics())
+
+    @property
+    def latest(self) -> Path | None:
+        return next(reversed(self.checkpoints), None)
+
+    @property
+    def best(self) -> Path | None:
+        """The earliest of those with the best metric. A NaN is never the best."""
+        self.wait()
+        return next(iter(self._ranked(self._metrics())), None)
+
+    def save(
+        self, step: int | None = None, *, metric: float | None = None, extra: Any = None, gradients: bool = False
+    ) -> Path:
+        """``step`` is by default the optimizer's count. Saving a step again replaces its file."""
+        self.wait()
+        with files.blaming("save in", self._folder):
+            contents = self._run.capture(random=True, gradients=gradients, step=step, metric=metric, extra=extra)
+            if contents.step is None:
+                raise InvalidOption("no optimizer here counts steps; pass `step`", option="step", value=None)
+            path = self._folder / f"step-{contents.step:09}.safetensors"
+            self._refuse_earlier(contents.step)
+            if contents.metric is None and not math.isnan(earlier := self._metrics().get(path, math.nan)):
+                contents = contents.replace(metric=earlier)
+        writer = formats.writer(path, contents)
+        if self._background:
+            writer = formats.writer(path, Contents(**tree.host_copy(vars(contents))))
+
+        def finish() -> None:
+            formats.write(path, writer)
+            self._prune()
+
+        if self._background:
+            self._worker.start(finish)
+        else:
+            finish()
+        return path
+
+    def resume(self, *, strict: bool = True) -> CheckpointInfo | None:
+        """Load the newest whole file, with a warning for each damaged one. ``None`` if there are no files."""
+        self.wait()
+        listed = list(self._listed().values())
+        for path in reversed(listed):
+            found = self._read(path)
+            if isinstance(found, Contents):
+                return restore(path, found, self._run, found.random is not None, None, strict)
+            warnings.warn(f"{found}. It is passed over", FusestepWarning, stacklevel=2)
+        if listed:
+            raise DamagedCheckpoint(
+                f"all {len(listed)} checkpoints in {self._folder} are damaged; move them away to start afresh",
+                path=self._folder,
+            )
+        return None
+
+    def wait(self) -> None:
+        """Until a background save is on disk. Raises its error, once."""
+        self._worker.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.wait()
+
+    def _listed(self) -> dict[int, Path]:
+        with files.blaming("list", self._folder):
+            found = [(_NAME.fullmatch(path.name), path) for path in self._folder.iterdir()]
+            return dict(sorted((int(name[1]), path) for name, path in found if name and path.is_file()))
+
+    def _metrics(self) -> dict[Path, float]:
+        """NaN stands for no metric. Only headers are read, once each."""
+        metrics = {}
+        for path in self._listed().values():
+            if (key := _signature(path)) not in self._known:
+                try:
+                    with files.blaming("read", path):
+                        metric = NativeReader(path, files.map_file(path)).summary().metric
+                    self._known[key] = math.nan if metric is None else metric
+                except (DamagedCheckpoint, UnsupportedFormat) as error:
+                    self._known[key] = _damage(error)
+            if isinstance(known := self._known[key], float):
+                metrics[path] = known
+        return metrics
+
+    def _read(self, path: Path) -> Contents | CheckpointError:
+        try:
+            return formats.read(path)
+        except (DamagedCheckpoint, UnsupportedFormat) as error:
+            damage = self._known[_signature(path)] = _damage(error)
+            return damage
+
+    def _ranked(self, metrics: Mapping[Path, float]) -> list[Path]:
+        return sorted((p for p in metrics if not math.isnan(metrics[p])), key=lambda p: self._sign * metrics[p])
+
+    def _refuse_earlier(self, step: int) -> None:
+        """A file behind the latest would be the first to go, and a resume would pass it by."""
+        sound = self._metrics()
+        for later, path in reversed(self._listed().items()):
+            if later > step and path in sound and isinstance(self._read(path), Contents):
+                raise InvalidOption(
+                    f"step {step} is behind {path}. Call resume() before training, use another folder, "
+                    "or delete the later files to go back",
+                    option="step",
+                    value=step,
+                )
+
+    def _prune(self) -> None:
+        files.remove_leftovers(self._folder, "step-*.safetensors")
+        metrics = self._metrics()
+        wanted = {*list(metrics)[-(self._keep or 0) :], *self._ranked(metrics)[: self._keep_best]}
+        for path in metrics.keys() - wanted:
+            with files.blaming("delete", path):
+                path.unlink(missing_ok=True)
+
+
+def _signature(path: Path) -> tuple[str, int, int]:
+    with files.blaming("read", path):
+        status = path.stat()
+    return path.name, status.st_size, status.st_mtime_ns
+
+
+def _damage(error: CheckpointError) -> CheckpointError:
+    """A file of a newer release is not damaged, and must be neither passed over nor replaced."""
+    if hasattr(error, "version"):
+        raise error
+    return DamagedCheckpoint(str(error))  # without the traceback, which keeps the file mapped
+
+
+class _Worker:
+    """One job at a time. The interpreter waits for it before it exits."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._done = threading.Event()
+        self._failure: BaseException | None = None
+
+    def start(self, job: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self._failure = error
+            finally:
+                self._done.set()
+
+        self._done.clear()
+        thread = threading.Thread(target=run, name="fusestep-checkpoint", daemon=False)
+        thread.start()
+        self._thread = thread
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._done.wait()  # an interrupted ``join`` can take a running thread for finished
+            self._thread.join()
+            self._thread = None
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def abandon(self) -> None:
+        if self._failure is not None:
+            warnings.warn(f"a background save failed: {self._failure}", FusestepWarning, stacklevel=1)

@@ -1,0 +1,90 @@
+"""The names in a checkpoint: which tensor is which, and other spellings of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fusestep.checkpoint.contents import Contents, identity
+from fusestep.errors import UnsupportedContent
+from fusestep.optim.matching import across_wrappers, saved_names
+
+_NORM_BUFFERS = ("running_mean", "running_var")
+
+
+def parameter_names(contents: Contents) -> list[str]:
+    """Where the file does not say, all that are floating-point and not the statistics of a norm layer."""
+    tensors = {name: value for name, value in (contents.model or {}).items() if isinstance(value, Tensor)}
+    if contents.buffers is not None:
+        buffers = set(contents.buffers)
+        return [name for name in tensors if name not in buffers]
+    numbers = [name for name, value in tensors.items() if value.is_floating_point() or value.is_complex()]
+    return [name for name in numbers if not name.endswith(_NORM_BUFFERS)]
+
+
+def optimizer_names(contents: Contents) -> dict[Hashable, str]:
+    """The model's name for each id of the optimizer."""
+    assert contents.optimizer is not None and contents.model is not None
+    groups = contents.optimizer["param_groups"]
+    keys = [key for group in groups for key in group["params"]]
+    listed = [name for group in groups for name in saved_names(group)]
+    if len(listed) == len(keys):
+        spelling = across_wrappers(listed, contents.model)
+        return {key: spelling[name] for key, name in zip(keys, listed, strict=True)}
+    listed = _distinct(parameter_names(contents), contents.model)
+    if len(groups) > 1 or len(listed) != len(keys):
+        raise UnsupportedContent(
+            "the optimizer was saved without names, and its parameters are not simply the model's in order; "
+            "load both, and save them with fusestep.save"
+        )
+    return dict(zip(keys, listed, strict=True))
+
+
+def are_positional(names: Collection[str]) -> bool:
+    return bool(names) and set(names) == {f"p{index}" for index in range(len(names))}
+
+
+def to_positional(contents: Contents) -> Contents:
+    """The parameters as ``p0``, ``p1``, ... in the order of ``model.parameters()``."""
+    if contents.model is None:
+        raise UnsupportedContent("positional names are those of a model's parameters; pass the model")
+    listed = parameter_names(contents)
+    if others := sorted(contents.model.keys() - set(listed)):
+        raise UnsupportedContent(
+            f"positional names cover only parameters, and the model also has {others[0]!r}; keep the names",
+            parameters=others,
+        )
+    places = {identity(contents.model[name]): i for i, name in enumerate(_distinct(listed, contents.model))}
+    return renamed(contents, {name: f"p{places[identity(contents.model[name])]}" for name in listed})
+
+
+def renamed(contents: Contents, spelling: Mapping[str, str]) -> Contents:
+    """Names that ``spelling`` lacks stay as they are."""
+
+    def listed(names: Collection[str]) -> list[str]:
+        return [spelling.get(name, name) for name in names]
+
+    changes: dict[str, Any] = {}
+    for part in ("model", "gradients"):
+        if (found := getattr(contents, part)) is not None:
+            changes[part] = dict(zip(listed(found), found.values(), strict=True))
+    for part in ("buffers", "frozen"):
+        if (found := getattr(contents, part)) is not None:
+            changes[part] = listed(found)
+    if contents.optimizer is not None:
+        groups = [
+            {**group, "param_names": listed(group["param_names"])} if "param_names" in group else group
+            for group in contents.optimizer["param_groups"]
+        ]
+        changes["optimizer"] = {**contents.optimizer, "param_groups": groups}
+    return contents.replace(**changes)
+
+
+def _distinct(names: list[str], model: Mapping[str, Tensor]) -> list[str]:
+    """The first name of each tie."""
+    first: dict[Hashable, str] = {}
+    for name in names:
+        first.setdefault(identity(model[name]), name)
+    return list(first.values())

@@ -1,0 +1,158 @@
+"""Nested Python values as JSON, exactly, with their tensors set aside.
+
+What JSON lacks is written ``{"$": kind, "value": ...}``. Reading builds only the kinds listed here.
+"""
+
+from __future__ import annotations
+
+import base64
+import copy
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.checkpoint.contents import identity
+from fusestep.errors import DamagedCheckpoint, UnsupportedContent
+
+#: How deeply containers may nest.
+MAX_DEPTH = 64
+
+Path = tuple[Hashable, ...]
+
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_SEQUENCE_NAMES = {kind: name for name, kind in _SEQUENCES.items()}
+_MAPPING_NAMES = {kind: name for name, kind in _MAPPINGS.items()}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+def encode(value: Any, store: Callable[[Tensor, Path], str] | None, path: Path = ()) -> Any:
+    """``store`` takes a tensor and gives the name to find it by. Without it, only JSON's kinds are allowed."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else _tagged("float", repr(float(value)))
+    if isinstance(value, Tensor) and store:
+        return _tagged("complex tensor" if value.is_complex() else "tensor", store(value, path))
+    if len(path) >= MAX_DEPTH:
+        raise UnsupportedContent(f"{show(path[:4])} nests more than {MAX_DEPTH} deep, or contains itself")
+    if isinstance(value, Mapping):
+        items = [(key, encode(item, store, (*path, key))) for key, item in value.items()]
+        kind = _MAPPING_NAMES.get(type(value), "dict")
+        if kind == "dict" and "$" not in value and all(type(key) is str for key in value):
+            return dict(items)
+        return _tagged(kind, [[encode(key, None, (*path, key)), item] for key, item in items])
+    if isinstance(value, list | tuple) or (store and isinstance(value, set | frozenset)):
+        listed = [encode(item, store, (*path, index)) for index, item in enumerate(value)]
+        return listed if isinstance(value, list) else _tagged(_SEQUENCE_NAMES.get(type(value), "tuple"), listed)
+    if isinstance(value, np.generic if store is None else np.generic | np.ndarray) and value.dtype.kind in "biufc":
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return _tagged("numpy", [value.dtype.str, shape, _text(value.tobytes())])
+    if store and isinstance(value, bytes):
+        return _tagged("bytes", _text(value))
+    if store and isinstance(value, complex):
+        return _tagged("complex", encode([value.real, value.imag], None))
+    if store and isinstance(value, torch.dtype | torch.device):
+        return _tagged(type(value).__name__, str(value))
+    allowed = "dicts, lists, strings, numbers, booleans and None" + (", and tensors" if store else "")
+    raise UnsupportedContent(f"{show(path)} is a {type(value).__name__}, which cannot be saved; use {allowed}")
+
+
+def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The inverse of ``encode``, for data of any form."""
+    try:
+        return _decode(data, tensors, 0)
+    except DamagedCheckpoint:
+        raise
+    except (ValueError, TypeError, KeyError, RuntimeError, OverflowError) as error:
+        raise DamagedCheckpoint(f"its list of contents is malformed ({type(error).__name__})") from error
+
+
+def _decode(data: Any, tensors: Mapping[str, Tensor], depth: int) -> Any:
+    if not isinstance(data, list | dict):
+        return data
+    if depth > MAX_DEPTH:
+        raise DamagedCheckpoint(f"its contents nest more than {MAX_DEPTH} deep")
+    depth += 1
+    if isinstance(data, list):
+        return [_decode(item, tensors, depth) for item in data]
+    if "$" not in data:
+        return {key: _decode(item, tensors, depth) for key, item in data.items()}
+    kind, value = data["$"], data["value"]
+    if kind == "tensor":
+        return tensors[value]
+    if kind == "complex tensor":
+        return torch.view_as_complex(tensors[value])
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind]({_decode(key, {}, depth): _decode(item, tensors, depth) for key, item in value})
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind]([_decode(item, tensors, depth) for item in value])
+    return _LEAVES[kind](value)
+
+
+def _numpy(value: Any) -> Any:
+    name, shape, text = value
+    if not (isinstance(name, str) and name[1:2] in tuple("biufc") and name[2:].isdigit()):
+        raise ValueError(name)
+    array = np.frombuffer(_bytes(text), dtype=name).reshape(shape or ())
+    return array[()] if shape is None else array.copy()
+
+
+def _bytes(text: Any) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+_LEAVES: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "numpy": _numpy,
+    "bytes": _bytes,
+    "complex": lambda pair: complex(*_decode(pair, {}, MAX_DEPTH - 1)),
+    "dtype": _DTYPES.__getitem__,
+    "device": lambda name: torch.device(str(name)),
+}
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of the dicts, lists and tuples, with ``change`` applied to all else."""
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = map_leaves(item, change)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, change) for item in value)
+    return change(value)
+
+
+def host_copy(value: Any) -> Any:
+    """A deep copy whose tensors are on the CPU. Ties stay."""
+    copies: dict[Hashable, Tensor] = {}
+
+    def take(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return copy.deepcopy(leaf)
+        if (key := identity(leaf)) not in copies:
+            copies[key] = (
+                leaf if torch.nn.parameter.is_lazy(leaf) or leaf.is_meta else leaf.detach().to("cpu", copy=True)
+            )
+        return copies[key]
+
+    return map_leaves(value, take)
+
+
+def show(path: Path) -> str:
+    """As Python would index it."""
+    return "".join([str(path[0]), *(f"[{key!r}]" for key in path[1:])]) if path else "the value"
+
+
+def _tagged(kind: str, value: Any) -> dict[str, Any]:
+    return {"$": kind, "value": value}
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()

@@ -1,0 +1,181 @@
+"""Saving and loading, beside ``torch.save`` and ``torch.load``."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+import statistics
+import tempfile
+import tracemalloc
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import nn
+
+import fusestep
+from fusestep.checkpoint.formats.oam.checksum import fnv1a
+from fusestep.cli.bench import machine, workloads
+from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.settings import Settings
+from fusestep.cli.support import wall_time
+
+#: The tensor counts that show how time grows.
+COUNTS = (1_000, 10_000)
+_ROUNDS = 7
+
+
+class _Subject:
+    """A model of the given shapes, one step into training."""
+
+    def __init__(
+        self, shapes: workloads.Shapes, device: torch.device, kind: Callable[..., torch.optim.Optimizer]
+    ) -> None:
+        torch.manual_seed(0)
+        self.model = nn.ParameterList(torch.rand(shape, device=device) for shape in shapes)
+        self.optimizer = kind(self.model.parameters(), fused=True)
+        for param in self.model:
+            param.grad = torch.rand_like(param)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def tensors(self) -> list[torch.Tensor]:
+        moments = ("exp_avg", "exp_avg_sq")
+        return [t for p in self.model for t in (p.detach(), *map(self.optimizer.state[p].__getitem__, moments))]
+
+    def save(self, path: Path) -> None:
+        if path.suffix != ".pt":
+            return fusestep.save(path, model=self.model, optimizer=self.optimizer)
+        with _synced(path) as file:
+            return torch.save({"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, file)
+
+    def load(self, path: Path) -> None:
+        if path.suffix != ".pt":
+            fusestep.load(path, model=self.model, optimizer=self.optimizer)
+        else:
+            saved = torch.load(path, weights_only=True)
+            self.model.load_state_dict(saved["model"])
+            self.optimizer.load_state_dict(saved["optimizer"])
+
+    def comes_back(self, path: Path) -> bool:
+        sums = [tensor.sum() for tensor in self.tensors()]
+        for tensor in self.tensors():
+            tensor.zero_()
+        self.load(path)
+        return torch.equal(torch.stack(sums), torch.stack([tensor.sum() for tensor in self.tensors()]))
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    shapes, device = workloads.WORKLOADS["gpt2"].shapes, settings.device
+    with tempfile.TemporaryDirectory(prefix="fusestep-bench-", dir=settings.folder) as name:
+        folder = Path(name)
+        ours = _Subject(shapes, device, fusestep.AdamW)
+        stock = _Subject(shapes, device, torch.optim.AdamW)
+        entrants = {"torch": (stock, "a.pt"), "fusestep": (ours, "a.safetensors"), "fusestep, .oam": (ours, "a.oam")}
+        contenders = _race(entrants, folder, settings)
+        for label, (subject, file) in entrants.items():
+            contenders[label]["save_extra_bytes"] = _extra_memory(
+                functools.partial(subject.save, folder / file), device
+            )
+        size = sum(tensor.nbytes for tensor in ours.tensors())
+        results = {
+            "bytes": size,
+            "largest_tensor_bytes": max(param.nbytes for param in ours.model),
+            "contenders": contenders,
+            "plain_write_s": _median(functools.partial(_plain_write, folder / "plain", size), settings),
+            "background_pause_s": _pause(ours, folder / "managed", settings),
+            "oam_checksum_mb_s": (1 << 26) / 1e6 / _median(functools.partial(fnv1a, os.urandom(1 << 26)), settings),
+        }
+        del ours, stock, entrants, subject
+        results["scaling"] = {}
+        for count in COUNTS:
+            small = ((256,),) * count
+            stock, ours = _Subject(small, device, torch.optim.AdamW), _Subject(small, device, fusestep.AdamW)
+            entrants = {"torch": (stock, "b.pt"), "fusestep": (ours, "b.safetensors")}
+            results["scaling"][str(count)] = _race(entrants, folder, settings)
+    return results
+
+
+def _race(entrants: Mapping[str, tuple[_Subject, str]], folder: Path, settings: Settings) -> dict[str, dict[str, Any]]:
+    times: dict[str, dict[str, list[float]]] = {label: {"save_s": [], "load_s": []} for label in entrants}
+    for _ in range(1 + min(settings.steps, _ROUNDS)):
+        for label, (subject, file) in entrants.items():
+            (folder / file).unlink(missing_ok=True)
+            for key, action in (("save_s", subject.save), ("load_s", subject.load)):
+                gc.collect()
+                times[label][key].append(wall_time(functools.partial(action, folder / file), settings.device))
+    return {
+        label: {key: statistics.median(taken[1:]) for key, taken in times[label].items()}
+        | {"agrees": subject.comes_back(folder / file)}
+        for label, (subject, file) in entrants.items()
+    }
+
+
+def _median(action: Callable[[], object], settings: Settings) -> float:
+    return statistics.median(wall_time(action, settings.device) for _ in range(min(settings.steps, 3)))
+
+
+def _pause(subject: _Subject, folder: Path, settings: Settings) -> float:
+    """How long a background save keeps the caller."""
+    manager = fusestep.CheckpointManager(folder, model=subject.model, optimizer=subject.optimizer, background=True)
+    times = []
+    for _ in range(min(settings.steps, 3)):
+        times.append(wall_time(manager.save, settings.device))
+        manager.wait()
+    return statistics.median(times)
+
+
+def _extra_memory(action: Callable[[], object], device: torch.device) -> int:
+    """The peaks of Python's objects, of the host's tensors and of the device's, added up."""
+    tracemalloc.start()
+    try:
+        action()
+        objects = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    return objects + sum(machine.peak_memory(action, place) for place in {device, torch.device("cpu")})
+
+
+def _plain_write(path: Path, size: int) -> None:
+    block = memoryview(os.urandom(2 << 20))
+    with _synced(path) as file:
+        for start in range(0, size, len(block)):
+            file.write(block[: size - start])
+
+
+@contextlib.contextmanager
+def _synced(path: Path) -> Iterator[Any]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    largest = results["largest_tensor_bytes"] / 1e6
+    console.print(
+        f"\nCheckpoints of GPT-2 124M with AdamW: {results['bytes'] / 1e6:,.0f} MB, largest tensor {largest:.0f} MB."
+    )
+    rows = [
+        [label, f"{r['save_s']:.2f}", f"{r['load_s']:.2f}", f"{r['save_extra_bytes'] / 1e6:.1f}"]
+        for label, r in results["contenders"].items()
+    ]
+    rows += [
+        [f"{label}, {int(count):,} small tensors", f"{r['save_s']:.2f}", f"{r['load_s']:.2f}", ""]
+        for count, contenders in results["scaling"].items()
+        for label, r in contenders.items()
+    ]
+    console.print(grid(["", "save, s", "load, s", "extra MB to save"], rows))
+    console.print(
+        f"A plain write of as many bytes takes {results['plain_write_s']:.2f} s. A background save keeps the caller "
+        f"for {results['background_pause_s']:.2f} s. The .oam checksum runs at {results['oam_checksum_mb_s']:,.0f} MB/s."
+    )
+
+
+def disagreements(results: Mapping[str, Any]) -> list[str]:
+    races = [results["contenders"], *results["scaling"].values()]
+    return [f"{label} on checkpoint" for race in races for label, result in race.items() if not result["agrees"]]

@@ -1,0 +1,47 @@
+"""The whole benchmark: the step's workloads, and the studies of all else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from rich.console import Console
+
+from fusestep.cli.bench import checkpoints, report
+from fusestep.cli.bench.run import run_benchmark
+from fusestep.cli.bench.settings import Settings
+from fusestep.cli.bench.workloads import WORKLOADS
+from fusestep.cli.support import UsageError
+
+#: Each has ``run``, ``show`` and ``disagreements``. Its results go under its name.
+STUDIES: dict[str, ModuleType] = {"checkpoint": checkpoints}
+NAMES = (*WORKLOADS, *STUDIES)
+
+
+def run(names: Sequence[str] | None, settings: Settings) -> dict[str, Any]:
+    for name in names or ():
+        if name not in NAMES:
+            raise UsageError(f"there is no workload '{name}'; choose from {', '.join(NAMES)}")
+    names = names or [name for name in NAMES if name in STUDIES or settings.device.type in WORKLOADS[name].devices]
+    chosen = {name: WORKLOADS[name] for name in names if name in WORKLOADS}
+    results = run_benchmark(chosen, settings.device, settings.steps, settings.log)
+    for name, study in STUDIES.items():
+        if name in names:
+            settings.log.print(f"{name} ...")
+            results[name] = study.run(settings)
+    return results
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    console.print(f"{results['device']}; torch {results['torch']}")
+    if results["rows"]:
+        report.show(results, console)
+    for name, study in STUDIES.items():
+        if name in results:
+            study.show(results[name], console)
+
+
+def disagreements(results: Mapping[str, Any]) -> list[str]:
+    found = [study.disagreements(results[name]) for name, study in STUDIES.items() if name in results]
+    return [*report.disagreements(results), *(line for lines in found for line in lines)]

@@ -1,0 +1,118 @@
+"""Say what a checkpoint holds, and whether it is whole."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import Tensor
+
+from fusestep.checkpoint import files, formats, tree
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.formats.native import TensorNames
+from fusestep.cli.support import printable
+from fusestep.errors import DamagedCheckpoint
+from fusestep.optim.checks import storage_problem
+
+_SHOWN_EXTRA = 300
+
+
+def examine(path: Path) -> dict[str, Any]:
+    """JSON values. As much is reported of a damaged file as can be read."""
+    report: dict[str, Any] = {"path": str(path), "whole": True, "problems": []}
+    try:
+        with files.blaming("read", path):
+            reader = formats.reader(path)
+            report |= {"format": reader.format, "version": reader.version, "bytes": len(reader.data)}
+            checksums = reader.verify()
+            report["checksums"] = {c.name: {"stored": f"{c.stored:016x}", "matches": c.matches} for c in checksums}
+            report["problems"] += [f"the checksum fails for {c.name!r}" for c in checksums if not c.matches]
+            # Elsewhere, the bytes that say what the file holds may be the damaged ones.
+            if reader.format == "fusestep" or not report["problems"]:
+                report |= _describe(reader.contents())
+    except DamagedCheckpoint as error:
+        report["problems"].append(str(error))
+    report["whole"] = not report["problems"]
+    return report
+
+
+def _describe(contents: Contents) -> dict[str, Any]:
+    names = TensorNames(contents)
+    tree.encode(contents.to_tree(), names.add)
+    tensors: dict[str, dict[str, Any]] = {
+        name: {
+            "part": names.parts[name],
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
+            "bytes": tensor.numel() * tensor.element_size(),
+            "nonfinite": _nonfinite(tensor),
+        }
+        for name, tensor in names.tensors.items()
+    }
+    parts = {}
+    for part in contents.parts:
+        own = [tensor for tensor in tensors.values() if tensor["part"] == part]
+        parts[part] = {"kind": _kind(contents, part), "tensors": len(own), "bytes": sum(t["bytes"] for t in own)}
+    return {
+        "step": contents.step,
+        "metric": tree.encode(contents.metric, None),
+        "extra": tree.encode(contents.extra, lambda tensor, path: "?"),
+        "parts": parts,
+        "nonfinite": sum(tensor["nonfinite"] for tensor in tensors.values()),
+        "tensors": tensors,
+    }
+
+
+def _kind(contents: Contents, part: str) -> str | None:
+    groups = contents.optimizer["param_groups"] if part == "optimizer" and contents.optimizer else []
+    rules = dict.fromkeys(str(group["rule"]) for group in groups if "rule" in group)
+    return contents.kinds.get(part) or ", ".join(rules) or None
+
+
+def _nonfinite(tensor: Tensor) -> int:
+    if storage_problem(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0
+    pieces = tensor.detach().reshape(-1).split(1 << 20)
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return sum(int(p.numel() - (p.to(wide) if p.element_size() == 1 else p).isfinite().sum()) for p in pieces)
+
+
+def show(report: Mapping[str, Any], console: Console, each_tensor: bool) -> None:
+    lines = [report["path"]]
+    if "format" in report:
+        version = "" if report["version"] is None else f", version {report['version']}"
+        lines.append(f"format      {report['format']}{version}, {_size(report['bytes'])}")
+    lines += [f"{key:<12}{_json(report[key])}" for key in ("step", "metric") if report.get(key) is not None]
+    for name, part in report.get("parts", {}).items():
+        held = f"{part['tensors']:,} tensors, {_size(part['bytes'])}" if part["tensors"] else None
+        facts = _json(report["extra"]) if name == "extra" else ", ".join(filter(None, [part["kind"], held]))
+        lines.append(f"{name:<12}{facts or 'saved'}")
+    if "checksums" in report:
+        good, count = sum(c["matches"] for c in report["checksums"].values()), len(report["checksums"])
+        lines.append(f"checksums   {f'{good:,} of {count:,} match' if count else 'none, so damage would not show'}")
+    if "nonfinite" in report:
+        lines.append(f"non-finite  {report['nonfinite']:,} values")
+    for name, tensor in report.get("tensors", {}).items():
+        if each_tensor or tensor["nonfinite"]:
+            checksum = report["checksums"].get(name, {}).get("stored")
+            facts = ", ".join(filter(None, [f"{tensor['dtype']} {tensor['shape']}", _size(tensor["bytes"]), checksum]))
+            lines.append(f"  {name}: {facts}" + f", {tensor['nonfinite']:,} non-finite" * bool(tensor["nonfinite"]))
+    lines += [f"DAMAGED: {problem}" for problem in report["problems"]]
+    for line in lines:
+        console.print(printable(line, console.encoding), soft_wrap=True)
+
+
+def _json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _SHOWN_EXTRA else f"{text[:_SHOWN_EXTRA]}..."
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} bytes"

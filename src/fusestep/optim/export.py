@@ -1,0 +1,101 @@
+"""Write an optimizer's state as a dict: ours, which keeps every bit, or torch's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.kernels.batch import Numbers
+from fusestep.optim import history
+from fusestep.optim.guard import SAVED_WORDS
+from fusestep.optim.members import Groups, distinct_parameters
+from fusestep.optim.options import STORAGE_OPTIONS, read_group
+from fusestep.rules.rule import Rule
+from fusestep.rules.sgd import sgd
+
+_templates = ContextVar("templates", default=True)
+
+
+@contextlib.contextmanager
+def without_templates() -> Iterator[None]:
+    """``state_dict`` lists only the history that exists, through any wrapper or override of it."""
+    token = _templates.set(False)
+    try:
+        yield
+    finally:
+        _templates.reset(token)
+
+
+def export_state(
+    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_words: Mapping[str, float]
+) -> dict[str, Any]:
+    """torch's layout. Tensors of history are the live ones; counters are float64 copies on the CPU."""
+    recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(groups)]
+    ids: dict[int, int] = {}
+    for position, param in enumerate(param for group in groups for param in group["params"]):
+        ids.setdefault(id(param), position)
+
+    entries: dict[int, dict[str, Any]] = {}
+    for _, param, index in distinct_parameters(groups):
+        entry = dict(state.get(param) or {})
+        # Distributed checkpointing loads only into tensors that are already listed.
+        if (entry or (param.requires_grad and _templates.get())) and history.can_hold(param):
+            entry.setdefault("step", 0)
+            for part in history.parts_of(param, recipes[index], groups[index]):
+                if entry.get(part.key) is None and (_templates.get() or not _stands_alone(entry)):
+                    entry[part.key] = history.start_value(param, part)
+        if entry:
+            entries[ids[id(param)]] = entry
+    counts = _counts([entry.get("step", 0) for entry in entries.values()])
+    for entry, count in zip(entries.values(), counts, strict=True):
+        entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
+
+    saved_groups = []
+    for group, recipe in zip(groups, recipes, strict=True):
+        saved = {key: value for key, value in group.items() if key not in STORAGE_OPTIONS}
+        saved["params"] = [ids[id(param)] for param in group["params"]]
+        saved["rule"] = recipe.rule.name
+        saved_groups.append(saved)
+    saved_groups[0].update(guard_words)
+    return {"state": entries, "param_groups": saved_groups}
+
+
+def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """One of our state dicts, less all that torch does not keep. It shares the tensors of ``saved``."""
+    entries = {}
+    groups = []
+    for group in saved["param_groups"]:
+        for key in group["params"]:
+            entry = {name: v for name, v in saved["state"].get(key, {}).items() if name not in history.MASTER_KEYS}
+            count = float(entry.pop("step", 0))
+            if group.get("rule") != sgd.name:
+                exact = torch.float32 if count <= 2**24 else torch.float64
+                entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
+            if count and entry:
+                entries[key] = entry
+        ours = {"rule", *SAVED_WORDS} | ({"shrink"} if _is_zero(group.get("shrink")) else set())
+        groups.append({key: value for key, value in group.items() if key not in ours})
+    return {**saved, "state": entries, "param_groups": groups}
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+def _stands_alone(entry: Mapping[str, Any]) -> bool:
+    """Whether the entry is only a master, of a parameter that has taken no step."""
+    return type(entry["step"]) is int and entry["step"] == 0
+
+
+def _counts(steps: list[Any]) -> list[Any]:
+    """One transfer for each device, rather than one for each counter."""
+    for device in {step.device for step in steps if isinstance(step, Tensor)}:
+        here = [i for i, step in enumerate(steps) if isinstance(step, Tensor) and step.device == device]
+        for i, count in zip(here, torch.stack([steps[i].reshape(()) for i in here]).tolist(), strict=True):
+            steps[i] = count
+    return steps
