@@ -3,25 +3,12 @@
 import dataclasses
 import json
 import re
-import sys
 
 import pytest
 import torch
 
-from fusestep.cli import main
-from fusestep.cli.bench import contenders, run, workloads
+from fusestep.cli.bench import checkpoints, contenders, run, workloads
 from fusestep.cli.demo.text import read_text
-
-
-@pytest.fixture
-def fusestep(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fusestep", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.fixture
@@ -103,3 +90,11 @@ def test_bench_skips_what_does_not_fit(fusestep, monkeypatch):
     monkeypatch.setattr(run.machine, "free_memory", lambda device: 10**9)
     code, out, _ = fusestep("bench", "-w", "llama")
     assert code == 0 and "skipped" in out and "1 GB are free" in out
+
+
+def test_bench_times_checkpoints(fusestep, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "COUNTS", (3, 30))
+    code, out, _ = fusestep("bench", "-w", "checkpoint", "--steps", 1, "--folder", tmp_path, "--output", tmp_path / "o")
+    results = json.loads((tmp_path / "o").read_text())["checkpoint"]
+    assert code == 0 and "30 small tensors" in out and [path.name for path in tmp_path.iterdir()] == ["o"]
+    assert all(result["agrees"] and result["save_s"] > 0 for result in results["contenders"].values())

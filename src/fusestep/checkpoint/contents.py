@@ -7,11 +7,9 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from fusestep.errors import DamagedCheckpoint
-from fusestep.kernels.probe import is_strided
 from fusestep.optim.restore import is_state_dict
 
 #: The fields of ``Contents`` that a user saves and restores. The others describe these.
@@ -72,10 +70,12 @@ class Contents:
 
 def identity(tensor: Tensor) -> Hashable:
     """The same for tensors that are the same view of the same memory."""
-    if torch.nn.parameter.is_lazy(tensor) or not is_strided(tensor) or not tensor.data_ptr():
+    try:
+        address = tensor.data_ptr()
+        view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    except (RuntimeError, ValueError):  # it is sparse or lazy
         return id(tensor)
-    flags = tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+    return (address, tensor.get_device(), *view) if address else id(tensor)
 
 
 def is_optimizer_state(value: Any) -> bool:

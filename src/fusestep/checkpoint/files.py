@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import glob
+import io
 import mmap
 import os
 import secrets
@@ -76,7 +77,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     remove_leftovers(target.parent, glob.escape(stem))
     temporary = target.with_name(f".{stem}.{secrets.token_hex(6)}{_TEMPORARY}")
     try:
-        with temporary.open("xb") as file:
+        with _EagerFile(temporary) as file:
             _lock(file)
             if mode is not None:
                 with contextlib.suppress(OSError):  # some file systems have no modes
@@ -92,6 +93,28 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             temporary.unlink()
         raise
     _sync_folder(target.parent)
+
+
+class _EagerFile(io.BufferedWriter):
+    """Starts the disk on what has been written so far. Left alone, it would idle until the final sync."""
+
+    _BATCH = 16 << 20
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "xb"), buffer_size=1 << 18)
+        self._pending = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        self._pending += count
+        if self._pending >= self._BATCH and hasattr(os, "posix_fadvise"):
+            # Dirty pages are not dropped, but queued for writing.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(
+                    self.fileno(), max(self.tell() - self._pending, 0), self._pending, os.POSIX_FADV_DONTNEED
+                )
+            self._pending = 0
+        return count
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from fusestep.checkpoint.contents import Contents
+from fusestep.optim.checks import is_dense
 
 #: Small enough to stay in cache between the copy, the hash and the write.
 _CHUNK = 2 << 20
@@ -63,11 +65,10 @@ class Reader(ABC):
         """Large spans go to other threads, so ``digest`` should release the interpreter's lock."""
         view = memoryview(self.data)
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-            large = {s: pool.submit(digest, view[s.start : s.end]) for s in spans if s.end - s.start >= _CHUNK // 4}
-            small = {s: digest(view[s.start : s.end]) for s in spans if s not in large}
-        return [
-            Checksum(s.name, s.checksum, s.checksum == (large[s].result() if s in large else small[s])) for s in spans
-        ]
+            pieces = [view[span.start : span.end] for span in spans]
+            large = {i: pool.submit(digest, piece) for i, piece in enumerate(pieces) if len(piece) >= _CHUNK // 4}
+            found = [large[i].result() if i in large else digest(piece) for i, piece in enumerate(pieces)]
+        return [Checksum(s.name, s.checksum, s.checksum == value) for s, value in zip(spans, found, strict=True)]
 
     def tensor(self, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         """A view of bytes that are known to be there, or a copy if they are not aligned."""
@@ -89,9 +90,9 @@ class Writer(ABC):
     def write(self, file: BinaryIO) -> None: ...
 
 
-def is_shape(shape: object) -> bool:
+def is_shape(shape: object) -> TypeGuard[list[int]]:
     """Whether torch can make a tensor of it, given the memory."""
-    if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
+    if not isinstance(shape, list) or len(shape) > MAX_RANK:
         return False
     return all(type(size) is int and size >= 0 for size in shape) and math.prod(max(s, 1) for s in shape) < 2**56
 
@@ -105,11 +106,18 @@ class Staging:
         pinned = any(tensor.is_cuda for tensor in listed)
         with torch.inference_mode(False):
             self._buffer = torch.empty(-(-size // 16) * 16, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self._bytes = self._buffer.numpy().data
+        self._bytes, self._address = self._buffer.numpy().data, self._buffer.data_ptr()
 
     def chunks(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[memoryview]:
         """The row-major bytes. Each chunk is valid until the next, and nothing else can change it."""
         dtype = dtype or tensor.dtype
+        if tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous() and is_dense(tensor):
+            start, size, room_size = tensor.data_ptr(), tensor.nbytes, len(self._bytes)
+            for done in range(0, size, room_size):
+                count = min(room_size, size - done)
+                ctypes.memmove(self._address, start + done, count)  # needs none of the threads that train
+                yield self._bytes[:count]
+            return
         room = self._buffer.view(dtype)
         for piece in _pieces(tensor.detach(), len(room)):
             room[: piece.numel()].view(piece.shape).copy_(piece)

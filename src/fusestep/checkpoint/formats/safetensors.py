@@ -113,12 +113,14 @@ def read_entries(listed: Mapping[str, Any], start: int, size: int) -> dict[str, 
 
 
 def _entry(name: str, fields: Any, base: int) -> Entry:
-    match fields:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if is_shape(shape):
-            if code not in DTYPES:
-                raise UnsupportedFormat(f"the tensor {name!r} has the unknown dtype {code!r}")
-            if 0 <= start < 2**63 and end - start == math.prod(shape) * DTYPES[code].itemsize:
-                return Entry(DTYPES[code], shape, base + start, base + end)
+    code, shape, span = map(fields.get, ("dtype", "shape", "data_offsets")) if type(fields) is dict else (None,) * 3
+    if type(code) is str and type(span) is list and len(span) == 2 and is_shape(shape):
+        if code not in DTYPES:
+            raise UnsupportedFormat(f"the tensor {name!r} has the unknown dtype {code!r}")
+        start, end = span
+        sound = type(start) is type(end) is int and 0 <= start < 2**63
+        if sound and end - start == math.prod(shape) * DTYPES[code].itemsize:
+            return Entry(DTYPES[code], shape, base + start, base + end)
     raise DamagedCheckpoint(f"the header's entry for {name!r} is malformed")
 
 

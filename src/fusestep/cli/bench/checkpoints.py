@@ -26,7 +26,6 @@ from fusestep.cli.support import wall_time
 
 #: The tensor counts that show how time grows.
 COUNTS = (1_000, 10_000)
-_ROUNDS = 7
 
 
 class _Subject:
@@ -76,7 +75,7 @@ def run(settings: Settings) -> dict[str, Any]:
         ours = _Subject(shapes, device, fusestep.AdamW)
         stock = _Subject(shapes, device, torch.optim.AdamW)
         entrants = {"torch": (stock, "a.pt"), "fusestep": (ours, "a.safetensors"), "fusestep, .oam": (ours, "a.oam")}
-        contenders = _race(entrants, folder, settings)
+        contenders = _race(entrants, folder, settings, rounds=7)
         for label, (subject, file) in entrants.items():
             contenders[label]["save_extra_bytes"] = _extra_memory(
                 functools.partial(subject.save, folder / file), device
@@ -96,20 +95,22 @@ def run(settings: Settings) -> dict[str, Any]:
             small = ((256,),) * count
             stock, ours = _Subject(small, device, torch.optim.AdamW), _Subject(small, device, fusestep.AdamW)
             entrants = {"torch": (stock, "b.pt"), "fusestep": (ours, "b.safetensors")}
-            results["scaling"][str(count)] = _race(entrants, folder, settings)
+            results["scaling"][str(count)] = _race(entrants, folder, settings, rounds=3)
     return results
 
 
-def _race(entrants: Mapping[str, tuple[_Subject, str]], folder: Path, settings: Settings) -> dict[str, dict[str, Any]]:
+def _race(
+    entrants: Mapping[str, tuple[_Subject, str]], folder: Path, settings: Settings, rounds: int
+) -> dict[str, dict[str, Any]]:
     times: dict[str, dict[str, list[float]]] = {label: {"save_s": [], "load_s": []} for label in entrants}
-    for _ in range(1 + min(settings.steps, _ROUNDS)):
+    for _ in range(min(settings.steps, rounds)):
         for label, (subject, file) in entrants.items():
             (folder / file).unlink(missing_ok=True)
             for key, action in (("save_s", subject.save), ("load_s", subject.load)):
                 gc.collect()
                 times[label][key].append(wall_time(functools.partial(action, folder / file), settings.device))
     return {
-        label: {key: statistics.median(taken[1:]) for key, taken in times[label].items()}
+        label: {key: statistics.median(taken) for key, taken in times[label].items()}
         | {"agrees": subject.comes_back(folder / file)}
         for label, (subject, file) in entrants.items()
     }
@@ -170,10 +171,9 @@ def show(results: Mapping[str, Any], console: Console) -> None:
         for label, r in contenders.items()
     ]
     console.print(grid(["", "save, s", "load, s", "extra MB to save"], rows))
-    console.print(
-        f"A plain write of as many bytes takes {results['plain_write_s']:.2f} s. A background save keeps the caller "
-        f"for {results['background_pause_s']:.2f} s. The .oam checksum runs at {results['oam_checksum_mb_s']:,.0f} MB/s."
-    )
+    console.print(f"A plain write and sync of as many bytes takes {results['plain_write_s']:.2f} s.")
+    console.print(f"A background save pauses training for {results['background_pause_s']:.2f} s.")
+    console.print(f"The checksum of .oam runs at {results['oam_checksum_mb_s']:,.0f} MB/s.")
 
 
 def disagreements(results: Mapping[str, Any]) -> list[str]:

@@ -1,0 +1,16 @@
+import sys
+
+import pytest
+
+from fusestep.cli import main
+
+
+@pytest.fixture
+def fusestep(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fusestep", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call

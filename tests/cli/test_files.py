@@ -1,0 +1,116 @@
+"""``inspect`` and ``convert``."""
+
+import argparse
+import json
+
+import pytest
+import torch
+from torch import nn
+from training import Training, frozen
+
+import fusestep as library
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def flip(path, place):
+    with open(path, "r+b") as file:
+        data = file.read()
+        file.seek(place(data))
+        file.write(bytes([data[place(data)] ^ 1]))
+
+
+def test_inspect_reports_contents_and_values_that_are_not_finite(fusestep):
+    training = Training().run(2)
+    training.model.frozen[:2] = torch.inf
+    library.save("run.safetensors", **training.parts, extra={"best": float("inf")})
+    code, out, _ = fusestep("inspect", "run.safetensors", "--json")
+    report = json.loads(out, parse_constant=pytest.fail)
+    assert (code, report["whole"], report["step"], report["version"], report["nonfinite"]) == (0, True, 2, 1, 2)
+    assert report["tensors"]["frozen"] == {
+        "part": "model",
+        "dtype": "float32",
+        "shape": [6],
+        "bytes": 24,
+        "nonfinite": 2,
+    }
+    assert report["checksums"].keys() == {"header", *report["tensors"]}
+    code, out, _ = fusestep("inspect", "run.safetensors")
+    assert code == 0 and "AdamW" in out and "2 non-finite" in out and "first.weight" not in out
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".oam", ".pt"])
+@pytest.mark.parametrize("damage", ["flip", "cut"])
+def test_damage_gives_a_non_zero_exit_and_no_output_file(suffix, damage, fusestep, tmp_path):
+    library.save("a.safetensors", model=(model := nn.Linear(9, 9)))
+    name = f"b{suffix}"
+    assert fusestep("convert", "a.safetensors", name)[0] == fusestep("inspect", name)[0] == 0
+    if damage == "flip":
+        flip(name, lambda data: data.index(model.weight.detach().numpy().tobytes()))
+    else:
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+    code, out, _ = fusestep("inspect", name)
+    assert code == 1 and "DAMAGED" in out and not json.loads(fusestep("inspect", name, "--json")[1])["whole"]
+    assert fusestep("convert", name, "c.oam")[0] == 1 and not (tmp_path / "c.oam").exists()
+
+
+def test_names_are_printed_as_plain_text(fusestep):
+    name = "[red]x[/bold]\x1b[2J\x9b\u202e:smile:\nDAMAGED"
+    (model := nn.Module()).register_buffer(name, torch.ones([1] * 9))
+    library.save("a.safetensors", model=model, extra={name: name})
+    for arguments in (["inspect", "--tensors"], ["inspect", "--json"], ["convert", "b.oam"]):
+        _, out, err = fusestep(arguments[0], "a.safetensors", arguments[1])
+        text = out + err
+        assert "[red]x[/bold]" in text and ":smile:" in text and "\nDAMAGED" not in text and text.isascii()
+        assert "\x1b" not in text
+
+
+def test_nothing_is_lost_through_a_torch_file(fusestep):
+    first = Training(dtype=torch.bfloat16).run(2)
+    library.save("a.safetensors", **first.parts, extra={"epoch": 1})
+    expected = first.run(2).state()
+    assert fusestep("convert", "a.safetensors", "b.pt")[0] == fusestep("convert", "b.pt", "c.safetensors")[0] == 0
+    second = Training(dtype=torch.bfloat16, seed=1)
+    second.model.load_state_dict(torch.load("b.pt", weights_only=True)["model"])
+    assert library.load("c.safetensors", **second.parts).extra == {"epoch": 1} and second.run(2).state() == expected
+    assert fusestep("convert", "a.safetensors", "b.pt", "--weights-only", "--force")[0] == 0
+    assert torch.load("b.pt", weights_only=True).keys() == first.model.state_dict().keys()
+
+
+@pytest.mark.parametrize("target", ["b.safetensors", "b.oam"])
+def test_a_training_script_s_torch_file_converts(target, fusestep):
+    def build():
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.LayerNorm(3))
+        return model, torch.optim.AdamW(model.parameters())
+
+    (model, opt), (other, other_opt) = build(), build()
+    model(torch.randn(4, 3)).square().sum().backward()
+    opt.step()
+    torch.save({"epoch": 4, "model_state_dict": model.state_dict(), "optimizer_state_dict": opt.state_dict()}, "a.pt")
+    code, _, err = fusestep("convert", "a.pt", target)
+    info = library.load(target, model=other, optimizer=other_opt)
+    assert code == 0 and frozen(other.state_dict()) == frozen(model.state_dict())
+    assert frozen(other_opt.state_dict()) == frozen(opt.state_dict())
+    assert "extra" in err if target == "b.oam" else info.extra == {"epoch": 4}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "absent.oam"], "No such file"),
+        (["inspect", "."], "folder"),
+        (["inspect", "code.pt"], "running its code"),
+        (["convert", "list.pt", "out.oam"], "holds a list"),
+        (["convert", "list.pt", "code.pt"], "--force"),
+        (["convert", "lion.safetensors", "out.oam"], "no place for the rule 'lion'"),
+    ],
+)
+def test_mistakes_get_one_plain_line(arguments, message, fusestep):
+    torch.save(argparse.Namespace(), "code.pt")
+    torch.save([1], "list.pt")
+    library.save("lion.safetensors", **Training(library.Lion).parts)
+    code, out, err = fusestep(*arguments)
+    assert (code, out, err.count("\n")) == (1, "", 1) and message in err
