@@ -81,3 +81,16 @@ def frozen(value):
     if isinstance(value, dict):
         return {key: frozen(item) for key, item in value.items()}
     return [frozen(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def mutate(value, draw, odd):
+    """Replace or delete one value, at any depth of a JSON document."""
+    while True:
+        key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if not (isinstance(value[key], dict | list) and value[key] and draw.random() < 0.8):
+            break
+        value = value[key]
+    if draw.random() < 0.2:
+        del value[key]
+    else:
+        value[key] = draw.choice(odd)

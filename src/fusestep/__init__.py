@@ -15,6 +15,8 @@ from fusestep.errors import (
     FusestepWarning,
     GraphMismatch,
     GroupMismatch,
+    InvalidBindings,
+    InvalidGraph,
     InvalidOption,
     InvalidParameter,
     InvalidRule,
@@ -25,6 +27,7 @@ from fusestep.errors import (
     RecordingError,
     ShapeMismatch,
     StepOverflow,
+    UnknownGraph,
     UnknownParameter,
     UnsupportedContent,
     UnsupportedFormat,
@@ -34,6 +37,7 @@ from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.named import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
 from fusestep.optim.parameters import replace_data, set_requires_grad
 from fusestep.rules.rule import Rule, State, rule
+from fusestep.train.capture.step import CapturedStep, CaptureStats, capture
 
 __version__ = "0.1.0"
 
@@ -44,6 +48,8 @@ __all__ = [
     "AdamW",
     "Adan",
     "AliasPlacement",
+    "CaptureStats",
+    "CapturedStep",
     "CheckpointError",
     "CheckpointIOError",
     "CheckpointInfo",
@@ -57,6 +63,8 @@ __all__ = [
     "FusestepWarning",
     "GraphMismatch",
     "GroupMismatch",
+    "InvalidBindings",
+    "InvalidGraph",
     "InvalidOption",
     "InvalidParameter",
     "InvalidRule",
@@ -72,9 +80,11 @@ __all__ = [
     "ShapeMismatch",
     "State",
     "StepOverflow",
+    "UnknownGraph",
     "UnknownParameter",
     "UnsupportedContent",
     "UnsupportedFormat",
+    "capture",
     "functional",
     "graph",
     "load",

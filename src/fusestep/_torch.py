@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -14,7 +15,7 @@ from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 __all__ = ["TorchDispatchMode"]
 
@@ -30,21 +31,103 @@ class SchemaArgument:
     default: Any
     written: bool
     viewed: bool
+    keyword_only: bool
 
 
 @functools.cache
 def schema_arguments(operator: Any) -> tuple[SchemaArgument, ...]:
     """The arguments of an operator overload, in order."""
+    # The schemas of batch norm do not admit to changing the running statistics.
+    name = operator.name()
+    unsaid = ("running_mean", "running_var") if "batch_norm" in name and "backward" not in name else ()
     return tuple(
         SchemaArgument(
             name=argument.name,
             type=str(argument.type),
             default=argument.default_value,
-            written=argument.alias_info is not None and argument.alias_info.is_write,
+            written=(argument.alias_info is not None and argument.alias_info.is_write) or argument.name in unsaid,
             viewed=argument.alias_info is not None and not argument.alias_info.is_write,
+            keyword_only=argument.kwarg_only,
         )
         for argument in operator._schema.arguments
     )
+
+
+def result_types(operator: Any) -> tuple[str, ...]:
+    return tuple(str(result.type) for result in operator._schema.returns)
+
+
+@functools.lru_cache(maxsize=4096)
+def find_operator(name: str) -> Any:
+    """The overload called ``namespace.name.overload``, if the dispatcher has one. TorchScript's own are left out."""
+    parts = name.split(".")
+    found: Any
+    try:
+        found = functools.reduce(getattr, parts, torch.ops) if all(map(str.isidentifier, parts)) else None
+    except (AttributeError, RuntimeError):
+        return None
+    known = isinstance(found, torch._ops.OpOverload) and str(found) == name
+    return found if known and torch._C._dispatch_has_kernel(found.name()) else None
+
+
+def direct_call(operator: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return cast(Callable[..., Any], operator._op)
+
+
+class below_autograd:
+    """Operators run as a dispatch mode saw them: after autocast and autograd, and with no change of versions."""
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(True)  # the CPU's LSTM keeps its workspace only then
+        self._guards = torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+        torch._C._set_grad_enabled(self._grad)
+
+
+def dispatch_modes() -> list[Any]:
+    """Those that are active in this thread, or in the one whose backward pass it runs."""
+    return _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def global_switches() -> tuple[Any, ...]:
+    """The settings of this thread and process that decide which operators and kernels run."""
+    native = torch._C
+    return (
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
+        *[torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
+        *(native._get_deterministic_algorithms(), native._get_cudnn_deterministic(), native._get_cudnn_enabled()),
+        *(native._get_fp32_precision_getter("cuda", "matmul"), native._get_fp32_precision_getter("cuda", "conv")),
+        *(native._get_flash_sdp_enabled(), native._get_mem_efficient_sdp_enabled(), native._get_cudnn_sdp_enabled()),
+        torch.is_anomaly_enabled(),
+    )
+
+
+#: Where a module keeps its tensors, its children, and the hooks of a training step.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+    own: list[dict[int, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def hide_from_compile(function: _F) -> _F:

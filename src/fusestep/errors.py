@@ -103,6 +103,18 @@ class GraphMismatch(FusestepError, ValueError):
     index: int
 
 
+class InvalidGraph(FusestepError, ValueError):
+    """A graph, or the JSON of a graph or of bindings, is malformed or names an operator that is not allowed."""
+
+
+class InvalidBindings(FusestepError, ValueError):
+    """Bindings are incomplete, or do not fit their graph or the runner's tensors."""
+
+
+class UnknownGraph(FusestepError, LookupError, ValueError):
+    """A runner has no graph with this id."""
+
+
 class RecordingError(FusestepError, RuntimeError):
     """Something ran during ``record``, or the capture of a CUDA graph, that a graph cannot hold."""
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from harness import python
 from torch import nn
-from training import Training
+from training import Training, mutate
 
 import fusestep
 from fusestep.checkpoint import files
@@ -126,18 +126,6 @@ ODD += [{"$": kind, "value": value} for kind in ("tensor", "complex tensor") for
 ODD += [{"$": kind, "value": v} for kind in ("tuple", "dict", "numpy", "float", "bytes", "set") for v in ([], "nan", 1)]
 
 
-def _mutate(value, draw):
-    while True:
-        key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        if not (isinstance(value[key], dict | list) and value[key] and draw.random() < 0.8):
-            break
-        value = value[key]
-    if draw.random() < 0.2:
-        del value[key]
-    else:
-        value[key] = draw.choice(ODD)
-
-
 @pytest.mark.filterwarnings("ignore::fusestep.FusestepWarning")
 @pytest.mark.parametrize("kind", [fusestep.AdamW, torch.optim.AdamW], ids=["ours", "stock"])
 def test_fuzzed_headers_with_valid_checksums_raise_only_our_errors(kind, path):
@@ -149,10 +137,10 @@ def test_fuzzed_headers_with_valid_checksums_raise_only_our_errors(kind, path):
     for _ in range(int(os.environ.get("FUSESTEP_FUZZ", 400))):
         header, body = split(whole)
         if draw.random() < 0.15:
-            _mutate(header, draw)
+            mutate(header, draw, ODD)
         else:
             manifest = json.loads(header["__metadata__"]["fusestep.contents"])
-            _mutate(manifest["optimizer"] if draw.random() < 0.5 else manifest, draw)
+            mutate(manifest["optimizer"] if draw.random() < 0.5 else manifest, draw, ODD)
             header["__metadata__"]["fusestep.contents"] = json.dumps(manifest)
         path.write_bytes(joined(header, body))
         before = repr(target.state())

@@ -6,13 +6,14 @@ are renumbered, sizes are dimension ids, and scalars and slice ranges are slots.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
 Status = Literal["new", "read", "consumed"]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,19 @@ class Operation:
 
     def tensors(self) -> Iterator[TensorRef]:
         """Every tensor mentioned, arguments first."""
-        for _, value in self.arguments:
-            yield from (leaf for leaf in _leaves(value) if isinstance(leaf, TensorRef))
-        yield from self.results
+        return iter([*self.operands(TensorRef), *self.results])
+
+    def operands(self, kind: type[_T], names: Collection[str] | None = None) -> list[_T]:
+        """Those of one class, in all arguments or in the named ones."""
+        found: list[_T] = []
+        for name, value in self.arguments:
+            if names is None or name in names:
+                _gather(value, kind, found)
+        return found
 
     def map(self, change: Callable[[Any], Any]) -> Operation:
         """A copy with ``change`` applied to every operand, arguments first."""
-        arguments = tuple((name, _map(value, change)) for name, value in self.arguments)
+        arguments = tuple([(name, _map(value, change)) for name, value in self.arguments])
         return replace(self, arguments=arguments, results=_map(self.results, change))
 
     def __str__(self) -> str:
@@ -122,16 +129,37 @@ class Drop(Operation):
     operator: str = "drop"
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
+class Hooks:
+    """The host's side of an opaque operation."""
+
+    def before(self) -> None:
+        """Runs before any operation of a replay, so it can refuse the whole of it."""
+
+    def run(self, **arguments: Any) -> None:
+        """Does the work, in its place among the operations."""
+        raise NotImplementedError
+
+    def after(self) -> None:
+        """Runs after the last operation of a replay."""
+
+
+@dataclass(frozen=True)
+class Opaque(Operation):
+    """Work that a recorder cannot look into, such as a fused step. It changes the arguments in ``writes``."""
+
+    hooks: Hooks = field(default_factory=Hooks, repr=False)
+
+
+def _gather(value: Any, kind: type[_T], found: list[_T]) -> None:
+    if isinstance(value, kind):
+        found.append(value)
+    elif isinstance(value, tuple):
         for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+            _gather(item, kind, found)
 
 
 def _map(value: Any, change: Callable[[Any], Any]) -> Any:
-    return tuple(_map(item, change) for item in value) if isinstance(value, tuple) else change(value)
+    return tuple([_map(item, change) for item in value]) if isinstance(value, tuple) else change(value)
 
 
 def _show(value: Any) -> str:

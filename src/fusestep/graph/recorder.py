@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from fusestep._torch import SchemaArgument, TorchDispatchMode, schema_arguments
+from fusestep._torch import SchemaArgument, TorchDispatchMode, dispatch_modes, schema_arguments, without_modes
 from fusestep.errors import RecordingError
-from fusestep.graph.ir import Dimension, Drop, Init, Operation, Scalar, SliceRange, Status, TensorRef
+from fusestep.graph.ir import Dimension, Drop, Hooks, Init, Opaque, Operation, Scalar, SliceRange, Status, TensorRef
 
 # Schemas give sizes, axes and kernel options the same type, so only names tell them apart.
 _SIZE_ARGUMENTS = {
@@ -33,24 +32,29 @@ _SIZE_ARGUMENTS = {
 _OWN_SIZE_ARGUMENTS = {"aten.eye": {"n", "m"}, "aten.randperm": {"n"}, "aten.linspace": {"steps"}}
 _INTEGER_SCALARS = {"index"}
 _SCALAR_TYPES = ("Tensor", "number", "float", "complex")
-_SLICES = {"aten.slice", "aten.slice_copy", "aten.slice_backward", "aten.slice_scatter"}
+_NO_WORK = ("profiler.", "prim.device.", "aten.record_stream.")
+SLICES = {"aten.slice", "aten.slice_copy", "aten.slice_backward", "aten.slice_scatter"}
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _PLUMBING = tuple(
     folder + os.sep
-    for folder in (os.path.dirname(torch.__file__), *(os.path.join(_PACKAGE, d) for d in ("graph", "kernels")))
+    for folder in (
+        os.path.dirname(torch.__file__),
+        *(os.path.join(_PACKAGE, d) for d in ("graph", "kernels", "optim", "train")),
+    )
 )
 
-_ids = WeakIdKeyDictionary()
+#: By the address of the Python object, for as long as that lives.
+_ids: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}
 _next_id = itertools.count()
-_thread = threading.local()
 
 
 def tensor_id(tensor: torch.Tensor) -> int:
     """The concrete id under which recordings mention this tensor. Ids are never reused."""
-    if tensor not in _ids:
-        _ids[tensor] = next(_next_id)
-    return int(_ids[tensor])
+    key = id(tensor)
+    if key not in _ids:
+        _ids[key] = next(_next_id), weakref.ref(tensor, lambda _, forget=_ids.pop: forget(key, None))  # type: ignore[misc]
+    return _ids[key][0]
 
 
 def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
@@ -59,14 +63,9 @@ def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
     A tensor made inside survives if ``fn`` returns it or something else still holds it. Any other is
     ``consumed`` at its last use, or dropped at once if it has no use.
     """
-    recorder = _Recorder()
-    outer = is_recording()
-    _thread.recording = True
-    try:
-        with recorder:
-            result = fn(*args)
-    finally:
-        _thread.recording = outer
+    recorder = Recorder()
+    with recorder:
+        result = fn(*args)
     dead = {key for key, tensor in recorder.made.items() if tensor() is None}
     del result
     return _end_lives(recorder.operations, dead)
@@ -74,7 +73,16 @@ def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
 
 def is_recording() -> bool:
     """Whether this thread is inside ``record``."""
-    return getattr(_thread, "recording", False)
+    return any(isinstance(mode, Recorder) for mode in dispatch_modes())
+
+
+def run_opaque(operator: str, hooks: Hooks, writes: tuple[str, ...] = (), **arguments: Any) -> None:
+    """Call ``hooks.run(**arguments)``. A recording gets one ``Opaque`` operation, and none of what it does."""
+    recorders = [mode for mode in dispatch_modes() if isinstance(mode, Recorder)]
+    with without_modes():
+        for recorder in recorders:
+            recorder.note_opaque(operator, hooks, writes, arguments)
+        hooks.run(**arguments)
 
 
 def refuse_recording(what: str) -> None:
@@ -91,7 +99,9 @@ def calling_line() -> str:
     return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
+    """Its operations say ``read`` for every use, since only the end shows which was the last."""
+
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[Operation] = []
@@ -99,62 +109,84 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten.lift_fresh.default:
-            data = args[0].clone()
-            self.operations.append(Init(results=(self._result(args[0]),), location=calling_line(), data=data))
+        form = _form(func)
+        if form.name == "aten.lift_fresh.default":
+            brought = (self.result(args[0]),)
+            self.note(Init(results=brought, location=calling_line(), data=args[0].clone()), func, args[0])
             return args[0]
+        if form.name.startswith(_NO_WORK):
+            return func(*args, **kwargs)
 
-        schema = schema_arguments(func)
-        given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         # Arguments are described before the call, which may reshape one in place.
-        sizes = _SIZE_ARGUMENTS | _OWN_SIZE_ARGUMENTS.get(str(func.overloadpacket), set())
-        arguments = {a.name: _operand(given.get(a.name, a.default), a, sizes) for a in schema}
-        if str(func.overloadpacket) in _SLICES:
+        given = [*args, *(kwargs.get(argument.name, argument.default) for argument in form.schema[len(args) :])]
+        arguments = {
+            a.name: self.operand(value, kind) for a, kind, value in zip(form.schema, form.kinds, given, strict=True)
+        }
+        if form.slices:
             arguments["range"] = SliceRange(*(arguments.pop(name) for name in ("start", "end", "step")))
         result = func(*args, **kwargs)
-        self.operations.append(
-            Operation(
-                operator=str(func),
-                arguments=tuple(arguments.items()),
-                results=tuple(map(self._result, _tensors(result))),
-                writes=tuple(a.name for a in schema if a.written),
-                views=tuple(a.name for a in schema if a.viewed),
-                location=calling_line(),
-            )
-        )
+        results = tuple([self.result(tensor) for tensor in tensors_in(result)])
+        operation = Operation(form.name, tuple(arguments.items()), results, form.writes, form.views, calling_line())
+        self.note(operation, func, result)
         return result
 
-    def _result(self, tensor: torch.Tensor) -> TensorRef:
-        if tensor in _ids:
-            return _reference(tensor, "read")
+    def note(self, operation: Operation, func: Any, result: Any) -> None:
+        self.operations.append(operation)
+
+    def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
+        described = tuple((name, self.operand(value, Scalar)) for name, value in arguments.items())
+        self.operations.append(Opaque(operator, described, writes=writes, location=calling_line(), hooks=hooks))
+
+    def operand(self, value: Any, kind: type | None) -> Any:
+        """``kind`` is what a number means here: ``Scalar``, ``Dimension``, or ``None`` for an option."""
+        if isinstance(value, torch.Tensor):
+            return self.reference(value, "read")
+        if isinstance(value, list | tuple):
+            return tuple([self.operand(item, kind) for item in value])
+        if kind is Scalar and isinstance(value, int | float | complex):
+            return Scalar(value)
+        return Dimension(value) if kind is Dimension and isinstance(value, int) and value >= 0 else value
+
+    def result(self, tensor: torch.Tensor) -> TensorRef:
+        if id(tensor) in _ids:
+            return self.reference(tensor, "read")
         self.made[tensor_id(tensor)] = weakref.ref(tensor)
-        return _reference(tensor, "new")
+        return self.reference(tensor, "new")
+
+    def reference(self, tensor: torch.Tensor, status: Status) -> TensorRef:
+        return TensorRef(tensor_id(tensor), tuple(tensor.shape), tensor.dtype, status)
 
 
-def _reference(tensor: torch.Tensor, status: Status) -> TensorRef:
-    return TensorRef(tensor_id(tensor), tuple(tensor.shape), tensor.dtype, status)
+class _Form(NamedTuple):
+    name: str
+    schema: tuple[SchemaArgument, ...]
+    kinds: tuple[type | None, ...]
+    writes: tuple[str, ...]
+    views: tuple[str, ...]
+    slices: bool
 
 
-def _operand(value: Any, argument: SchemaArgument, sizes: set[str]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return _reference(value, "read")
-    if isinstance(value, list | tuple):
-        return tuple(_operand(item, argument, sizes) for item in value)
-    if not isinstance(value, int | float | complex):
-        return value
-    if argument.name in _INTEGER_SCALARS or any(name in argument.type for name in _SCALAR_TYPES):
-        return Scalar(value)
-    if argument.name in sizes and isinstance(value, int) and value >= 0:
-        return Dimension(value)
-    return value
+@functools.cache
+def _form(func: Any) -> _Form:
+    schema, family = schema_arguments(func), str(func.overloadpacket)
+    sizes = _SIZE_ARGUMENTS | _OWN_SIZE_ARGUMENTS.get(family, set())
+
+    def kind(argument: SchemaArgument) -> type | None:
+        if argument.name in _INTEGER_SCALARS or any(name in argument.type for name in _SCALAR_TYPES):
+            return Scalar
+        return Dimension if argument.name in sizes else None
+
+    writes, views = (tuple(a.name for a in schema if getattr(a, how)) for how in ("written", "viewed"))
+    return _Form(str(func), schema, tuple(map(kind, schema)), writes, views, family in SLICES)
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Those in nested lists and tuples."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 def _end_lives(operations: list[Operation], dead: set[int]) -> tuple[Operation, ...]:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusestep.errors import GraphMismatch
+from fusestep.errors import GraphMismatch, InvalidGraph
+from fusestep.graph import checks, serial
 from fusestep.graph.ir import Dimension, Drop, Init, Operation, Scalar, SliceRange, Slot, TensorRef
 
 
@@ -24,6 +25,14 @@ class Bindings:
     scalars: tuple[bool | int | float | complex, ...]
     ranges: tuple[SliceRange, ...]
 
+    def to_json(self) -> str:
+        return serial.write_bindings(self.tensors, self.shapes, self.scalars, self.ranges)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Bindings:
+        """Raises ``InvalidGraph`` for anything that ``to_json`` cannot have written."""
+        return cls(*serial.read_bindings(text))
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -36,6 +45,11 @@ class Graph:
     @classmethod
     def capture(cls, operations: Iterable[Operation]) -> tuple[Graph, Bindings]:
         """The graph of a recording, and the bindings that give the recording back. Executes nothing."""
+        return cls._numbered(operations)[:2]
+
+    @classmethod
+    def _numbered(cls, operations: Iterable[Operation]) -> tuple[Graph, Bindings, list[int]]:
+        """With the concrete id of every relative one."""
         numbering = _Numbering()
         relative = tuple(
             replace(op, data=None) if isinstance(op, Init) else op
@@ -49,7 +63,7 @@ class Graph:
             scalars=tuple(numbering.scalars),
             ranges=tuple(numbering.ranges),
         )
-        return cls(relative, inputs, outputs), bindings
+        return cls(relative, inputs, outputs), bindings, concrete
 
     @staticmethod
     def classify(operations: Iterable[Operation]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -82,6 +96,26 @@ class Graph:
                 )
         return bindings
 
+    def check(self) -> None:
+        """Raise ``InvalidGraph`` unless every operator is known and every tensor is used while it lives."""
+        checks.check_operations(self.operations)
+        if (tuple(self.inputs), tuple(self.outputs)) != self.classify(self.operations):
+            raise InvalidGraph("the graph's inputs and outputs are not those of its operations")
+
+    def to_json(self) -> str:
+        """Refuses what could not be loaded: opaque operations, generators, and operators that are not torch's own."""
+        checks.check_portable(self.operations)
+        return serial.write_graph(self.operations)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Graph:
+        """A checked graph of torch's own tensor operators, none of which touches a file."""
+        operations = serial.read_graph(text)
+        checks.check_portable(operations)
+        graph = cls(operations, *cls.classify(operations))
+        graph.check()
+        return graph
+
     def __len__(self) -> int:
         return len(self.operations)
 
@@ -102,7 +136,7 @@ class _Numbering:
     def relative(self, operand: Any) -> Any:
         if isinstance(operand, TensorRef):
             key = self.tensors.setdefault(operand.id, len(self.tensors))
-            return replace(operand, id=key, shape=tuple(map(self._dimension, operand.shape)))
+            return TensorRef(key, tuple(map(self._dimension, operand.shape)), operand.dtype, operand.status)
         if isinstance(operand, Dimension):
             return Dimension(self._dimension(operand.value))
         if isinstance(operand, Scalar):

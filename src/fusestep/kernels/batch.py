@@ -70,6 +70,8 @@ class Batch(ABC):
 
     #: How ``explain`` names the back end.
     description: str
+    #: Whether ``measure`` and ``apply`` only launch kernels, with the same arguments on every step.
+    launches_repeat = False
 
     def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
         self.device = device

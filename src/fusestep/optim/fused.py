@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep._torch import optimizer_step, state_dict_hooks
 from fusestep.errors import InvalidParameter, NonFiniteGradient
-from fusestep.graph.recorder import refuse_recording
+from fusestep.graph.recorder import is_recording
 from fusestep.kernels.batch import Numbers, Operands
 from fusestep.optim import history
 from fusestep.optim.base import BaseOptimizer, run_closure
@@ -22,6 +22,7 @@ from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_nor
 from fusestep.optim.members import distinct_parameters, find_members
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, invalid, read_group
 from fusestep.optim.plan import Plan
+from fusestep.optim.replayed import record_step
 from fusestep.optim.restore import Restoration
 from fusestep.rules.rule import REQUIRED, Rule
 
@@ -96,6 +97,13 @@ class FusedOptimizer(BaseOptimizer):
     def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
         """Unscale, check, clip and update. ``.grad`` is only read. A refused step changes nothing."""
         loss = run_closure(closure)
+        if is_recording():
+            record_step(self)
+        else:
+            self._update()
+        return loss
+
+    def _update(self) -> None:
         try:
             plan, operands = self._prepare()
             plan.run(operands, self._guard)
@@ -106,11 +114,9 @@ class FusedOptimizer(BaseOptimizer):
             self.__dict__.pop("grad_scale", None)
             self.__dict__.pop("found_inf", None)
             raise
-        return loss
 
     def _prepare(self) -> tuple[Plan, Operands]:
         """Check everything, and change nothing that the user can see unless all is well."""
-        refuse_recording("a fused step")
         numbers = self._guard.settings(self.__dict__.get("grad_scale"), self.__dict__.get("found_inf"))
         groups = self.param_groups
         recipes = [read_group(group, index, self._rule, numbers) for index, group in enumerate(groups)]

@@ -90,12 +90,16 @@ class Plan:
                 return None
         return Operands(probe.addresses, numbers, lambda: probe.tensors(state))
 
+    def updated(self, operands: Operands) -> list[Tensor]:
+        """The parameters that have a gradient in this step."""
+        if not self._some_absent:
+            return self.params
+        return [self.params[i] for i in np.flatnonzero(operands.addresses[: len(self.params)] != ABSENT)]
+
     def run(self, operands: Operands, guard: Guard) -> None:
         """Launch the step. Nothing here waits for a device, unless the CPU needs a GPU's share of the norm."""
         guard.measured = guard.measures
-        updated = self.params
-        if self._some_absent:
-            updated = [updated[i] for i in np.flatnonzero(operands.addresses[: len(updated)] != ABSENT)]
+        updated = self.updated(operands)
         if not updated:
             guard.clear_verdict()
             return

@@ -68,6 +68,12 @@ def free_memory(device: torch.device) -> int | None:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
+def resident_memory() -> int:
+    """Of this process, where the system says; otherwise 0."""
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if status.exists() else 0
+
+
 def peak_memory(action: Callable[[], object], device: torch.device) -> int:
     """The most tensor memory that ``action`` held at once, beyond what was held before.
 

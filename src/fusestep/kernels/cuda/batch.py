@@ -20,6 +20,7 @@ _source = functools.cache(step_source)
 
 class CudaBatch(Batch):
     description = "Triton"
+    launches_repeat = True
     tiling = Tiling()
 
     def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:

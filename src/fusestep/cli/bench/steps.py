@@ -1,0 +1,226 @@
+"""Whole training steps: eager torch, ``capture``, and on a GPU the other ways to a CUDA graph."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+import importlib.util
+import itertools
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from rich.console import Console
+from torch import Tensor, nn
+
+import fusestep
+from fusestep.cli.bench import machine
+from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.settings import Settings
+from fusestep.cli.demo.model import ByteGPT
+from fusestep.cli.demo.train import SIZES
+from fusestep.cli.support import wall_time
+
+Step = Callable[..., Tensor]
+
+#: By then every contender has reached its steady state: the last of these calls is its first fast one.
+_WARM_CALLS = 4
+_CHECKED_CALLS = 8
+#: Steps are timed in runs with no wait between them, as in training.
+_RUN = 5
+REPLAYS = 10_000
+_RATE = 1e-4
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    build: Callable[[], tuple[nn.Module, tuple[Tensor, ...]]]
+    loss: Step
+
+
+def _gpt2(batch: tuple[int, int], **sizes: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    import transformers
+
+    config = transformers.GPT2Config(use_cache=False, **sizes)
+    return transformers.GPT2LMHeadModel(config), (torch.randint(config.vocab_size, batch),)
+
+
+def _language_loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    with torch.autocast("cuda", torch.bfloat16):
+        loss: Tensor = model(input_ids=tokens, labels=tokens).loss
+    return loss
+
+
+def _mlp(width: int, batch: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    layers = nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
+    return nn.Sequential(*layers), (torch.randn(batch, width), torch.randint(10, (batch,)))
+
+
+def _class_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    return F.cross_entropy(model(x), y)
+
+
+def _demo() -> tuple[nn.Module, tuple[Tensor, ...]]:
+    size = SIZES["cpu"]
+    return ByteGPT(size), (torch.randint(256, (size.batch, size.context + 1)),)
+
+
+#: The first of each also runs ``REPLAYS`` times, to show its memory.
+JOBS = {
+    "cuda": [
+        Job("GPT-2, 4 x 256, batch 8 x 128", lambda: _gpt2((8, 128), n_layer=4, n_embd=256, n_head=4), _language_loss),
+        Job("GPT-2 124M, batch 4 x 256", lambda: _gpt2((4, 256)), _language_loss),
+    ],
+    "cpu": [
+        Job("MLP, 3 x 64, batch 32", lambda: _mlp(64, 32), _class_loss),
+        Job("The demo's GPT", _demo, ByteGPT.loss),
+        Job("MLP, 3 x 1,024, batch 1,024", lambda: _mlp(1024, 1024), _class_loss),
+    ],
+}
+
+
+def _torch(model: nn.Module, loss_of: Step, capturable: bool = False) -> Step:
+    params = list(model.parameters())
+    opt = torch.optim.AdamW(params, lr=_RATE, fused=True, capturable=capturable)
+
+    def step(*batch: Tensor) -> Tensor:
+        opt.zero_grad()
+        (loss := loss_of(model, *batch)).backward()
+        nn.utils.clip_grad_norm_(params, 1.0)
+        opt.step()
+        return loss.detach()
+
+    return step
+
+
+def _eager(model: nn.Module, loss_of: Step, captured: bool = False) -> Step:
+    opt = fusestep.AdamW(model.parameters(), lr=_RATE, max_grad_norm=1.0)
+
+    def step(*batch: Tensor) -> Tensor:
+        opt.zero_grad()
+        (loss := loss_of(model, *batch)).backward()
+        opt.step()
+        return loss.detach()
+
+    return fusestep.capture(model, opt, strict=True)(step) if captured else step
+
+
+def _by_hand(model: nn.Module, loss_of: Step) -> Step:
+    """torch's recipe: three steps on a side stream, then a capture over fixed inputs."""
+    eager, calls, stream = _torch(model, loss_of, capturable=True), itertools.count(1), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    fixed: list[Tensor] = []
+
+    def step(*batch: Tensor) -> Tensor:
+        if next(calls) < _WARM_CALLS:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                loss = eager(*batch)
+            torch.cuda.current_stream().wait_stream(stream)
+            return loss
+        if not fixed:
+            fixed.extend(tensor.clone() for tensor in batch)
+            model.zero_grad()
+            with torch.cuda.graph(graph):
+                fixed.append(eager(*fixed))
+        for place, tensor in zip(fixed, batch, strict=False):
+            place.copy_(tensor)
+        graph.replay()
+        return fixed[-1]
+
+    return step
+
+
+def _compiled(model: nn.Module, loss_of: Step) -> Step:
+    torch.compiler.reset()
+    return _torch(model, torch.compile(loss_of, mode="reduce-overhead", dynamic=False))
+
+
+_EVERYWHERE = {
+    "torch": _torch,
+    "fusestep, eager": _eager,
+    "fusestep, captured": functools.partial(_eager, captured=True),
+}
+CONTENDERS: dict[str, dict[str, Any]] = {
+    "cpu": _EVERYWHERE,
+    "cuda": _EVERYWHERE | {"torch, CUDA graph by hand": _by_hand, "torch.compile, reduce-overhead": _compiled},
+}
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    device = settings.device
+    if device.type == "cuda" and not importlib.util.find_spec("transformers"):
+        return {"skipped": "needs transformers", "rows": []}
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        return {"rows": [_race(job, settings, endure=not index) for index, job in enumerate(JOBS[device.type])]}
+
+
+def _race(job: Job, settings: Settings, endure: bool) -> dict[str, Any]:
+    settings.log.print(f"{job.title} ...")
+    device = settings.device
+    torch.manual_seed(0)
+    model, data = job.build()
+    batch = [tensor.to(device) for tensor in data]
+
+    def timed(step: Step, calls: int) -> float:
+        return wall_time(lambda: [step(*batch) for _ in range(calls)], device)
+
+    steps: dict[str, Step] = {}
+    results: dict[str, dict[str, Any]] = {}
+    for name, build in CONTENDERS[device.type].items():
+        torch.manual_seed(1)
+        steps[name] = step = build(copy.deepcopy(model).to(device), job.loss)
+        ready = timed(step, _WARM_CALLS)
+        timed(step, _CHECKED_CALLS)
+        results[name] = {"ready_s": ready, "loss": float(step(*batch))}
+        # Dropout draws differently under some of them.
+        results[name]["agrees"] = abs(results[name]["loss"] / results["torch"]["loss"] - 1) < 0.02
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(settings.steps):
+        for name, step in steps.items():
+            times[name].append(1e3 * timed(step, _RUN) / _RUN)
+    for name, taken in times.items():
+        results[name]["ms"] = statistics.median(taken)
+
+    row: dict[str, Any] = {"title": job.title, "contenders": results}
+    if endure:
+        before = _held(device)
+        for _ in range(REPLAYS):
+            steps["fusestep, captured"](*batch)
+        row["growth"] = {"replays": REPLAYS} | {key: value - before[key] for key, value in _held(device).items()}
+    return row
+
+
+def _held(device: torch.device) -> dict[str, int]:
+    gc.collect()
+    reserved = {"device_bytes": torch.cuda.memory_reserved(device)} if device.type == "cuda" else {}
+    return {"python_blocks": sys.getallocatedblocks(), "resident_bytes": machine.resident_memory(), **reserved}
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    console.print(f"\nWhole training steps{': skipped, ' + results['skipped'] if 'skipped' in results else '.'}")
+    lines = [
+        [row["title"] * (name == "torch"), name, f"{r['ms']:.2f}", f"{base / r['ms']:.2f}x", f"{r['ready_s']:.2f}"]
+        for row in results["rows"]
+        for base in [row["contenders"]["torch"]["ms"]]
+        for name, r in row["contenders"].items()
+    ]
+    console.print(grid(["model", "step", "ms", "speed-up", "ready, s"], lines, words=2))
+    for growth in (dict(row["growth"]) for row in results["rows"] if "growth" in row):
+        replays, facts = growth.pop("replays"), [f"{value:+,} {key.replace('_', ' ')}" for key, value in growth.items()]
+        console.print(f"Memory over {replays:,} replays: {', '.join(facts)}.")
+
+
+def disagreements(results: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} on {row['title']}"
+        for row in results["rows"]
+        for name, r in row["contenders"].items()
+        if not r["agrees"]
+    ]

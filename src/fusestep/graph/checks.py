@@ -1,0 +1,116 @@
+"""Whether a graph's operations can be run, and whether they may come from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusestep._torch import SchemaArgument, find_operator, result_types, schema_arguments
+from fusestep.errors import InvalidGraph
+from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Scalar, SliceRange, Slot, TensorRef
+from fusestep.graph.recorder import SLICES
+
+#: An operator with such an argument reaches outside its tensors.
+_OUTWARD_NAMES = ("filename", "file", "path")
+_OUTWARD_TYPES = ("Storage", "Stream")
+
+
+def check_operations(operations: Sequence[Operation]) -> None:
+    seen: set[int] = set()
+    ended: set[int] = set()
+    for index, operation in enumerate(operations):
+        if not isinstance(operation, Operation):
+            raise InvalidGraph(f"operation {index} is a {type(operation).__name__}", index=index)
+        problem = _call_problem(operation)
+        for ref in operation.tensors():
+            if type(ref.id) is not int or ref.id < 0 or any(type(size) is not int or size < 0 for size in ref.shape):
+                problem = problem or "has a tensor whose id or dimension is not a whole number"
+            elif ref.id in ended or (ref.status == "new" and ref.id in seen):
+                problem = problem or f"uses t{ref.id} after its end, or produces it twice"
+            seen.add(ref.id)
+        if problem:
+            raise _refusal(index, operation, problem)
+        ended.update(ref.id for ref in operation.tensors() if ref.status == "consumed" or isinstance(operation, Drop))
+
+
+def check_portable(operations: Sequence[Operation]) -> None:
+    for index, operation in enumerate(operations):
+        if isinstance(operation, Opaque):
+            raise _refusal(index, operation, "is opaque, and exists only in this process")
+        if isinstance(operation, Init | Drop):
+            continue
+        operator = find_operator(operation.operator) if operation.operator.startswith("aten.") else None
+        if operator is None:
+            raise _refusal(index, operation, "is not one of torch's tensor operators")
+        schema = schema_arguments(operator)
+        types = [*result_types(operator), *(argument.type for argument in schema)]
+        outward = any(a.name in _OUTWARD_NAMES or a.type.endswith(_OUTWARD_TYPES) for a in schema)
+        if outward or not any("Tensor" in name for name in types):
+            raise _refusal(index, operation, "does something other than compute with tensors")
+
+
+def _call_problem(operation: Operation) -> str | None:
+    given = operation.operands(TensorRef)
+    numbers = [slot.index for slot in operation.operands(Slot)] + [size.value for size in operation.operands(Dimension)]
+    if len(operation.operands(Scalar)) + len(operation.operands(SliceRange)):
+        return "has concrete numbers; use Graph.capture"
+    if any(type(number) is not int or number < 0 for number in numbers):
+        return "has a slot or dimension that is not a whole number"
+    if any(slot.kind not in ("scalars", "ranges") for slot in operation.operands(Slot)):
+        return "has a slot of an unknown kind"
+    if any(ref.status == "new" for ref in given):
+        return "has an argument that is marked as new"
+    if isinstance(operation, Init | Drop):
+        expected = (0, 1) if isinstance(operation, Init) else (1, 0)
+        return None if (len(given), len(operation.results)) == expected else "must have exactly one tensor"
+    if isinstance(operation, Opaque):
+        return "is opaque, so it can have no results" if operation.results else None
+    if (operator := find_operator(operation.operator)) is None:
+        return "is not a known operator"
+    return _schema_problem(operation, operator)
+
+
+def _schema_problem(operation: Operation, operator: Any) -> str | None:
+    schema, arguments = schema_arguments(operator), dict(operation.arguments)
+    if operation.operator.rpartition(".")[0] in SLICES:
+        if not isinstance(slot := arguments.pop("range", None), Slot) or slot.kind != "ranges":
+            return "has no range"
+        schema = tuple(argument for argument in schema if argument.name not in ("start", "end", "step"))
+    known = {argument.name: argument for argument in schema}
+    if unknown := [name for name in arguments if name not in known]:
+        return f"has no argument {unknown[0]!r}"
+    # One that a later torch has added is left at its default.
+    if missing := [a.name for a in schema if a.name not in arguments and a.default is None and not _optional(a)]:
+        return f"lacks the argument {missing[0]!r}"
+    for name, value in arguments.items():
+        if not _fits(value, known[name]):
+            return f"takes {known[name].type} for {name!r}"
+    if any(slot.kind == "ranges" for slot in operation.operands(Slot, known)):
+        return "has a range where none belongs"
+    if set(operation.writes) != {argument.name for argument in schema if argument.written}:
+        return "does not declare what it changes"
+    results = result_types(operator)
+    most = sum("Tensor" in name for name in results)
+    if len(operation.results) > most and "List[Tensor]" not in results:
+        return f"returns at most {most} tensors"
+    return None
+
+
+def _optional(argument: SchemaArgument) -> bool:
+    return argument.type.startswith("Optional")
+
+
+def _fits(value: Any, argument: SchemaArgument) -> bool:
+    if value is None:
+        return "Optional" in argument.type or "Tensor" in argument.type
+    if isinstance(value, tuple):
+        return "List" in argument.type and all(not isinstance(item, tuple) and _fits(item, argument) for item in value)
+    if isinstance(value, TensorRef):
+        return "Tensor" in argument.type
+    if isinstance(value, str):
+        return "str" in argument.type
+    return isinstance(value, Slot) or not ("Tensor" in argument.type or "str" in argument.type)
+
+
+def _refusal(index: int, operation: Operation, problem: str) -> InvalidGraph:
+    return InvalidGraph(f"operation {index}, {operation.operator[:80]!r}, {problem}", index=index)

@@ -1,0 +1,141 @@
+"""A graph's operations as one straight-line Python function.
+
+The source holds only numbered names. Every operator and option is looked up in the function's globals, so nothing
+from a graph is ever read as code.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusestep._torch import SchemaArgument, direct_call, find_operator, result_types, schema_arguments
+from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Slot, TensorRef
+from fusestep.graph.recorder import tensors_in
+
+#: Takes the input tensors, then the shapes, scalars and ranges of the bindings. Call it ``below_autograd``.
+Function = Callable[[Sequence[Any], Sequence[int], Sequence[Any], Sequence[Any]], tuple[Any, ...]]
+
+
+def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Sequence[int]) -> Function:
+    """For checked operations. Each tensor is freed after its last use, unless it is an output.
+
+    After the outputs come the values of the operations that return a number instead of a tensor.
+    """
+    writer = _Writer()
+    last_use = {ref.id: index for index, operation in enumerate(operations) for ref in operation.tensors()}
+    ending: list[list[int]] = [[] for _ in operations]
+    for key in last_use.keys() - {*inputs, *outputs}:
+        ending[last_use[key]].append(key)
+    # Without autograd a detached tensor is the tensor itself, unless one of the two is reshaped in place.
+    kept = None if any(map(reshapes_in_place, operations)) else set(outputs)
+
+    lines = [f"[{_names(inputs)}] = inputs"]
+    values = []
+    for index, operation in enumerate(operations):
+        if returns_number(operation):
+            values.append(f"v{index}")
+            lines.append(f"v{index} = {writer.call(operation)}")
+        elif operation.operator == "aten.detach.default" and kept is not None and operation.results[0].id not in kept:
+            lines.append(f"t{operation.results[0].id} = t{operation.operands(TensorRef)[0].id}")
+        elif not isinstance(operation, Drop):
+            lines.append(writer.statement(operation))
+        if ending[index]:
+            lines.append(f"del {_names(sorted(ending[index]))}")
+    lines.append(f"return ({''.join(f't{key}, ' for key in outputs)}{''.join(f'{value}, ' for value in values)})")
+    source = "\n    ".join(["def replay(inputs, shapes, scalars, ranges):", *lines])
+    exec(compile(source, "<fusestep graph>", "exec"), writer.names)
+    function: Function = writer.names.pop("replay")
+    return function
+
+
+def operator_of(operation: Operation) -> Any:
+    """``None`` for the special operations."""
+    return find_operator(operation.operator) if type(operation) is Operation else None
+
+
+def reshapes_in_place(operation: Operation) -> bool:
+    return bool(operation.writes) and torch.Tag.inplace_view in getattr(operator_of(operation), "tags", ())
+
+
+def returns_number(operation: Operation) -> bool:
+    """As ``item`` and ``equal`` do."""
+    if operation.results or (operator := operator_of(operation)) is None:
+        return False
+    return any("Tensor" not in name for name in result_types(operator))
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.names: dict[str, Any] = {"first": _first_tensors}
+        self._known: dict[int, str] = {}
+
+    def statement(self, operation: Operation) -> str:
+        keys = [ref.id for ref in operation.results]
+        if isinstance(operation, Init):  # the data is brought in afresh, since it may be changed in place
+            return f"t{keys[0]} = t{keys[0]}.clone()"
+        if isinstance(operation, Opaque):
+            pairs = ", ".join(f"{self.constant(name)}: {self.operand(value)}" for name, value in operation.arguments)
+            return f"{self.constant(operation.hooks)}.run(**{{{pairs}}})"
+        call, types = self.call(operation), result_types(operator_of(operation))
+        if not keys:
+            return call
+        if types == ("Tensor",):
+            return f"t{keys[0]} = {call}"
+        if types == ("List[Tensor]",) or types == ("Tensor",) * len(keys):
+            return f"[{_names(keys)}] = {call}"
+        return f"[{_names(keys)}] = first({call}, {len(keys)})"
+
+    def call(self, operation: Operation) -> str:
+        operator, given = operator_of(operation), dict(operation.arguments)
+        words = []
+        skipped = False
+        for argument in schema_arguments(operator):
+            if isinstance(bounds := given.get("range"), Slot) and argument.name in ("start", "end", "step"):
+                word = f"ranges[{bounds.index}].{argument.name}"
+            elif argument.name not in given or _is_default(given[argument.name], argument):
+                if argument.keyword_only:
+                    continue
+                word = self.constant(argument.default)
+            else:
+                word = self.operand(given[argument.name])
+            skipped |= argument.keyword_only
+            words.append(f"{argument.name}={word}" if skipped else word)
+        return f"{self.constant(direct_call(operator))}({', '.join(words)})"
+
+    def operand(self, value: Any) -> str:
+        if isinstance(value, TensorRef):
+            return f"t{value.id}"
+        if isinstance(value, Slot):
+            return f"scalars[{value.index}]"
+        if isinstance(value, Dimension):
+            return f"shapes[{value.value}]"
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(self.operand, value))}]"
+        return self.constant(value)
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        if id(value) not in self._known:
+            self._known[id(value)] = name = f"c{len(self._known)}"
+            self.names[name] = value
+        return self._known[id(value)]
+
+
+def _is_default(value: Any, argument: SchemaArgument) -> bool:
+    if value is None:
+        return argument.default is None and argument.type.startswith("Optional") and not argument.keyword_only
+    return type(value) is type(argument.default) and value == argument.default
+
+
+def _first_tensors(result: Any, count: int) -> list[torch.Tensor]:
+    """A recording lists only the results that were there, and some operators leave one out."""
+    return list(itertools.islice(tensors_in(result), count))
+
+
+def _names(keys: Sequence[int]) -> str:
+    return ", ".join(f"t{key}" for key in keys)

@@ -1,0 +1,146 @@
+"""Replay registered graphs over a store of tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import NewType
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from fusestep._torch import below_autograd
+from fusestep.errors import InvalidBindings, InvalidGraph, UnknownGraph
+from fusestep.graph.codegen import generate
+from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, SliceRange, Slot, TensorRef
+from fusestep.graph.recorder import tensor_id
+from fusestep.graph.relative import Bindings, Graph
+
+GraphId = NewType("GraphId", int)
+
+#: Shared by all runners, so that one runner's id is unknown to another.
+_next_id = itertools.count(1)
+
+
+class Runner:
+    """``store`` maps concrete ids to tensors. A replay takes its inputs there and leaves its outputs there.
+
+    >>> import torch
+    >>> from fusestep.graph import record
+    >>> x, runner = torch.ones(2), Runner()
+    >>> graph, bindings = Graph.capture(record(torch.neg, x))
+    >>> runner.add(x)
+    >>> runner.replay(runner.register(graph), bindings)
+    (tensor([-1., -1.]),)
+    """
+
+    def __init__(self) -> None:
+        self.store: dict[int, Tensor] = {}
+        self._graphs: dict[GraphId, _Registered] = {}
+
+    def add(self, *tensors: Tensor) -> None:
+        """Store tensors under the ids that recordings give them."""
+        self.store.update({tensor_id(tensor): tensor for tensor in tensors})
+
+    def add_data(self, operations: Iterable[Operation]) -> None:
+        """Store the data of a recording's ``Init`` operations."""
+        for operation in operations:
+            if isinstance(operation, Init) and operation.data is not None:
+                self.store[operation.results[0].id] = operation.data
+
+    def register(self, graph: Graph) -> GraphId:
+        """Check the graph and generate its code."""
+        if not isinstance(graph, Graph):
+            raise InvalidGraph(f"a runner takes a Graph, not a {type(graph).__name__}; see Graph.capture")
+        graph.check()
+        key = GraphId(next(_next_id))
+        self._graphs[key] = _Registered(graph)
+        return key
+
+    def release(self, graph_id: GraphId) -> None:
+        self._find(graph_id)
+        del self._graphs[graph_id]
+
+    def replay(self, graph_id: GraphId, bindings: Bindings) -> tuple[Tensor, ...]:
+        """Check the bindings, run the graph outside autograd, and return its outputs."""
+        found = self._find(graph_id)
+        inputs = found.inputs_from(self.store, bindings)
+        for hooks in found.hooks:
+            hooks.before()
+        with below_autograd():
+            results = found.function(inputs, bindings.shapes, bindings.scalars, bindings.ranges)
+        increment_version([inputs[index] for index in found.written if not inputs[index].is_inference()])
+        for key in found.ended:
+            self.store.pop(bindings.tensors[key], None)
+        self.store.update((bindings.tensors[key], tensor) for key, tensor in zip(found.results, results, strict=False))
+        for hooks in found.hooks:
+            hooks.after()
+        return results[: len(found.graph.outputs)]
+
+    def _find(self, graph_id: GraphId) -> _Registered:
+        if not isinstance(graph_id, int) or graph_id not in self._graphs:
+            raise UnknownGraph(f"this runner has no graph {graph_id!r}; it was released, or never registered here")
+        return self._graphs[graph_id]
+
+
+class _Registered:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.hooks = [operation.hooks for operation in graph.operations if isinstance(operation, Opaque)]
+        self._first: dict[int, TensorRef] = {}
+        self._needed = {"shapes": 1, "scalars": 0, "ranges": 0}
+        bases: dict[int, int] = {}
+        written, ended, brought = set(), set(), set()
+        for operation in graph.operations:
+            refs = list(operation.tensors())
+            for ref in refs:
+                self._first.setdefault(ref.id, ref)
+            sizes = [*(size for ref in refs for size in ref.shape), *(d.value for d in operation.operands(Dimension))]
+            uses = [("shapes", max(sizes, default=0)), *((s.kind, s.index) for s in operation.operands(Slot))]
+            for kind, index in uses:
+                self._needed[kind] = max(self._needed[kind], index + 1)
+            for viewed in operation.operands(TensorRef, operation.views)[:1]:
+                bases.update((ref.id, bases.get(viewed.id, viewed.id)) for ref in operation.results)
+            written |= {bases.get(ref.id, ref.id) for ref in operation.operands(TensorRef, operation.writes)}
+            ended |= {ref.id for ref in refs if ref.status == "consumed" or isinstance(operation, Drop)}
+            brought |= {ref.id for ref in refs if isinstance(operation, Init)}
+        self.written = [index for index, key in enumerate(graph.inputs) if key in written - brought]
+        #: Inputs that leave the store. The data of an ``Init`` stays, for the next replay.
+        self.ended = ended.intersection(graph.inputs) - brought
+        self.results = (*graph.outputs, *sorted(brought - ended))
+        self.function = generate(graph.operations, graph.inputs, self.results)
+
+    def inputs_from(self, store: Mapping[int, Tensor], bindings: Bindings) -> list[Tensor]:
+        if not isinstance(bindings, Bindings):
+            raise InvalidBindings(f"a replay takes Bindings, not a {type(bindings).__name__}")
+        for kind, count in self._needed.items():
+            if len(getattr(bindings, kind)) != count:
+                raise InvalidBindings(
+                    f"the graph needs {count} {kind}, but the bindings have {len(getattr(bindings, kind))}"
+                )
+        if bindings.shapes[0] != 1 or not all(type(size) is int and size >= 0 for size in bindings.shapes):
+            raise InvalidBindings(f"shapes must be whole numbers that start with 1, not {bindings.shapes}")
+        if not all(isinstance(value, int | float | complex) for value in bindings.scalars):
+            raise InvalidBindings(f"scalars must be numbers, not {bindings.scalars}")
+        if not all(map(_is_range, bindings.ranges)):
+            raise InvalidBindings(f"each range must be a SliceRange with a step above 0, not {bindings.ranges}")
+        if unbound := [f"t{key}" for key in (*self.graph.inputs, *self.graph.outputs) if key not in bindings.tensors]:
+            raise InvalidBindings(f"the bindings have no tensor for {', '.join(unbound)}")
+
+        inputs = []
+        for key in self.graph.inputs:
+            tensor, ref = store.get(bindings.tensors[key]), self._first[key]
+            shape = tuple(bindings.shapes[size] for size in ref.shape)
+            if not isinstance(tensor, Tensor):
+                raise InvalidBindings(f"t{key} is bound to the id {bindings.tensors[key]}, which is not in the store")
+            if (tuple(tensor.shape), tensor.dtype) != (shape, ref.dtype):
+                found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+                raise InvalidBindings(f"t{key} must be {ref.dtype} of shape {shape}, but the stored tensor is {found}")
+            inputs.append(tensor)
+        return inputs
+
+
+def _is_range(value: object) -> bool:
+    if not isinstance(value, SliceRange) or not isinstance(value.step, int):
+        return False
+    return value.step > 0 and isinstance(value.start, int | None) and isinstance(value.end, int | None)

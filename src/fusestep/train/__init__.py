@@ -1,0 +1,1 @@
+"""Whole training steps: capturing one, and a loop to drive it."""

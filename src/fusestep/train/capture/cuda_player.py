@@ -1,0 +1,306 @@
+"""Replay on a GPU: a CUDA graph of the generated code and the fused step's kernels.
+
+What a graph cannot hold, such as a copy from the host or a sum with a changing number, runs between two graphs.
+All graphs of a captured function share one memory pool, so each may overwrite what another left there. Results
+are therefore cloned, and gradients are copied to homes outside the pool.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._torch import below_autograd, copy_each
+from fusestep.graph.ir import Opaque, TensorRef
+from fusestep.graph.recorder import tensor_id
+from fusestep.optim.replayed import Launches, Step, set_gradients
+from fusestep.train.capture.host_player import finish
+from fusestep.train.capture.script import Code, Script, Values, resolve
+from fusestep.train.capture.tracer import Unreplayable
+from fusestep.train.capture.trial import generators_of
+
+Action = Callable[[Values, Sequence[Any]], object]
+
+
+class Arena:
+    """The memory that the players of one captured function share. It lasts as long as one of them uses it."""
+
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._pool: Any = None
+        self._homes: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+
+    def pool(self) -> Any:
+        if not self.graphs:  # a pool dies with its last graph
+            self._pool = torch.cuda.graph_pool_handle()
+        return self._pool
+
+    def home(self, param: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+        key = tensor_id(param), param.shape, param.device, dtype, strides
+        if (home := self._homes.get(key)) is None:
+            home = self._homes[key] = torch.empty_strided(param.shape, strides, dtype=dtype, device=param.device)
+        return home
+
+
+class CudaPlayer:
+    def __init__(self, script: Script, arena: Arena, values: Values, parameters: Sequence[Tensor]) -> None:
+        assert script.device is not None
+        self._script, self._arena, self._device = script, arena, script.device
+        self._steps = [part for part in script.parts if isinstance(part, Opaque)]
+        self._actions: list[Action] | None = None
+        self._launch_key: Hashable = None
+        #: Tensors that the graphs write and that are read outside them.
+        self._kept: Values = {}
+
+        #: The fixed places that arguments and incoming gradients are copied to.
+        self._inlets: Values = {}
+        self._incoming: dict[int, int] = {}
+        for key, (kind, position) in script.recording.sources.items():
+            tensor = values[key]
+            if kind == "gradient":
+                self._inlets[key], self._incoming[key] = self._home(parameters[position], tensor.dtype, key), position
+            elif kind == "argument" and tensor.is_cuda:
+                inlet = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+                self._inlets[key] = inlet.conj() if tensor.is_conj() else inlet
+
+        #: For each step, then for the end: where each gradient goes, by its id.
+        self._homes: list[Values] = []
+        for step in self._steps:
+            given = dict(step.arguments)
+            self._homes.append(self._homes_of([values[ref.id] for ref in given["params"]], given["grads"]))
+        self._homes.append(self._homes_of([parameters[i] for i in script.gradients], list(script.gradients.values())))
+        self._refuse_shared_memory()
+
+    def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
+        script, given = self._script, dict(values)
+        launches = self._prepare_step(values)
+        if self._actions is None or (launches and launches.key) != self._launch_key:
+            self._capture(values | self._inlets, scalars, launches)
+        assert self._actions is not None
+
+        with below_autograd():
+            for key, inlet in self._inlets.items():
+                if given[key] is not inlet:
+                    _fill(inlet, given[key])
+            values |= self._inlets | self._kept
+            if launches:
+                launches.upload()
+            for action in self._actions:
+                action(values, scalars)
+            if launches:
+                launches.finish()
+            for key in script.written:
+                if key in self._inlets and given[key] is not values[key]:
+                    _fill(given[key], values[key])
+            fresh = {ref.id: values[ref.id].clone() for ref in script.results if isinstance(ref, TensorRef)}
+
+        for key, position in self._incoming.items():
+            # A gradient that is a view is somebody's on purpose. Any other moves home, and is not copied again.
+            own = given[key].untyped_storage().nbytes() == given[key].nbytes
+            parameters[position].grad = self._inlets[key] if own else given[key]
+        finish(script, values | self._homes[-1] | {key: given[key] for key in script.written}, parameters)
+        return script.result(fresh, scalars)
+
+    def _prepare_step(self, values: Values) -> Launches | None:
+        """The host's part of a step whose kernels the graph can hold."""
+        if len(self._steps) != 1:
+            return None
+        step, homes = self._steps[0], self._homes[0]
+        given = dict(step.arguments)
+        if not isinstance(step.hooks, Step) or given["grad_scale"] is not None or given["found_inf"] is not None:
+            return None
+        params = [values[ref.id] for ref in given["params"]]
+        before = [param.grad for param in params]
+        grads = [ref and homes[ref.id] for ref in given["grads"]]
+        if all(map(lambda a, b: a is b, before, grads)):
+            return step.hooks.launches()
+        set_gradients(params, grads)
+        try:
+            return step.hooks.launches()
+        finally:
+            set_gradients(params, before)
+
+    def _capture(self, values: Values, scalars: Sequence[Any], launches: Launches | None) -> None:
+        script = self._script
+        self._actions, self._kept = None, {}
+        inputs, homes = set(values) - set(script.recording.data), iter(self._homes)
+        wanted = {ref.id for ref in script.results if isinstance(ref, TensorRef)}
+        ends = {ref.id for ref in script.gradients.values() if ref is not None}
+        last_use = {key: index for index, part in enumerate(script.parts) for key in _needs(part)}
+        at_home: set[tuple[int, int]] = set()
+
+        def settle(places: Values) -> None:
+            moves = [(home, key) for key, home in places.items() if values[key] is not home]
+            moves = [(home, key) for home, key in moves if (id(home), key) not in at_home]
+            if moves:
+                builder.open()
+                copy_each([home for home, _ in moves], [values[key] for _, key in moves])
+            at_home.update((id(home), key) for home, key in moves if key not in self._written_after_step)
+
+        with below_autograd(), _Builder(self._arena, self._device, generators_of(script)) as builder:
+            for index, part in enumerate(script.parts):
+                if isinstance(part, Opaque):
+                    settle(places := next(homes))
+                    if launches:
+                        builder.open()
+                        launches.launch()
+                    else:
+                        wanted |= {ref.id for ref in part.operands(TensorRef, ("grad_scale", "found_inf"))}
+                        builder.add(functools.partial(_step, part, places))
+                elif part.kind == "device":
+                    builder.open()
+                    script.run(part, values, scalars)
+                else:
+                    builder.close()
+                    places = self._outlets(part)
+                    values |= places
+                    wanted |= {*part.inputs, *places}
+                    builder.add(functools.partial(_host_code, script, part, places))
+                for key in [key for key in values if last_use.get(key, -1) <= index]:
+                    if key not in wanted and key not in ends:
+                        del values[key]  # so that the next part can use its memory
+            settle(next(homes))
+        self._kept = {key: values[key] for key in wanted - inputs if key in values}
+        self._actions, self._launch_key = builder.actions, launches and launches.key
+
+    @functools.cached_property
+    def _written_after_step(self) -> set[int]:
+        flow = self._script.flow
+        first = next(
+            (i for i, operation in enumerate(flow.operations) if isinstance(operation, Opaque)), len(flow.uses)
+        )
+        written = set().union(*flow.writes[first:])
+        return {key for key, root in flow.root.items() if root in written}
+
+    def _outlets(self, code: Code) -> Values:
+        """Fixed places for the tensors that host code leaves on the GPU."""
+        facts, places = self._script.recording.facts, {}
+        for operation in self._script.flow.operations:
+            for ref in operation.results:
+                if ref.status == "new" and ref.id in code.outputs and facts[ref.id].device == self._device:
+                    shape, strides = self._script.shape(ref), facts[ref.id].strides
+                    places[ref.id] = torch.empty_strided(shape, strides, dtype=ref.dtype, device=self._device)
+        return places
+
+    def _home(self, param: Tensor, dtype: torch.dtype, key: int) -> Tensor:
+        if param.device != self._device:
+            raise Unreplayable("it trains parameters on both the CPU and the GPU")
+        return self._arena.home(param, dtype, self._script.recording.facts[key].strides)
+
+    def _homes_of(self, params: Sequence[Tensor], grads: Sequence[TensorRef | None]) -> Values:
+        homes: Values = {}
+        for param, ref in zip(params, grads, strict=True):
+            if ref is not None and homes.setdefault(ref.id, home := self._home(param, ref.dtype, ref.id)) is not home:
+                raise Unreplayable("two parameters share one gradient tensor")
+        return homes
+
+    def _refuse_shared_memory(self) -> None:
+        """Copies part what was one, and homes join what was two."""
+        script, flow = self._script, self._script.flow
+        for key in set(script.written) & self._inlets.keys():
+            if any(
+                flow.root[other] == flow.root[key] and other not in self._inlets for other in script.recording.sources
+            ):
+                raise Unreplayable("it changes memory that an argument or a gradient shares with another tensor")
+        first = next((i for i, operation in enumerate(flow.operations) if isinstance(operation, Opaque)), None)
+        later = set().union(*flow.uses[-1 if first is None else first + 1 :])
+        replaced = {id(home): key for homes in self._homes for key, home in homes.items() if key not in self._inlets}
+        if any(id(self._inlets[key]) in replaced and flow.root[key] in later for key in self._incoming):
+            raise Unreplayable("it keeps a gradient of the previous call after it has replaced it")
+
+
+class _Builder:
+    """Gathers CUDA graphs, and the actions between them, in order."""
+
+    def __init__(self, arena: Arena, device: torch.device, generators: Sequence[torch.Generator]) -> None:
+        self.actions: list[Action] = []
+        self._arena, self._device = arena, device
+        self._generators = [generator for generator in generators if generator.device.type == "cuda"]
+        self._capture = contextlib.ExitStack()
+        self._is_open = False
+
+    def __enter__(self) -> _Builder:
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # the eager calls' memory is of no use to the pool
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> None:
+        try:
+            self.close()
+        except RuntimeError as failure:
+            error = error or failure
+        if isinstance(error, RuntimeError):
+            raise Unreplayable(f"CUDA could not capture it: {str(error).splitlines()[0]}") from error
+
+    def open(self) -> None:
+        if not self._is_open:
+            self._capture.enter_context(self._capturing())
+            self._is_open = True
+
+    def close(self) -> None:
+        self._is_open = False
+        self._capture.close()
+
+    def add(self, action: Action) -> None:
+        self.close()
+        self.actions.append(action)
+
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[None]:
+        graph, pool, collecting = torch.cuda.CUDAGraph(), self._arena.pool(), gc.isenabled()
+        for generator in self._generators:
+            graph.register_generator_state(generator)
+        with torch.cuda.stream(_capture_stream(self._device)), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as one of only views is
+            # Other threads, such as a data loader's, may go on using CUDA.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            gc.disable()  # freeing an old graph would spoil this one
+            try:
+                yield
+            finally:
+                if collecting:
+                    gc.enable()
+                graph.capture_end()
+        self._arena.graphs.add(graph)
+        self.actions.append(lambda values, scalars: graph.replay())
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream for good, so it should not get it from a graph's pool."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        square = torch.zeros(16, 16, device=device)
+        torch.addmm(square[0], square @ square, square)
+    stream.synchronize()
+    return stream
+
+
+def _needs(part: Code | Opaque) -> Sequence[int]:
+    return part.inputs if isinstance(part, Code) else [ref.id for ref in part.operands(TensorRef)]
+
+
+def _step(step: Opaque, homes: Mapping[int, Tensor], values: Values, scalars: Sequence[Any]) -> None:
+    values = {**values, **homes}
+    step.hooks.run(**{name: resolve(operand, values, scalars) for name, operand in step.arguments})
+
+
+def _host_code(script: Script, code: Code, outlets: Values, values: Values, scalars: Sequence[Any]) -> None:
+    script.run(code, values, scalars)
+    for key, outlet in outlets.items():
+        values[key] = outlet.copy_(values[key])
+
+
+def _fill(target: Tensor, source: Tensor) -> None:
+    if 0 in (strides := target.stride()):  # an expanded tensor takes one copy of what it repeats
+        index = tuple(slice(None if stride else 1) for stride in strides)
+        target, source = target[index], source[index]
+    target.copy_(source)

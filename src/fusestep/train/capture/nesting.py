@@ -1,0 +1,60 @@
+"""Nested arguments and results, as a hashable structure and a list of leaves."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def flatten(value: Any, leaves: list[Any]) -> Any:
+    """Appends the leaves, and returns what is left."""
+    kind = type(value)
+    if kind is Tensor:
+        leaves.append(value)
+        return None
+    if isinstance(value, list | tuple):
+        return kind, None, tuple([flatten(item, leaves) for item in value])
+    if (items := _items(value)) is not None:
+        return kind, tuple(items), tuple([flatten(item, leaves) for item in items.values()])
+    leaves.append(value)
+    return None
+
+
+def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
+    """New containers. Raises whatever a container does that cannot be built from its items."""
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [rebuild(child, leaves) for child in children]
+    if keys is None:
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    named = dict(zip(keys, items, strict=True))
+    return kind(**named) if hasattr(kind, "__dataclass_fields__") else kind(named)
+
+
+def replace_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Copies of the containers, which keep whatever else they hold."""
+    if isinstance(value, list | tuple):
+        listed = [replace_leaves(item, change) for item in value]
+        return type(value)(*listed) if hasattr(value, "_fields") else type(value)(listed)
+    if (items := _items(value)) is None:
+        return change(value)
+    result = copy.copy(value)
+    for key, item in items.items():
+        if isinstance(value, MutableMapping):
+            result[key] = replace_leaves(item, change)
+        else:
+            object.__setattr__(result, key, replace_leaves(item, change))
+    return result
+
+
+def _items(value: Any) -> MutableMapping[Any, Any] | None:
+    if isinstance(value, dict | MutableMapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None

@@ -1,0 +1,133 @@
+"""Number arguments that change between calls.
+
+While a step is recorded, such an argument is a ``Number``. It keeps the formula by which it came from the arguments,
+so that a replay can work it out anew. Whatever Python learns of its value becomes a condition of that replay.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+#: The types of argument that may change.
+KINDS = (int, float, np.float64)
+
+
+class Formula(NamedTuple):
+    """With no ``function``, the one operand is the position of an argument. Other operands may be constants."""
+
+    function: Callable[..., Any] | None
+    operands: tuple[Any, ...]
+
+    def evaluate(self, arguments: Sequence[Any]) -> Any:
+        if self.function is None:
+            return arguments[self.operands[0]]
+        return self.function(*(o.evaluate(arguments) if isinstance(o, Formula) else o for o in self.operands))
+
+
+class Listener(Protocol):
+    def require(self, formula: Formula, value: Any) -> None: ...
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any: ...
+
+
+class Number:
+    """No subclass of ``float``, whose value C code could read unnoticed."""
+
+    __slots__ = ("_listener", "formula", "value")
+
+    def __init__(self, value: Any, formula: Formula, listener: Listener) -> None:
+        self.value, self.formula, self._listener = value, formula, listener
+
+    def pinned(self) -> Any:
+        """The plain value, which a replay must then have too."""
+        self._listener.require(self.formula, self.value)
+        return self.value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)  # for ``isinstance``
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first = numbers_in([args, kwargs])[0]
+        return first._listener.call(func, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self.value, name)
+        return getattr(self.pinned(), name)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self.pinned(), dtype)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.value), (self.pinned(),)
+
+    def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        if any(isinstance(operand, Tensor) for operand in operands):
+            return NotImplemented  # the tensor's method gets it
+        if not all(type(operand) in (Number, bool, *KINDS) for operand in operands):
+            return function(*map(pin, operands))
+        result = function(*(o.value if type(o) is Number else o for o in operands))
+        formula = Formula(function, tuple(o.formula if type(o) is Number else o for o in operands))
+        if function is operator.pow:  # whose type can change with its value
+            self._listener.require(Formula(_type_name, (formula,)), _type_name(result))
+        if type(result) in KINDS:
+            return Number(result, formula, self._listener)
+        self._listener.require(formula, result)
+        return result
+
+
+def _type_name(value: Any) -> str:
+    return type(value).__name__
+
+
+def pin(value: Any) -> Any:
+    return value.pinned() if type(value) is Number else value
+
+
+def numbers_in(value: Any) -> list[Number]:
+    """Those in the arguments of a torch function."""
+    if isinstance(value, dict | slice):
+        value = list(value.values()) if isinstance(value, dict) else (value.start, value.stop, value.step)
+    if isinstance(value, list | tuple):
+        return [number for item in value for number in numbers_in(item)]
+    return [value] if type(value) is Number else []
+
+
+def with_values(value: Any, read: Callable[[Number], Any]) -> Any:
+    if type(value) is dict:
+        return {key: with_values(item, read) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*with_values((value.start, value.stop, value.step), read))
+    if type(value) in (list, tuple):
+        return type(value)(with_values(item, read) for item in value)
+    return read(value) if type(value) is Number else value
+
+
+def _define_operators() -> None:
+    def traced(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+        return lambda self, *others: self._apply(function, *(*others, self) if reflected else (self, *others))
+
+    def pinning(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda self, *others: function(self.pinned(), *others)
+
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+        setattr(Number, f"__{name}__", traced(getattr(operator, f"__{name}__")))
+        setattr(Number, f"__r{name}__", traced(getattr(operator, f"__{name}__"), reflected=True))
+    for name in ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
+        setattr(Number, f"__{name}__", traced(getattr(operator, name)))
+    functions: list[Any] = [bool, round, divmod, math.floor, math.ceil, math.trunc]
+    for function in functions:
+        setattr(Number, f"__{function.__name__}__", traced(function))
+    functions = [float, int, complex, hash, str, repr, format, operator.index]
+    for function in functions:
+        setattr(Number, f"__{function.__name__}__", pinning(function))
+
+
+_define_operators()

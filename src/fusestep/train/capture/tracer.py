@@ -1,0 +1,271 @@
+"""Run a step's Python body, and note what a replay needs and whatever rules one out."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from fusestep._torch import step_hooks
+from fusestep.graph.codegen import returns_number
+from fusestep.graph.ir import Hooks, Init, Operation, Scalar, Status, TensorRef
+from fusestep.graph.recorder import Recorder, calling_line, tensor_id, tensors_in
+from fusestep.graph.relative import Bindings, Graph
+from fusestep.kernels.probe import is_strided
+from fusestep.optim.replayed import Step
+from fusestep.train.capture import arithmetic, nesting
+from fusestep.train.capture.numbers import Formula, Number, numbers_in
+from fusestep.train.capture.situation import Call
+from fusestep.train.capture.watch import value_key
+
+#: Two operations that only a recording of a step has: the last one, and a read that no operator shows.
+RETURN, READ = "return", "read"
+#: Stands in ``RETURN`` for a gradient that the step left alone.
+UNTOUCHED = "untouched"
+
+_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
+#: These read the tensors among their later arguments on the host, or the tensors in a list.
+_READ_LATER = {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "new_tensor"}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+
+class Unreplayable(Exception):
+    """Its message finishes the sentence "the step runs eagerly, because ..."."""
+
+
+class Fact(NamedTuple):
+    """``root`` is the id of the first tensor that was seen in the same memory."""
+
+    root: int
+    device: torch.device
+    strides: tuple[int, ...]
+
+
+class Source(NamedTuple):
+    """Where an input comes from: a leaf of the arguments, a parameter or its gradient, or anywhere else."""
+
+    kind: Literal["argument", "parameter", "gradient", "outside"]
+    position: int
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All ids are relative. A scalar of the bindings may be a ``Formula``."""
+
+    graph: Graph
+    bindings: Bindings
+    facts: dict[int, Fact]
+    sources: dict[int, Source]
+    outside: dict[int, weakref.ref[Tensor]]
+    data: dict[int, Tensor]
+    #: By the index of the operation.
+    reads: dict[int, Any]
+    #: What must hold of the number arguments, with the line that asked.
+    conditions: dict[tuple[Formula, Hashable], str]
+    structure: Hashable
+
+
+class Tracer(Recorder):
+    """``at_step`` is called just before the first fused step."""
+
+    def __init__(self, parameters: Sequence[Tensor], at_step: Callable[[Sequence[Tensor | None]], None] | None) -> None:
+        super().__init__()
+        self.objection: str | None = None
+        #: Leaves with gradients that are not among ``parameters``.
+        self.strays: list[Tensor] = []
+        self._parameters, self._at_step = parameters, at_step
+        self._facts: dict[int, Fact] = {}
+        self._roots: dict[int, tuple[int, StorageWeakRef]] = {}
+        self._outside: dict[int, weakref.ref[Tensor]] = {}
+        self._sources: dict[int, Source] = {}
+        self._reads: dict[int, Any] = {}
+        self._conditions: dict[tuple[Formula, Hashable], str] = {}
+        self._structure: Hashable = None
+        self._ran_backward = False
+
+    def run(self, function: Callable[..., Any], call: Call) -> Any:
+        """The function's result, with its tensors detached."""
+        incoming = [param.grad for param in self._parameters]
+        for index, (param, grad) in enumerate(zip(self._parameters, incoming, strict=True)):
+            self._sources[tensor_id(param)] = Source("parameter", index)
+            if (
+                grad is not None
+                and self._sources.setdefault(tensor_id(grad), Source("gradient", index)).position != index
+            ):
+                self.object("two parameters share one gradient tensor")
+        before = [None if grad is None else tensor_id(grad) for grad in incoming]
+        incoming = grad = None  # type: ignore[assignment]  # so that ``zero_grad`` frees them
+        stand_ins = iter(self._stand_ins(call))
+        args, kwargs = nesting.replace_leaves((call.args, call.kwargs), lambda leaf: next(stand_ins))
+        given: list[Any] = []
+        form = nesting.flatten((args, kwargs), given)
+
+        with _Functions(self), self:
+            result = function(*args, **kwargs)
+
+        after: list[Any] = []
+        if nesting.flatten((args, kwargs), after) != form or any(a is not b for a, b in zip(given, after, strict=True)):
+            self.object("it changes a container among its arguments; work on a copy", where=False)
+        self._note_return(result, before)
+        return nesting.replace_leaves(result, _plain)
+
+    def recording(self) -> Recording:
+        if self.objection:
+            raise Unreplayable(self.objection)
+        graph, bindings, concrete = Graph._numbered(self.operations)
+        relative = {key: index for index, key in enumerate(concrete)}
+        data = {
+            relative[o.results[0].id]: o.data for o in self.operations if isinstance(o, Init) and o.data is not None
+        }
+        keys = [key for key in graph.inputs if key not in data]
+        return Recording(
+            graph,
+            bindings,
+            {relative[key]: fact._replace(root=relative[fact.root]) for key, fact in self._facts.items()},
+            {key: self._sources.get(concrete[key], Source("outside", concrete[key])) for key in keys},
+            {key: self._outside[concrete[key]] for key in keys if concrete[key] in self._outside},
+            data,
+            self._reads,
+            self._conditions,
+            self._structure,
+        )
+
+    def object(self, cause: str, where: bool = True) -> None:
+        self.objection = self.objection or (f"{cause} (at {calling_line()})" if where else cause)
+
+    # What the recorder sees
+
+    def reference(self, tensor: Tensor, status: Status) -> TensorRef:
+        key = tensor_id(tensor)
+        if key not in self._facts:
+            if not is_strided(tensor):
+                self.object("it uses a tensor that is sparse, nested, quantized, meta or of a subclass")
+                return TensorRef(key, (), tensor.dtype, status)
+            storage = StorageWeakRef(tensor.untyped_storage())  # which keeps the address from being reused
+            root = self._roots.setdefault(storage.cdata, (key, storage))[0]
+            self._facts[key] = Fact(root, tensor.device, tensor.stride())
+            if status != "new" and key not in self._sources:
+                self._note_outside(tensor, key, root)
+        return super().reference(tensor, status)
+
+    def note(self, operation: Operation, func: Any, result: Any) -> None:
+        if isinstance(operation, Init) and not result.untyped_storage().resizable():
+            self.object("it takes data from a NumPy array or a buffer; pass a tensor instead")
+        elif returns_number(operation):
+            self._reads[len(self.operations)] = result
+        elif func.namespace in ("c10d", "_c10d_functional"):
+            self.object("it communicates with other processes")
+        elif _has_free_shape(operation, func):
+            self.object(f"the shape that {operation.operator} returns depends on a tensor's values")
+        self.operations.append(operation)
+
+    def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
+        if not isinstance(hooks, Step):
+            self.object(f"it runs the opaque operation {operator}")
+        elif hooks.reads_the_verdict:
+            self.object('nonfinite="raise" reads the verdict on the host; use "skip"')
+        elif any(step_hooks(hooks.optimizer)):
+            self.object("the optimizer has step hooks, which a replay would not call")
+        if self._at_step is not None and isinstance(hooks, Step):
+            self._at_step(arguments["grads"])
+            self._at_step = None
+        super().note_opaque(operator, hooks, writes, arguments)
+
+    # What Python does with tensors and numbers
+
+    def require(self, formula: Formula, value: Any) -> None:
+        self._conditions.setdefault((formula, value_key(value)), calling_line())
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
+        self._ran_backward |= name in ("backward", "grad")
+        if name == "__set__" and func.__self__.__name__ == "data" and not args[0].is_set_to(args[1]):
+            self.object("it assigns to a tensor's .data; use copy_ instead")
+        elif name in _READS and args and isinstance(args[0], Tensor):
+            self._note_read(name, args[:1])
+        elif name in _READ_LATER or name in _FROM_DATA:
+            self._note_read(name, [args[1:] if name in _READ_LATER else [a for a in args if not torch.is_tensor(a)]])
+            if name in _FROM_DATA and any(isinstance(argument, np.ndarray) for argument in args):
+                self.object("it takes data from a NumPy array; pass a tensor instead")
+        if self._has_numbers and numbers_in([args, kwargs]):
+            return arithmetic.call(func, args, kwargs, self.operations)
+        return func(*args, **kwargs)
+
+    def _note_read(self, name: str, holders: Any) -> None:
+        if read := tuple(self.reference(tensor, "read") for tensor in tensors_in(holders)):
+            self.operations.append(Operation(READ, (("by", name), ("tensors", read)), location=calling_line()))
+
+    def _stand_ins(self, call: Call) -> list[Any]:
+        """A tensor gets a twin, so that it is not confused with the same tensor in a closure."""
+        self._has_numbers = bool(call.changing)
+        twins: dict[int, Tensor] = {}
+        result = list(call.leaves)
+        for index, leaf in enumerate(call.leaves):
+            if index in call.changing:
+                result[index] = Number(leaf, Formula(None, (index,)), self)
+            elif isinstance(leaf, Tensor):
+                result[index] = twins.setdefault(id(leaf), leaf.detach())
+                self._sources.setdefault(tensor_id(result[index]), Source("argument", index))
+        return result
+
+    def _note_outside(self, tensor: Tensor, key: int, root: int) -> None:
+        self._outside[key] = weakref.ref(tensor)
+        if root in self.made:
+            self.object("it uses a tensor that was made where a recording cannot see")
+        elif tensor.requires_grad and tensor.is_leaf:
+            self.strays.append(tensor)
+        elif tensor.requires_grad:
+            self.object("it uses a tensor whose autograd history starts outside it; put autocast inside the step")
+
+    def _note_return(self, result: Any, before: list[int | None]) -> None:
+        leaves: list[Any] = []
+        self._structure = nesting.flatten(result, leaves)
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and leaf.requires_grad and not self._ran_backward:
+                self.object("it returns a tensor that requires gradients, and calls no backward", where=False)
+            elif not isinstance(leaf, Tensor) and type(leaf) is not Number and value_key(leaf) is None:
+                self.object(
+                    f"it returns a {type(leaf).__name__}; return tensors, in containers if need be", where=False
+                )
+        try:
+            nesting.rebuild(self._structure, map(_plain, leaves))
+        except Exception as error:
+            self.object(f"its result cannot be rebuilt from its items ({error}); use a dict or a tuple", where=False)
+
+        def describe(leaf: Any) -> Any:
+            if type(leaf) is Number:
+                return Scalar(leaf.formula)  # type: ignore[arg-type]
+            return self.operand(leaf, Scalar)
+
+        grads = [param.grad for param in self._parameters]
+        same = [(None if grad is None else tensor_id(grad)) == key for grad, key in zip(grads, before, strict=True)]
+        final = tuple(UNTOUCHED if kept else describe(grad) for grad, kept in zip(grads, same, strict=True))
+        self.operations.append(Operation(RETURN, (("results", tuple(map(describe, leaves))), ("grads", final))))
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._call = tracer.call
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._call(func, args, kwargs or {})
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf.value if type(leaf) is Number else leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
+def _has_free_shape(operation: Operation, func: Any) -> bool:
+    if torch.Tag.dynamic_output_shape not in func.tags:
+        return False
+    if operation.operator == "aten.index.Tensor":
+        return any(ref.dtype in (torch.bool, torch.uint8) for ref in operation.operands(TensorRef, ["indices"]))
+    return dict(operation.arguments).get("output_size") is None
