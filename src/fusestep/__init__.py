@@ -1,6 +1,6 @@
 """The optimizer step for PyTorch: fused, guarded and exactly resumable."""
 
-from fusestep import functional, graph
+from fusestep import callbacks, functional, graph
 from fusestep.checkpoint.api import CheckpointInfo, load, save
 from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import (
@@ -38,6 +38,7 @@ from fusestep.optim.named import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
 from fusestep.optim.parameters import replace_data, set_requires_grad
 from fusestep.rules.rule import Rule, State, rule
 from fusestep.train.capture.step import CapturedStep, CaptureStats, capture
+from fusestep.train.loop.loop import Loop
 
 __version__ = "0.1.0"
 
@@ -71,6 +72,7 @@ __all__ = [
     "InvalidState",
     "InvalidTensor",
     "Lion",
+    "Loop",
     "NoOpOptimizer",
     "NonFiniteGradient",
     "ParameterRank",
@@ -84,6 +86,7 @@ __all__ = [
     "UnknownParameter",
     "UnsupportedContent",
     "UnsupportedFormat",
+    "callbacks",
     "capture",
     "functional",
     "graph",

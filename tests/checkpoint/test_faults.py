@@ -254,6 +254,7 @@ def _sparse():
         ({"metric": "low"}, fusestep.InvalidOption, "metric"),
         ({"path": "absent/run.safetensors"}, fusestep.CheckpointNotFound, "no folder"),
         ({"path": "."}, fusestep.UnsupportedFormat, "folder"),
+        ({"path": "new/"}, fusestep.InvalidOption, "not of a folder"),
         ({"path": "run.pt"}, fusestep.UnsupportedFormat, "fusestep convert"),
         ({"path": nn.Linear(1, 1)}, fusestep.InvalidOption, "name of a file"),
     ],

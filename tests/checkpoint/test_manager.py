@@ -68,7 +68,7 @@ def test_resumes_from_the_newest_whole_file(tmp_path):
 def test_never_starts_afresh_or_goes_back_in_silence(tmp_path, monkeypatch):
     manager = CheckpointManager(tmp_path)
     path = manager.save(10)
-    with pytest.raises(fusestep.InvalidOption, match=r"behind.*resume"):
+    with pytest.raises(fusestep.InvalidOption, match=r"not past.*resume"):
         manager.save(5)
     flip(path, 200)
     with pytest.warns(fusestep.FusestepWarning), pytest.raises(fusestep.DamagedCheckpoint, match="all 1"):
@@ -133,3 +133,23 @@ def test_bad_options_are_refused_by_name(options, tmp_path):
     with pytest.raises(fusestep.InvalidOption, match="pass `step`"):
         CheckpointManager(tmp_path).save()
     assert not list(tmp_path.iterdir())
+
+
+def test_another_run_s_file_is_not_replaced(tmp_path):
+    CheckpointManager(tmp_path).save(100, metric=0.1)
+    with pytest.raises(fusestep.InvalidOption, match="not past"):
+        (manager := CheckpointManager(tmp_path)).save(100)
+    manager.resume()
+    assert manager.save(100) == manager.best
+
+
+def test_neither_damage_nor_nan_pushes_out_a_good_file(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    flip(CheckpointManager(tmp_path, model=model).save(1, metric=0.1))
+    manager = CheckpointManager(tmp_path, model=model, keep=1)
+    manager.save(2, metric=0.2)
+    manager.save(3, metric=0.9)
+    model.bias.detach()[1] = math.nan
+    with pytest.raises(fusestep.InvalidState, match="'bias' holds NaN"):
+        manager.save(4)
+    assert steps(manager.checkpoints) == [2, 3] and steps([manager.best]) == [2]

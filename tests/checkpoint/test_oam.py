@@ -323,3 +323,16 @@ def test_fuzzed_sections_with_valid_checksums_raise_only_our_errors(path):
             refused += 1
             assert snapshot(opt) == before
     assert refused > 300
+
+
+def test_positions_are_never_guessed(path):
+    fusestep.save(path, **(parts := trained()))
+    with pytest.raises(fusestep.CheckpointMismatch, match="pass the model"):
+        fusestep.load(path, optimizer=parts["optimizer"])
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    with pytest.raises(fusestep.UnsupportedContent, match="not trained"):
+        fusestep.save(path, model=model, optimizer=fusestep.SGD(model[0].parameters()), positional=True)
+    model[1].weight = model[0].weight
+    fusestep.save(path, model=model)
+    conversion.convert(path, path, False, True)
+    assert fusestep.load(path, model=model).restored == ("model",)

@@ -318,3 +318,91 @@ def test_torch_state_dict_is_what_torch_would_have(name):
         for value in entry.values():
             value.zero_()
     assert frozen(ours.state_dict()) == before
+
+
+@pytest.mark.parametrize(("name", "shape"), [("AdamW", ()), ("Adafactor", (2, 2))])
+def test_a_stock_history_of_any_form_is_refused_for_another_shape(name, shape, path):
+    kind = getattr(torch.optim, name)
+    source = stepped(nn.ParameterList([torch.ones(shape)]), kind)["optimizer"]
+    fusestep.save(path, optimizer=source, objects={"same": source})
+    target = kind([nn.Parameter(torch.ones(8, 8))])
+    for arguments in [{"optimizer": target}, {"objects": {"same": target}}][: 1 + (name == "AdamW")]:
+        with pytest.raises(fusestep.ShapeMismatch):
+            fusestep.load(path, **arguments)
+
+
+def test_a_stock_optimizer_keeps_its_scalars_for_a_scalar_parameter(path):
+    source, target = (
+        stepped(nn.ParameterList([torch.randn((), dtype=torch.bfloat16)]), torch.optim.NAdam) for _ in "ab"
+    )
+    fusestep.save(path, **source)
+    fusestep.load(path, **target)
+    assert histories(**target) == histories(**source)
+
+
+def test_a_parameter_outside_the_model_is_found_in_any_place_or_missed_aloud(path):
+    model, saved, loaded = nn.Linear(2, 2), nn.Parameter(torch.zeros(1)), nn.Parameter(torch.ones(1))
+    fusestep.save(path, model=model, optimizer=torch.optim.SGD([*model.parameters(), saved]))
+    fusestep.load(path, model=model, optimizer=(opt := torch.optim.SGD([loaded, *model.parameters()])))
+    assert loaded == 0
+    fusestep.save(path, model=model, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(fusestep.CheckpointMismatch, match="no value for 'outside parameter 0'"):
+        fusestep.load(path, model=model, optimizer=opt)
+
+
+def test_masters_never_outlive_their_weights_or_vanish_in_silence(path):
+    fusestep.save(path, model=(model := nn.Linear(4, 4, dtype=torch.bfloat16)))
+    parts = stepped(model, fusestep.SGD)
+    fusestep.load(path, **parts, strict=False)
+    assert torch.equal(parts["optimizer"].master(model.weight), model.weight.float())
+    fusestep.save(path, **stepped(model, fusestep.SGD))
+    with pytest.warns(fusestep.FusestepWarning, match="masters"):
+        fusestep.load(path, **stepped(model, torch.optim.SGD))
+
+
+def test_integers_that_do_not_fit_are_refused(path):
+    source, target = nn.Module(), nn.Module()
+    source.register_buffer("counts", torch.tensor([300]))
+    target.register_buffer("counts", torch.zeros(1, dtype=torch.int8))
+    fusestep.save(path, model=source)
+    with pytest.raises(fusestep.InvalidTensor, match="cannot hold"):
+        fusestep.load(path, model=target)
+
+
+def test_a_module_may_resize_its_own_tensors(path):
+    source, target = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in "ab")
+    source(torch.randn(3, 4))
+    fusestep.save(path, model=source)
+    fusestep.load(path, model=target)
+    assert frozen(target.state_dict()) == frozen(source.state_dict())
+
+
+def test_objects_are_checked_first_and_undone_exactly(path):
+    class Loose:
+        def state_dict(self):
+            return dict(vars(self))
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    class Refusing(Loose):
+        def load_state_dict(self, state):
+            raise KeyError("never")
+
+    source, target = Loose(), Loose()
+    source.later = 1
+    fusestep.save(path, objects={"a": source, "b": Loose(), "ema": nn.Linear(2, 2)})
+    with pytest.raises(fusestep.InvalidTensor, match="forward pass"):
+        fusestep.load(path, objects={"a": target, "ema": nn.LazyLinear(2)})
+    with pytest.warns(fusestep.FusestepWarning, match="own state"), pytest.raises(fusestep.CheckpointMismatch):
+        fusestep.load(path, objects={"a": target, "b": Refusing()})
+    assert not vars(target)
+
+
+def test_stock_parameters_that_share_memory(path):
+    model = nn.ParameterList([torch.ones(2), torch.ones(2)])
+    model[1].data = model[0].data
+    fusestep.save(path, **(parts := stepped(model, torch.optim.AdamW)))
+    before = histories(**parts)
+    fusestep.load(path, **parts)
+    assert histories(**parts) == before

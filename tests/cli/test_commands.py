@@ -3,11 +3,15 @@
 import dataclasses
 import json
 import re
+import signal
 
 import pytest
 import torch
+from harness import on_real_devices
 
-from fusestep.cli.bench import checkpoints, contenders, run, workloads
+import fusestep as library
+from fusestep.cli.bench import checkpoints, contenders, run, steps, workloads
+from fusestep.cli.demo import train
 from fusestep.cli.demo.text import read_text
 
 
@@ -24,6 +28,31 @@ def test_demo_learns_a_text_in_any_encoding(fusestep, tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
     assert code == 0 and losses[-1] < losses[0] and "\x1b" not in out
     assert "[bold].txt" in out.replace("\n", "") and "clip_grad_norm_" in out
+
+
+@on_real_devices
+def test_an_interrupted_demo_resumes_to_the_same_weights(place, fusestep, monkeypatch):
+    def demo():
+        code, out, _ = fusestep("demo", __file__, "--steps", 14, "--device", place)
+        return code, re.findall(r"(?:Resuming|Stopped) at step \d+", out), re.findall(r"hash to (\w+)", out)
+
+    def record(loop, original=library.Loop.record, **values):
+        original(loop, **values)
+        if loop.step == 6:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(train, "compare", lambda *arguments: None)
+    _, _, (expected,) = demo()
+    monkeypatch.setattr(library.Loop, "record", record)
+    assert demo() == (130, ["Stopped at step 7"], [])
+    assert demo() == (0, ["Resuming at step 7"], [expected])
+
+
+def test_bench_times_whole_steps(fusestep, monkeypatch):
+    monkeypatch.setitem(steps.JOBS, "cpu", steps.JOBS["cpu"][:1])
+    monkeypatch.setattr(steps, "REPLAYS", 10)
+    code, out, _ = fusestep("bench", "-w", "capture", "--steps", 1, "--device", "cpu")
+    assert code == 0 and "fusestep, captured" in out and "over 10 replays" in out
 
 
 def test_text_comes_from_visible_files_or_the_standard_library(tmp_path):

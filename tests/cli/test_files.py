@@ -104,6 +104,9 @@ def test_a_training_script_s_torch_file_converts(target, fusestep):
         (["inspect", "."], "folder"),
         (["inspect", "code.pt"], "running its code"),
         (["convert", "list.pt", "out.oam"], "holds a list"),
+        (["inspect", "huge.pt"], "repeats its elements"),
+        (["convert", "lion.safetensors", "out.gguf"], "cannot tell the format"),
+        (["convert", "lion.safetensors", "out.pt"], "would refuse"),
         (["convert", "list.pt", "code.pt"], "--force"),
         (["convert", "lion.safetensors", "out.oam"], "no place for the rule 'lion'"),
     ],
@@ -111,6 +114,7 @@ def test_a_training_script_s_torch_file_converts(target, fusestep):
 def test_mistakes_get_one_plain_line(arguments, message, fusestep):
     torch.save(argparse.Namespace(), "code.pt")
     torch.save([1], "list.pt")
-    library.save("lion.safetensors", **Training(library.Lion).parts)
+    library.save("lion.safetensors", **Training(library.Lion).parts, extra=[2**3000, torch.__version__])
+    torch.save({"a": torch.zeros(2, 1).expand(2, 2**45)}, "huge.pt")
     code, out, err = fusestep(*arguments)
     assert (code, out, err.count("\n")) == (1, "", 1) and message in err

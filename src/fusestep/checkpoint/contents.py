@@ -36,6 +36,8 @@ class Contents:
     frozen: list[str] | None = None
     #: Parameters that the optimizer updates and the model does not have.
     outside: dict[str, Tensor] | None = None
+    #: The shape of each parameter of an optimizer that is not ours, by its id. Its history may have any.
+    shapes: dict[Hashable, list[int]] | None = None
     #: The class that saved a part, by the part's name.
     kinds: dict[str, str] = field(default_factory=dict)
     #: ``"any"``: the optimizer's one group stands for whatever groups there are. ``"flat"``: so it does, and
@@ -91,6 +93,10 @@ def _is_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
+def _is_sizes(value: Any) -> bool:
+    return isinstance(value, list) and all(type(size) is int and 0 <= size < 2**63 for size in value)
+
+
 def _named(kind: type) -> Callable[[Any], bool]:
     return lambda value: (
         isinstance(value, dict) and all(type(k) is str and isinstance(v, kind) for k, v in value.items())
@@ -111,6 +117,7 @@ _FORMS: dict[str, Callable[[Any], bool]] = {
     "buffers": _is_names,
     "frozen": _is_names,
     "outside": _named(Tensor),
+    "shapes": lambda value: isinstance(value, dict) and all(map(_is_sizes, value.values())),
     "kinds": _named(str),
     "grouping": lambda value: isinstance(value, str) and value in ("saved", "any", "flat"),
     "oam": _named(bytes),

@@ -7,11 +7,13 @@ from pathlib import Path
 from fusestep.checkpoint import files, formats, names
 from fusestep.checkpoint.api import has_dynamic_scale
 from fusestep.checkpoint.contents import Contents
-from fusestep.errors import CheckpointMismatch
+from fusestep.errors import CheckpointMismatch, UnsupportedFormat
 
 
 def convert(source: Path, target: Path, weights_only: bool, positional: bool) -> tuple[tuple[str, ...], list[str]]:
     """Returns the parts that were written, and those that the target's format has no place for."""
+    if target.suffix.lower() not in formats.SUFFIXES:
+        raise UnsupportedFormat(f"cannot tell the format of {target}; end it in .safetensors, .oam or .pt", path=target)
     contents = formats.read(source)
     with files.blaming("convert", source):
         if weights_only:

@@ -33,8 +33,13 @@ _TEMPORARY = ".fusestep-tmp"
 
 
 def as_path(path: Any, option: str = "path") -> Path:
-    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
-        raise invalid(option, type(path) if not isinstance(path, str) else path, "give the name of a file first")
+    try:
+        encoded = os.fsencode(path)
+    except (TypeError, UnicodeError):
+        encoded = b"\0"
+    if b"\0" in encoded or (option == "path" and encoded.endswith(b"/")):
+        kind = "file, not of a folder," if option == "path" else "folder"
+        raise invalid(option, path if isinstance(path, str) else type(path), f"give the name of a {kind} first")
     return Path(os.fsdecode(path))
 
 

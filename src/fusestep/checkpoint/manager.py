@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 import re
 import threading
@@ -15,13 +17,21 @@ from typing import Any, Literal, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from fusestep.checkpoint import files, formats, tree
+from fusestep.checkpoint import files, formats, names, tree
 from fusestep.checkpoint.api import CheckpointInfo, restore
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.files import PathLike
 from fusestep.checkpoint.formats.native import NativeReader
 from fusestep.checkpoint.live.run import Run
-from fusestep.errors import CheckpointError, DamagedCheckpoint, FusestepWarning, InvalidOption, UnsupportedFormat
+from fusestep.errors import (
+    CheckpointError,
+    DamagedCheckpoint,
+    FusestepWarning,
+    InvalidOption,
+    InvalidState,
+    UnsupportedFormat,
+)
+from fusestep.optim.checks import storage_problem
 from fusestep.optim.options import invalid
 
 _NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})\.safetensors", re.ASCII)
@@ -68,6 +78,9 @@ class CheckpointManager:
             self._folder.mkdir(parents=True, exist_ok=True)
         #: What is known of each file, by its name, size and time: its metric, or why it is damaged.
         self._known: dict[tuple[str, int, int], float | CheckpointError] = {}
+        self._whole: set[tuple[str, int, int]] = set()
+        #: The file that this manager last wrote or resumed from.
+        self._current: Path | None = None
         self._worker = _Worker()
         weakref.finalize(self, self._worker.abandon)
 
@@ -89,7 +102,7 @@ class CheckpointManager:
     def best(self) -> Path | None:
         """The earliest of those with the best metric. A NaN is never the best."""
         self.wait()
-        return next(iter(self._ranked(self._metrics())), None)
+        return next(filter(self._is_whole, self._ranked(self._metrics())), None)
 
     def save(
         self, step: int | None = None, *, metric: float | None = None, extra: Any = None, gradients: bool = False
@@ -99,9 +112,12 @@ class CheckpointManager:
         with files.blaming("save in", self._folder):
             contents = self._run.capture(random=True, gradients=gradients, step=step, metric=metric, extra=extra)
             if contents.step is None:
-                raise InvalidOption("no optimizer here counts steps; pass `step`", option="step", value=None)
+                raise InvalidOption(
+                    "there is no optimizer with a count of steps yet; pass `step`", option="step", value=None
+                )
             path = self._folder / f"step-{contents.step:09}.safetensors"
             self._refuse_earlier(contents.step)
+            _refuse_nan(contents)
             if contents.metric is None and not math.isnan(earlier := self._metrics().get(path, math.nan)):
                 contents = contents.replace(metric=earlier)
         writer = formats.writer(path, contents)
@@ -110,6 +126,8 @@ class CheckpointManager:
 
         def finish() -> None:
             formats.write(path, writer)
+            self._whole.add(_signature(path))
+            self._current = path
             self._prune()
 
         if self._background:
@@ -125,7 +143,9 @@ class CheckpointManager:
         for path in reversed(listed):
             found = self._read(path)
             if isinstance(found, Contents):
-                return restore(path, found, self._run, found.random is not None, None, strict)
+                info = restore(path, found, self._run, found.random is not None, None, strict)
+                self._current = path
+                return info
             warnings.warn(f"{found}. It is passed over", FusestepWarning, stacklevel=2)
         if listed:
             raise DamagedCheckpoint(
@@ -133,6 +153,10 @@ class CheckpointManager:
                 path=self._folder,
             )
         return None
+
+    def include(self, name: str, thing: Any) -> None:
+        """Add to ``objects``."""
+        self._run = dataclasses.replace(self._run, objects={**self._run.objects, name: thing})
 
     def wait(self) -> None:
         """Until a background save is on disk. Raises its error, once."""
@@ -166,10 +190,16 @@ class CheckpointManager:
 
     def _read(self, path: Path) -> Contents | CheckpointError:
         try:
-            return formats.read(path)
+            contents = formats.read(path)
         except (DamagedCheckpoint, UnsupportedFormat) as error:
             damage = self._known[_signature(path)] = _damage(error)
             return damage
+        self._whole.add(_signature(path))
+        return contents
+
+    def _is_whole(self, path: Path) -> bool:
+        """Reads a file in full, once, unless this manager wrote it."""
+        return _signature(path) in self._whole or isinstance(self._read(path), Contents)
 
     def _ranked(self, metrics: Mapping[Path, float]) -> list[Path]:
         return sorted((p for p in metrics if not math.isnan(metrics[p])), key=lambda p: self._sign * metrics[p])
@@ -178,9 +208,9 @@ class CheckpointManager:
         """A file behind the latest would be the first to go, and a resume would pass it by."""
         sound = self._metrics()
         for later, path in reversed(self._listed().items()):
-            if later > step and path in sound and isinstance(self._read(path), Contents):
+            if (later > step or (later == step and path != self._current)) and path in sound and self._is_whole(path):
                 raise InvalidOption(
-                    f"step {step} is behind {path}. Call resume() before training, use another folder, "
+                    f"step {step} is not past {path}. Call resume() before training, use another folder, "
                     "or delete the later files to go back",
                     option="step",
                     value=step,
@@ -189,10 +219,29 @@ class CheckpointManager:
     def _prune(self) -> None:
         files.remove_leftovers(self._folder, "step-*.safetensors")
         metrics = self._metrics()
-        wanted = {*list(metrics)[-(self._keep or 0) :], *self._ranked(metrics)[: self._keep_best]}
-        for path in metrics.keys() - wanted:
+        if self._keep is None or len(metrics) <= self._keep:
+            return
+        # A damaged file must not hold the place of a whole one.
+        wanted = {*itertools.islice(filter(self._is_whole, reversed(metrics)), self._keep)}
+        wanted |= {*itertools.islice(filter(self._is_whole, self._ranked(metrics)), self._keep_best)}
+        for path in self._metrics().keys() - wanted:
             with files.blaming("delete", path):
                 path.unlink(missing_ok=True)
+
+
+def _refuse_nan(contents: Contents) -> None:
+    """Such files would push out the ones that the run can be resumed from."""
+    weights = {name: contents.model[name] for name in names.parameter_names(contents)} if contents.model else {}
+    numbers = {
+        name: w.detach() for name, w in weights.items() if w.is_floating_point() and w.itemsize > 1 and w.numel()
+    }
+    maxima = {name: weight.max() for name, weight in numbers.items() if not storage_problem(weight)}  # NaN if any is
+    if spoiled := [name for name, value in maxima.items() if value.isnan()]:
+        raise InvalidState(
+            f"the weight {spoiled[0]!r} holds NaN, so nothing was saved and the earlier checkpoints stay; "
+            "resume from one, or keep this state with fusestep.save",
+            parameters=spoiled,
+        )
 
 
 def _signature(path: Path) -> tuple[str, int, int]:

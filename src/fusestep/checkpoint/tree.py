@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import copy
+import enum
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -35,6 +36,8 @@ def encode(value: Any, store: Callable[[Tensor, Path], str] | None, path: Path =
     """``store`` takes a tensor and gives the name to find it by. Without it, only JSON's kinds are allowed."""
     if value is None or type(value) in (bool, int, str):
         return value
+    if isinstance(value, str) and not isinstance(value, enum.Enum):  # such as ``torch.__version__``
+        return str(value)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else _tagged("float", repr(float(value)))
     if isinstance(value, Tensor) and store:

@@ -17,7 +17,7 @@ from fusestep.cli import inspection
 from fusestep.cli.bench import suite
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.demo.text import read_text
-from fusestep.cli.demo.train import run_demo
+from fusestep.cli.demo.train import Length, run_demo
 from fusestep.cli.support import UsageError, choose_device, printable
 from fusestep.errors import FusestepError
 
@@ -39,13 +39,17 @@ def demo(
             help="A file or folder, in any encoding. By default, Python's standard library.", readable=False
         ),
     ] = None,
-    seconds: Annotated[float, typer.Option(help="How long to train.")] = 45.0,
+    seconds: Annotated[float, typer.Option(help="About how long to train.")] = 45.0,
+    steps: Annotated[int | None, typer.Option(min=1, help="Train for this many steps instead.")] = None,
+    checkpoints: Annotated[
+        Path | None, typer.Option(help="Keep checkpoints in this folder. By default they last until the run ends.")
+    ] = None,
     device: Device = None,
 ) -> None:
-    """Train a small byte-level GPT, and time its step beside torch's."""
+    """Train a small byte-level GPT, and time its step beside torch's. An interrupted run resumes."""
     if not 0 < seconds < math.inf:
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
-    run_demo(read_text(text), choose_device(device), seconds, _console())
+    run_demo(read_text(text), choose_device(device), Length(seconds, steps), checkpoints, _console())
 
 
 @app.command()

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fusestep.checkpoint import files, formats, tree
 from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.formats import safetensors
 from fusestep.checkpoint.formats.native import TensorNames
 from fusestep.cli.support import printable
 from fusestep.errors import DamagedCheckpoint
-from fusestep.optim.checks import storage_problem
 
 _SHOWN_EXTRA = 300
 
@@ -74,7 +74,7 @@ def _kind(contents: Contents, part: str) -> str | None:
 
 
 def _nonfinite(tensor: Tensor) -> int:
-    if storage_problem(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+    if tensor.dtype.to_real() not in safetensors.NAMES or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0
     pieces = tensor.detach().reshape(-1).split(1 << 20)
     wide = torch.complex128 if tensor.is_complex() else torch.float64

@@ -39,7 +39,10 @@ def real_number(value: Any) -> float | None:
     if isinstance(value, Tensor):
         readable = value.numel() == 1 and value.is_cpu and not value.is_complex()
         return float(value.detach()) if readable else None
-    return float(value) if isinstance(value, abstract.Real) and not isinstance(value, bool) else None
+    try:
+        return float(value) if isinstance(value, abstract.Real) and not isinstance(value, bool) else None
+    except OverflowError:  # an integer of hundreds of digits
+        return None
 
 
 def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, numbers: Numbers) -> Recipe:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -185,7 +186,7 @@ def copy_like(value: Any, live: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to(live.device if isinstance(live, Tensor) else value.device, copy=True)
     if isinstance(value, dict) and isinstance(live, dict):
-        result = copy.copy(value)
+        result = defaultdict(live.default_factory) if isinstance(live, defaultdict) else copy.copy(value)
         for key, item in value.items():
             result[key] = copy_like(item, live.get(key))
         return result

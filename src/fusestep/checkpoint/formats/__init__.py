@@ -13,7 +13,8 @@ from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
 
 Format = Literal["native", "oam", "torch"]
 
-_SUFFIXES: dict[str, Format] = {".oam": "oam", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".ckpt": "torch"}
+SUFFIXES: dict[str, Format] = {".safetensors": "native", ".oam": "oam"}
+SUFFIXES |= dict.fromkeys([".pt", ".pth", ".bin", ".ckpt", ".tar"], "torch")
 _READERS: dict[Format, type[Reader]] = {
     "native": native.NativeReader,
     "oam": oam.OamReader,
@@ -27,7 +28,7 @@ _WRITERS: dict[Format, type[Writer]] = {
 
 
 def format_of(path: Path) -> Format:
-    return _SUFFIXES.get(path.suffix.lower(), "native")
+    return SUFFIXES.get(path.suffix.lower(), "native")
 
 
 def reader(path: Path) -> Reader:

@@ -18,7 +18,10 @@ from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents, is_optimizer_state
 from fusestep.checkpoint.formats.base import Checksum, Reader, Writer
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
+from fusestep.optim.checks import storage_problem
 
+#: A tensor with a stride of 0 can be far larger than its file.
+_LARGEST_EXPANDED = 1 << 30
 #: Marks a file of ours, whose keys are the fields of ``Contents``.
 _MARK = "fusestep_version"
 #: The keys under which training scripts commonly keep each part.
@@ -36,6 +39,12 @@ class TorchWriter(Writer):
     def __init__(self, contents: Contents) -> None:
         bare = contents.parts == ("model",) and not contents.step and contents.metric is None
         self._tree = tree.map_leaves(contents.model if bare else {_MARK: 1, **contents.to_tree()}, _without_numpy)
+        skeleton = io.BytesIO()
+        torch.save(tree.map_leaves(self._tree, lambda leaf: None if isinstance(leaf, Tensor) else leaf), skeleton)
+        try:
+            torch.load(io.BytesIO(skeleton.getvalue()), weights_only=True)
+        except pickle.UnpicklingError:
+            raise UnsupportedContent("it has a value that torch.load(weights_only=True) would refuse") from None
 
     def write(self, file: BinaryIO) -> None:
         try:
@@ -78,8 +87,15 @@ class TorchReader(Reader):
             ) from error
         except Exception as error:
             raise DamagedCheckpoint(f"torch cannot read it ({str(error).partition('. ')[0]})") from error
-        tree.encode(loaded, lambda tensor, path: "", ("the file",))  # refuses cycles and strange objects
+        tree.encode(loaded, self._check_tensor, ("the file",))  # refuses cycles and strange objects
         return _interpret(loaded)
+
+    def _check_tensor(self, tensor: Tensor, path: tree.Path) -> str:
+        if problem := storage_problem(tensor):
+            raise UnsupportedContent(f"{tree.show(path)} {problem.partition(';')[0]}")
+        if tensor.nbytes > max(len(self.data), _LARGEST_EXPANDED):
+            raise UnsupportedContent(f"{tree.show(path)} repeats its elements to {tensor.nbytes:,} bytes")
+        return ""
 
     @property
     def _zipped(self) -> bool:
@@ -110,7 +126,9 @@ def _interpret(loaded: Any) -> Contents:
     step = next((rest[key] for key in ("step", "global_step") if type(rest.get(key)) is int), None)
     extra = {key: value for key, value in rest.items() if _is_json(value)}
     objects = {key: value for key, value in rest.items() if key not in extra}
-    return Contents(**parts, extra=extra or None, objects=objects or None, step=step if step and step > 0 else None)
+    return Contents(
+        **parts, extra=extra or None, objects=objects or None, step=step if step and 0 < step < 2**63 else None
+    )
 
 
 def _can_be(part: str, value: Any) -> bool:

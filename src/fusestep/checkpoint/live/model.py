@@ -55,7 +55,9 @@ class LiveModel:
         saved = contents.model or {}
         if not names.are_positional(saved) or saved.keys() <= self.entries.keys():
             return names.renamed(contents, across_wrappers(saved, self.entries))
-        for listed in (list(self.parameters), [name for name, p in self.parameters.items() if p.requires_grad]):
+        trainable = [name for name, param in self.parameters.items() if param.requires_grad]
+        with_ties = [name for name, value in self.entries.items() if self.name_of(value) in self.parameters]
+        for listed in (list(self.parameters), trainable, with_ties):
             if len(listed) == len(saved):
                 # Such a file has only the trained tensors, so the others are not missing from it.
                 self._exempt = self.entries.keys() - set(listed)
@@ -72,7 +74,7 @@ class LiveModel:
             if name not in self.entries:
                 continue
             live = self.entries[name]
-            if isinstance(live, Tensor):
+            if isinstance(live, Tensor) and not self._resizes(name, value):
                 check_value(name, value, live, problems)
             first = self.name_of(live) or name
             kept = values.setdefault(first, value)
@@ -98,6 +100,16 @@ class LiveModel:
             )
         problems.raise_any()
         return values, missing, unexpected
+
+    def _resizes(self, name: str, value: Any) -> bool:
+        """Whether a module's own loader, such as a quantization observer's, may take a tensor of another shape."""
+        live = self.entries[name]
+        if name.rpartition(".")[2] == "_extra_state":
+            return True
+        if not isinstance(value, Tensor) or is_unset(live) or value.shape == live.shape:
+            return False
+        owner = dict(self.module.named_modules(remove_duplicate=False)).get(self._keys[name].rpartition(".")[0])
+        return owner is not None and not loads_by_copying(owner)
 
     def runs_code_to_load(self) -> bool:
         """Whether loading is more than copying, and so may fail half way."""
@@ -140,6 +152,12 @@ def check_value(name: str, value: Any, live: Tensor, problems: Problems, what: s
         problems.add(ShapeMismatch if value.ndim == live.ndim else ParameterRank, name, f"{subject} {shapes}; {hint}")
     elif _family(value) != _family(live):
         problems.add(InvalidTensor, name, f"{subject} was saved as {value.dtype}, which cannot stand for {live.dtype}")
+    elif (
+        value.dtype != live.dtype
+        and not any(_family(live))
+        and not torch.equal(value.to(live.dtype).to(value.dtype), value)
+    ):
+        problems.add(InvalidTensor, name, f"{subject} was saved with values that {live.dtype} cannot hold")
     elif 0 in live.stride() and any(
         not step and size > 1 for step, size in zip(live.stride(), live.shape, strict=True)
     ):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.contents import is_optimizer_state
+from fusestep.checkpoint.contents import Contents, is_optimizer_state
+from fusestep.checkpoint.live.model import LiveModel
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
 from fusestep.checkpoint.live.stock import StockRestoration
 from fusestep.errors import CheckpointMismatch
@@ -50,9 +51,29 @@ def set_state(thing: Any, state: Any) -> None:
         else:
             StockRestoration(state, live, None).apply()
     elif isinstance(thing, torch.nn.Module):
-        thing.load_state_dict(tree.host_copy(state))
+        model = LiveModel(thing)
+        model.load(tree.host_copy(model.match(model.respell(Contents(model=dict(state))).model or {}, strict=False)[0]))
     else:
         thing.load_state_dict(copy_like(state, state_of(thing)))
+
+
+def undoing(thing: Any) -> Callable[[], None]:
+    """What puts the thing back as it is now."""
+    state, attributes = tree.host_copy(state_of(thing)), set(getattr(thing, "__dict__", ()))
+
+    def undo() -> None:
+        for name in set(getattr(thing, "__dict__", ())) - attributes:
+            del thing.__dict__[name]
+        set_state(thing, state)
+
+    return undo
+
+
+def check_module(module: torch.nn.Module, saved: Any) -> None:
+    if not isinstance(saved, Mapping) or not all(isinstance(name, str) for name in saved):
+        raise CheckpointMismatch(f"it has a {type(saved).__name__} where a module's state should be")
+    live = LiveModel(module)
+    live.match(live.respell(Contents(model=dict(saved))).model or {}, strict=True)
 
 
 def check_scheduler(scheduler: Any, saved: Any, saved_by: str | None) -> None:

@@ -7,17 +7,23 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fusestep._torch import state_dict_hooks
 from fusestep.checkpoint import names
 from fusestep.checkpoint.contents import Contents, identity, is_optimizer_state
 from fusestep.checkpoint.live.model import LiveModel, same_bits
-from fusestep.errors import AliasPlacement, GroupMismatch, UnsupportedContent
+from fusestep.errors import AliasPlacement, CheckpointMismatch, GroupMismatch, UnsupportedContent
 from fusestep.optim.export import without_templates
 from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.history import is_unset
 from fusestep.optim.matching import saved_names
-from fusestep.optim.members import parameter_name
+
+#: Under this key, a history on its way to a stock optimizer carries the shape of the parameter that it was saved for.
+SHAPE = "fusestep.shape"
+_NEEDS_MODEL = "its histories are in the order of the model, which need not be the optimizer's; pass the model too"
 
 
 class LiveOptimizer:
@@ -32,14 +38,16 @@ class LiveOptimizer:
         self.groups = [dict(group) for group in optimizer.param_groups]
         #: Parameters that the model does not have.
         self.outside: dict[str, Tensor] = {}
-        for index, group in enumerate(self.groups if model else ()):
+        for group in self.groups if model else ():
             assert model is not None
+            own = group.get("param_names") or [None] * len(group["params"])
             group["param_names"] = [
-                model.name_of(param) or self._outside_name(param, parameter_name(group, index, position), model)
-                for position, param in enumerate(group["params"])
+                model.name_of(param) or self._outside_name(param, name, model)
+                for param, name in zip(group["params"], own, strict=False)
             ]
 
-    def _outside_name(self, param: Tensor, name: str, model: LiveModel) -> str:
+    def _outside_name(self, param: Tensor, name: str | None, model: LiveModel) -> str:
+        name = name or f"outside parameter {len(self.outside)}"
         while name in model.entries or self.outside.setdefault(name, param) is not param:
             name += "'"
         return name
@@ -54,21 +62,38 @@ class LiveOptimizer:
         pairs = zip(saved["param_groups"], self.groups, strict=True)
         return {**saved, "param_groups": [{**group, "param_names": live["param_names"]} for group, live in pairs]}
 
+    def shapes(self, saved: Mapping[str, Any]) -> dict[Hashable, list[int]]:
+        """Those of the parameters that have a history in this optimizer's ``state``."""
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        pairs = zip(keys, (param for group in self.groups for param in group["params"]), strict=False)
+        return {key: list(param.shape) for key, param in pairs if saved["state"].get(key) and not is_unset(param)}
+
     def fit(self, contents: Contents) -> dict[str, Any]:
         """The saved state dict, with the grouping and the ties of the live parameters."""
         assert contents.optimizer is not None
         saved = contents.optimizer
+        if contents.shapes and not self.is_fused:
+            shapes = {key: {SHAPE: torch.tensor(shape, device="cpu")} for key, shape in contents.shapes.items()}
+            saved = {**saved, "state": {key: {**entry, **shapes.get(key, {})} for key, entry in saved["state"].items()}}
         listed = [name for group in saved["param_groups"] for name in saved_names(group)]
         own = [name for group in self.optimizer.param_groups for name in group.get("param_names", ())]
         if contents.model is None and own:  # the names are the optimizer's own, on both sides
             self.groups = [dict(group) for group in self.optimizer.param_groups]
         elif self._model is None and names.are_positional(listed) and not set(listed) <= set(own):
+            if contents.grouping == "any":
+                raise CheckpointMismatch(_NEEDS_MODEL)
             saved = _with_groups(saved, [_unnamed(group) for group in saved["param_groups"]])
         elif self._model is not None and len(listed) == sum(len(group["params"]) for group in saved["param_groups"]):
             saved = self._across_ties(saved, contents.model or {}, self._model)
         if contents.grouping == "saved" or len(saved["param_groups"]) != 1:
             return saved
         return self._regrouped(self._unflattened(saved) if contents.grouping == "flat" else saved)
+
+    def check(self, saved: dict[str, Any]) -> None:
+        """Only one of ours can, and only where no hook would change the state dict first."""
+        if isinstance(self.core, FusedOptimizer) and not state_dict_hooks(self.core, "load_state_dict_pre"):
+            with self.named():
+                self.core.check_state_dict(saved)
 
     @contextlib.contextmanager
     def named(self) -> Iterator[None]:
@@ -102,7 +127,8 @@ class LiveOptimizer:
                 aliases = [name, *(alias for alias in others.get(name, ()) if alias not in listed)]
                 here = [model.name_of(model.entries.get(alias)) for alias in aliases]
                 for target in dict.fromkeys(t for t in here if t is not None and t in trained) or [name]:
-                    if target not in claims or target not in model.entries:
+                    # A name repeats where two parameters share their memory. Those are matched in order.
+                    if target not in claims or claims[target][1] == name:
                         claims[target] = key, name
                         fitted["params"].append(key)
                         fitted["param_names"].append(target)
@@ -126,16 +152,15 @@ class LiveOptimizer:
     def _regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
         """One saved group as each of the live ones."""
         (group,) = saved["param_groups"]
-        sizes = [len(live["params"]) for live in self.groups]
         listed = saved_names(group)
-        if len(listed) == len(group["params"]) and all("param_names" in live for live in self.groups):
+        if not listed:  # it was split by the live parameters
+            places = [index for index, live in enumerate(self.groups) for _ in live["params"]]
+        elif all("param_names" in live for live in self.groups):
             homes = {name: index for index, live in enumerate(self.groups) for name in live["param_names"]}
             places = [homes.get(name, 0) for name in listed]
-        elif len(group["params"]) == sum(sizes):
-            places, group = [index for index, size in enumerate(sizes) for _ in range(size)], _unnamed(group)
         else:
-            raise GroupMismatch(f"it has {len(group['params'])} parameters, but the optimizer has {sum(sizes)}")
-        groups = [dict(group) for _ in sizes]
+            raise CheckpointMismatch(_NEEDS_MODEL)
+        groups = [dict(group) for _ in self.groups]
         for key in {"params", "param_names"} & group.keys():
             for index, fitted in enumerate(groups):
                 fitted[key] = [item for item, place in zip(group[key], places, strict=False) if place == index]

@@ -59,6 +59,7 @@ class Run:
             optimizer = LiveOptimizer(self.optimizer, model)
             parameters |= optimizer.outside
             parts |= {"optimizer": optimizer.state(), "outside": _with_values(optimizer.outside) or None}
+            parts["shapes"] = None if optimizer.is_fused else optimizer.shapes(parts["optimizer"])
             parts["kinds"]["optimizer"] = type(optimizer.core).__name__
         if self.scheduler is not None:
             parts["scheduler"], parts["kinds"]["scheduler"] = (

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.live.optimizer import LiveOptimizer
+from fusestep.checkpoint.live.optimizer import SHAPE, LiveOptimizer
 from fusestep.errors import (
     AliasPlacement,
     FusestepWarning,
     GroupMismatch,
     InvalidState,
     InvalidTensor,
+    ShapeMismatch,
     UnknownParameter,
 )
 from fusestep.optim import history
@@ -29,6 +30,8 @@ from fusestep.optim.restore import check_values, copy_like, unpack
 _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 #: Switches that decide what state there is.
 _STATE_SWITCHES = ("amsgrad", "centered")
+#: What torch's optimizers keep once for a parameter, and not for each element.
+_SCALARS = ("step", "mu_product", "eta", "mu")
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 
 
@@ -41,6 +44,7 @@ class StockRestoration:
         for index, (ours, theirs) in enumerate(zip(live.groups, groups, strict=True)):
             self._check_kind(ours, theirs, index, saved_by)
         problems = Problems()
+        masters = {key for key, entry in saved["state"].items() if history.MASTER_KEYS & entry.keys()}
         if any("rule" in group for group in groups):
             for key, entry in saved["state"].items():
                 history.read_count(str(key), entry.get("step", 0), problems)
@@ -49,8 +53,8 @@ class StockRestoration:
         entries, groups = unpack(saved, len(live.groups))
 
         owners = match(live.groups, groups)
+        self._narrowed = {owner.name: None for key, listed in owners.items() if key in masters for owner in listed}
         self._histories: dict[Tensor, dict[str, Any]] = {}
-        self._narrowed: list[str] = []
         for key, entry in entries.items():
             listed = owners.get(key, [Owner(str(key), None, 0)])
             present = [owner for owner in listed if owner.param is not None] or listed[:1]
@@ -62,8 +66,8 @@ class StockRestoration:
         problems.raise_any()
         if self._narrowed:
             warnings.warn(
-                f"{type(live.core).__name__} rounds the history of {len(self._narrowed)} parameters (first "
-                f"{self._narrowed[0]!r}) to their dtype, so the run will not continue bit for bit",
+                f"{type(live.core).__name__} rounds the history or the masters of {len(self._narrowed)} "
+                f"parameters (first {next(iter(self._narrowed))!r}), so the run will not continue bit for bit",
                 FusestepWarning,
                 stacklevel=2,
             )
@@ -75,7 +79,12 @@ class StockRestoration:
         for param, entry in self._histories.items():
             loaded = self._live.core.state.get(param, {})
             for key, value in entry.items():
-                if key != "step" and param.ndim and _is_scalar(value) and _is_scalar(loaded.get(key)):
+                if (
+                    key != "step"
+                    and (param.ndim or key in _SCALARS)
+                    and _is_scalar(value)
+                    and _is_scalar(loaded.get(key))
+                ):
                     loaded[key] = value.to(loaded[key].device)
 
     def _check_kind(self, live: Mapping[str, Any], saved: Mapping[str, Any], index: int, saved_by: str | None) -> None:
@@ -110,17 +119,22 @@ class StockRestoration:
             return
         copies = {}
         for key, value in entry.items():
-            array = isinstance(value, Tensor) and value.ndim > 0
+            if key == SHAPE:
+                if isinstance(value, Tensor) and value.tolist() != list(param.shape):
+                    shapes = f"was saved for the shape {value.tolist()}, but has {list(param.shape)} here"
+                    problems.add(ShapeMismatch, name, f"{name!r} {shapes}; is it another model's?")
+                continue
+            array = isinstance(value, Tensor) and key not in _SCALARS
             if array and (value.shape == param.shape or self._keeps_shapes()):
                 part = history.Part(key, value.dtype, nonnegative=key in _SQUARES)
                 history.check_part(name, value, param, part, problems)
                 if value.is_floating_point() and self._keeps_shapes():
                     check_values(name, value, part, problems)
                 copies[key] = None if name in problems else history.placed(value, param, part)
+                if value.is_floating_point() and value.element_size() > param.element_size():
+                    self._narrowed[name] = None
             else:
                 copies[key] = tree.host_copy(value)
-            if array and value.is_floating_point() and value.element_size() > param.element_size():
-                self._narrowed += [] if name in self._narrowed[-1:] else [name]
         self._histories[param] = copies
 
     def _keeps_shapes(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -60,6 +61,12 @@ class Transaction:
         self._others = {title: (thing, saved[title]) for title, thing in others if self._has(title, saved.get(title))}
         if "scheduler" in self._others:
             objects.check_scheduler(run.scheduler, contents.scheduler, contents.kinds.get("scheduler"))
+        for thing, state in self._others.values():
+            if isinstance(thing, torch.nn.Module):
+                objects.check_module(thing, state)
+        self._runs_code = bool(self._model and self._weights and self._model.runs_code_to_load())
+        if self._optimizer and self._state and (self._others or self._runs_code):
+            self._optimizer.check(self._state)  # it checks itself as it loads, but these come before it
 
         resuming = self._state is not None
         self._random = self._wanted("random", random, resuming)
@@ -69,17 +76,17 @@ class Transaction:
     def commit(self) -> None:
         """What can fail comes first and is undone if anything does. Plain copies come last."""
         model = self._model if self._weights else None
-        runs_code = model is not None and model.runs_code_to_load()
+        runs_code = self._runs_code
         with contextlib.ExitStack() as undo:
             if self._random:
                 undo.callback(randomness.restore, randomness.capture())
                 randomness.restore(self._contents.random or {})
             for title, (thing, state) in self._others.items():
-                undo.callback(objects.set_state, thing, tree.host_copy(objects.state_of(thing)))
+                undo.callback(_undo, title, objects.undoing(thing))
                 with _foreign(title):
                     objects.set_state(thing, state)
             if model and runs_code:
-                undo.callback(model.load, model.snapshot())
+                undo.callback(_undo, "model", functools.partial(model.load, model.snapshot()))
                 with _foreign("model"):
                     model.load(tree.host_copy(self._weights))
             self._load_optimizer(undo.callback)
@@ -89,6 +96,10 @@ class Transaction:
             model.copy_in(self._weights)
         for name, value in self._outside.items():
             copy_into(self._targets[name], value)
+        if self._optimizer and self._state is None:  # what was left of the old weights is no part of the new
+            for name in self._weights.keys() & self._targets.keys():
+                for key in history.MASTER_KEYS:
+                    self._optimizer.core.state.get(self._targets[name], {}).pop(key, None)
         for param, extras in self._masters.items():
             assert self._optimizer is not None
             self._optimizer.core.state[param].update(extras)
@@ -129,6 +140,13 @@ class Transaction:
             if name in live:
                 check_value(name, value, live[name], problems)
                 self._outside[name] = value
+        missing = [name for name, param in live.items() if name not in self._outside and not history.is_unset(param)]
+        if missing and self._strict:
+            raise CheckpointMismatch(
+                f"it has no value for {missing[0]!r}, which the optimizer has and the model lacks; pass strict=False",
+                missing=tuple(missing),
+            )
+        self.missing += missing
         problems.raise_any()
 
     def _convert_weights(self) -> dict[Tensor, dict[str, Tensor]]:
@@ -137,7 +155,8 @@ class Transaction:
             name: values
             for values in (self._weights, self._outside)
             for name, value in values.items()
-            if name in self._targets and value.dtype != self._targets[name].dtype
+            if name in self._targets and isinstance(value, Tensor) and value.dtype != self._targets[name].dtype
+            if value.shape == self._targets[name].shape
             if value.dtype in WEIGHT_FORMATS and self._targets[name].dtype in WEIGHT_FORMATS
         }
         if not changed:
@@ -195,6 +214,16 @@ class Transaction:
                     placed[param] = history.placed(value, param, history.Part("grad", dtype))
         problems.raise_any()
         return placed
+
+
+def _undo(title: str, undo: Callable[[], None]) -> None:
+    """The error that led here is the one to raise."""
+    try:
+        undo()
+    except Exception as error:
+        warnings.warn(
+            f"{title} refuses its own state too ({error!r}), and may have changed", FusestepWarning, stacklevel=2
+        )
 
 
 @contextlib.contextmanager

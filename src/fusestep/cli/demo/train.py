@@ -1,22 +1,28 @@
-"""Train for a given time, show a sample, and time the step beside torch's."""
+"""Train through ``capture`` and ``Loop``, resume if interrupted, and show a sample."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
+import xxhash
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
 import fusestep
+from fusestep.callbacks import Callback, Checkpoints
+from fusestep.cli.demo.comparison import compare
 from fusestep.cli.demo.model import ByteGPT, Size
 from fusestep.cli.demo.text import Text
-from fusestep.cli.support import wall_time
+from fusestep.cli.support import UsageError, wall_time
+from fusestep.kernels.cpu import cache
 
 SIZES = {
     "cpu": Size(layers=3, width=128, heads=4, context=64, batch=12, lr=3e-3),
@@ -25,7 +31,32 @@ SIZES = {
 _REPORTS = 10
 
 
-def run_demo(text: Text, device: torch.device, seconds: float, console: Console) -> None:
+@dataclass(frozen=True)
+class Length:
+    """``steps``, or else as many as fit in ``seconds``."""
+
+    seconds: float
+    steps: int | None
+
+
+class _Printer(Callback):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def on_start(self, loop: fusestep.Loop) -> None:
+        if loop.step:
+            self._console.print(f"Resuming at step {loop.step:,}.")
+
+    def on_report(self, loop: fusestep.Loop, metrics: Mapping[str, float]) -> None:
+        rate = f"   {metrics['items_per_second']:,.0f} bytes/s" if "items_per_second" in metrics else ""
+        self._console.print(f"step {loop.step:6,}   loss {metrics['loss']:.3f}   norm {metrics['grad_norm']:.2f}{rate}")
+
+    def after_boundary(self, loop: fusestep.Loop) -> None:
+        if loop.at == "interrupt":
+            self._console.print(f"Stopped at step {loop.step:,}. Run the same command to go on from there.")
+
+
+def run_demo(text: Text, device: torch.device, length: Length, folder: Path | None, console: Console) -> None:
     torch.manual_seed(0)
     size = SIZES[device.type]
     model = ByteGPT(size).to(device)
@@ -34,68 +65,79 @@ def run_demo(text: Text, device: torch.device, seconds: float, console: Console)
     def batch() -> Tensor:
         return windows[torch.randint(len(windows), (size.batch,), device=device)].long()
 
-    count = sum(param.numel() for param in model.parameters())
-    console.print(f"Training a GPT of {count / 1e6:.1f}M parameters on {device} for {seconds:g} s.")
-    console.print(f"Text: {len(text.data):,} bytes of {text.source}.\n")
-    opt = fusestep.AdamW(model.named_parameters(), lr=size.lr, betas=(0.9, 0.99), max_grad_norm=1.0)
-    _train(model, opt, batch, seconds, console)
+    run = xxhash.xxh3_64_hexdigest(text.data + repr([device.type, asdict(length)]).encode())
+    opt, step = _training_step(model, size)
+    plan = _Plan(run)
+    manager = fusestep.CheckpointManager(
+        folder or cache.folder() / f"demo-{run}", model=model, optimizer=opt, objects={"plan": plan}, keep=2
+    )
+    if manager.latest:  # the length is the one that the first attempt chose
+        manager.resume()
+    steps = plan.steps = plan.steps or length.steps or _steps_in(length.seconds, model, size, batch, device)
 
+    count = sum(param.numel() for param in model.parameters())
+    console.print(f"Training a GPT of {count / 1e6:.1f}M parameters on {device} for {steps:,} steps.")
+    console.print(f"Text: {len(text.data):,} bytes of {text.source}.\n")
+    every = max(steps // _REPORTS, 1)
+    callbacks = [Checkpoints(manager, every=3 * every), _Printer(console)]
+    loop = fusestep.Loop(None, opt, steps=steps, report_every=every, callbacks=callbacks)
+    for done in loop:
+        opt.learning_rate = size.lr * min((done + 1) / 50, 1.0, 0.05 + 2 * (1 - done / steps))
+        loop.record(loss=step(batch()), items=size.batch * size.context)
+    if folder is None:
+        for path in manager.checkpoints:
+            path.unlink()
+        with contextlib.suppress(OSError):
+            manager.folder.rmdir()
+
+    weights = b"".join(param.detach().cpu().numpy().tobytes() for param in model.parameters())
+    console.print(
+        f"\n{step.stats.replays:,} steps were replays. The weights hash to {xxhash.xxh3_64_hexdigest(weights)}."
+    )
+    _show_sample(model, batch()[0, :16], console)
+    compare(model, batch, device, console)
+
+
+class _Plan:
+    """Which run a checkpoint belongs to, and how long that is."""
+
+    def __init__(self, run: str) -> None:
+        self._run, self.steps = run, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run": self._run, "steps": self.steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["run"] != self._run:
+            raise UsageError("it is of another text, device or length; choose another folder")
+        self.steps = state["steps"]
+
+
+def _training_step(model: ByteGPT, size: Size) -> tuple[fusestep.AdamW, fusestep.CapturedStep[[Tensor], Tensor]]:
+    opt = fusestep.AdamW(model.named_parameters(), lr=size.lr, betas=(0.9, 0.99), max_grad_norm=1.0)
+
+    @fusestep.capture(model, opt)
+    def step(windows: Tensor) -> Tensor:
+        loss = model.loss(windows)
+        loss.backward()
+        opt.step()
+        opt.zero_grad()
+        return loss
+
+    return opt, step
+
+
+def _steps_in(seconds: float, model: ByteGPT, size: Size, batch: Callable[[], Tensor], device: torch.device) -> int:
+    """Timed on a copy, so that the run itself depends only on the number."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        step = functools.partial(_training_step(copy.deepcopy(model), size)[1], batch())
+        times = [wall_time(step, device) for _ in range(11)]
+    return max(round(seconds / statistics.median(times[4:])), 2)
+
+
+def _show_sample(model: ByteGPT, prompt: Tensor, console: Console) -> None:
     console.print("\nA sample, from a 16-byte prompt:\n")
-    sample = model.sample(batch()[0, :16], 300).decode(errors="replace").replace("\r\n", "\n")
+    sample = model.sample(prompt, 300).decode(errors="replace").replace("\r\n", "\n")
     # The model can emit any byte, and a terminal would obey some of them.
     shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in sample)
     console.print(shown.encode(console.encoding, "replace").decode(console.encoding), soft_wrap=True)
-    _compare(model, batch, device, console)
-
-
-def _train(model: ByteGPT, opt: fusestep.AdamW, batch: Callable[[], Tensor], seconds: float, console: Console) -> None:
-    peak = opt.param_groups[0]["lr"]
-    losses: list[Tensor] = []
-    step, reports, done, start = 0, 0, 0.0, 0.0
-    columns = TextColumn("training"), BarColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=1.0)
-        while done < 1:
-            step += 1
-            opt.param_groups[0]["lr"] = peak * min(step / 50, 1.0, 0.05 + 2 * (1 - done))
-            loss = model.loss(batch())
-            loss.backward()
-            opt.step()
-            opt.zero_grad()
-
-            losses.append(loss.detach())
-            start = start or time.perf_counter()  # the first step compiles, and is not on the clock
-            done = (time.perf_counter() - start) / seconds
-            progress.update(task, completed=done)
-            if done >= reports / _REPORTS or done >= 1:
-                console.print(f"step {step:6,}   loss {torch.stack(losses).mean():.3f}   norm {opt.grad_norm:.2f}")
-                losses.clear()
-                reports += 1
-
-
-def _compare(model: ByteGPT, batch: Callable[[], Tensor], device: torch.device, console: Console) -> None:
-    twin = copy.deepcopy(model)
-    ours = fusestep.AdamW(model.parameters(), lr=1e-5, max_grad_norm=1.0)
-    stock = torch.optim.AdamW(twin.parameters(), lr=1e-5, fused=True)
-
-    def stock_step() -> None:
-        torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
-        stock.step()
-
-    def backward(net: ByteGPT, windows: Tensor) -> None:
-        net.zero_grad()
-        net.loss(windows).backward()
-
-    steps: list[Callable[[], object]] = [ours.step, stock_step]
-    passes: list[float] = []
-    times: list[list[float]] = [[], []]
-    for _ in range(20):
-        windows = batch()
-        for net, step, taken in zip((model, twin), steps, times, strict=True):
-            passes.append(wall_time(functools.partial(backward, net, windows), device))
-            taken.append(wall_time(step, device))
-    fused, theirs, rest = (1e3 * statistics.median(taken) for taken in (*times, passes))
-    console.print("\nOne AdamW step with clipping, median of 20:")
-    console.print(f"  fusestep                         {fused:7.2f} ms   ({theirs / fused:.1f}x as fast)")
-    console.print(f"  torch, fused, + clip_grad_norm_  {theirs:7.2f} ms")
-    console.print(f"  (forward and backward            {rest:7.2f} ms)")

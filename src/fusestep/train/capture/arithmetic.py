@@ -12,11 +12,12 @@ from torch import Tensor
 from fusestep.graph.ir import Operation, Scalar
 from fusestep.train.capture.numbers import Number, numbers_in, with_values
 
+_WITHOUT_GRADIENT = {"lt", "le", "gt", "ge", "eq", "ne", "full", "full_like", "new_full", "scalar_tensor"}
 #: Functions that pass their numbers to one operator as they are, whatever their values.
 _DIRECT = {
     *("add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow", "clamp", "clamp_min", "clamp_max"),
-    *("lt", "le", "gt", "ge", "eq", "ne", "masked_fill", "fill", "full", "full_like", "new_full", "scalar_tensor"),
-    *("foreach_add", "foreach_sub", "foreach_mul", "foreach_div", "foreach_lerp"),
+    *_WITHOUT_GRADIENT,
+    *("masked_fill", "fill", "foreach_add", "foreach_sub", "foreach_mul", "foreach_div", "foreach_lerp"),
 }
 _SPELLINGS = {
     "iadd": "add",
@@ -42,8 +43,10 @@ def call(func: Any, args: Any, kwargs: Any, operations: list[Operation]) -> Any:
     """``operations`` is the recording so far. A number that cannot be followed is pinned to its value."""
     given = getattr(func, "__name__", "")
     name = _SPELLINGS.get(given.strip("_"), given.strip("_"))
-    tracked = torch.is_grad_enabled() and any(
-        isinstance(a, Tensor) and a.requires_grad for a in (*args, *kwargs.values())
+    tracked = (
+        name not in _WITHOUT_GRADIENT
+        and torch.is_grad_enabled()
+        and any(isinstance(a, Tensor) and a.requires_grad for a in (*args, *kwargs.values()))
     )
     if name in _WITH_TENSOR and len(args) == 2 and not kwargs and (tracked or name == "rdiv"):
         in_place = given.startswith("__i") or (given.endswith("_") and not given.endswith("__"))

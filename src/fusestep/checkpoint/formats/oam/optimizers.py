@@ -86,6 +86,8 @@ def _group(record: Record) -> dict[str, Any]:
 def describe(group: Mapping[str, Any], saved_by: str | None, steps: int) -> Record:
     """The record under which OA does what this group does. ``saved_by`` is the optimizer's class, if known."""
     rule = _rule(group, saved_by)
+    for switch in ("maximize", "amsgrad", "nesterov", "dampening", "decoupled_weight_decay", "adjust_lr_fn"):
+        _refuse(not isinstance(group.get(switch), int | float | str | None), f"{switch}={group.get(switch)!r}")
     _refuse(bool(group.get("maximize")), "maximize=True")
     _refuse(steps >= 2**32, "a count of 2**32 steps or more")
     lr, decay = _number(settled_rate(group), "lr"), _number(group["weight_decay"], "weight_decay")

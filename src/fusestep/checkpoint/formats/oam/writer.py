@@ -63,6 +63,8 @@ class OamWriter(Writer):
             weights = {name: _Data(tensors[name], torch.float32, entry) for name, entry in histories.items()}
             self._sections[Section.OPTIMIZER] = _optimizer_section(record, histories, tensors)
         state = {name: _Data(tensor, tensor.dtype) for name, tensor in tensors.items() if name not in weights}
+        if state and weights and names.are_positional(tensors):
+            raise UnsupportedContent(f"positional names leave no place for a parameter that is not trained{ADVICE}")
         for section, listed in ((Section.WEIGHTS, weights), (Section.STATE, state)):
             if listed:
                 self._sections[section] = _tensor_section(listed)

@@ -1,0 +1,142 @@
+"""Callbacks that judge, stop and save a run."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from fusestep.checkpoint.manager import CheckpointManager
+from fusestep.errors import FusestepWarning
+from fusestep.optim.options import invalid, real_number
+from fusestep.train.loop.callback import Callback, Every, check_every
+from fusestep.train.loop.loop import Loop
+
+
+class Validation(Callback):
+    """Calls ``function()`` without gradients, with ``model`` in eval mode, and reports what it returns.
+
+    That is a dict of metrics, or one number, which is reported as ``val_loss``.
+    """
+
+    def __init__(self, function: Callable[[], Any], model: nn.Module | None = None, *, every: Every = "epoch") -> None:
+        if not callable(function) or isinstance(function, nn.Module):
+            raise invalid("function", type(function), "pass a function with no arguments, then the model")
+        if not isinstance(model, nn.Module | None):
+            raise invalid("model", model, "pass an nn.Module, or None")
+        self._function, self._model, self._every = function, nn.Module() if model is None else model, check_every(every)
+        self._last: int | None = None
+
+    def on_boundary(self, loop: Loop) -> None:
+        if not loop.due(self._every) or self._last == loop.step:
+            return
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        try:
+            with torch.no_grad():
+                result = self._function()
+        finally:
+            for module, training in modes:  # parents first, so that a child that was left in eval mode stays so
+                if module.training != training:
+                    module.train(training)
+        self._last = loop.step
+        loop.report(**(result if isinstance(result, Mapping) else {"val_loss": result}))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last": self._last}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last = state["last"]
+
+
+class EarlyStopping(Callback):
+    """Stops the loop once ``patience`` reports of ``metric`` in a row have not beaten the best by ``min_delta``."""
+
+    def __init__(
+        self,
+        metric: str = "val_loss",
+        *,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        if type(patience) is not int or patience < 1:
+            raise invalid("patience", patience, "use a whole number, at least 1")
+        if not 0 <= (math.nan if (delta := real_number(min_delta)) is None else delta) < math.inf:
+            raise invalid("min_delta", min_delta, "use a finite number, at least 0")
+        if mode not in ("min", "max"):
+            raise invalid("mode", mode, 'use "min" or "max"')
+        self._metric, self._patience, self._delta = metric, patience, float(min_delta)
+        self._sign = 1 if mode == "min" else -1
+        self._best, self._misses = math.inf, 0
+
+    def on_start(self, loop: Loop) -> None:
+        if self._misses >= self._patience:
+            loop.stop()
+
+    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
+        if self._metric in metrics:
+            better = self._sign * metrics[self._metric] < self._best - self._delta
+            self._best, self._misses = (
+                (self._sign * metrics[self._metric], 0) if better else (self._best, self._misses + 1)
+            )
+            self.on_start(loop)
+
+    def after_boundary(self, loop: Loop) -> None:
+        if loop.at == "end" and loop.step and self._metric not in loop.metrics:
+            _warn_unreported("EarlyStopping", self._metric, loop)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "misses": self._misses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._misses = state["best"], state["misses"]
+
+
+class Checkpoints(Callback):
+    """Resumes the loop from the manager's folder, and saves there: on a cadence, at the end, and on an interrupt.
+
+    ``metric`` names the reported value that ranks the checkpoints. Set ``gradients`` if the body accumulates
+    them over several turns of the loop.
+    """
+
+    def __init__(
+        self, manager: CheckpointManager, *, every: Every = "epoch", metric: str | None = None, gradients: bool = False
+    ) -> None:
+        if not isinstance(manager, CheckpointManager):
+            raise invalid("manager", manager, "pass a CheckpointManager")
+        self._manager, self._every, self._metric = manager, check_every(every), metric
+        self._values: dict[int, float] = {}
+        #: Whether anything has happened since the last save.
+        self._unsaved = False
+        self._gradients = gradients
+
+    def before_start(self, loop: Loop) -> None:
+        self._manager.include("loop", loop)
+        self._manager.resume()
+
+    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
+        self._unsaved = True
+        if self._metric is not None and self._metric in metrics:
+            self._values = {loop.step: metrics[self._metric]}
+
+    def after_boundary(self, loop: Loop) -> None:
+        self._unsaved |= loop.at in ("step", "epoch")
+        if not self._unsaved or not (loop.due(self._every) or loop.at == "interrupt"):
+            return
+        self._manager.save(loop.step, metric=self._values.get(loop.step), gradients=self._gradients)
+        self._unsaved = False
+        if self._metric and loop.at == "end" and self._metric not in loop.metrics:
+            _warn_unreported("Checkpoints", self._metric, loop)
+
+    def close(self) -> None:
+        self._manager.wait()
+
+
+def _warn_unreported(callback: str, metric: str, loop: Loop) -> None:
+    known = ", ".join(loop.metrics) or "nothing"
+    warnings.warn(f"{callback} watches {metric!r}, but the reports had {known}", FusestepWarning, stacklevel=2)

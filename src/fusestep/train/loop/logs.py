@@ -1,0 +1,124 @@
+"""Callbacks that show or write the reports."""
+
+from __future__ import annotations
+
+import csv
+import importlib.util
+import io
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from fusestep.checkpoint import files
+from fusestep.checkpoint.files import PathLike
+from fusestep.errors import InvalidOption
+from fusestep.train.loop.callback import Callback
+
+if TYPE_CHECKING:
+    from fusestep.train.loop.loop import Loop
+
+_NOT_IN_THE_BAR = ("lr", "items_per_second")
+
+
+class ProgressBar(Callback):
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def on_start(self, loop: Loop) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        if (console := Console(stderr=True)).is_terminal:
+            columns = progress.BarColumn(20), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+            text = progress.TextColumn("{task.description}", markup=False)
+            # Output that goes to a file must not be drawn above the bar instead.
+            self._bar = progress.Progress(
+                *columns, text, console=console, refresh_per_second=4, redirect_stdout=Console().is_terminal
+            )
+            self._task = self._bar.add_task("", total=loop.total, completed=loop.step)
+            self._bar.start()
+
+    def on_boundary(self, loop: Loop) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=loop.step)
+
+    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
+        if self._bar:
+            shown = [f"{name} {value:.4g}" for name, value in loop.metrics.items() if name not in _NOT_IN_THE_BAR]
+            self._bar.update(self._task, description="  ".join(shown).replace("steps_per_second", "steps/s"))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+
+class CSV(Callback):
+    """One row for each report. A resume drops the rows past its checkpoint; a new run moves an old file aside."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = files.as_path(path)
+        self._columns = ["step", "epoch"]
+        self._count = 0
+
+    def on_start(self, loop: Loop) -> None:
+        with files.blaming("write", self._path):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if not self._count and self._path.is_file() and self._path.stat().st_size:
+                names = (self._path.with_suffix(f".{n}{self._path.suffix}") for n in itertools.count(1))
+                self._path.rename(next(name for name in names if not name.exists()))
+            self._rewrite()
+
+    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
+        with files.blaming("write", self._path):
+            if new := [name for name in metrics if name not in self._columns]:
+                self._columns += new
+                self._rewrite()
+            with self._path.open("a", newline="", encoding="utf-8") as file:
+                csv.DictWriter(file, self._columns).writerow({"step": loop.step, "epoch": loop.epoch, **metrics})
+        self._count += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"columns": self._columns, "rows": self._count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._columns, self._count = list(state["columns"]), state["rows"]
+
+    def _rewrite(self) -> None:
+        """The rows that count, under the present columns."""
+        rows = []
+        if self._count and self._path.exists():
+            with self._path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+                rows = list(itertools.islice(csv.DictReader(file), self._count))
+        writer = csv.DictWriter(text := io.StringIO(), self._columns, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+        with files.replacing(self._path) as target:
+            target.write(text.getvalue().encode())
+        self._count = len(rows)
+
+
+class TensorBoard(Callback):
+    """Each report as scalars. A resume hides what was written past its checkpoint."""
+
+    def __init__(self, folder: PathLike) -> None:
+        if not importlib.util.find_spec("tensorboard"):
+            raise InvalidOption(
+                "this callback needs `pip install tensorboard`", option="callbacks", value="TensorBoard"
+            )
+        self._folder = files.as_path(folder, "folder")
+        self._writer: Any = None
+
+    def on_start(self, loop: Loop) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        with files.blaming("write in", self._folder):
+            self._writer = SummaryWriter(str(self._folder), purge_step=loop.step + 1 if loop.step else None)
+
+    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, loop.step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
