@@ -84,6 +84,29 @@ def test_a_replay_has_the_same_values_and_random_stream_and_fresh_results(place)
     assert sum(stats.reasons.values()) == 3
 
 
+@pytest.mark.parametrize("clear", ["before", "after", "zeros", "never"])
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradients_are_left_as_the_body_leaves_them(clear, rate, autocast, place):
+    def define(bench):
+        model, opt = bench.model, bench.opt
+        opt.param_groups[0]["lr"] = 0.01 if rate is float else torch.tensor(0.01, device=place)
+
+        def step(x):
+            if clear == "before":
+                opt.zero_grad()
+            with torch.autocast(place, torch.bfloat16, enabled=autocast):
+                loss = model(x).float().square().mean()
+            loss.backward()
+            opt.step()
+            if clear in ("after", "zeros"):
+                opt.zero_grad(set_to_none=clear == "after")
+
+        return step
+
+    assert compare(place, define).replays == 5
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -42,12 +42,12 @@ class Step(Hooks):
     def run(self, **arguments: Any) -> None:
         if not same_items(arguments["params"], _parameters(self.optimizer)):
             raise InvalidBindings("a recorded step can update only the parameters that its optimizer has now")
-        set_gradients(arguments["params"], arguments["grads"])
         own = self.optimizer.__dict__
         lent = {name: arguments[name] for name in _SCALER_WORDS if arguments[name] is not None and name not in own}
         own.update(lent)
         try:
-            self.optimizer._update()
+            with lending(arguments["params"], arguments["grads"]):
+                self.optimizer._update()
         finally:
             for name in lent:
                 own.pop(name, None)
@@ -88,9 +88,20 @@ class Launches:
         increment_version(self._plan.updated(self._operands))
 
 
-def set_gradients(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-    for param, grad in zip(params, grads, strict=True):
-        param.grad = grad
+class lending:
+    """The parameters have these gradients for the length of the block."""
+
+    def __init__(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+        triples = [(param, param.grad, grad) for param, grad in zip(params, grads, strict=True)]
+        self._changes = [triple for triple in triples if triple[1] is not triple[2]]
+
+    def __enter__(self) -> None:
+        for param, _, grad in self._changes:
+            param.grad = grad
+
+    def __exit__(self, *error: object) -> None:
+        for param, own, _ in self._changes:
+            param.grad = own
 
 
 def _parameters(optimizer: FusedOptimizer) -> list[Tensor]:

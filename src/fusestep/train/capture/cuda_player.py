@@ -21,7 +21,7 @@ from torch import Tensor
 from fusestep._torch import below_autograd, copy_each
 from fusestep.graph.ir import Opaque, TensorRef
 from fusestep.graph.recorder import tensor_id
-from fusestep.optim.replayed import Launches, Step, set_gradients
+from fusestep.optim.replayed import Launches, Step, lending
 from fusestep.train.capture.host_player import finish
 from fusestep.train.capture.script import Code, Script, Values, resolve
 from fusestep.train.capture.tracer import Unreplayable
@@ -83,7 +83,8 @@ class CudaPlayer:
         script, given = self._script, dict(values)
         launches = self._prepare_step(values)
         if self._actions is None or (launches and launches.key) != self._launch_key:
-            self._capture(values | self._inlets, scalars, launches)
+            placed = {key: self._homes[0][grad.id] for key, grad in script.placed.items()}
+            self._capture(values | self._inlets | placed, scalars, launches)
         assert self._actions is not None
 
         with below_autograd():
@@ -118,15 +119,8 @@ class CudaPlayer:
         if not isinstance(step.hooks, Step) or given["grad_scale"] is not None or given["found_inf"] is not None:
             return None
         params = [values[ref.id] for ref in given["params"]]
-        before = [param.grad for param in params]
-        grads = [ref and homes[ref.id] for ref in given["grads"]]
-        if all(map(lambda a, b: a is b, before, grads)):
+        with lending(params, [ref and homes[ref.id] for ref in given["grads"]]):
             return step.hooks.launches()
-        set_gradients(params, grads)
-        try:
-            return step.hooks.launches()
-        finally:
-            set_gradients(params, before)
 
     def _capture(self, values: Values, scalars: Sequence[Any], launches: Launches | None) -> None:
         script = self._script
@@ -138,7 +132,7 @@ class CudaPlayer:
         at_home: set[tuple[int, int]] = set()
 
         def settle(places: Values) -> None:
-            moves = [(home, key) for key, home in places.items() if values[key] is not home]
+            moves = [(home, key) for key, home in places.items() if values[key].data_ptr() != home.data_ptr()]
             moves = [(home, key) for home, key in moves if (id(home), key) not in at_home]
             if moves:
                 builder.open()
@@ -182,13 +176,13 @@ class CudaPlayer:
 
     def _outlets(self, code: Code) -> Values:
         """Fixed places for the tensors that host code leaves on the GPU."""
-        facts, places = self._script.recording.facts, {}
-        for operation in self._script.flow.operations:
-            for ref in operation.results:
-                if ref.status == "new" and ref.id in code.outputs and facts[ref.id].device == self._device:
-                    shape, strides = self._script.shape(ref), facts[ref.id].strides
-                    places[ref.id] = torch.empty_strided(shape, strides, dtype=ref.dtype, device=self._device)
-        return places
+        facts, wanted = self._script.recording.facts, set(code.outputs)
+        made = [ref for operation in self._script.flow.operations for ref in operation.results if ref.id in wanted]
+        return {
+            ref.id: self._script.empty(ref)
+            for ref in made
+            if ref.status == "new" and facts[ref.id].device == self._device
+        }
 
     def _home(self, param: Tensor, dtype: torch.dtype, key: int) -> Tensor:
         if param.device != self._device:

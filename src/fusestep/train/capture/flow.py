@@ -81,6 +81,21 @@ class Flow:
                 wanted.update(ref.id for ref in operation.operands(TensorRef))
         return kept[::-1]
 
+    def final_casts(self, live: list[int]) -> dict[int, TensorRef]:
+        """The casts, as autocast's backward has, whose results are the gradients of a lone step just as they are."""
+        steps = [self.operations[index] for index in live if isinstance(self.operations[index], Opaque)]
+        if len(steps) != 1 or any(source.kind == "gradient" for source in self._recording.sources.values()):
+            return {}
+        facts = self._recording.facts
+        grads = {self.root[ref.id]: ref for ref in steps[0].operands(TensorRef, ["grads"])}
+        casts: dict[int, TensorRef] = {}
+        for operation in map(self.operations.__getitem__, live):
+            if operation.operator == "aten._to_copy.default" and (grad := grads.get((made := operation.results[0]).id)):
+                source = facts[operation.operands(TensorRef)[0].id]
+                if (made.shape, made.dtype, facts[made.id]) == (grad.shape, grad.dtype, facts[grad.id]):
+                    casts |= {made.id: grad} if source.device == facts[made.id].device else {}
+        return casts
+
     def written_inputs(self, indices: Iterable[int]) -> list[int]:
         written = set().union(*(self.writes[index] for index in indices))
         return [key for key in self._recording.sources if self.root[key] in written]

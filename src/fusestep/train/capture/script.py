@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -62,6 +62,8 @@ class Script:
         #: The gradient that a parameter is left with, by its position. Those that the step leaves alone are absent.
         self.gradients: dict[int, TensorRef | None] = {i: g for i, g in enumerate(end["grads"]) if g != UNTOUCHED}
         self.written = flow.written_inputs(i for i in self.live if not isinstance(flow.operations[i], Opaque))
+        #: Gradients that are cast straight into memory which the player supplies: the cast's result, and the gradient.
+        self.placed = {} if self.device is None else flow.final_casts(self.live)
         self.parts = self._cut({ref.id for ref in flow.operations[last].tensors()})
 
     def inputs(self, leaves: Sequence[Any], parameters: Sequence[Tensor]) -> Values | None:
@@ -108,12 +110,18 @@ class Script:
         plain = (leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf for leaf in leaves)
         return nesting.rebuild(self.recording.structure, plain)
 
-    def shape(self, ref: TensorRef) -> list[int]:
-        return [self.recording.bindings.shapes[size] for size in ref.shape]
+    def empty(self, ref: TensorRef) -> Tensor:
+        """New memory, laid out as that tensor was."""
+        shape, fact = [self.recording.bindings.shapes[size] for size in ref.shape], self.recording.facts[ref.id]
+        return torch.empty_strided(shape, fact.strides, dtype=ref.dtype, device=fact.device)
 
     def _cut(self, wanted: set[int]) -> list[Code | Opaque]:
         operations = [self.flow.operations[index] for index in self.live]
-        runs = [(kind, [o for o, _ in run]) for kind, run in itertools.groupby(self._kinds(operations), lambda p: p[1])]
+        kinds = [
+            (_into_place(o) if o.results and o.results[0].id in self.placed else o, k)
+            for o, k in self._kinds(operations)
+        ]
+        runs = [(kind, [o for o, _ in run]) for kind, run in itertools.groupby(kinds, lambda p: p[1])]
         parts: list[Code | Opaque] = []
         for kind, run in reversed(runs):
             if kind == "step":
@@ -165,6 +173,12 @@ def _code(kind: Literal["device", "host"], operations: list[Operation], wanted: 
                 made[ref.id] = None
     outputs = tuple(key for key in made if key in wanted)
     return Code(kind, generate(operations, tuple(inputs), outputs), tuple(inputs), outputs)
+
+
+def _into_place(cast: Operation) -> Operation:
+    target = replace(cast.results[0], status="read")
+    arguments = ("self", target), ("src", dict(cast.arguments)["self"])
+    return Operation("aten.copy_.default", arguments, (target,), ("self",), location=cast.location)
 
 
 def _may_copy(operation: Operation) -> bool:

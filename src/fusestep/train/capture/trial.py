@@ -74,6 +74,7 @@ class Trial:
 
     def _replay(self, values: Values, scalars: Sequence[Any], stop: int) -> None:
         script, flow = self._script, self._script.flow
+        values |= {key: script.empty(grad) for key, grad in script.placed.items()}
         grads: Any = tuple(script.gradients.values())
         for part in script.parts:
             if not isinstance(part, Code):
