@@ -393,6 +393,33 @@ def test_a_change_between_calls_is_followed(name, place):
     assert compare(place, define, drive).replays >= 6
 
 
+def test_a_counter_that_shares_a_method_s_name_is_no_change(place):
+    class Trainer:
+        step = 0
+
+        def __init__(self, bench):
+            self.model, self.opt, self.weight = bench.model, bench.opt, 1.0
+
+        def loss(self, x):
+            return self.model(x).sum() * self.weight
+
+        def train(self, x):
+            self.opt.zero_grad()
+            self.loss(x).backward()
+            self.opt.step()
+
+    def drive(bench, train):
+        for index in range(10):
+            bench.trainer.step, bench.trainer.weight = index, 1.0 + index // 5
+            train(bench.x())
+
+    def define(bench):
+        bench.trainer = Trainer(bench)
+        return bench.trainer.train
+
+    assert compare(place, define, drive).replays == 5
+
+
 def _counter(bench):
     calls = itertools.count(1)
     return lambda out: out.sum() * next(calls)

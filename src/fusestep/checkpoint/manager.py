@@ -122,7 +122,7 @@ class CheckpointManager:
                 contents = contents.replace(metric=earlier)
         writer = formats.writer(path, contents)
         if self._background:
-            writer = formats.writer(path, Contents(**tree.host_copy(vars(contents))))
+            writer = formats.writer(path, Contents(**tree.host_copy(vars(contents), pinned=True)))
 
         def finish() -> None:
             formats.write(path, writer)

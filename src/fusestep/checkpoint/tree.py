@@ -19,6 +19,7 @@ from torch import Tensor
 
 from fusestep.checkpoint.contents import identity
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent
+from fusestep.optim.history import is_unset
 
 #: How deeply containers may nest.
 MAX_DEPTH = 64
@@ -132,20 +133,33 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def host_copy(value: Any) -> Any:
-    """A deep copy whose tensors are on the CPU. Ties stay."""
+def host_copy(value: Any, pinned: bool = False) -> Any:
+    """A deep copy whose tensors are on the CPU. Ties stay.
+
+    ``pinned`` is for a copy that is made again and again: torch keeps such memory, and a GPU fills it far faster.
+    """
     copies: dict[Hashable, Tensor] = {}
+    busy: set[torch.device] = set()
+
+    def fetch(tensor: Tensor) -> Tensor:
+        if is_unset(tensor):
+            return tensor
+        if not (pinned and tensor.is_cuda):
+            return tensor.detach().to("cpu", copy=True)
+        busy.add(tensor.device)
+        return tensor.detach().to("cpu", non_blocking=True)
 
     def take(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return copy.deepcopy(leaf)
         if (key := identity(leaf)) not in copies:
-            copies[key] = (
-                leaf if torch.nn.parameter.is_lazy(leaf) or leaf.is_meta else leaf.detach().to("cpu", copy=True)
-            )
+            copies[key] = fetch(leaf)
         return copies[key]
 
-    return map_leaves(value, take)
+    result = map_leaves(value, take)
+    for device in busy:
+        torch.cuda.current_stream(device).synchronize()
+    return result
 
 
 def show(path: Path) -> str:

@@ -35,6 +35,7 @@ _CHECKED_CALLS = 8
 _RUN = 5
 REPLAYS = 10_000
 _RATE = 1e-4
+_SMALL = {"n_layer": 4, "n_embd": 256, "n_head": 4}
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Job:
 def _gpt2(batch: tuple[int, int], **sizes: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
     import transformers
 
-    config = transformers.GPT2Config(use_cache=False, **sizes)
+    config = transformers.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
     return transformers.GPT2LMHeadModel(config), (torch.randint(config.vocab_size, batch),)
 
 
@@ -74,8 +75,9 @@ def _demo() -> tuple[nn.Module, tuple[Tensor, ...]]:
 #: The first of each also runs ``REPLAYS`` times, to show its memory.
 JOBS = {
     "cuda": [
-        Job("GPT-2, 4 x 256, batch 8 x 128", lambda: _gpt2((8, 128), n_layer=4, n_embd=256, n_head=4), _language_loss),
-        Job("GPT-2 124M, batch 4 x 256", lambda: _gpt2((4, 256)), _language_loss),
+        Job("GPT-2 4 x 256, 8,192 tokens", lambda: _gpt2((8, 128), vocab_size=8192, **_SMALL), _language_loss),
+        Job("GPT-2 4 x 256, 50,257 tokens", lambda: _gpt2((8, 128), **_SMALL), _language_loss),
+        Job("GPT-2 124M", lambda: _gpt2((4, 256)), _language_loss),
     ],
     "cpu": [
         Job("MLP, 3 x 64, batch 32", lambda: _mlp(64, 32), _class_loss),

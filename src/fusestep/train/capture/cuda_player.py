@@ -229,6 +229,8 @@ class _Builder:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> None:
         try:
             self.close()
+            # A capture starts by zeroing the random offset on its own stream, which would race with the first replay.
+            _capture_stream(self._device).synchronize()
         except RuntimeError as failure:
             error = error or failure
         if isinstance(error, RuntimeError):

@@ -27,6 +27,7 @@ from fusestep import _torch
 from fusestep.graph.recorder import tensor_id
 from fusestep.kernels.probe import same_items
 from fusestep.optim.fused import FusedOptimizer
+from fusestep.train.capture.words import Words, through_methods, words_of
 
 #: How many steps from a variable or a module a walk goes, and the longest container that it looks into.
 _DEPTH = 4
@@ -75,7 +76,7 @@ class Sight:
         self._tables: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
         self._cells: list[types.CellType] = []
-        self._words: set[str] = set()
+        self._words = Words()
 
         variables = self._variables(function, 0)
         for label, root in [*roots.items(), *variables]:
@@ -123,10 +124,10 @@ class Sight:
                 found.append((name, cell.cell_contents))
         # A library's function counts only as a wrapper, such as that of ``torch.autocast``.
         if not depth or not function.__code__.co_filename.startswith(_LIBRARIES):
-            self._words |= (words := _words(function.__code__))
-            found += [
-                (name, self._item(function.__globals__, name)) for name in sorted(words & function.__globals__.keys())
-            ]
+            words = words_of(function.__code__)
+            self._words = self._words.joined(words)
+            names = sorted(words.variables & function.__globals__.keys())
+            found += [(name, self._item(function.__globals__, name)) for name in names]
         return found + [variable for _, value in found for variable in self._variables(value, depth + 1)]
 
     def _walk(self, label: str, value: Any, depth: int) -> None:
@@ -158,7 +159,7 @@ class Sight:
 
     def _container(self, label: str, value: Any, depth: int) -> None:
         if isinstance(value, dict):
-            named = [] if self._thorough else [key for key in value if key in self._words]
+            named = [] if self._thorough else [key for key, item in value.items() if self._words.mention(key, item)]
             self._views += [] if named else [value.values()]
             items = [(key, self._item(value, key)) for key in named] or list(value.items())
         else:
@@ -177,8 +178,8 @@ class Sight:
             self._optimizer(label, thing)
         else:
             everything = self._thorough or (self._in_module and _is_configuration(thing))
-            named = attributes.keys() if everything else attributes.keys() & _reached(type(thing), self._words)
-            for name in sorted(named):
+            words = self._words if everything else through_methods(type(thing), self._words)
+            for name in [name for name, value in attributes.items() if everything or words.mention(name, value)]:
                 self._walk(f"{label}.{name}", self._item(attributes, name), depth)
 
     def _module(self, label: str, attributes: dict[str, Any]) -> None:
@@ -204,12 +205,12 @@ class Sight:
             self._views.append(params := self._item(group, "params"))
             for position, param in enumerate(params):
                 self._tensor(f"{label}.param_groups[{index}]['params'][{position}]", param)
-            if self._thorough or self._words & {"param_groups", "learning_rate"}:
+            if self._thorough or self._words.read & {"param_groups", "learning_rate"}:
                 for key in sorted(group.keys() - {"params", "param_names"}):
                     self._walk(f"{label}.param_groups[{index}][{key!r}]", self._item(group, key), _DEPTH - 1)
         if fused:
             limit = self._item(vars(vars(optimizer)["_guard"]), "max_grad_norm")
-            named = self._thorough or "max_grad_norm" in self._words
+            named = self._thorough or "max_grad_norm" in self._words.read
             self.entries[f"{label}.max_grad_norm"] = limit if named else limit is None
 
     def _hooks(self, label: str, tables: list[dict[int, Any]]) -> None:
@@ -221,23 +222,6 @@ class Sight:
         self._tables.append(table)
         self._keys.append(key)
         return table[key]
-
-
-def _words(code: types.CodeType) -> set[str]:
-    """The names and strings in code."""
-    words = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    return words.union(*(_words(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
-
-
-def _reached(kind: type, words: set[str]) -> set[str]:
-    """``words``, and those of the class's methods and properties that they lead to."""
-    reached, waiting = set(words), {*words, "__call__", "__getitem__", "__getattr__"}
-    while waiting:
-        member = getattr(kind, waiting.pop(), None)
-        if code := getattr(member.fget if isinstance(member, property) else member, "__code__", None):
-            waiting |= (new := _words(code) - reached)
-            reached |= new
-    return reached
 
 
 def _is_configuration(thing: Any) -> bool:
