@@ -215,6 +215,7 @@ BAD_JSON = {
     "'aten.save.default'": lambda: _edited(operator="aten.save.default"),
     "not one of torch's": lambda: _edited(operator="aten.__class__.__init__"),
     "no argument 'x=print": lambda: _edited(arguments={"x=print(1)": 1}),
+    "takes Optional": lambda: _edited().replace('"dim": [0]', '"dim": [1.5]'),
     "lacks the argument": lambda: _edited(arguments={}),
     "declare what it changes": lambda: _edited(writes=["self"]),
     "produces it twice": lambda: _edited(results=[{"tensor": [1, [], "torch.float32", "new"]}]),

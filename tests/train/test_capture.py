@@ -378,13 +378,13 @@ def test_a_change_between_calls_is_followed(name, place):
     def define(bench):
         model, opt = bench.model, bench.opt
         settings = bench.settings = types.SimpleNamespace(weight=1.0, calls=0)
-        table = bench.table = {"shift": bench.x()[0, :3], "calls": 0}
+        table = bench.table = {"shift": bench.x()[0, :3]}
         return lambda x: learn(opt, (model(x) + table["shift"]).square().mean() * settings.weight)
 
     def drive(bench, step):
         results = []
         for index in range(12):
-            bench.settings.calls = bench.table["calls"] = index  # which the step never looks at
+            bench.settings.calls = index  # which the step never looks at
             if index == 5:
                 CHANGES[name](bench)
             results.append(step(bench.x()))
@@ -491,6 +491,131 @@ def test_what_cannot_be_replayed_runs_eagerly_with_one_warning(name, place):
 
     stats = compare(place, define, warns=message)
     assert stats.replays == 0 and any(message in reason for reason in stats.reasons)
+
+
+def test_what_is_changed_and_put_back_after_the_first_step(place):
+    def with_second_half(half):
+        def define(bench):
+            model, opt = bench.model, bench.opt
+            return lambda x: [learn(opt, model(x).square().mean()), half(model, opt, x)]
+
+        return define
+
+    def halved_rate(model, opt, x):
+        opt.param_groups[0]["lr"] *= 0.5
+        learn(opt, model(x).square().mean())
+        opt.param_groups[0]["lr"] *= 2
+
+    def recomputed(model, opt, x):
+        return learn(opt, checkpoint(lambda h: F.dropout(h).square(), model(x), use_reentrant=False).mean())
+
+    compare(place, with_second_half(halved_rate), warns="optimizer's options")
+    compare(place, with_second_half(recomputed), warns="random state")
+
+
+GLOBAL = 1.0
+
+
+def _helper(knobs):
+    return knobs.by_helper * GLOBAL
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+
+class BaseKnobs:
+    shared = 1.0
+
+    def factor(self):
+        return self.by_base * self.shared
+
+
+class Knobs(BaseKnobs):
+    def __init__(self):
+        self.by_base = self.by_helper = self.by_wrapped = self.by_hook = 1.0
+        self.table, self.array, self.slotted = {"a": 1.0, "b": 1.0}, np.ones(2), Slotted()
+        self.module = types.ModuleType("settings")
+        self.module.__file__, self.module.value = __file__, 1.0
+
+    @torch.no_grad()
+    def wrapped(self):
+        return self.by_wrapped
+
+    def hook(self, module, args, out):
+        return out * self.by_hook
+
+    def factor(self):
+        inner = self.table["a"] * sum(self.table.values()) * float(self.array[1]) * getattr(self, "later", 1.0)
+        return super().factor() * _helper(self) * self.wrapped() * inner * self.slotted.value * self.module.value
+
+
+TURNS = {
+    **{name: lambda k, patch, name=name: setattr(k, name, 2.0) for name in ("by_base", "by_helper", "by_wrapped")},
+    **{name: lambda k, patch, name=name: setattr(k, name, 2.0) for name in ("by_hook", "later")},
+    "class": lambda k, patch: patch.setattr(BaseKnobs, "shared", 2.0),
+    "global": lambda k, patch: patch.setitem(globals(), "GLOBAL", 2.0),
+    "unnamed key": lambda k, patch: k.table.update(b=2.0),
+    "new key": lambda k, patch: k.table.update(c=2.0),
+    "array": lambda k, patch: k.array.fill(2),
+    "slot": lambda k, patch: setattr(k.slotted, "value", 2.0),
+    "module": lambda k, patch: setattr(k.module, "value", 2.0),
+}
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_values_that_the_user_s_code_reads_indirectly_are_followed(name, place):
+    def define(bench):
+        model, opt, knobs = bench.model, bench.opt, Knobs()
+        bench.knobs = knobs
+        model[0].register_forward_hook(knobs.hook)
+        return lambda x: learn(opt, model(x).square().mean() * knobs.factor())
+
+    def drive(bench, step):
+        with pytest.MonkeyPatch.context() as patch:
+            return [repeat(bench, step), TURNS[name](bench.knobs, patch), repeat(bench, step)]
+
+    assert compare(place, define, drive).replays == 11
+
+
+def test_setting_train_mode_inside_costs_one_recording_after_each_validation(place):
+    def define(bench):
+        model, opt = bench.model, bench.opt
+        return lambda x: learn(opt, model.train()(x).sum())
+
+    stats = compare(
+        place, define, lambda bench, step: [[repeat(bench, step), bench.model.eval() and 0] for _ in range(4)]
+    )
+    assert stats.recordings == 5
+
+
+def test_a_method_and_numbers_that_leave_the_step(place):
+    bench, log = Bench(place), []
+
+    class Trainer:
+        @fusestep.capture(bench.model, bench.opt)
+        def step(self, n):
+            log.append(n)
+
+    trainer = Trainer()
+    with pytest.warns(fusestep.FusestepWarning, match="changes log"):
+        list(map(trainer.step, range(5)))
+    assert list(map(type, log)) == [int] * 5 and trainer.step.stats.recordings == 2
+    step = fusestep.capture(bench.model, bench.opt)(lambda n: torch.Generator().manual_seed(n) and None)
+    with pytest.raises(fusestep.RecordingError, match=r"int\(n\)"):
+        list(map(step, range(3)))
+
+
+def test_a_write_to_one_of_two_overlapping_arguments(place):
+    def define(bench):
+        model, opt = bench.model, bench.opt
+        return lambda x, y: learn(opt, (model(x.mul_(2)).sum() * y).sum())
+
+    def drive(bench, step):
+        return [step(both[:-1], both[1:] if index > 4 else bench.x()) for index in range(8) for both in [bench.x(6)]]
+
+    compare(place, define, drive, warns="shares its memory" if place == "cuda" else None)
 
 
 def test_checkpointing_without_dropout_is_replayed(place):

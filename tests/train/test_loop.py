@@ -5,10 +5,11 @@ import csv
 import io
 import math
 import signal
+import sys
 
 import pytest
 import torch
-from harness import no_waiting, on_real_devices
+from harness import no_waiting, on_real_devices, python
 from torch.utils.data import DataLoader
 from training import Training, frozen
 
@@ -89,11 +90,20 @@ class Stateful:
         self.at = state["at"]
 
 
+def _batches():
+    order = torch.utils.data.RandomSampler(range(16), generator=torch.Generator().manual_seed(3))
+    return torch.utils.data.BatchSampler(order, 4, drop_last=False)
+
+
 DATA = {
     "shuffled": lambda: DataLoader(Ramps(), 4, shuffle=True),
     "own generator": lambda: DataLoader(Ramps(), 4, shuffle=True, generator=torch.Generator().manual_seed(3)),
     "by epoch": lambda: DataLoader(Ramps(), 4, sampler=torch.utils.data.DistributedSampler(Ramps(), 1, 0)),
     "stateful": Stateful,
+    "workers": lambda: DataLoader(Ramps(), 4, shuffle=True, num_workers=1, persistent_workers=True),
+    "nested sampler": lambda: DataLoader(
+        torch.stack(list(map(Ramps().__getitem__, range(16)))), None, sampler=_batches()
+    ),
 }
 
 
@@ -155,6 +165,38 @@ def test_a_second_interrupt_does_not_wait_and_break_cleans_up():
     for _ in Loop(None, steps=3, callbacks=[reports := Reports()]):
         break
     assert reports.closed and signal.getsignal(signal.SIGINT) is before
+
+
+GROUP = """
+import os, signal, sys, time, torch, fusestep
+os.setsid()
+manager = fusestep.CheckpointManager(sys.argv[1])
+loader = torch.utils.data.DataLoader(range(9), num_workers=1)
+try:
+    for batch in fusestep.Loop(loader, callbacks=[fusestep.callbacks.Checkpoints(manager)]):
+        if batch == 2:
+            os.killpg(0, signal.SIGTERM)
+            time.sleep(1)
+except SystemExit as ended:
+    print(ended.code, fusestep.load(manager.latest).step)
+try:
+    for _ in fusestep.Loop("ab"):
+        signal.raise_signal(signal.SIGINT)
+        break
+    time.sleep(60)
+except KeyboardInterrupt:
+    print("not lost")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs process groups and forked workers")
+def test_a_signal_to_the_whole_group_saves_and_one_before_a_break_is_not_lost(tmp_path):
+    assert python(GROUP, tmp_path).splitlines() == ["143 3", "not lost"]
+
+
+def test_a_loader_that_accelerate_has_prepared(tmp_path):
+    loader = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(DataLoader(Ramps(), 4))
+    assert len(list(Loop(loader, callbacks=[Checkpoints(fusestep.CheckpointManager(tmp_path), every=1)]))) == 4
 
 
 def test_early_stopping_keeps_the_best_and_stays_stopped(tmp_path):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from fusestep._torch import SchemaArgument, find_operator, result_types, schema_arguments
 from fusestep.errors import InvalidGraph
 from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Scalar, SliceRange, Slot, TensorRef
@@ -13,6 +15,13 @@ from fusestep.graph.recorder import SLICES
 #: An operator with such an argument reaches outside its tensors.
 _OUTWARD_NAMES = ("filename", "file", "path")
 _OUTWARD_TYPES = ("Storage", "Stream")
+#: How schemas spell the types of torch's options.
+_OPTION_TYPES = {
+    torch.dtype: ("ScalarType", "int"),
+    torch.layout: ("Layout", "int"),
+    torch.memory_format: ("MemoryFormat", "int"),
+    torch.device: ("Device",),
+}
 
 
 def check_operations(operations: Sequence[Operation]) -> None:
@@ -109,7 +118,12 @@ def _fits(value: Any, argument: SchemaArgument) -> bool:
         return "Tensor" in argument.type
     if isinstance(value, str):
         return "str" in argument.type
-    return isinstance(value, Slot) or not ("Tensor" in argument.type or "str" in argument.type)
+    if isinstance(value, float | complex):  # a number that is computed with has a slot
+        return "float" in argument.type or "number" in argument.type
+    for kind, names in _OPTION_TYPES.items():
+        if isinstance(value, kind):
+            return any(name in argument.type for name in names)
+    return isinstance(value, Slot) or not any(name in argument.type for name in ("Tensor", "str", "Device"))
 
 
 def _refusal(index: int, operation: Operation, problem: str) -> InvalidGraph:

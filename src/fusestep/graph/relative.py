@@ -50,7 +50,9 @@ class Graph:
     @classmethod
     def _numbered(cls, operations: Iterable[Operation]) -> tuple[Graph, Bindings, list[int]]:
         """With the concrete id of every relative one."""
-        numbering = _Numbering()
+        numbering, operations = _Numbering(), list(operations)
+        if not all(isinstance(operation, Operation) for operation in operations):
+            raise InvalidGraph("a graph is made of the operations that record() returns")
         relative = tuple(
             replace(op, data=None) if isinstance(op, Init) else op
             for op in (operation.map(numbering.relative) for operation in operations)

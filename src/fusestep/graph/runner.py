@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NewType
 
 from torch import Tensor
@@ -113,6 +113,9 @@ class _Registered:
     def inputs_from(self, store: Mapping[int, Tensor], bindings: Bindings) -> list[Tensor]:
         if not isinstance(bindings, Bindings):
             raise InvalidBindings(f"a replay takes Bindings, not a {type(bindings).__name__}")
+        listed = all(isinstance(getattr(bindings, kind), Sequence) for kind in self._needed)
+        if not listed or not isinstance(bindings.tensors, Mapping):
+            raise InvalidBindings("bindings have a dict of tensors, and sequences of shapes, scalars and ranges")
         for kind, count in self._needed.items():
             if len(getattr(bindings, kind)) != count:
                 raise InvalidBindings(

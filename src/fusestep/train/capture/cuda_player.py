@@ -71,6 +71,8 @@ class CudaPlayer:
                 inlet = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
                 self._inlets[key] = inlet.conj() if tensor.is_conj() else inlet
 
+        self._written_arguments = [key for key in script.written if key in self._inlets and key not in self._incoming]
+
         #: For each step, then for the end: where each gradient goes, by its id.
         self._homes: list[Values] = []
         for step in self._steps:
@@ -81,6 +83,10 @@ class CudaPlayer:
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
         script, given = self._script, dict(values)
+        for key in self._written_arguments:
+            memory = [values[other].untyped_storage().data_ptr() for other in script.recording.sources if other != key]
+            if values[key].numel() and values[key].untyped_storage().data_ptr() in memory:
+                raise Unreplayable("it changes an argument that shares its memory with another tensor; clone that one")
         launches = self._prepare_step(values)
         if self._actions is None or (launches and launches.key) != self._launch_key:
             placed = {key: self._homes[0][grad.id] for key, grad in script.placed.items()}

@@ -6,8 +6,11 @@ so that a replay can work it out anew. Whatever Python learns of its value becom
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -31,6 +34,8 @@ class Formula(NamedTuple):
 
 
 class Listener(Protocol):
+    numbers: weakref.WeakValueDictionary[int, Number]
+
     def require(self, formula: Formula, value: Any) -> None: ...
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any: ...
@@ -39,10 +44,11 @@ class Listener(Protocol):
 class Number:
     """No subclass of ``float``, whose value C code could read unnoticed."""
 
-    __slots__ = ("_listener", "formula", "value")
+    __slots__ = ("__weakref__", "_listener", "formula", "value")
 
     def __init__(self, value: Any, formula: Formula, listener: Listener) -> None:
         self.value, self.formula, self._listener = value, formula, listener
+        listener.numbers[id(self)] = self
 
     def pinned(self) -> Any:
         """The plain value, which a replay must then have too."""
@@ -81,6 +87,18 @@ class Number:
             return Number(result, formula, self._listener)
         self._listener.require(formula, result)
         return result
+
+
+def recall(listener: Listener) -> None:
+    """Put plain values in the lists, dicts and objects where a body has left its numbers."""
+    if not (left := dict(listener.numbers)):
+        return
+    for holder in gc.get_referrers(*left.values()):
+        table = holder if isinstance(holder, list | dict | deque) else getattr(holder, "__dict__", None)
+        if isinstance(table, list | dict | deque) and table is not left:
+            for key, item in list(table.items() if isinstance(table, dict) else enumerate(table)):
+                if type(item) is Number:
+                    table[key] = item.value
 
 
 def _type_name(value: Any) -> str:

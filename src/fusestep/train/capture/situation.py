@@ -13,6 +13,7 @@ from fusestep.kernels.probe import Probe
 from fusestep.train.capture import nesting
 from fusestep.train.capture.numbers import KINDS
 from fusestep.train.capture.watch import Same, Sight, value_key
+from fusestep.train.capture.words import Words
 
 _CHANGING = "a number that changes"
 
@@ -60,6 +61,7 @@ class Surroundings:
         self._function = function
         self._roots = dict(roots)
         self._sight: Sight | None = None
+        self._words = Words()
         #: The label of the last value that was seen to change.
         self.last_change: str | None = None
 
@@ -75,15 +77,20 @@ class Surroundings:
         return self._state, self._probe.fingerprints.tobytes(), self._addresses.tobytes(), global_switches()
 
     def thorough(self) -> Sight:
-        return Sight(self._function, self._roots, thorough=True)
+        return self._walk(thorough=True)
 
     def add_parameters(self, tensors: list[Tensor]) -> None:
         """Tensors with gradients that a recording used and no walk found."""
         self._roots |= {f"a tensor of shape {tuple(t.shape)} at {id(t):#x}": t for t in tensors}
         self._sight = None
 
+    def _walk(self, thorough: bool) -> Sight:
+        while (sight := Sight(self._function, self._roots, self._words, thorough)).words != self._words:
+            self._words = sight.words
+        return sight
+
     def _look(self) -> None:
-        earlier, self._sight = self._sight, Sight(self._function, self._roots)
+        earlier, self._sight = self._sight, self._walk(thorough=False)
         self.last_change = (earlier and self._sight.difference(earlier)) or self.last_change
         self._state = _State(tuple(self._sight.entries.items()))
         params = self._sight.parameters

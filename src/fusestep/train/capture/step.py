@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import types
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -20,10 +21,12 @@ from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.options import invalid
 from fusestep.train.capture.cuda_player import Arena, CudaPlayer
 from fusestep.train.capture.host_player import HostPlayer
+from fusestep.train.capture.numbers import recall
 from fusestep.train.capture.script import Script, Values
 from fusestep.train.capture.situation import Call, Surroundings
 from fusestep.train.capture.tracer import Tracer, Unreplayable
 from fusestep.train.capture.trial import Trial, disagreement
+from fusestep.train.capture.vigil import Options
 from fusestep.train.capture.watch import Unwatched
 
 _P = ParamSpec("_P")
@@ -63,11 +66,22 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict, self._max_graphs = function, strict, max_graphs
-        self._roots = {"model": model, "optimizer": optimizer}
+        self._owners = model, optimizer
         self._replays = self._recordings = self._eager = 0
         self._reasons: Counter[str] = Counter()
         self._warned: set[str] = set()
         self.reset()
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it is captured once for each instance."""
+        if instance is None:
+            return self
+        bound: Any = types.MethodType(self._function, instance)
+        step = vars(instance)[self._attribute] = CapturedStep(bound, *self._owners, self._strict, self._max_graphs)
+        return step
 
     @property
     def stats(self) -> CaptureStats:
@@ -75,7 +89,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
 
     def reset(self) -> None:
         """Forget every recording and free its memory. Call it after a change that the checks cannot see."""
-        self._surroundings = Surroundings(self._function, self._roots)
+        self._surroundings = Surroundings(self._function, {"model": self._owners[0], "optimizer": self._owners[1]})
         self._arena = Arena()
         self._variants: dict[Hashable, list[_Variant]] = {}
         self._recent: OrderedDict[_Variant, None] = OrderedDict()
@@ -147,6 +161,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         else:
             self._recent.move_to_end(variant)
             self._replays += 1
+            self._side_effects.clear()
             self._debt = max(self._debt - 1 / 16, 0)
             return result
         self._forget(variant)
@@ -182,9 +197,19 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._recordings += 1
         self._count(reason)
         self._debt += 1
-        tracer = Tracer(self._surroundings.parameters, trial.at_step if trial else None)
         before, drawn = self._surroundings.thorough(), _python_random_state()
-        result = tracer.run(self._function, call)
+        tracer = Tracer(self._surroundings.parameters, Options(before.optimizers), trial.at_step if trial else None)
+        try:
+            result = tracer.run(self._function, call)
+        except (TypeError, RuntimeError) as error:
+            if not (call.changing and "Number" in str(error)):
+                raise
+            self._remember(key[0], cause := f"it gives a changing number to code that needs a plain one ({error})")
+            raise RecordingError(
+                f"the step failed half way, because {cause}; write int(n) or float(n) there"
+            ) from error
+        finally:
+            recall(tracer)
 
         if changed := self._surroundings.thorough().difference(before):
             effect = f"it changes {changed}, which a replay would not; do that outside the step"

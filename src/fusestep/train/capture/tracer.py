@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from fusestep._torch import step_hooks
+from fusestep._torch import step_hooks, without_modes
 from fusestep.graph.codegen import returns_number
 from fusestep.graph.ir import Hooks, Init, Operation, Scalar, Status, TensorRef
 from fusestep.graph.recorder import Recorder, calling_line, tensor_id, tensors_in
@@ -23,12 +24,15 @@ from fusestep.optim.replayed import Step
 from fusestep.train.capture import arithmetic, nesting
 from fusestep.train.capture.numbers import Formula, Number, numbers_in
 from fusestep.train.capture.situation import Call
+from fusestep.train.capture.vigil import Options, RandomStream
 from fusestep.train.capture.watch import value_key
 
 #: Two operations that only a recording of a step has: the last one, and a read that no operator shows.
 RETURN, READ = "return", "read"
 #: Stands in ``RETURN`` for a gradient that the step left alone.
 UNTOUCHED = "untouched"
+
+RESEEDS = "it sets the random state, as activation checkpointing with dropout does"
 
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
 #: These read the tensors among their later arguments on the host, or the tensors in a list.
@@ -75,8 +79,13 @@ class Recording:
 class Tracer(Recorder):
     """``at_step`` is called just before the first fused step."""
 
-    def __init__(self, parameters: Sequence[Tensor], at_step: Callable[[Sequence[Tensor | None]], None] | None) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], options: Options, at_step: Callable[[Sequence[Tensor | None]], None] | None
+    ) -> None:
         super().__init__()
+        self._options, self._random = options, RandomStream()
+        #: The stand-ins for changing numbers that are still alive.
+        self.numbers: weakref.WeakValueDictionary[int, Number] = weakref.WeakValueDictionary()
         self.objection: str | None = None
         #: Leaves with gradients that are not among ``parameters``.
         self.strays: list[Tensor] = []
@@ -113,6 +122,8 @@ class Tracer(Recorder):
         after: list[Any] = []
         if nesting.flatten((args, kwargs), after) != form or any(a is not b for a, b in zip(given, after, strict=True)):
             self.object("it changes a container among its arguments; work on a copy", where=False)
+        if not self._random.is_unbroken():
+            self.object(RESEEDS, where=False)
         self._note_return(result, before)
         return nesting.replace_leaves(result, _plain)
 
@@ -141,6 +152,16 @@ class Tracer(Recorder):
         self.objection = self.objection or (f"{cause} (at {calling_line()})" if where else cause)
 
     # What the recorder sees
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _draws(func):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        with without_modes():
+            before = self._random.states()
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        with without_modes():
+            self._random.drew(before)
+        return result
 
     def reference(self, tensor: Tensor, status: Status) -> TensorRef:
         key = tensor_id(tensor)
@@ -171,6 +192,8 @@ class Tracer(Recorder):
             self.object(f"it runs the opaque operation {operator}")
         elif hooks.reads_the_verdict:
             self.object('nonfinite="raise" reads the verdict on the host; use "skip"')
+        elif self._options.have_changed(hooks.optimizer):
+            self.object("it changes the optimizer's options before a step; do that outside, or use a tensor")
         elif any(step_hooks(hooks.optimizer)):
             self.object("the optimizer has step hooks, which a replay would not call")
         if self._at_step is not None and isinstance(hooks, Step):
@@ -261,6 +284,12 @@ class _Functions(TorchFunctionMode):
 
 def _plain(leaf: Any) -> Any:
     return leaf.value if type(leaf) is Number else leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
+@functools.cache
+def _draws(func: Any) -> bool:
+    """A custom operator may, without saying so."""
+    return torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
 
 
 def _has_free_shape(operation: Operation, func: Any) -> bool:

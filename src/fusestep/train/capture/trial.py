@@ -18,13 +18,12 @@ from fusestep._torch import below_autograd
 from fusestep.graph.ir import Opaque, Slot, TensorRef
 from fusestep.train.capture import nesting
 from fusestep.train.capture.script import Code, Script, Values
-from fusestep.train.capture.tracer import Recording
+from fusestep.train.capture.tracer import RESEEDS, Recording
 from fusestep.train.capture.watch import value_key
 
 #: Some GPU kernels add in an order that varies, and 16-bit rounding magnifies the difference.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-2}
 _UNSEEN = "a recording misses part of it, such as a raw kernel launch"
-_RESEEDED = "it sets the random state, as activation checkpointing with dropout does"
 
 
 class Trial:
@@ -59,7 +58,7 @@ class Trial:
             self.conclusive = all(bool(grad.isfinite().all()) for grad in grads if grad is not None)
             states = [generator.get_state() for generator in self._generators]
             if not all(map(torch.equal, states, self._states)):
-                self.failure = _RESEEDED
+                self.failure = RESEEDS
             self._compare("gradients", self._gradients, grads)
             self._compare("buffers", self._after, self._written)
         self._gradients = self._after = []
@@ -110,7 +109,7 @@ class Trial:
 
     def _compare(self, what: str, replayed: Sequence[Tensor | None], eager: Sequence[Any]) -> None:
         if self.failure is None and self.conclusive and not _close(replayed, eager):
-            self.failure = f"a trial replay gave other {what}: {_UNSEEN}; or {_RESEEDED}"
+            self.failure = f"a trial replay gave other {what}: {_UNSEEN}"
 
 
 def disagreement(first: Recording, second: Recording) -> str | None:

@@ -12,6 +12,8 @@ import enum
 import functools
 import itertools
 import operator
+import os
+import sys
 import sysconfig
 import types
 from collections import deque
@@ -27,12 +29,15 @@ from fusestep import _torch
 from fusestep.graph.recorder import tensor_id
 from fusestep.kernels.probe import same_items
 from fusestep.optim.fused import FusedOptimizer
-from fusestep.train.capture.words import Words, through_methods, words_of
+from fusestep.train.capture.words import Words, methods_reached, words_of
 
 #: How many steps from a variable or a module a walk goes, and the longest container that it looks into.
 _DEPTH = 4
 _LONGEST = 256
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = (
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    *(os.path.dirname(os.path.dirname(torch.__file__)), os.path.dirname(_torch.__file__) + os.sep, "<frozen"),
+)
 _MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _TENSOR_FLAGS = operator.attrgetter("requires_grad", *_torch.TENSOR_HOOKS)
 _VALUES = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device, range)
@@ -63,30 +68,43 @@ def value_key(value: Any) -> Any:
 
 
 class Sight:
-    """One walk. A ``thorough`` one also takes in what the function's code never names."""
+    """One walk. A ``thorough`` one also takes in what the code never names.
 
-    def __init__(self, function: Callable[..., Any], roots: Mapping[str, Any], thorough: bool = False) -> None:
+    ``words`` are those that earlier walks met. This one is complete if it meets no more.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], roots: Mapping[str, Any], words: Words, thorough: bool = False
+    ) -> None:
         self.entries: dict[str, Hashable] = {}
         #: Every tensor that can have a gradient, once.
         self.parameters: list[Tensor] = []
+        self.optimizers: list[Optimizer] = []
+        self.words = words
         self._thorough = thorough
         self._in_module = False
         self._seen: set[int] = set()
         self._views: list[Iterable[Any]] = []
         self._tables: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
-        self._cells: list[types.CellType] = []
-        self._words = Words()
+        #: Calls that give an object, and calls that give a value.
+        self._getters: list[Callable[[], Any]] = []
+        self._measures: list[Callable[[], Any]] = []
 
-        variables = self._variables(function, 0)
-        for label, root in [*roots.items(), *variables]:
+        for label, root in roots.items():
             self._walk(label, root, 0)
+        if not isinstance(function, types.FunctionType | types.MethodType | functools.partial):
+            self._walk("self", function, 0)
+        self._code(function, own=True)
         self._hooks("the global module hooks", _torch.global_module_hooks())
-        self._snapshot = self._objects()
+        self._snapshot, self._measured = self._objects(), list(map(operator.call, self._measures))
 
     def holds(self) -> bool:
         try:
-            return same_items(self._objects(), self._snapshot)
+            return (
+                same_items(self._objects(), self._snapshot)
+                and list(map(operator.call, self._measures)) == self._measured
+            )
         except ValueError:  # a variable was deleted
             return False
 
@@ -99,36 +117,31 @@ class Sight:
         return [
             *itertools.chain.from_iterable(self._views),
             *map(dict.get, self._tables, self._keys),
-            *[cell.cell_contents for cell in self._cells],
+            *map(operator.call, self._getters),
             *itertools.chain.from_iterable(map(_TENSOR_FLAGS, self.parameters)),
         ]
 
-    def _variables(self, function: Any, depth: int) -> list[tuple[str, Any]]:
-        """What the function, and the user's functions that it names, take from outside. Gathers their words."""
+    def _code(self, function: Any, own: bool = False) -> None:
+        """Walk what a function takes from outside, and gather its words."""
         if isinstance(function, functools.partial):
-            return [
-                *self._variables(function.func, depth),
-                ("the partial's arguments", (function.args, function.keywords)),
-            ]
-        if isinstance(function, types.MethodType):
-            return [*self._variables(function.__func__, depth), ("self", function.__self__)]
-        if not isinstance(function, types.FunctionType):
-            return [*self._variables(type(function).__call__, depth), ("self", function)] if not depth else []
-        if id(function) in self._seen or depth > _DEPTH:
-            return []
-        self._seen.add(id(function))
-        found = [(f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__))]
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if cell != types.CellType():
-                self._cells.append(cell)
-                found.append((name, cell.cell_contents))
-        # A library's function counts only as a wrapper, such as that of ``torch.autocast``.
-        if not depth or not function.__code__.co_filename.startswith(_LIBRARIES):
+            self._code(function.func, own)
+            self._walk("a partial's arguments", (function.args, function.keywords), 0)
+        elif isinstance(function, types.MethodType):
+            self._code(function.__func__, own)
+            self._walk("self", function.__self__, 0)
+        elif isinstance(function, types.FunctionType) and id(function) not in self._seen:
+            self._seen.add(id(function))
+            # A library's function counts only as a wrapper, such as that of ``torch.autocast``.
+            if not (own or _is_users(function.__code__.co_filename)):
+                return self._code(getattr(function, "__wrapped__", None))
             words = words_of(function.__code__)
-            self._words = self._words.joined(words)
-            names = sorted(words.variables & function.__globals__.keys())
-            found += [(name, self._item(function.__globals__, name)) for name in names]
-        return found + [variable for _, value in found for variable in self._variables(value, depth + 1)]
+            self.words = self.words.joined(words)
+            self._walk(f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__), 0)
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                if not _is_empty(cell):
+                    self._walk(name, self._attribute(cell, "cell_contents"), 0)
+            for name in sorted(words.variables & function.__globals__.keys()):
+                self._walk(name, self._item(function.__globals__, name), 0)
 
     def _walk(self, label: str, value: Any, depth: int) -> None:
         while label in self.entries:
@@ -137,13 +150,20 @@ class Sight:
             self.entries[label] = key
         elif isinstance(value, Tensor):
             self._tensor(label, value)
+        elif isinstance(value, np.ndarray) and value.size <= _LONGEST:
+            self.entries[label] = value.shape, value.dtype, value.tobytes()
+            self._measures.append(value.tobytes)
         elif isinstance(value, list | tuple | set | frozenset | deque | dict):
             self.entries[label] = type(value), len(value)
             if depth < _DEPTH and len(value) <= _LONGEST:
                 self._container(label, value, depth + 1)
+            else:
+                self._measures.append(value.__len__)
         else:
             self.entries[label] = Same(value)
-            if id(value) not in self._seen and (depth < _DEPTH or isinstance(value, nn.Module)):
+            if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+                self._code(value)
+            elif id(value) not in self._seen and (depth < _DEPTH or isinstance(value, nn.Module)):
                 self._seen.add(id(value))
                 self._object(label, value, depth + 1)
 
@@ -158,29 +178,37 @@ class Sight:
             self._hooks(f"the hooks of {label}", [table for table in hooks if table is not None])
 
     def _container(self, label: str, value: Any, depth: int) -> None:
-        if isinstance(value, dict):
-            named = [] if self._thorough else [key for key, item in value.items() if self._words.mention(key, item)]
-            self._views += [] if named else [value.values()]
-            items = [(key, self._item(value, key)) for key in named] or list(value.items())
-        else:
-            self._views += [] if isinstance(value, tuple | frozenset) else [value]
-            items = list(enumerate(value))
-        for key, item in items:
+        if not isinstance(value, tuple | frozenset):
+            self._views.append(value.values() if isinstance(value, dict) else value)
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             self._walk(f"{label}[{key!r}]" if value_key(key) else f"{label}[...]", item, depth)
 
     def _object(self, label: str, thing: Any, depth: int) -> None:
+        if isinstance(thing, Optimizer):
+            return self._optimizer(label, thing)
+        foreign_module = isinstance(thing, types.ModuleType) and not _is_users(getattr(thing, "__file__", None))
+        if foreign_module or isinstance(thing, Unwatched) or (isinstance(thing, type) and not _is_users_class(thing)):
+            return None
+        kind, words = thing if isinstance(thing, type) else type(thing), self.words
+        users = [base for base in kind.__mro__ if _is_users_class(base)]
+        if users or not isinstance(thing, nn.Module):
+            methods, words = methods_reached(kind, words)
+            for method in methods:
+                self._code(method)
         attributes = getattr(thing, "__dict__", None)
-        if type(attributes) is not dict or isinstance(thing, types.ModuleType | types.FunctionType | Unwatched):
-            return
+        everything = self._thorough or (self._in_module and _is_configuration(thing))
         if isinstance(thing, nn.Module):
-            self._module(label, attributes)
-        elif isinstance(thing, Optimizer):
-            self._optimizer(label, thing)
-        else:
-            everything = self._thorough or (self._in_module and _is_configuration(thing))
-            words = self._words if everything else through_methods(type(thing), self._words)
+            self._module(label, vars(thing))
+        elif type(attributes) is dict:
+            self._measures.append(attributes.__len__)
+            everything &= not isinstance(thing, types.ModuleType)
             for name in [name for name, value in attributes.items() if everything or words.mention(name, value)]:
                 self._walk(f"{label}.{name}", self._item(attributes, name), depth)
+        # Slots, and values that the class holds.
+        for name, member in [pair for base in users for pair in vars(base).items() if pair[0] in words.read]:
+            if isinstance(member, types.MemberDescriptorType) or not (hasattr(member, "__get__") or name[:2] == "__"):
+                self._walk(f"{label}.{name}", self._attribute(thing, name), depth)
+        return None
 
     def _module(self, label: str, attributes: dict[str, Any]) -> None:
         self._views.append(attributes.values())
@@ -197,6 +225,7 @@ class Sight:
 
     def _optimizer(self, label: str, optimizer: Optimizer) -> None:
         """A fused step reads its options afresh, so they count only if other code may read them."""
+        self.optimizers.append(optimizer)
         fused = isinstance(optimizer, FusedOptimizer)
         groups = self._item(vars(optimizer), "param_groups")
         self._views.append(groups)
@@ -205,23 +234,43 @@ class Sight:
             self._views.append(params := self._item(group, "params"))
             for position, param in enumerate(params):
                 self._tensor(f"{label}.param_groups[{index}]['params'][{position}]", param)
-            if self._thorough or self._words.read & {"param_groups", "learning_rate"}:
+            if self._thorough or self.words.read & {"param_groups", "learning_rate"}:
                 for key in sorted(group.keys() - {"params", "param_names"}):
                     self._walk(f"{label}.param_groups[{index}][{key!r}]", self._item(group, key), _DEPTH - 1)
         if fused:
             limit = self._item(vars(vars(optimizer)["_guard"]), "max_grad_norm")
-            named = self._thorough or "max_grad_norm" in self._words.read
+            named = self._thorough or "max_grad_norm" in self.words.read
             self.entries[f"{label}.max_grad_norm"] = limit if named else limit is None
 
     def _hooks(self, label: str, tables: list[dict[int, Any]]) -> None:
         self._views += [table.values() for table in tables]
         if any(tables):
             self.entries[label] = tuple(map(tuple, tables))  # ids are never reused
+            for hook in [hook for table in tables for hook in table.values()]:
+                self._walk(f"one of {label}", hook, 0)
+
+    def _attribute(self, thing: Any, name: str) -> Any:
+        self._getters.append(getter := functools.partial(getattr, thing, name, None))
+        return getter()
 
     def _item(self, table: dict[Any, Any], key: Any) -> Any:
         self._tables.append(table)
         self._keys.append(key)
         return table[key]
+
+
+def _is_users(file: str | None) -> bool:
+    """Whether the code is neither installed, nor built in, nor ours."""
+    return file is not None and not file.startswith(_LIBRARIES)
+
+
+def _is_users_class(kind: type) -> bool:
+    home = sys.modules.get(kind.__module__)
+    return home is None or kind.__module__ == "__main__" or _is_users(getattr(home, "__file__", None))
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    return cell == types.CellType()  # no contents are compared with those of an empty cell
 
 
 def _is_configuration(thing: Any) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 
 class Words(NamedTuple):
@@ -40,12 +41,18 @@ def words_of(code: types.CodeType) -> Words:
     return functools.reduce(Words.joined, inner, Words(frozenset(variables), frozenset(read), frozenset(called)))
 
 
-def through_methods(kind: type, words: Words) -> Words:
-    """``words``, and those of the class's methods and properties that they lead to."""
+def methods_reached(kind: type, words: Words) -> tuple[list[types.FunctionType], Words]:
+    """The functions of the class and its bases that ``words`` lead to, and ``words`` with theirs."""
+    found: list[types.FunctionType] = []
     done: set[str] = set()
-    while waiting := {*words.read, *words.called, "__call__", "__getitem__", "__getattr__"} - done:
+    while waiting := {*words.read, *words.called, "__call__", "__getitem__", "__getattr__", "forward"} - done:
         done |= waiting
-        for member in (getattr(kind, name, None) for name in waiting):
-            code = getattr(member.fget if isinstance(member, property) else member, "__code__", None)
-            words = words.joined(words_of(code)) if isinstance(code, types.CodeType) else words
-    return words
+        for members in map(vars, kind.__mro__):
+            for name in sorted(waiting & members.keys()):
+                member = members[name].fget if isinstance(members[name], property) else members[name]
+                if isinstance(member, types.FunctionType | staticmethod | classmethod):
+                    function = inspect.unwrap(getattr(member, "__func__", None) or cast(Any, member))
+                    if isinstance(function, types.FunctionType):
+                        found.append(function)
+                        words = words.joined(words_of(function.__code__))
+    return found, words

@@ -21,18 +21,19 @@ class Position:
     def __init__(self, data: Iterable[Any]) -> None:
         self.epoch = self.taken = 0
         self._data = data
-        self._stateful = objects.has_state(data)
-        holders = [data, getattr(data, "sampler", None), getattr(data, "dataset", None)]
-        holders.append(getattr(getattr(data, "batch_sampler", None), "sampler", None))
-        self._holders = list({id(holder): holder for holder in holders}.values())
+        # accelerate's loaders have the methods whether or not they keep any state.
+        self._stateful = objects.has_state(data) and getattr(data, "use_stateful_dataloader", True)
+        self._holders = list({id(holder): holder for holder in _holders(data, 4)}.values())
         owned = [getattr(holder, "generator", None) for holder in self._holders]
         self._generators = [generator for generator in owned if isinstance(generator, torch.Generator)]
         self._iterator: Iterator[Any] | None = None
+        self._opened = False
         #: The random state that decided this epoch's order.
         self._start: dict[str, Any] | None = None
 
     def next(self) -> Any:
         if self._iterator is None:
+            self._start_workers()
             self._iterator = self._find_again() if self.taken else self._open()
         batch = next(self._iterator, END)
         if batch is END and not self.taken:
@@ -51,10 +52,22 @@ class Position:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._stateful:
             objects.set_state(self._data, state["data"])
-        for generator, saved in zip(self._generators, state["start"]["generators"], strict=True):
-            generator.set_state(saved)
+        self._set_generators(state["start"])
         self.epoch, self.taken, self._iterator = state["epoch"], state["taken"], None
         self._start = state["start"] if self.taken else None
+
+    def _start_workers(self) -> None:
+        """Persistent workers draw their seed once, and in a resumed run that is not this epoch's to draw."""
+        if self.epoch and not self._opened and getattr(self._data, "persistent_workers", False) and not self._stateful:
+            state = self._random_state()
+            iter(self._data)
+            randomness.restore(state["global"])
+            self._set_generators(state)
+        self._opened = True
+
+    def _set_generators(self, state: dict[str, Any]) -> None:
+        for generator, saved in zip(self._generators, state["generators"], strict=True):
+            generator.set_state(saved)
 
     def _open(self) -> Iterator[Any]:
         self._start = self._random_state()
@@ -79,3 +92,9 @@ class Position:
 
     def _random_state(self) -> dict[str, Any]:
         return {"global": randomness.capture(), "generators": [g.get_state() for g in self._generators]}
+
+
+def _holders(data: Any, depth: int) -> list[Any]:
+    """The data and its parts, any of which may have a generator or want to know the epoch."""
+    parts = [getattr(data, name, None) for name in ("sampler", "batch_sampler", "dataset")] if depth else []
+    return [data, *(holder for part in parts if part is not None for holder in _holders(part, depth - 1))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from typing import Any, NoReturn, Self
@@ -12,6 +13,7 @@ class Interruption:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._delivered = False
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -21,15 +23,19 @@ class Interruption:
                     self._earlier[number] = signal.signal(number, self._note)
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type | None = None, *error: object) -> None:
         if threading.current_thread() is threading.main_thread():
             for number, handler in self._earlier.items():
-                if signal.getsignal(number) == self._note:
+                if signal.getsignal(number) in (self._note, self._ignore):
                     signal.signal(number, handler)
+        if kind is GeneratorExit and self.signal is not None and not self._delivered:
+            # The body left the loop. An exception raised here would be lost, so the signal is sent again in a moment.
+            threading.Timer(0.1, os.kill, (os.getpid(), self.signal)).start()
 
     def deliver(self) -> NoReturn:
         """Run the handler that was there before. The loop ends with an exception even if that one raises none."""
         assert self.signal is not None
+        self._delivered = True
         if callable(handler := self._earlier[self.signal]):
             handler(self.signal, None)
         raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
@@ -39,3 +45,9 @@ class Interruption:
         if repeated:
             self.__exit__()
             self.deliver()
+        elif hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            # A signal to the whole group also ends a data loader's workers, and torch would raise for that in mid-step.
+            self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._ignore)
+
+    def _ignore(self, number: int, frame: object) -> None:
+        pass
