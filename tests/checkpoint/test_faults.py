@@ -4,6 +4,8 @@ import errno
 import json
 import os
 import random
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -203,6 +205,29 @@ def test_running_out_of_room_leaves_the_previous_file(suffix, path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG and path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+FULL = """
+import os, sys, torch, fusestep
+manager = fusestep.CheckpointManager(sys.argv[1], model=torch.nn.Linear(400, 400), keep=1)
+first = manager.save(1)
+try:
+    manager.save(2)
+except fusestep.CheckpointIOError as error:
+    print(error.errno, manager.resume().step, os.listdir(sys.argv[1]) == [first.name])
+"""
+
+
+def test_a_disk_that_is_really_full(tmp_path):
+    def on_a_small_disk(*command):
+        script = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
+        return subprocess.run(
+            ["unshare", "-rm", "sh", "-c", script, tmp_path, *command], capture_output=True, text=True
+        )
+
+    if not shutil.which("unshare") or on_a_small_disk("true").returncode:
+        pytest.skip("cannot mount a small file system here")
+    assert on_a_small_disk(sys.executable, "-c", FULL, tmp_path).stdout == f"{errno.ENOSPC} 1 True\n"
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)

@@ -652,6 +652,11 @@ def test_strict_raises_and_bad_input_changes_nothing(place):
     assert frozen(list(bench.model.parameters())) == before
 
 
+def test_a_history_that_is_replaced_before_every_call(place):
+    drive = lambda bench, step: [[step(bench.x()), _reload(bench)] for _ in range(16)]  # noqa: E731
+    assert compare(place, drive=drive).replays == 13
+
+
 def test_a_replay_raises_versions(place):
     bench = Bench(place)
     repeat(bench, step := fusestep.capture(bench.model, bench.opt)(plain(bench)))

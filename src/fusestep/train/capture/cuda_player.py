@@ -29,6 +29,9 @@ from fusestep.train.capture.trial import generators_of
 
 Action = Callable[[Values, Sequence[Any]], object]
 
+#: Each new plan of the optimizer costs a capture. If they keep coming, its step is left outside the graph.
+_MOST_CAPTURES = 8
+
 
 class Arena:
     """The memory that the players of one captured function share. It lasts as long as one of them uses it."""
@@ -57,6 +60,7 @@ class CudaPlayer:
         self._steps = [part for part in script.parts if isinstance(part, Opaque)]
         self._actions: list[Action] | None = None
         self._launch_key: Hashable = None
+        self._captures = 0
         #: Tensors that the graphs write and that are read outside them.
         self._kept: Values = {}
 
@@ -118,7 +122,7 @@ class CudaPlayer:
 
     def _prepare_step(self, values: Values) -> Launches | None:
         """The host's part of a step whose kernels the graph can hold."""
-        if len(self._steps) != 1:
+        if len(self._steps) != 1 or self._captures >= _MOST_CAPTURES:
             return None
         step, homes = self._steps[0], self._homes[0]
         given = dict(step.arguments)
@@ -131,6 +135,7 @@ class CudaPlayer:
     def _capture(self, values: Values, scalars: Sequence[Any], launches: Launches | None) -> None:
         script = self._script
         self._actions, self._kept = None, {}
+        self._captures += 1
         inputs, homes = set(values) - set(script.recording.data), iter(self._homes)
         wanted = {ref.id for ref in script.results if isinstance(ref, TensorRef)}
         ends = {ref.id for ref in script.gradients.values() if ref is not None}
@@ -143,7 +148,9 @@ class CudaPlayer:
             if moves:
                 builder.open()
                 copy_each([home for home, _ in moves], [values[key] for _, key in moves])
-            at_home.update((id(home), key) for home, key in moves if key not in self._written_after_step)
+            at_home.update(
+                (id(home), key) for home, key in moves if script.flow.root[key] not in script.flow.written_later
+            )
 
         with below_autograd(), _Builder(self._arena, self._device, generators_of(script)) as builder:
             for index, part in enumerate(script.parts):
@@ -170,15 +177,6 @@ class CudaPlayer:
             settle(next(homes))
         self._kept = {key: values[key] for key in wanted - inputs if key in values}
         self._actions, self._launch_key = builder.actions, launches and launches.key
-
-    @functools.cached_property
-    def _written_after_step(self) -> set[int]:
-        flow = self._script.flow
-        first = next(
-            (i for i, operation in enumerate(flow.operations) if isinstance(operation, Opaque)), len(flow.uses)
-        )
-        written = set().union(*flow.writes[first:])
-        return {key for key, root in flow.root.items() if root in written}
 
     def _outlets(self, code: Code) -> Values:
         """Fixed places for the tensors that host code leaves on the GPU."""
@@ -210,8 +208,7 @@ class CudaPlayer:
                 flow.root[other] == flow.root[key] and other not in self._inlets for other in script.recording.sources
             ):
                 raise Unreplayable("it changes memory that an argument or a gradient shares with another tensor")
-        first = next((i for i, operation in enumerate(flow.operations) if isinstance(operation, Opaque)), None)
-        later = set().union(*flow.uses[-1 if first is None else first + 1 :])
+        later = set().union(*flow.uses[flow.first_step + bool(self._steps) :])
         replaced = {id(home): key for homes in self._homes for key, home in homes.items() if key not in self._inlets}
         if any(id(self._inlets[key]) in replaced and flow.root[key] in later for key in self._incoming):
             raise Unreplayable("it keeps a gradient of the previous call after it has replaced it")

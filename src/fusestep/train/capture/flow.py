@@ -33,6 +33,10 @@ class Flow:
         self.writes = [
             {root[ref.id] for ref in o.operands(TensorRef, o.writes)} if o.writes else set() for o in operations
         ]
+        steps = (index for index, operation in enumerate(operations) if isinstance(operation, Opaque))
+        #: The index of the first fused step, or else of the return.
+        self.first_step = next(steps, len(operations) - 1)
+        self.written_later: set[int] = set().union(*self.writes[self.first_step :])
         self.input_roots = {root[key] for key in recording.sources}
 
         self.origin = dict.fromkeys(root.values(), Origin.CONSTANT)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusestep._torch import below_autograd
-from fusestep.graph.ir import Opaque, Slot, TensorRef
+from fusestep.graph.ir import Slot, TensorRef
 from fusestep.train.capture import nesting
 from fusestep.train.capture.script import Code, Script, Values
 from fusestep.train.capture.tracer import RESEEDS, Recording
@@ -34,8 +34,7 @@ class Trial:
         #: False if the gradients overflowed, which shows nothing.
         self.conclusive = True
         self._script, self._parameters = script, parameters
-        operations = script.flow.operations
-        stop = next((index for index in script.live if isinstance(operations[index], Opaque)), len(operations))
+        stop = script.flow.first_step
         self._stepped = False
         #: What the replay gave: at the step, and among the results.
         self._gradients: list[Tensor | None] = []
@@ -46,7 +45,7 @@ class Trial:
         self._written = [values[key] for key in script.flow.written_inputs(i for i in script.live if i < stop)]
         with below_autograd(), self._undone():
             try:
-                self._replay(dict(values), scalars, stop)
+                self._replay(dict(values), scalars)
             except (RuntimeError, IndexError) as error:
                 waits = "synchronizing" in str(error)
                 self.failure = "one of its operators waits for the GPU" if waits else f"its replay failed: {error}"
@@ -71,7 +70,7 @@ class Trial:
         for index, tensor in self._results.items() if self.failure is None else ():
             self._compare("results", [tensor], leaves[index : index + 1])
 
-    def _replay(self, values: Values, scalars: Sequence[Any], stop: int) -> None:
+    def _replay(self, values: Values, scalars: Sequence[Any]) -> None:
         script, flow = self._script, self._script.flow
         values |= {key: script.empty(grad) for key, grad in script.placed.items()}
         grads: Any = tuple(script.gradients.values())
@@ -86,7 +85,7 @@ class Trial:
             return values[ref.id].clone() if flow.root[ref.id] in flow.input_roots else values[ref.id]
 
         # A step also changes what it is not given, such as its verdict.
-        later = set().union(*flow.writes[stop:], flow.input_roots if stop < len(flow.uses) else ())
+        later = flow.written_later | (flow.input_roots if flow.first_step < len(flow.uses) - 1 else set())
         self._gradients = [None if ref is None else keep(ref) for ref in grads]
         self._results = {
             index: keep(ref)
