@@ -32,7 +32,7 @@ Step = Callable[..., Tensor]
 _WARM_CALLS = 4
 _CHECKED_CALLS = 8
 #: Steps are timed in runs with no wait between them, as in training.
-_RUN = 5
+_RUN = {"cpu": 5, "cuda": 20}
 REPLAYS = 10_000
 _RATE = 1e-4
 _SMALL = {"n_layer": 4, "n_embd": 256, "n_head": 4}
@@ -186,7 +186,7 @@ def _race(job: Job, settings: Settings, endure: bool) -> dict[str, Any]:
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(settings.steps):
         for name, step in steps.items():
-            times[name].append(1e3 * timed(step, _RUN) / _RUN)
+            times[name].append(1e3 * timed(step, _RUN[device.type]) / _RUN[device.type])
     for name, taken in times.items():
         results[name]["ms"] = statistics.median(taken)
 

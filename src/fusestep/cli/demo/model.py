@@ -34,7 +34,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        # A GPU's fused attention sums its gradients in an order that varies, so no two runs would end alike.
+        # A GPU's fused attention may sum its gradients in any order, and then no two runs end alike.
         with sdpa_kernel(SDPBackend.MATH) if x.is_cuda else contextlib.nullcontext():
             attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
@@ -52,7 +52,11 @@ class ByteGPT(nn.Module):
         self.blocks = nn.Sequential(*(Block(size) for _ in range(size.layers)), nn.LayerNorm(size.width))
 
     def forward(self, text: Tensor) -> Tensor:
-        hidden = self.blocks(self.tokens(text) + self.positions[: text.shape[1]])
+        if text.is_cuda:  # where an embedding's gradient is summed in any order too
+            embedded = (text[..., None] == torch.arange(256, device=text.device)).float() @ self.tokens.weight
+        else:
+            embedded = self.tokens(text)
+        hidden = self.blocks(embedded + self.positions[: text.shape[1]])
         return F.linear(hidden, self.tokens.weight)
 
     def loss(self, windows: Tensor) -> Tensor:
