@@ -178,8 +178,7 @@ def test_a_parameter_without_gradient_may_be_in_any_condition(device):
     assert [opt.state[param]["step"].item() for param in params] == [2, 2, 1]
 
 
-def test_a_step_inside_a_recording_is_refused():
-    _, opt = named()
+def test_a_functional_step_inside_a_recording_is_refused():
+    functional = fusestep.functional
     with pytest.raises(fusestep.RecordingError):
-        fusestep.graph.record(opt.step)
-    assert opt.step_count == 0
+        fusestep.graph.record(functional.adamw_step, torch.ones(2), torch.ones(2), None, functional.AdamWOptions())
