@@ -107,7 +107,7 @@ class CheckpointManager:
     def save(
         self, step: int | None = None, *, metric: float | None = None, extra: Any = None, gradients: bool = False
     ) -> Path:
-        """``step`` is by default the optimizer's count. Saving a step again replaces its file."""
+        """``step`` is by default the optimizer's count. Only the step last saved or resumed may be saved again."""
         self.wait()
         with files.blaming("save in", self._folder):
             contents = self._run.capture(random=True, gradients=gradients, step=step, metric=metric, extra=extra)

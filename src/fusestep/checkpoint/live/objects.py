@@ -52,7 +52,7 @@ def set_state(thing: Any, state: Any) -> None:
             StockRestoration(state, live, None).apply()
     elif isinstance(thing, torch.nn.Module):
         model = LiveModel(thing)
-        model.load(tree.host_copy(model.match(model.respell(Contents(model=dict(state))).model or {}, strict=False)[0]))
+        model.load(tree.host_copy(_values_for(model, state, strict=False)))
     else:
         thing.load_state_dict(copy_like(state, state_of(thing)))
 
@@ -72,8 +72,13 @@ def undoing(thing: Any) -> Callable[[], None]:
 def check_module(module: torch.nn.Module, saved: Any) -> None:
     if not isinstance(saved, Mapping) or not all(isinstance(name, str) for name in saved):
         raise CheckpointMismatch(f"it has a {type(saved).__name__} where a module's state should be")
-    live = LiveModel(module)
-    live.match(live.respell(Contents(model=dict(saved))).model or {}, strict=True)
+    _values_for(LiveModel(module), saved, strict=True)
+
+
+def _values_for(model: LiveModel, saved: Mapping[str, Any], strict: bool) -> dict[str, Any]:
+    """The saved values under the model's own names, checked against its tensors."""
+    respelled = model.respell(Contents(model=dict(saved))).model or {}
+    return model.match(respelled, strict)[0]
 
 
 def check_scheduler(scheduler: Any, saved: Any, saved_by: str | None) -> None:
