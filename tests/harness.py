@@ -51,9 +51,9 @@ def _interpreted(monkeypatch):
     class Channel:
         def __init__(self, words, head, target, scratch):
             self.send = lambda whole: target[: None if whole else head].copy_(words[: None if whole else head])
-            self.finish = lambda: None
+            self.finish = self.hold = lambda *_: None
 
-    def compile_kernel(kernel, warps, device, examples):
+    def compile_kernel(kernel, warps, device, examples, **options):
         kernel.fn.__globals__["libdevice"] = _NumpyLibdevice()
 
         def launch(programs, *arguments):
@@ -65,6 +65,7 @@ def _interpreted(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
     monkeypatch.setattr(runtime, "Channel", Channel)
     monkeypatch.setattr(runtime, "compile_kernel", compile_kernel)
+    monkeypatch.setattr(runtime, "has_descriptors", lambda device: True)
     monkeypatch.setattr(runtime, "upload", lambda words, device: words)
     return batch.CudaBatch
 

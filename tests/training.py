@@ -42,6 +42,7 @@ OURS = {
     "Adagrad": lambda params: fusestep.Adagrad(params, lr_decay=0.1, **GUARD),
     "Lion": lambda params: fusestep.Lion(params, lr=0.001, **GUARD),
     "Adan": lambda params: fusestep.Adan(params, **GUARD),
+    "Muon": lambda params: fusestep.Muon(params, lr=0.01, other_ranks="momentum", **GUARD),
     "signum": lambda params: fusestep.FusedOptimizer(params, signum, lr=0.001, **GUARD),
 }
 

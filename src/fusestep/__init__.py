@@ -34,6 +34,7 @@ from fusestep.errors import (
 )
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.muon import Muon
 from fusestep.optim.named import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
 from fusestep.optim.parameters import replace_data, set_requires_grad
 from fusestep.rules.rule import Rule, State, rule
@@ -73,6 +74,7 @@ __all__ = [
     "InvalidTensor",
     "Lion",
     "Loop",
+    "Muon",
     "NoOpOptimizer",
     "NonFiniteGradient",
     "ParameterRank",

@@ -82,6 +82,38 @@ def test_runs_continue_to_the_weights_of_oa(sample, library):
             torch.testing.assert_close(param.flatten(), torch.tensor(expected), rtol=0, atol=2e-6)
 
 
+@samples("oa086_muon")
+@on_real_devices
+def test_muon_continues_to_the_weights_of_oa_and_is_written_back(sample, place, path):
+    known = facts(sample)
+    model = model_of(known["shapes"]).to(place)
+    opt = fusestep.Muon(model.parameters(), ns_steps=known["hyperparameters"]["ns5_iterations"], other_ranks="momentum")
+    fusestep.load(sample, model=model, optimizer=opt)
+    fusestep.save(path, model=model, optimizer=opt, positional=True)
+    assert path.read_bytes() == sample.read_bytes()
+    for step in known["steps_after_save"]:
+        for param, grad in zip(model.parameters(), step["grads"], strict=True):
+            param.grad = torch.tensor(grad, device=place).view(param.shape)
+        opt.step()
+        for param, expected in zip(model.parameters(), step["weights_after"], strict=True):
+            torch.testing.assert_close(param.flatten().cpu(), torch.tensor(expected), rtol=0, atol=1e-6)
+
+
+OA_MUON = {"adjust_lr_fn": "match_rms_adamw", "ns_dtype": torch.float32, "eps_mode": "root", "other_ranks": "momentum"}
+
+
+def test_only_oas_variant_of_muon_is_written(path):
+    source = trained(fusestep.Muon, **OA_MUON)
+    target = trained(fusestep.Muon, steps=0, other_ranks="momentum")
+    fusestep.save(path, **source)
+    fusestep.load(path, **target)
+    assert snapshot(target["optimizer"]) == snapshot(source["optimizer"])
+    assert OA_MUON.items() <= target["optimizer"].param_groups[0].items()
+    for change in ({"eps_mode": "clamp"}, {"ns_dtype": None}, {"ns_coefficients": "polar_express"}):
+        with pytest.raises(fusestep.UnsupportedContent, match=f"Muon with {next(iter(change))}="):
+            fusestep.save(path, **trained(fusestep.Muon, **OA_MUON | change))
+
+
 @samples("oa086")
 def test_current_samples_come_back_byte_for_byte(sample, tmp_path):
     chain = [sample, *(tmp_path / name for name in ("a.safetensors", "b.pt", "c.oam"))]

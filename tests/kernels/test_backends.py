@@ -23,7 +23,7 @@ opt.step()
 tiling = source.Tiling()
 kernels = runtime.load(source.step_source(opt._plan.batches[0]._table.layout, tiling))
 signature = dict(numbers="*fp64", rows="*i64", owners="*i32", control="*fp64", sums="*fp64")
-signature |= dict(sum_count="i32", row_count="i32")
+signature |= dict(sum_count="i32", row_count="i32", first_block="i32")
 for stage in ("measure", "decide", "update"):
     options = {"num_warps": getattr(tiling, f"{stage}_warps"), **runtime.OPTIONS}
     kernel = triton.compiler.ASTSource(kernels[f"fusestep_{stage}"], signature)

@@ -22,7 +22,7 @@ from fusestep.errors import (
     DamagedCheckpoint,
     UnsupportedFormat,
 )
-from fusestep.optim.options import invalid
+from fusestep.values import invalid
 
 if sys.platform != "win32":
     import fcntl

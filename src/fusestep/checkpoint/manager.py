@@ -32,7 +32,7 @@ from fusestep.errors import (
     UnsupportedFormat,
 )
 from fusestep.optim.checks import storage_problem
-from fusestep.optim.options import invalid
+from fusestep.values import invalid
 
 _NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})\.safetensors", re.ASCII)
 

@@ -10,7 +10,7 @@ import transformers
 
 import fusestep
 from fusestep.errors import InvalidOption
-from fusestep.optim.options import invalid
+from fusestep.values import invalid
 
 __all__ = ["Trainer"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.kernels.program import Program
 from fusestep.kernels.stages import Variant
 
@@ -31,6 +32,8 @@ class Row:
     size: int
     numbers: int
     tensors: tuple[int, ...]
+    #: Whether its gradient counts toward the norm.
+    measured: bool = True
 
 
 @dataclass
@@ -83,6 +86,18 @@ class Batch(ABC):
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
         """Compile a program for use outside any batch: one launch, with no table and no allocation."""
 
+    @classmethod
+    def algebra(cls, device: torch.device) -> Algebra:
+        """The operations of a matrix stage."""
+        return Algebra(torch.float16 if device.type == "cuda" else torch.float32)
+
+    def hold(self, workspace: Tensor) -> None:  # noqa: B027
+        """Treat memory that a step's other launches use like the batch's own."""
+
+    def launch_key(self, operands: Operands) -> Hashable:
+        """Where launches repeat, steps with equal keys have the same ones."""
+        return None
+
     @abstractmethod
     def bind(self, operands: Operands) -> None:
         """Take this step's addresses and numbers."""
@@ -91,9 +106,17 @@ class Batch(ABC):
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         """Float64 partial sums of the squared, unscaled gradients."""
 
-    @abstractmethod
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
-        """Decide on the total of ``sums``, write the verdict to ``control``, and update unless it is a skip."""
+        self.decide(operands, control, sums)
+        self.update(operands, control, range(len(self.rows)))
+
+    @abstractmethod
+    def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        """Write the verdict on the total of ``sums`` to ``control``, and work out each row's step and coefficients."""
+
+    @abstractmethod
+    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
+        """Update these rows, unless the verdict was a skip."""
 
     def finish(self) -> None:  # noqa: B027
         """Host work that can wait until everything is launched."""

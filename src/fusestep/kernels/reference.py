@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fusestep.kernels.batch import Batch, Elementwise, Operands, Row, float64_home
+from fusestep.kernels.batch import Batch, Elementwise, Operands, float64_home
 from fusestep.kernels.program import PRIMITIVES, Instruction, Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, decide
 
@@ -72,30 +72,39 @@ class ReferenceBatch(Batch):
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         scales = self._numbers[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
         sums = [torch.zeros_like(scales[0])]
-        for row, _, tensors in self._present(operands):
-            for piece in tensors[0].split(_PIECE):
-                sums.append(evaluate(row.variant.square, [piece.to(control.device), *scales])[0].sum())
+        for index, row in enumerate(self.rows):
+            if row.measured and (tensors := self._tensors(operands, index)):
+                for piece in tensors[1].split(_PIECE):
+                    sums.append(evaluate(row.variant.square, [piece.to(control.device), *scales])[0].sum())
         return torch.stack(sums)
 
-    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+    def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         squares = control.new_zeros(()) if sums is None else sums.sum()
         verdict = decide(evaluate, squares, self._numbers[: len(SETTINGS)].unbind(), control.unbind())
-        go = (verdict.skipped == 0).to(self.device)
-        for row, counter, tensors in self._present(operands):
-            step = (counter + 1).to(control.device).to(torch.float64)
-            numbers = self._numbers[row.numbers : row.numbers + row.variant.number_count]
-            coefficients = evaluate(row.variant.coefficients, [step, verdict.unscale, verdict.clip, *numbers])
-            for pieces in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
-                results = evaluate(row.variant.update, [*pieces, *coefficients])
-                # A result may be one of the inputs, so nothing is written until all are chosen.
-                chosen = [torch.where(go, new, old) for new, old in zip(results, pieces[1:], strict=True)]
-                for target, result in zip(pieces[1:], chosen, strict=True):
-                    target.copy_(result)
-            counter.add_(go)
+        self._go = (verdict.skipped == 0).to(self.device)
+        #: The new count and the coefficients of each row that has a gradient.
+        self._decided: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        for index, row in enumerate(self.rows):
+            if tensors := self._tensors(operands, index):
+                step = (tensors[0] + 1).to(control.device).to(torch.float64)
+                numbers = self._numbers[row.numbers : row.numbers + row.variant.number_count]
+                coefficients = evaluate(row.variant.coefficients, [step, verdict.unscale, verdict.clip, *numbers])
+                self._decided[index] = tensors[0] + self._go, coefficients
         control.copy_(torch.stack(list(verdict.control)))
 
-    def _present(self, operands: Operands) -> Iterator[tuple[Row, Tensor, list[Tensor]]]:
-        for row in self.rows:
-            found = [tensor for i in row.tensors if (tensor := operands.tensors[i]) is not None]
-            if len(found) == len(row.tensors):
-                yield row, found[0], list(map(flat, found[1:], row.variant.stored_dtypes))
+    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
+        for index in filter(self._decided.__contains__, rows):
+            (counter, *tensors), (count, coefficients) = self._tensors(operands, index), self._decided[index]
+            for pieces in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
+                results = evaluate(self.rows[index].variant.update, [*pieces, *coefficients])
+                # A result may be one of the inputs, so nothing is written until all are chosen.
+                chosen = [torch.where(self._go, new, old) for new, old in zip(results, pieces[1:], strict=True)]
+                for target, result in zip(pieces[1:], chosen, strict=True):
+                    target.copy_(result)
+            counter.copy_(count)
+
+    def _tensors(self, operands: Operands, index: int) -> list[Tensor]:
+        """A row's counter, then its tensors made flat; or nothing, if it has no gradient."""
+        row = self.rows[index]
+        found = [tensor for i in row.tensors if (tensor := operands.tensors[i]) is not None]
+        return [found[0], *map(flat, found[1:], row.variant.stored_dtypes)] if len(found) == len(row.tensors) else []

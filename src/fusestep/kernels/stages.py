@@ -67,6 +67,8 @@ class Variant(NamedTuple):
 
 #: (master, gradient, state, step, numbers) -> (master, *state)
 Update = Callable[[Tensor, Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
+#: (gradient, tensors that are written, step, numbers) -> their new values
+Body = Callable[[Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
 def trace_variant(
@@ -74,21 +76,63 @@ def trace_variant(
 ) -> Variant:
     """Wrap ``update`` in the guard's arithmetic and the weight's storage format."""
     stored = WEIGHT_FORMATS[weight_dtype]
-    compute = stored.compute_dtype
-    weights = [weight_dtype, *(dtype for _, dtype in stored.extras)]
+    compute, weights = stored.compute_dtype, _weight_dtypes(weight_dtype)
 
-    def whole(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-        state = rest[len(weights) : len(weights) + states]
-        step, unscale, clip, sign, *values = rest[len(weights) + states :]
-        # Two multiplications: folding unscale into clip would change rounding and overflow.
-        grad = grad.to(compute) * unscale * (clip * sign)
-        master = stored.load(*rest[: len(weights)]).clone()
-        master, *moments = (result.to(compute) for result in update(master, grad, state, step, values))
+    def body(grad: Tensor, held: Sequence[Tensor], step: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        master = stored.load(*held[: len(weights)]).clone()
+        master, *moments = (result.to(compute) for result in update(master, grad, held[len(weights) :], step, values))
         return (*stored.store(master), *moments)
 
-    tensors = [Input(dtype) for dtype in (grad_dtype, *weights, *[compute] * states)]
-    coefficients, body = trace(whole, [*tensors, *[NUMBER] * (4 + numbers)]).split()
-    return Variant(square_program(grad_dtype, compute), coefficients, body)
+    return _trace(body, [grad_dtype, *weights, *[compute] * states], numbers, compute)
+
+
+def trace_before(
+    update: Body, states: int, numbers: int, weight_dtype: torch.dtype, grad_dtype: torch.dtype, slot: torch.dtype
+) -> Variant:
+    """``update`` maps the gradient and the state to the state and a matrix stage's input, which goes to a ``slot``."""
+    compute = WEIGHT_FORMATS[weight_dtype].compute_dtype
+    limit = min(torch.finfo(slot).max, torch.finfo(compute).max)
+
+    def body(grad: Tensor, held: Sequence[Tensor], step: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        *moments, direction = (result.to(compute) for result in update(grad, held[:-1], step, values))
+        # What is finite must not round to infinity.
+        return (*moments, torch.where(direction.isfinite(), direction.clamp(-limit, limit), direction).to(slot))
+
+    return _trace(body, [grad_dtype, *[compute] * states, slot], numbers, compute)
+
+
+def trace_after(
+    update: Callable[[Tensor, Tensor, Tensor, Sequence[Tensor]], Tensor],
+    numbers: int,
+    weight_dtype: torch.dtype,
+    slot: torch.dtype,
+) -> Variant:
+    """``update`` maps the master and a matrix stage's result, which takes the gradient's place, to the master."""
+    stored = WEIGHT_FORMATS[weight_dtype]
+
+    def body(result: Tensor, held: Sequence[Tensor], step: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        return stored.store(update(stored.load(*held).clone(), result, step, values).to(stored.compute_dtype))
+
+    return _trace(body, [slot, *_weight_dtypes(weight_dtype)], numbers, stored.compute_dtype, guarded=False)
+
+
+def _weight_dtypes(dtype: torch.dtype) -> list[torch.dtype]:
+    return [dtype, *(extra for _, extra in WEIGHT_FORMATS[dtype].extras)]
+
+
+def _trace(
+    body: Body, dtypes: Sequence[torch.dtype], numbers: int, compute: torch.dtype, guarded: bool = True
+) -> Variant:
+    """``dtypes`` are those of the gradient and of all that is written. If ``guarded``, the guard scales it."""
+
+    def whole(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+        step, unscale, clip, sign, *values = rest[len(dtypes) - 1 :]
+        # Two multiplications: folding unscale into clip would change rounding and overflow.
+        grad = grad.to(compute) * unscale * (clip * sign) if guarded else grad.to(compute)
+        return body(grad, rest[: len(dtypes) - 1], step, values)
+
+    coefficients, update = trace(whole, [*map(Input, dtypes), *[NUMBER] * (4 + numbers)]).split()
+    return Variant(square_program(dtypes[0], compute), coefficients, update)
 
 
 @functools.cache

@@ -60,8 +60,11 @@ class Table:
         grid[:, VARIANT] = [kinds[id(row.variant)] for row in rows]
         grid[:, SIZE] = [row.size for row in rows]
         grid[:, NUMBERS] = [row.numbers for row in rows]
-        self.update_owners, grid[:, UPDATE_START] = _blocks(grid[:, SIZE], update_block)
-        self.measure_owners, grid[:, MEASURE_START] = _blocks(grid[:, SIZE], measure_block)
+        # An empty tensor has one block too, since a row's first block advances its counter.
+        self.update_owners, grid[:, UPDATE_START] = _blocks(np.maximum(-(-grid[:, SIZE] // update_block), 1))
+        measured = np.array([row.measured for row in rows])
+        self.measure_owners, grid[:, MEASURE_START] = _blocks(-(-grid[:, SIZE] // measure_block) * measured)
+        self._starts: list[int] = [*grid[:, UPDATE_START].tolist(), len(self.update_owners)]
 
         first = self.first_row + COUNTER
         self._targets = np.array([first + i * width + j for i, row in enumerate(rows) for j in range(len(row.tensors))])
@@ -69,6 +72,10 @@ class Table:
         self._gradients = self.array[self.first_row - len(rows) : self.first_row]
         self._gradient_sources = np.array([row.tensors[1] for row in reversed(rows)])
         self._filled = False
+
+    def blocks(self, rows: range) -> range:
+        """Those in which the rows are updated."""
+        return range(self._starts[rows.start], self._starts[rows.stop])
 
     def fill(self, operands: Operands) -> bool:
         """Returns whether the rows changed too."""
@@ -81,11 +88,7 @@ class Table:
         return True
 
 
-def _blocks(sizes: np.ndarray, block: int) -> tuple[torch.Tensor, np.ndarray]:
-    """The row of each block, and the first block of each row.
-
-    An empty tensor has one block too, since a row's first block advances its counter.
-    """
-    counts = np.maximum(-(-sizes // block), 1)
-    owners = np.repeat(np.arange(len(sizes), dtype=np.int32), counts)
+def _blocks(counts: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
+    """The row of each block, and the first block of each row."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return torch.from_numpy(owners), np.cumsum(counts) - counts

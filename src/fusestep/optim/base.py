@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fusestep.errors import GroupMismatch, InvalidOption, InvalidParameter, UnknownParameter
 from fusestep.optim import history
-from fusestep.optim.options import invalid, real_number, settled_rate
+from fusestep.optim.options import settled_rate
 from fusestep.optim.restore import unpack
+from fusestep.values import invalid, real_number
 
 _T = TypeVar("_T")
 _ids = itertools.count(1)

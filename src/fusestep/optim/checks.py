@@ -28,6 +28,9 @@ class Problems:
         self._kind = self._kind or kind
         self._found.setdefault(name, sentence)
 
+    def __bool__(self) -> bool:
+        return self._kind is not None
+
     def __contains__(self, name: str) -> bool:
         return name in self._found
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from fusestep.kernels.batch import Batch, Row
+from fusestep.kernels.matrix.batch import MatrixBatch
+from fusestep.kernels.stages import Variant
 from fusestep.optim.guard import Guard
 from fusestep.optim.plan import Plan
 
@@ -31,17 +33,22 @@ def _guard(guard: Guard) -> str:
     return ", ".join(parts)
 
 
-def _batch(batch: Batch, plan: Plan, measures: bool) -> list[str]:
-    kinds: dict[str, list[Row]] = defaultdict(list)
+def _batch(batch: Batch | MatrixBatch, plan: Plan, measures: bool) -> list[str]:
+    kinds: dict[str, list[tuple[Row, list[Variant]]]] = defaultdict(list)
     for row in batch.rows:
-        kinds[plan.labels[row.tensors[1]]].append(row)
+        kinds[plan.labels[row.tensors[1]]].append((row, []))
+    for row, after, _ in batch.matrices if isinstance(batch, MatrixBatch) else ():
+        kinds[f"{plan.labels[row.tensors[1]]}, around the matrix stage"].append((row, [after]))
     lines = [f"{batch.device}: {batch.description}; kernels: {'measure, ' * measures}decide, update"]
     for label, rows in kinds.items():
-        grad, *written = (dtype.itemsize for dtype in rows[0].variant.stored_dtypes)
-        elements = sum(row.size for row in rows)
-        moved = grad * (1 + measures) + 2 * sum(written)
+        first, second = rows[0]
+        grad, *written = (dtype.itemsize for v in (first.variant, *second) for dtype in v.stored_dtypes)
+        slot = 2 * first.variant.stored_dtypes[-1].itemsize * len(second)  # listed twice: written, then read
+        elements = sum(row.size for row, _ in rows)
+        held, moved = grad + sum(written) - slot, grad * (1 + measures) + 2 * sum(written) - slot
         lines.append(
             f"  {label}: {len(rows):,} tensors, {elements:,} elements; "
-            f"{grad + sum(written)} bytes held and {moved} moved for each, {moved * elements / 1e6:,.1f} MB a step"
+            f"{held} bytes held and {moved} moved for each, {moved * elements / 1e6:,.1f} MB a step"
         )
-    return lines
+    stages = batch.stages if isinstance(batch, MatrixBatch) else ()
+    return [*lines, *(f"  {line}" for stage in stages for line in stage.describe())]

@@ -15,8 +15,8 @@ from fusestep.optim import history
 from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.members import Groups, distinct_parameters
 from fusestep.optim.options import STORAGE_OPTIONS, read_group
+from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import Rule
-from fusestep.rules.sgd import sgd
 
 _templates = ContextVar("templates", default=True)
 
@@ -73,12 +73,17 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
         for key in group["params"]:
             entry = {name: v for name, v in saved["state"].get(key, {}).items() if name not in history.MASTER_KEYS}
             count = float(entry.pop("step", 0))
-            if group.get("rule") != sgd.name:
+            if group.get("rule") not in [rule.name for rule in history.UNCOUNTED]:
                 exact = torch.float32 if count <= 2**24 else torch.float64
                 entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
             if count and entry:
                 entries[key] = entry
         ours = {"rule", *SAVED_WORDS} | ({"shrink"} if _is_zero(group.get("shrink")) else set())
+        ours |= {
+            key
+            for key, default in ADDED.items()
+            if isinstance(value := group.get(key), str | None) and value == default
+        }
         groups.append({key: value for key, value in group.items() if key not in ours})
     return {**saved, "state": entries, "param_groups": groups}
 

@@ -23,9 +23,10 @@ from fusestep.optim.checks import Problems, check_strict
 from fusestep.optim.guard import check_max_grad_norm, check_scale
 from fusestep.optim.history import LAST_STEP
 from fusestep.optim.norm import total_squares
-from fusestep.optim.options import invalid, read_group
+from fusestep.optim.options import read_group
 from fusestep.rules.adam import adam
 from fusestep.rules.rule import Form
+from fusestep.values import invalid
 
 _FLOAT32 = (torch.float32,)
 _GRADIENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

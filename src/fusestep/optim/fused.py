@@ -16,15 +16,17 @@ from fusestep.graph.recorder import is_recording
 from fusestep.kernels.batch import Numbers, Operands
 from fusestep.optim import history
 from fusestep.optim.base import BaseOptimizer, run_closure
+from fusestep.optim.checks import Problems
 from fusestep.optim.explain import explain
 from fusestep.optim.export import export_state, torch_form, without_templates
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
-from fusestep.optim.members import distinct_parameters, find_members
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, invalid, read_group
+from fusestep.optim.members import check_matrix, distinct_parameters, find_members, parameter_name
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
 from fusestep.optim.plan import Plan
 from fusestep.optim.replayed import record_step
 from fusestep.optim.restore import Restoration
 from fusestep.rules.rule import REQUIRED, Rule
+from fusestep.values import invalid
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _T = TypeVar("_T")
@@ -64,12 +66,12 @@ class FusedOptimizer(BaseOptimizer):
     ) -> None:
         if not isinstance(rule, Rule):
             raise invalid("rule", rule, "decorate a function with @fusestep.rule")
-        known = [*(keyword.name for keyword in rule.keywords), *_COMMON_OPTIONS]
+        known = [*(keyword.name for keyword in rule.keywords), *rule.options, *_COMMON_OPTIONS]
         for option in options.keys() - known:
             raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
         storage = {"master_weights": master_weights, "state_dtype": state_dtype}
         defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
-        defaults |= options
+        defaults |= {**rule.options, **options}
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Numbers([]))
         self._rule = rule
@@ -190,7 +192,7 @@ class FusedOptimizer(BaseOptimizer):
         if isinstance(rule, Rule) and rule is not self._rule:
             # Another rule's keywords may share names with ours, but not meanings. Only a gap is filled.
             gaps = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"} & self._given
-            group = {k.name: k.default for k in rule.keywords if k.name not in gaps} | group
+            group = {k.name: k.default for k in rule.keywords if k.name not in gaps} | {**rule.options, **group}
         self._check_group(self.defaults | group, index)
 
         if not isinstance(group["params"], Tensor | set) and isinstance(group["params"], Iterable):
@@ -202,6 +204,12 @@ class FusedOptimizer(BaseOptimizer):
                 super().add_param_group(group)
         except (TypeError, ValueError) as error:
             raise InvalidParameter(f"group {index}: {error}") from error
+        problems, recipe = Problems(), read_group(group, index, self._rule, Numbers([]))
+        for position, param in enumerate(self.param_groups[-1]["params"]):
+            check_matrix(parameter_name(group, index, position), param, recipe, problems)
+        if problems:
+            self.param_groups.pop()
+            problems.raise_any()
         # As in torch, the caller's dict becomes the group.
         param_group.update(group)
         self.param_groups[-1] = param_group

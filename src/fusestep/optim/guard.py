@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep.errors import FusestepWarning
 from fusestep.kernels.batch import Numbers, float64_home
 from fusestep.kernels.stages import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
-from fusestep.optim.options import invalid, real_number
+from fusestep.values import invalid, real_number
 
 LossScale = float | Literal["dynamic"] | None
 NonFinite = Literal["skip", "raise"] | None

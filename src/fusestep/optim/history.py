@@ -13,10 +13,16 @@ from torch import Tensor
 from fusestep.errors import InvalidState, InvalidTensor, ParameterRank, ShapeMismatch
 from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.optim.checks import Problems, dense_strides, has_layout, storage_problem
-from fusestep.optim.options import Recipe, real_number
+from fusestep.optim.options import Recipe
+from fusestep.rules.muon import muon
+from fusestep.rules.sgd import sgd
+from fusestep.values import real_number
 
 #: The keys under which any weight format keeps its extra precision.
 MASTER_KEYS = frozenset(key for stored in WEIGHT_FORMATS.values() for key, _ in stored.extras)
+
+#: The rules for which torch's optimizer keeps no count.
+UNCOUNTED = (sgd, muon)
 
 LAST_STEP = 2**63 - 1
 

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from fusestep.errors import InvalidParameter, InvalidState, InvalidTensor
+from fusestep.kernels import backends
+from fusestep.kernels.matrix.task import Task
 from fusestep.kernels.stages import Variant
 from fusestep.optim import history
-from fusestep.optim.checks import Problems, check_pair, overlaps, storage_problem
+from fusestep.optim.checks import Problems, check_pair, dense_strides, overlaps, storage_problem
 from fusestep.optim.options import Recipe
+from fusestep.rules.matrix import MatrixRule
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -27,6 +30,8 @@ class Member:
     recipe: Recipe
     parts: list[history.Part]
     history: dict[str, Any]
+    #: What a matrix stage does with it, if anything.
+    task: Task | None
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -38,9 +43,14 @@ class Member:
         kinds = " with gradients in ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         return f"{self.recipe.rule.name} on {kinds} ({', '.join(self.keys)})"
 
-    def variant(self) -> Variant:
-        grad = self.param if self.param.grad is None else self.param.grad
-        return self.recipe.rule.variant(self.recipe.form, self.param.dtype.to_real(), grad.dtype.to_real())
+    def variants(self) -> tuple[Variant, ...]:
+        """One, or those on both sides of its matrix stage."""
+        rule, grad = self.recipe.rule, self.param if self.param.grad is None else self.param.grad
+        key = self.recipe.form, self.param.dtype.to_real(), grad.dtype.to_real()
+        if self.task is None:
+            return (rule.variant(*key),)
+        assert isinstance(rule, MatrixRule)
+        return rule.halves(*key, self.task.source_dtype, self.task.dtype)
 
 
 def parameter_name(group: Mapping[str, Any], index: int, position: int) -> str:
@@ -85,11 +95,12 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
         check_pair(name, param, param.grad, noted)
         if name not in noted and not isinstance(found, Mapping):
             noted.add(InvalidState, name, f"history for '{name}' is a {type(found).__name__}, not a dict")
+        recipe = recipes[index]
+        check_matrix(name, param, recipe, noted)
         if name in noted:
             continue
-        member = Member(
-            name, param, recipes[index], history.parts_of(param, recipes[index], groups[index]), dict(found)
-        )
+        parts = history.parts_of(param, recipe, groups[index])
+        member = Member(name, param, recipe, parts, dict(found), _task(param, recipe))
         _check_history(member, noted)
         if name not in noted and (not idle or _is_ready(member)):
             members.append(member)
@@ -98,12 +109,24 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
     members = _without_overlaps(members, problems)
     problems.raise_any()
     for member in members:
-        member.variant()  # a rule that is refused should cost no allocation
+        member.variants()  # a rule that is refused should cost no allocation
     with torch.inference_mode(False), torch.no_grad():
         history.place_counters((member.param, member.history) for member in members)
         for member in members:
             _complete(member)
     return members
+
+
+def check_matrix(name: str, param: Tensor, recipe: Recipe, problems: Problems) -> None:
+    if recipe.matrix and not torch.nn.parameter.is_lazy(param) and (problem := recipe.matrix.problem(param)):
+        problems.add(InvalidTensor, name, f"parameter '{name}' {problem}")
+
+
+def _task(param: Tensor, recipe: Recipe) -> Task | None:
+    if recipe.matrix is None:
+        return None
+    fast = backends.backend_for(param.device).algebra(param.device).dtype
+    return recipe.matrix.task(param.shape, dense_strides(param), param.dtype if param.dtype == torch.float64 else fast)
 
 
 def _check_history(member: Member, problems: Problems) -> None:

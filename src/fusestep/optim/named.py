@@ -9,13 +9,13 @@ from torch import Tensor
 
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.guard import LossScale, NonFinite
-from fusestep.optim.options import invalid, real_number
 from fusestep.rules.adagrad import adagrad
 from fusestep.rules.adam import adam
 from fusestep.rules.adan import adan
 from fusestep.rules.lion import lion
 from fusestep.rules.rmsprop import rmsprop
 from fusestep.rules.sgd import sgd
+from fusestep.values import invalid, real_number
 
 Number = float | Tensor
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers as abstract
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,10 @@ from torch import Tensor
 
 from fusestep.errors import InvalidOption
 from fusestep.kernels.batch import Numbers
+from fusestep.rules.matrix import MatrixRule
+from fusestep.rules.orthogonalization import Orthogonalization
 from fusestep.rules.rule import REQUIRED, Form, Keyword, Rule
+from fusestep.values import invalid, real_number
 
 #: The values that each storage option can take. The first is the default.
 STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {"master_weights": ("exact",), "state_dtype": (torch.float32,)}
@@ -26,23 +28,7 @@ class Recipe(NamedTuple):
     rule: Rule
     form: Form
     numbers: int
-
-
-def invalid(option: str, value: Any, requirement: str, where: str = "") -> InvalidOption:
-    return InvalidOption(f"{option}={value!r}{where} is not valid: {requirement}", option=option, value=value)
-
-
-def real_number(value: Any) -> float | None:
-    """The value of a real number or of a one-element CPU tensor, and otherwise ``None``."""
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    if isinstance(value, Tensor):
-        readable = value.numel() == 1 and value.is_cpu and not value.is_complex()
-        return float(value.detach()) if readable else None
-    try:
-        return float(value) if isinstance(value, abstract.Real) and not isinstance(value, bool) else None
-    except OverflowError:  # an integer of hundreds of digits
-        return None
+    matrix: Orthogonalization | None
 
 
 def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, numbers: Numbers) -> Recipe:
@@ -69,7 +55,8 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
             value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
             kinds.append(_read_keyword(keyword, value, index, numbers))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule.value(group, s.when))])
-    return Recipe(rule, Form(tuple(kinds), state), first)
+    matrix = rule.read_options(group, _where(index)) if isinstance(rule, MatrixRule) else None
+    return Recipe(rule, Form(tuple(kinds), state), first, matrix)
 
 
 def settled_rate(group: Mapping[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusestep.kernels import backends
-from fusestep.kernels.batch import Numbers, Operands, Row, float64_home
+from fusestep.kernels.batch import Numbers, Operands, float64_home
 from fusestep.kernels.probe import NONE, Probe, same_items
 from fusestep.kernels.table import ABSENT
+from fusestep.optim.batching import build_batches
 from fusestep.optim.checks import dense_strides, has_layout, is_dense
 from fusestep.optim.guard import Guard
 from fusestep.optim.members import Groups, Member
@@ -37,8 +36,6 @@ class Plan:
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
 
         count = len(members)
-        end = 2 * count
-        rows: dict[torch.device, list[Row]] = defaultdict(list)
         #: Tensors that a kernel cannot use as they are, by position, with the strides of their copies.
         self._staged: list[tuple[int, tuple[int, ...]]] = []
         for index, member in enumerate(members):
@@ -47,10 +44,6 @@ class Plan:
                 self._staged.append((index, strides))
             if not is_dense(param):
                 self._staged.append((count + index, strides))
-            counter, *parts = range(end, end := end + len(member.keys))
-            size = param.numel() * (2 if param.is_complex() else 1)
-            positions = (counter, index, count + index, *parts)
-            rows[param.device].append(Row(member.variant(), size, member.recipe.numbers, positions))
 
         self._probe = Probe(self.params, [member.keys for member in members])
         self._probe.look({member.param: member.history for member in members})
@@ -63,11 +56,7 @@ class Plan:
         self._address_bytes = self._written_addresses.tobytes()
         self._some_absent = False
         with torch.inference_mode(False):
-            # An accelerator comes first: it keeps the verdict, which can then be used without a wait.
-            self.batches = [
-                backends.backend_for(device)(device, rows[device], len(numbers.values))
-                for device in sorted(rows, key=lambda device: device.type == "cpu")
-            ]
+            self.batches = build_batches(groups, recipes, members, len(numbers.values))
 
     def gather(
         self, groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tensor, Any], numbers: Numbers

@@ -57,7 +57,7 @@ class Step(Hooks):
         return self.optimizer._guard.nonfinite == "raise"
 
     def launches(self) -> Launches | None:
-        """Check a step over the present gradients. ``None`` if it is more than the same three launches each time."""
+        """Check a step over the present gradients. ``None`` if it is more than the same launches each time."""
         plan, operands = self.optimizer._prepare()
         alone = len(plan.batches) == 1 and plan.batches[0].launches_repeat and not plan.staged_names
         if not alone or operands.numbers.on_device or not plan.updated(operands):
@@ -73,7 +73,7 @@ class Launches:
         self._batch = plan.batches[0]
         self._control = self._guard.control_on(self._batch.device)
         #: Launches with equal keys are the same kernels with the same arguments.
-        self.key = (plan, self._guard.measures, self._control.data_ptr())
+        self.key = (plan, self._guard.measures, self._control.data_ptr(), self._batch.launch_key(operands))
 
     def upload(self) -> None:
         self._guard.measured = self._guard.measures

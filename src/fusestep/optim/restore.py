@@ -27,16 +27,17 @@ from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.matching import Owner, match
 from fusestep.optim.members import Groups
-from fusestep.optim.options import STORAGE_OPTIONS, Recipe, read_group, real_number
+from fusestep.optim.options import STORAGE_OPTIONS, Recipe, read_group
+from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import Rule
-from fusestep.rules.sgd import sgd
+from fusestep.values import real_number
 
 #: Keys of a live group that a state dict never overwrites.
 _LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS)
 #: Older releases of torch did not save this switch.
 _KIND_SWITCH = "decoupled_weight_decay"
 #: Keywords of our rules that a group of torch's may lack.
-_OPTIONAL = (_KIND_SWITCH, "shrink")
+_OPTIONAL = (_KIND_SWITCH, "shrink", *ADDED)
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,8 @@ def _is_group(group: Any) -> bool:
 def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
     rule: Rule = live.get("rule", default_rule)
     # A group that names its rule needs no other proof; torch's groups are known by their keys.
-    missing = [k.name for k in rule.keywords if k.name not in saved and k.name not in _OPTIONAL]
+    known = [*(keyword.name for keyword in rule.keywords), *rule.options]
+    missing = [name for name in known if name not in saved and name not in _OPTIONAL]
     if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
         sign = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
         raise GroupMismatch(
@@ -211,12 +213,12 @@ def _foreign_keys(entry: Mapping[str, Any], rule: Rule) -> list[str]:
 
 
 def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) -> int:
-    """torch's SGD keeps no count, and leaves one of ours as it was. The rule asks only if a step is the first."""
+    """torch's SGD and Muon keep no count, and leave one of ours as it was. Only SGD asks if a step is the first."""
     if "step" not in entry:
         return int(any(value is not None for value in entry.values()))
     count = history.read_count(name, entry["step"], problems)
     buffer = entry.get("momentum_buffer")
-    if not count and rule is sgd and isinstance(buffer, Tensor) and not storage_problem(buffer):
+    if not count and rule in history.UNCOUNTED and isinstance(buffer, Tensor) and not storage_problem(buffer):
         return int(buffer.any())
     return count
 
@@ -229,7 +231,7 @@ def _has_master(entry: Mapping[str, Any]) -> bool:
 
 def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], problems: Problems) -> None:
     name = found.name
-    if "step" not in found.entry and recipe.rule is not sgd:
+    if "step" not in found.entry and recipe.rule not in history.UNCOUNTED:
         problems.add(InvalidState, name, f"history for '{name}' has no 'step'")
     for state in recipe.form.state:
         lack = f"history for '{name}' has no '{state.name}'"

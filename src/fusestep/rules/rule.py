@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, overload
+from typing import Any, ClassVar, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -68,6 +68,10 @@ class Form(NamedTuple):
     keywords: tuple[Any, ...]
     state: tuple[State, ...]
 
+    @property
+    def number_count(self) -> int:
+        return sum(len(kind) if isinstance(kind, tuple) else kind is float for kind in self.keywords)
+
 
 NONNEGATIVE = (0.0, math.inf)
 FRACTION = (0.0, 1.0)
@@ -76,6 +80,11 @@ _FINITE = (-math.inf, math.inf)
 
 class Rule:
     """``function(param, grad, *state, **keywords)`` returns the new parameter, then the new state."""
+
+    #: Keywords that the optimizer supplies.
+    supplied: ClassVar[tuple[str, ...]] = ("step",)
+    #: Options of a group that are no keywords of the function, with their defaults.
+    options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(
         self, function: Callable[..., Any], state: Sequence[State], limits: Mapping[str, tuple[float, float]]
@@ -92,7 +101,9 @@ class Rule:
         self.takes_step = "step" in named
         limits = {"lr": NONNEGATIVE, **limits} if "lr" in named else limits
         self.keywords = tuple(
-            Keyword(name, default, *limits.get(name, _FINITE)) for name, default in named.items() if name != "step"
+            Keyword(name, default, *limits.get(name, _FINITE))
+            for name, default in named.items()
+            if name not in self.supplied
         )
         self._check_declaration(list(parameters), limits)
         self._variants: dict[tuple[Form, torch.dtype, torch.dtype], Variant] = {}
@@ -116,16 +127,23 @@ class Rule:
         """The rule's programs, traced on first use."""
         key = (form, weight_dtype, grad_dtype)
         if key not in self._variants:
-            numbers = sum(len(k) if isinstance(k, tuple) else k is float for k in form.keywords)
             update = functools.partial(self._update, form)
-            self._variants[key] = trace_variant(update, len(form.state), numbers, weight_dtype, grad_dtype)
+            self._variants[key] = trace_variant(update, len(form.state), form.number_count, weight_dtype, grad_dtype)
         return self._variants[key]
 
     def _update(
-        self, form: Form, param: Tensor, grad: Tensor, state: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
+        self,
+        form: Form,
+        param: Tensor,
+        grad: Tensor,
+        state: Sequence[Tensor],
+        step: Tensor,
+        numbers: Sequence[Tensor],
+        **keywords: Any,
     ) -> list[Tensor]:
         supply = iter(numbers)
-        keywords: dict[str, Any] = {"step": step} if self.takes_step else {}
+        if self.takes_step:
+            keywords["step"] = step
         for keyword, kind in zip(self.keywords, form.keywords, strict=True):
             several = isinstance(kind, tuple)
             keywords[keyword.name] = (

@@ -20,7 +20,7 @@ from fusestep.checkpoint.live.model import LiveModel
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
 from fusestep.errors import FusestepWarning, InvalidOption
 from fusestep.optim.history import is_unset
-from fusestep.optim.options import invalid, real_number
+from fusestep.values import invalid, real_number
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fusestep.kernels.batch import Batch, Elementwise, Operands, Row
 from fusestep.kernels.cpu import jit, single, source, threads
+from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.kernels.program import Program
 from fusestep.kernels.table import Layout, Table
 
@@ -28,7 +30,7 @@ class CpuBatch(Batch):
         self._table = table = Table(rows, number_count, source.BLOCK, source.BLOCK)
         library = _library(table.layout, target)
         self._stages = {name: library.address(name) for name in ("measure", "decide", "update")}
-        self._elements = sum(row.size for row in rows)
+        self._ends = [0, *itertools.accumulate(row.size for row in rows)]
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
 
         self._context = context = np.zeros(source.CONTEXT_WORDS, dtype=np.int64)
@@ -36,12 +38,16 @@ class CpuBatch(Batch):
         context[source.NUMBERS] = table.words.data_ptr()
         context[source.ROWS] = table.words[table.first_row :].data_ptr()
         context[source.ROW_COUNT] = len(rows)
-        context[source.OWNERS] = table.update_owners.data_ptr()
-        context[source.BLOCK_COUNT] = len(table.update_owners)
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
         return single.compile_elementwise(program)
+
+    @classmethod
+    def algebra(cls, device: torch.device) -> Algebra:
+        """Without matrix units, products in bfloat16 are no faster than in float32, and often far slower."""
+        has_units = "+amx-bf16" in jit.host().features.split(",") and torch.backends.mkldnn.is_available()
+        return Algebra(torch.bfloat16 if has_units else torch.float32)
 
     def bind(self, operands: Operands) -> None:
         self._table.fill(operands)
@@ -50,19 +56,24 @@ class CpuBatch(Batch):
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         self._point_at(control, self._sums)
-        self._launch("measure", self._elements)
+        self._launch("measure", self._table.measure_owners, range(len(self._sums)), self._ends[-1])
         return self._sums
 
-    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+    def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._point_at(control, sums)
-        self._launch("decide", 0)
-        self._launch("update", self._elements)
+        threads.launch(self._stages["decide"], self._context_address)
+
+    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
+        elements = self._ends[rows.stop] - self._ends[rows.start]
+        self._launch("update", self._table.update_owners, self._table.blocks(rows), elements)
 
     def _point_at(self, control: Tensor, sums: Tensor | None) -> None:
         self._context[source.CONTROL_WORDS] = control.data_ptr()
         self._context[source.SUMS] = 0 if sums is None else sums.data_ptr()
         self._context[source.SUM_COUNT] = 0 if sums is None else sums.numel()
 
-    def _launch(self, stage: str, elements: int) -> None:
-        self._context[source.NEXT_BLOCK] = 0
+    def _launch(self, stage: str, owners: Tensor, blocks: range, elements: int) -> None:
+        context = self._context
+        context[source.OWNERS] = owners.data_ptr()
+        context[source.NEXT_BLOCK], context[source.BLOCK_COUNT] = blocks.start, blocks.stop
         threads.launch(self._stages[stage], self._context_address, elements)

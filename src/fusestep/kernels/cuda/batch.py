@@ -11,7 +11,9 @@ from torch import Tensor
 
 from fusestep.kernels.batch import Batch, Elementwise, Operands, Row
 from fusestep.kernels.cuda import runtime
+from fusestep.kernels.cuda.algebra import TritonAlgebra
 from fusestep.kernels.cuda.source import Tiling, elementwise_source, step_source
+from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.kernels.program import Program
 from fusestep.kernels.table import Table
 
@@ -60,23 +62,35 @@ class CudaBatch(Batch):
 
         return run
 
+    @classmethod
+    def algebra(cls, device: torch.device) -> Algebra:
+        return TritonAlgebra(device)
+
+    def hold(self, workspace: Tensor) -> None:
+        self._channel.hold(workspace)
+
     def bind(self, operands: Operands) -> None:
         self._channel.send(whole=self._table.fill(operands) or not self._has_rows)
         self._has_rows = True
         operands.numbers.write_device_values(self._numbers)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        self._measure(self._sums.numel(), *self._arguments(self._measure_owners, control, self._sums))
+        if blocks := self._sums.numel():
+            self._measure(blocks, *self._arguments(self._measure_owners, control, self._sums))
         return self._sums
 
-    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
-        arguments = self._arguments(self._update_owners, control, sums)
-        self._decide(1, *arguments)
-        self._update(self._update_owners.numel(), *arguments)
+    def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        self._decide(1, *self._arguments(self._update_owners, control, sums))
+
+    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
+        blocks = self._table.blocks(rows)
+        self._update(len(blocks), *self._arguments(self._update_owners, control, None, blocks.start))
 
     def finish(self) -> None:
         self._channel.finish()
 
-    def _arguments(self, owners: Tensor, control: Tensor, sums: Tensor | None) -> tuple[Tensor | int, ...]:
+    def _arguments(
+        self, owners: Tensor, control: Tensor, sums: Tensor | None, first_block: int = 0
+    ) -> tuple[Tensor | int, ...]:
         given = (self._sums, 0) if sums is None else (sums, sums.numel())
-        return (self._numbers, self._rows, owners, control, *given, len(self.rows))
+        return (self._numbers, self._rows, owners, control, *given, len(self.rows), first_block)

@@ -32,16 +32,16 @@ def load(source: str) -> dict[str, Any]:
     return namespace
 
 
-def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequence[Any]) -> Launch:
+def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequence[Any], **options: Any) -> Launch:
     """Compile and load now. Launches go to the current stream and skip Triton's argument analysis."""
     with torch.cuda.device(device):
-        compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS)
+        compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS, **options)
         compiled[(1, 1, 1)]  # indexing loads the module
     index = device.index
 
     def launch(programs: int, *arguments: Any) -> None:
         # Given an address, Triton need not ask the driver where a tensor lives.
-        words = [value if type(value) is int else value.data_ptr() for value in arguments]
+        words = [value.data_ptr() if type(value) is Tensor else value for value in arguments]
         if torch.cuda.current_device() == index:
             compiled[(programs, 1, 1)](*words, stream=current_stream(index))
         else:
@@ -49,6 +49,11 @@ def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequ
                 compiled[(programs, 1, 1)](*words, stream=current_stream(index))
 
     return launch
+
+
+def has_descriptors(device: torch.device) -> bool:
+    """Whether the GPU can copy tiles by descriptor, as NVIDIA's can from Hopper on."""
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def refuse_capture() -> None:
@@ -80,6 +85,10 @@ class Channel:
         self._stream = torch.cuda.current_stream(self._index)
         self._pending: deque[_Buffer] = deque()
         self._free: _Buffer | None = None
+
+    def hold(self, tensor: Tensor) -> None:
+        """Add to the scratch memory, which must outlast the work of every stream and CUDA graph that uses it."""
+        self._scratch.append(tensor)
 
     def send(self, whole: bool) -> None:
         if current_stream(self._index) != self._handle:

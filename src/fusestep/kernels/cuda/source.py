@@ -112,7 +112,7 @@ class _Source(Emitter):
     def update(self, layout: table.Layout) -> None:
         size = self.tiling.update_block
         with self._stage("update"):
-            self.add("block = tl.program_id(0)")
+            self.add("block = first_block + tl.program_id(0)")
             self._find_block(layout, table.UPDATE_START, size)
             # Read before any branch, so that these loads do not wait for one another.
             self.add(f"step = tl.load(row + {table.STEP})")
@@ -195,6 +195,8 @@ class _Source(Emitter):
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
-        self.add("", '@triton.jit(do_not_specialize=["sum_count", "row_count"])')
-        with self.block(f"def fusestep_{name}(numbers, rows, owners, control, sums, sum_count, row_count)"):
+        self.add("", '@triton.jit(do_not_specialize=["sum_count", "row_count", "first_block"])')
+        with self.block(
+            f"def fusestep_{name}(numbers, rows, owners, control, sums, sum_count, row_count, first_block)"
+        ):
             yield

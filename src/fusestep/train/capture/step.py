@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from fusestep._torch import dispatch_modes, hide_from_compile
 from fusestep.errors import FusestepWarning, InvalidOption, RecordingError
 from fusestep.optim.base import BaseOptimizer
-from fusestep.optim.options import invalid
 from fusestep.train.capture.cuda_player import Arena, CudaPlayer
 from fusestep.train.capture.host_player import HostPlayer
 from fusestep.train.capture.numbers import recall
@@ -28,6 +27,7 @@ from fusestep.train.capture.tracer import Tracer, Unreplayable
 from fusestep.train.capture.trial import Trial, disagreement
 from fusestep.train.capture.vigil import Options
 from fusestep.train.capture.watch import Unwatched
+from fusestep.values import invalid
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

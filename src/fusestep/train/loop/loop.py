@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from fusestep.errors import InvalidOption
 from fusestep.optim.base import BaseOptimizer
-from fusestep.optim.options import invalid, real_number
 from fusestep.train.loop.callback import Boundary, Callback, Every
 from fusestep.train.loop.logs import ProgressBar
 from fusestep.train.loop.metrics import Metrics, scalar
 from fusestep.train.loop.position import END, Position
 from fusestep.train.loop.signals import Interruption
+from fusestep.values import invalid, real_number
 
 
 class Loop:

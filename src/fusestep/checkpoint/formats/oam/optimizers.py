@@ -12,7 +12,9 @@ from torch import Tensor
 
 from fusestep.checkpoint.contents import Contents
 from fusestep.errors import UnsupportedContent
-from fusestep.optim.options import real_number, settled_rate
+from fusestep.optim.options import settled_rate
+from fusestep.rules.orthogonalization import JORDAN
+from fusestep.values import real_number
 
 #: The keys of each kind's arrays, in the order of the file.
 ARRAYS = {
@@ -22,12 +24,20 @@ ARRAYS = {
     "Muon": ("momentum_buffer",),
 }
 
-_MUON = {"nesterov": True, "adjust_lr_fn": "match_rms_adamw"}
+#: OA's variant of Muon. The file has no count of Newton-Schulz steps, so ``ns_steps`` is the caller's to know.
+_MUON = {
+    "nesterov": True,
+    "ns_coefficients": JORDAN,
+    "adjust_lr_fn": "match_rms_adamw",
+    "ns_dtype": torch.float32,
+    "eps_mode": "root",
+    "other_ranks": "momentum",
+}
 #: The keywords by which a group is known as one of these rules, and not a custom rule of the same name.
 _KEYWORDS = {
     "sgd": {"lr", "momentum", "dampening", "nesterov", "weight_decay"},
     "adam": {"lr", "betas", "eps", "amsgrad", "weight_decay"},
-    "muon": {"lr", "momentum", "eps", "weight_decay", *_MUON},
+    "muon": {"lr", "momentum", "eps", "weight_decay", "nesterov", "adjust_lr_fn"},
 }
 
 
@@ -101,7 +111,8 @@ def describe(group: Mapping[str, Any], saved_by: str | None, steps: int) -> Reco
     eps = _number(group["eps"], "eps")
     _refuse(not eps, "an eps that is 0 in float32")
     if rule == "muon":
-        _refuse(any(group[key] != value for key, value in _MUON.items()), f"Muon with other options than {_MUON}")
+        needed = [f"{key}={value!r}" for key, value in _MUON.items() if not _is(group.get(key), value)]
+        _refuse(bool(needed), f"any Muon but OA's, which is fusestep.Muon with {', '.join(needed)}")
         return Record("Muon", lr, _number(group["momentum"], "momentum", 1), 0.0, eps, decay, steps)
     _refuse(bool(group["amsgrad"]), "AMSGrad")
     decoupled = group.get("decoupled_weight_decay", saved_by == "AdamW" if saved_by else None)
@@ -119,6 +130,12 @@ def _rule(group: Mapping[str, Any], saved_by: str | None) -> str:
             return rule
     what = f"the rule {named!r}" if named else "this kind of optimizer"
     raise UnsupportedContent(f"an .oam file has no place for {what}, only for {', '.join(ARRAYS)}{ADVICE}")
+
+
+def _is(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, tuple):
+        return isinstance(value, list | tuple) and tuple(map(real_number, value)) == wanted
+    return isinstance(value, int | str | torch.dtype) and bool(value == wanted)
 
 
 def _number(value: Any, option: str, below: float = math.inf) -> float:

@@ -1,0 +1,1 @@
+"""The matrix stage: orthogonalising stacks of equal matrices between two elementwise passes."""

@@ -1,0 +1,70 @@
+"""A rule with a matrix stage in its middle."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.kernels.stages import Variant, trace_after, trace_before
+from fusestep.rules.orthogonalization import DEFAULTS, Orthogonalization
+from fusestep.rules.rule import Form, Rule, State
+
+
+class MatrixRule(Rule):
+    """Its function calls the keyword ``orthogonalize`` once, on a value that does not depend on the parameter.
+
+    What comes before the call is one kernel, and what comes after it is another, which may use neither gradient
+    nor state. For a tensor that is no matrix, the call changes nothing and the rule is an ordinary one.
+    """
+
+    supplied = ("step", "orthogonalize")
+    options = DEFAULTS
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._halves: dict[tuple[Any, ...], tuple[Variant, Variant]] = {}
+
+    def read_options(self, group: Mapping[str, Any], where: str) -> Orthogonalization:
+        return Orthogonalization.read({key: group.get(key, default) for key, default in DEFAULTS.items()}, where)
+
+    def halves(
+        self, form: Form, weight_dtype: torch.dtype, grad_dtype: torch.dtype, source: torch.dtype, result: torch.dtype
+    ) -> tuple[Variant, Variant]:
+        """The programs on both sides of a stage that takes ``source`` and gives ``result``."""
+        key = (form, weight_dtype, grad_dtype, source, result)
+        if key not in self._halves:
+            counts = len(form.state), form.number_count
+            self._halves[key] = (
+                trace_before(functools.partial(self._before, form), *counts, weight_dtype, grad_dtype, source),
+                trace_after(functools.partial(self._after, form), counts[1], weight_dtype, result),
+            )
+        return self._halves[key]
+
+    def _update(self, form: Form, *operands: Any, **supplied: Any) -> list[Tensor]:
+        supplied.setdefault("orthogonalize", torch.clone)
+        return super()._update(form, *operands, **supplied)
+
+    def _before(
+        self, form: Form, grad: Tensor, state: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
+    ) -> list[Tensor]:
+        given: list[Tensor] = []
+
+        def note(direction: Tensor) -> Tensor:
+            given.append(direction)
+            return direction.clone()
+
+        return [*self._update(form, torch.zeros_like(grad), grad, state, step, numbers, orthogonalize=note)[1:], *given]
+
+    def _after(self, form: Form, param: Tensor, result: Tensor, step: Tensor, numbers: Sequence[Tensor]) -> Tensor:
+        grad, *state = (torch.zeros_like(param) for _ in range(1 + len(form.state)))
+        return self._update(form, param, grad, state, step, numbers, orthogonalize=lambda _: result)[0]
+
+
+def matrix_rule(
+    *, state: Sequence[str], limits: Mapping[str, tuple[float, float]]
+) -> Callable[[Callable[..., Any]], MatrixRule]:
+    return lambda function: MatrixRule(function, list(map(State, state)), limits)

@@ -1,0 +1,28 @@
+"""Muon (Jordan and others, 2024): momentum, orthogonalised by Newton-Schulz steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from fusestep.rules.matrix import matrix_rule
+from fusestep.rules.rule import FRACTION, NONNEGATIVE
+
+
+@matrix_rule(state=["momentum_buffer"], limits={"momentum": FRACTION, "weight_decay": NONNEGATIVE})
+def muon(
+    param: Tensor,
+    grad: Tensor,
+    buffer: Tensor,
+    *,
+    orthogonalize: Callable[[Tensor], Tensor],
+    lr: Tensor,
+    weight_decay: Tensor | float = 0.1,
+    momentum: Tensor | float = 0.95,
+    nesterov: bool = True,
+) -> tuple[Tensor, Tensor]:
+    # Not lerp, whose difference can overflow between finite ends.
+    buffer = momentum * buffer + (1 - momentum) * grad
+    direction = momentum * buffer + (1 - momentum) * grad if nesterov else buffer
+    return param * (1 - lr * weight_decay) - lr * orthogonalize(direction), buffer

@@ -1,0 +1,123 @@
+"""The options of Muon's matrix stage: its polynomials, its scaling, and which tensors count as matrices."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers as abstract
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.kernels.matrix.schedule import LARGEST_SINGULAR_VALUE
+from fusestep.kernels.matrix.task import Geometry, Iteration, Quintic, Task
+from fusestep.values import invalid, real_number
+
+JORDAN: Quintic = (3.4445, -4.775, 2.0315)
+#: Amsel, Persson, Musco and Gower, "The Polar Express" (2025). All but the last have the paper's margin of 1.01.
+POLAR_EXPRESS: tuple[Quintic, ...] = (
+    *(
+        (a / 1.01, b / 1.01**3, c / 1.01**5)
+        for a, b, c in (
+            (8.28721201814563, -23.595886519098837, 17.300387312530933),
+            (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+            (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+            (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+            (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+            (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+            (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+        )
+    ),
+    (1.875, -1.25, 0.375),
+)
+
+#: The options that torch's Muon does not have.
+ADDED: dict[str, Any] = {"ns_dtype": None, "eps_mode": "clamp", "other_ranks": None}
+DEFAULTS: dict[str, Any] = {"ns_coefficients": JORDAN, "eps": 1e-7, "ns_steps": 5, "adjust_lr_fn": None, **ADDED}
+
+#: What the rate is multiplied by, given the rows and the columns.
+_GAINS: dict[str | None, Callable[[int, int], float]] = {
+    **dict.fromkeys((None, "original"), lambda rows, columns: math.sqrt(max(1, rows / columns))),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
+}
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "adjust_lr_fn": tuple(_GAINS),
+    "ns_dtype": (None, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    "eps_mode": ("clamp", "root"),
+    "other_ranks": (None, "flatten", "batch", "momentum"),
+}
+
+
+@dataclass(frozen=True)
+class Orthogonalization:
+    iteration: Iteration
+    adjust_lr_fn: str | None
+    dtype: torch.dtype | None
+    other_ranks: str | None
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], where: str) -> Orthogonalization:
+        for option, choices in _CHOICES.items():
+            if not isinstance(given[option], str | torch.dtype | None) or given[option] not in choices:
+                raise invalid(option, given[option], f"use one of {', '.join(map(repr, choices))}", where)
+        eps, count = real_number(given["eps"]), given["ns_steps"]
+        if eps is None or not 0 <= eps < 1e19:
+            raise invalid("eps", given["eps"], "use a number, at least 0 and below 1e19", where)
+        if not isinstance(count, abstract.Integral) or isinstance(count, bool) or not 0 <= int(count) < 100:
+            raise invalid("ns_steps", count, "use a whole number from 0 to 99", where)
+        listed = _read_polynomials(given["ns_coefficients"], where)
+        steps = (listed + listed[-1:] * int(count))[: int(count)]
+        if not _is_stable(steps):
+            growth = f"in {count} steps, they take a singular value of at most 1 beyond {LARGEST_SINGULAR_VALUE:g}"
+            raise invalid("ns_coefficients", given["ns_coefficients"], f"{growth}; use ones that converge", where)
+        # Polar Express overshoots by a tenth in a run of three in float16. What others would do is not known.
+        run = 3 if listed == (JORDAN,) else 2
+        iteration = Iteration(steps, run, *((eps, 0.0) if given["eps_mode"] == "clamp" else (0.0, math.sqrt(eps))))
+        return cls(iteration, given["adjust_lr_fn"], given["ns_dtype"], given["other_ranks"])
+
+    def problem(self, param: Tensor) -> str | None:
+        """Why the parameter cannot be stepped with these options."""
+        if param.is_complex():
+            return "is complex, and Muon is defined for real matrices; give it to AdamW"
+        if param.ndim == 2 or self.other_ranks == "momentum" or (param.ndim > 2 and self.other_ranks):
+            return None
+        remedy = 'set other_ranks to "flatten" or "batch"' if param.ndim > 2 else "give it to AdamW"
+        return f"has shape {tuple(param.shape)}, but Muon takes 2D matrices; use Muon.for_model, or {remedy}"
+
+    def task(self, shape: Sequence[int], strides: Sequence[int], fast_dtype: torch.dtype) -> Task | None:
+        """``None`` for a tensor that passes the matrix stage by."""
+        if 0 in shape or (len(shape) != 2 and self.other_ranks == "momentum"):
+            return None
+        stacked = len(shape) - 2 if self.other_ranks == "batch" else 0
+        gain = _GAINS[self.adjust_lr_fn](shape[stacked], math.prod(shape[stacked + 1 :]))
+        return Task(self.iteration, Geometry.of(shape, strides, stacked), gain, self.dtype or fast_dtype)
+
+
+def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
+    if isinstance(value, str) and value == "polar_express":
+        return POLAR_EXPRESS
+    rows = value.tolist() if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu) else value
+    rows = rows if isinstance(rows, tuple | list) and rows and isinstance(rows[0], tuple | list) else [rows]
+    listed = []
+    for row in rows:
+        a, b, c = map(real_number, row) if isinstance(row, tuple | list) and len(row) == 3 else (None,) * 3
+        if a is None or b is None or c is None or not math.isfinite(a + b + c):
+            wanted = 'use three finite numbers, a list with three for each step, or "polar_express"'
+            raise invalid("ns_coefficients", value, wanted, where)
+        listed.append((a, b, c))
+    return tuple(listed)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_stable(steps: tuple[Quintic, ...]) -> bool:
+    values = np.concatenate([np.linspace(0, 1, 2001), np.logspace(-8, -3, 500)])
+    for a, b, c in steps:
+        values = a * values + b * values**3 + c * values**5
+        if not np.abs(values).max() <= LARGEST_SINGULAR_VALUE:
+            return False
+    return True
