@@ -2,6 +2,9 @@ import os
 import sys
 import tempfile
 
+# Workers share the cores, and OpenMP threads that spin while they wait would take them from one another.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

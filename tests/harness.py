@@ -39,6 +39,7 @@ def use_backend(name, monkeypatch):
 def _interpreted(monkeypatch):
     """The CUDA back end on CPU tensors: the same source and table, run by Triton's interpreter."""
     import triton.language as tl
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     from fusestep.kernels.cuda import batch, runtime
@@ -47,6 +48,11 @@ def _interpreted(monkeypatch):
         """The interpreter labels a comparison with its operands' type, and then broadcasts it as such."""
         result = original(self, left, right, op)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        """The interpreter holds a loop's bound as an array of one element, which NumPy no longer makes an int of."""
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     class Channel:
         def __init__(self, words, head, target, scratch):
@@ -63,6 +69,7 @@ def _interpreted(monkeypatch):
         return launch
 
     monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(runtime, "Channel", Channel)
     monkeypatch.setattr(runtime, "compile_kernel", compile_kernel)
     monkeypatch.setattr(runtime, "has_descriptors", lambda device: True)

@@ -42,7 +42,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_optimizer_resumes_in_a_new_process(place, dtype, tmp_path):
     expected = {}
-    for name in OURS:
+    for name in OURS.keys() - ({"Muon"} if dtype.is_complex else set()):
         key = f"{name}-{str(dtype).removeprefix('torch.')}"
         training = Training(OURS[name], dtype, place).run(4)
         fusestep.save(tmp_path / f"{key}.safetensors", **training.parts)

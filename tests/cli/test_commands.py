@@ -1,17 +1,22 @@
 """The demo and the benchmark."""
 
 import dataclasses
+import functools
 import json
 import re
+import runpy
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from harness import on_real_devices
 
 import fusestep as library
-from fusestep.cli.bench import checkpoints, contenders, run, steps, workloads
+from fusestep.cli.bench import checkpoints, contenders, muon, run, steps, workloads
 from fusestep.cli.demo import train
+from fusestep.cli.demo.model import Size
 from fusestep.cli.demo.text import read_text
 
 
@@ -46,6 +51,34 @@ def test_an_interrupted_demo_resumes_to_the_same_weights(place, fusestep, monkey
     monkeypatch.setattr(library.Loop, "record", record)
     assert demo() == (130, ["Stopped at step 7"], [])
     assert demo() == (0, ["Resuming at step 7"], [expected])
+
+
+@on_real_devices
+def test_demo_learns_with_muon(place, fusestep, monkeypatch):
+    monkeypatch.setitem(train.SIZES, place, Size(layers=2, width=16, heads=2, context=32, batch=8, lr=0.05))
+    code, out, _ = fusestep("demo", __file__, "--steps", 40, "--optimizer", "muon", "--device", place)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
+    assert code == 0 and losses[-1] < 0.8 * losses[0] and "One Muon step" in out
+
+
+def test_the_loss_curves_are_drawn(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    for place in train.SIZES:
+        monkeypatch.setitem(train.SIZES, place, Size(layers=2, width=16, heads=2, context=16, batch=8, lr=0.05))
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "plot.svg"), "--text", __file__, "--steps", "10"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "muon_curves.py"), run_name="__main__")
+    _, theirs, ours = map(float, re.findall(r": (\S+)", capsys.readouterr().out))
+    assert ours == pytest.approx(theirs, rel=0.02) and "fusestep Muon" in (tmp_path / "plot.svg").read_text()
+
+
+def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
+    monkeypatch.setitem(muon.JOBS, "cpu", {"tiny": ((8, 24), (24, 8), (24, 8))})
+    code, out, _ = fusestep("bench", "-w", "muon", "--steps", 1, "--device", "cpu")
+    assert code == 0 and "torch, batched" in out and "workspace" in out
+    assert [len(shapes) for shapes in muon.JOBS["cuda"].values()] == [48, 154]
+    monkeypatch.setitem(muon.CONTENDERS, "fusestep", functools.partial(library.Muon, ns_steps=4))
+    code, _, err = fusestep("bench", "-w", "muon", "--steps", 1, "--device", "cpu")
+    assert code == 1 and "fusestep on tiny" in err
 
 
 def test_bench_times_whole_steps(fusestep, monkeypatch):

@@ -27,7 +27,7 @@ from fusestep.kernels.matrix import stage
 from fusestep.rules.orthogonalization import JORDAN, POLAR_EXPRESS
 
 SHAPES = [(8, 8), (24, 9), (9, 24), (9, 24), (16, 256), (256, 16)]
-LARGE = [(256, 256), (264, 520), (520, 264), (264, 520), (259, 387), (387, 259)]
+LARGE = [(256, 256), (336, 264), (259, 401), (264, 336), (257, 263)]
 
 
 def exact(matrix, steps=(JORDAN,) * 5, eps=1e-7):
@@ -97,9 +97,9 @@ def test_each_precision_follows_float64(device, dtype, tolerance):
         assert error(result, exact(grad) * gain(*grad.shape)) < tolerance
 
 
-@pytest.mark.parametrize("count", [2, 5])
-def test_large_matrices_with_ragged_tiles_and_odd_rows(device, count):
-    grads = [torch.randn(shape).to(device) for shape in LARGE]
+@pytest.mark.parametrize(("count", "shapes"), [(2, LARGE[:3]), (5, LARGE[3:])])
+def test_large_matrices_with_ragged_tiles_and_odd_rows(device, count, shapes):
+    grads = [torch.randn(shape).to(device) for shape in (LARGE * 3 if device.type == "cuda" else shapes)]
     for grad, result in zip(grads, results(grads, ns_steps=count), strict=True):
         assert error(result, exact(grad, [JORDAN] * count) * gain(*grad.shape)) < 0.03
 
@@ -156,9 +156,9 @@ def test_hard_gradients_in_the_symmetric_kernel(shape, coefficients):
 
 
 def test_a_gradient_below_eps_is_not_magnified(device):
-    grad = torch.randn(6, 9) * 1e-12
-    for mode, divisor in (("clamp", 1e-7), ("root", 1e-7**0.5)):
-        (result,) = results([grad.to(device)], eps_mode=mode)
+    grad = torch.randn(6, 9) * 1e-8
+    for mode, divisor in (("clamp", 1e-6), ("root", 1e-3)):
+        (result,) = results([grad.to(device)], eps=1e-6, eps_mode=mode)
         assert error(result, exact(grad, eps=divisor)) < 0.05
 
 

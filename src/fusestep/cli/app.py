@@ -16,6 +16,7 @@ from fusestep.checkpoint import conversion
 from fusestep.cli import inspection
 from fusestep.cli.bench import suite
 from fusestep.cli.bench.settings import Settings
+from fusestep.cli.demo.optimizers import Kind
 from fusestep.cli.demo.text import read_text
 from fusestep.cli.demo.train import Length, run_demo
 from fusestep.cli.support import UsageError, choose_device, printable
@@ -44,12 +45,13 @@ def demo(
     checkpoints: Annotated[
         Path | None, typer.Option(help="Keep checkpoints in this folder. By default they last until the run ends.")
     ] = None,
+    optimizer: Annotated[Kind, typer.Option(help="muon leaves embeddings and vectors to AdamW.")] = Kind.adamw,
     device: Device = None,
 ) -> None:
     """Train a small byte-level GPT, and time its step beside torch's. An interrupted run resumes."""
     if not 0 < seconds < math.inf:
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
-    run_demo(read_text(text), choose_device(device), Length(seconds, steps), checkpoints, _console())
+    run_demo(read_text(text), choose_device(device), optimizer, Length(seconds, steps), checkpoints, _console())
 
 
 @app.command()
@@ -64,7 +66,7 @@ def bench(
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
     folder: Annotated[Path | None, typer.Option(help="Where checkpoints are timed. Needs 8 GB.")] = None,
 ) -> None:
-    """Time the optimizer's step, whole training steps and checkpoints on this machine, beside torch."""
+    """Time AdamW, Muon, whole training steps and checkpoints on this machine, beside torch."""
     settings = Settings(choose_device(device), steps, folder, _console(stderr=True))
     if folder is not None and not folder.is_dir():
         raise UsageError(f"there is no folder {folder}")

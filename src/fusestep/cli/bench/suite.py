@@ -8,14 +8,14 @@ from typing import Any
 
 from rich.console import Console
 
-from fusestep.cli.bench import checkpoints, report, steps
+from fusestep.cli.bench import checkpoints, muon, report, steps
 from fusestep.cli.bench.run import run_benchmark
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import UsageError
 
 #: Each has ``run``, ``show`` and ``disagreements``. Its results go under its name.
-STUDIES: dict[str, ModuleType] = {"capture": steps, "checkpoint": checkpoints}
+STUDIES: dict[str, ModuleType] = {"muon": muon, "capture": steps, "checkpoint": checkpoints}
 NAMES = (*WORKLOADS, *STUDIES)
 
 

@@ -18,8 +18,10 @@ from torch import Tensor
 
 import fusestep
 from fusestep.callbacks import Callback, Checkpoints
+from fusestep.cli.demo import optimizers
 from fusestep.cli.demo.comparison import compare
 from fusestep.cli.demo.model import ByteGPT, Size
+from fusestep.cli.demo.optimizers import Kind
 from fusestep.cli.demo.text import Text
 from fusestep.cli.support import UsageError, wall_time
 from fusestep.kernels.cpu import cache
@@ -56,7 +58,9 @@ class _Printer(Callback):
             self._console.print(f"Stopped at step {loop.step:,}. Run the same command to go on from there.")
 
 
-def run_demo(text: Text, device: torch.device, length: Length, folder: Path | None, console: Console) -> None:
+def run_demo(
+    text: Text, device: torch.device, kind: Kind, length: Length, folder: Path | None, console: Console
+) -> None:
     torch.manual_seed(0)
     size = SIZES[device.type]
     model = ByteGPT(size).to(device)
@@ -65,24 +69,24 @@ def run_demo(text: Text, device: torch.device, length: Length, folder: Path | No
     def batch() -> Tensor:
         return windows[torch.randint(len(windows), (size.batch,), device=device)].long()
 
-    run = xxhash.xxh3_64_hexdigest(text.data + repr([device.type, asdict(length)]).encode())
-    opt, step = _training_step(model, size)
+    run = xxhash.xxh3_64_hexdigest(text.data + repr([device.type, kind.value, asdict(length)]).encode())
+    opt, step = _training_step(model, kind, size)
     plan = _Plan(run)
     manager = fusestep.CheckpointManager(
         folder or cache.folder() / f"demo-{run}", model=model, optimizer=opt, objects={"plan": plan}, keep=2
     )
     if manager.latest:  # the length is the one that the first attempt chose
         manager.resume()
-    steps = plan.steps = plan.steps or length.steps or _steps_in(length.seconds, model, size, batch, device)
+    steps = plan.steps = plan.steps or length.steps or _steps_in(length.seconds, model, kind, size, batch, device)
 
     count = sum(param.numel() for param in model.parameters())
-    console.print(f"Training a GPT of {count / 1e6:.1f}M parameters on {device} for {steps:,} steps.")
+    console.print(f"Training a GPT of {count / 1e6:.1f}M parameters with {kind.label} on {device} for {steps:,} steps.")
     console.print(f"Text: {len(text.data):,} bytes of {text.source}.\n")
     every = max(steps // _REPORTS, 1)
     callbacks = [Checkpoints(manager, every=3 * every), _Printer(console)]
     loop = fusestep.Loop(None, opt, steps=steps, report_every=every, callbacks=callbacks)
     for done in loop:
-        opt.learning_rate = size.lr * min((done + 1) / 50, 1.0, 0.05 + 2 * (1 - done / steps))
+        opt.learning_rate = optimizers.rate(size.lr, done, steps)
         loop.record(loss=step(batch()), items=size.batch * size.context)
     if folder is None:
         for path in manager.checkpoints:
@@ -95,7 +99,7 @@ def run_demo(text: Text, device: torch.device, length: Length, folder: Path | No
         f"\n{step.stats.replays:,} steps were replays. The weights hash to {xxhash.xxh3_64_hexdigest(weights)}."
     )
     _show_sample(model, batch()[0, :16], console)
-    compare(model, batch, device, console)
+    compare(model, kind, batch, device, console)
 
 
 class _Plan:
@@ -109,12 +113,14 @@ class _Plan:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["run"] != self._run:
-            raise UsageError("it is of another text, device or length; choose another folder")
+            raise UsageError("it is of another text, device, optimizer or length; choose another folder")
         self.steps = state["steps"]
 
 
-def _training_step(model: ByteGPT, size: Size) -> tuple[fusestep.AdamW, fusestep.CapturedStep[[Tensor], Tensor]]:
-    opt = fusestep.AdamW(model.named_parameters(), lr=size.lr, betas=(0.9, 0.99), max_grad_norm=1.0)
+def _training_step(
+    model: ByteGPT, kind: Kind, size: Size
+) -> tuple[fusestep.FusedOptimizer, fusestep.CapturedStep[[Tensor], Tensor]]:
+    opt = optimizers.ours(kind, model, size.lr)
 
     @fusestep.capture(model, opt)
     def step(windows: Tensor) -> Tensor:
@@ -127,10 +133,12 @@ def _training_step(model: ByteGPT, size: Size) -> tuple[fusestep.AdamW, fusestep
     return opt, step
 
 
-def _steps_in(seconds: float, model: ByteGPT, size: Size, batch: Callable[[], Tensor], device: torch.device) -> int:
+def _steps_in(
+    seconds: float, model: ByteGPT, kind: Kind, size: Size, batch: Callable[[], Tensor], device: torch.device
+) -> int:
     """Timed on a copy, so that the run itself depends only on the number."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        step = functools.partial(_training_step(copy.deepcopy(model), size)[1], batch())
+        step = functools.partial(_training_step(copy.deepcopy(model), kind, size)[1], batch())
         times = [wall_time(step, device) for _ in range(11)]
     return max(round(seconds / statistics.median(times[4:])), 2)
 

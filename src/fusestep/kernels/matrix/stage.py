@@ -39,6 +39,10 @@ class Stage(Protocol):
     #: All the memory that its arrangements use.
     workspace: Tensor
 
+    @property
+    def operations(self) -> int:
+        """The floating-point operations of a step in which every tensor has a gradient."""
+
     def arrange(self, present: Sequence[bool]) -> Arrangement: ...
 
     def describe(self) -> list[str]: ...
@@ -105,7 +109,6 @@ class LocalStage:
 
     @property
     def operations(self) -> int:
-        """The floating-point operations of a step in which every tensor has a gradient."""
         return sum(len(members) * s.task.geometry.count * s.operations for members, s, _ in self._kinds)
 
     def describe(self) -> list[str]:

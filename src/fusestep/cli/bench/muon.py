@@ -1,0 +1,159 @@
+"""Time Muon's whole step beside torch's, and beside the same iteration in batched library calls."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import Tensor
+
+import fusestep
+from fusestep.cli.bench import machine
+from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.settings import Settings
+from fusestep.cli.bench.workloads import WORKLOADS, Shapes
+from fusestep.cli.support import wall_time
+from fusestep.kernels import backends
+from fusestep.kernels.matrix.batch import MatrixBatch
+from fusestep.rules.orthogonalization import JORDAN
+
+_LR, _MOMENTUM, _DECAY = 0.02, 0.95, 0.1
+_CHECKED_STEPS = 3
+#: torch iterates in bfloat16, which alone moves its update by about 2%.
+_TOLERANCE = 0.05
+
+
+def _hidden(shapes: Shapes) -> Shapes:
+    return tuple(shape for shape in shapes if len(shape) == 2)
+
+
+#: Without embeddings and heads. On most CPUs, torch's products in bfloat16 would take minutes for those of the GPU.
+JOBS: dict[str, dict[str, Shapes]] = {
+    "cuda": {
+        "GPT-2 124M": _hidden(WORKLOADS["gpt2"].shapes[2:]),
+        "Llama 1.1B": _hidden(WORKLOADS["llama"].shapes[1:-1]),
+    },
+    "cpu": {"The demo's GPT": ((384, 128), (128, 128), (512, 128), (128, 512)) * 3},
+}
+
+
+class _Batched(torch.optim.Optimizer):
+    """torch's arithmetic, with each shape's matrices in one stack and no limit on memory."""
+
+    def __init__(self, params: list[Tensor], **options: float) -> None:
+        super().__init__(params, options)
+        self._stacks: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for param in params:
+            self._stacks[param.shape].append(param)
+        self._buffers = {shape: own[0].new_zeros(len(own), *shape) for shape, own in self._stacks.items()}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        a, b, c = JORDAN
+        for (rows, columns), params in self._stacks.items():
+            grads = torch.stack([param.grad for param in params if param.grad is not None])
+            stack = grads.lerp_(self._buffers[params[0].shape].lerp_(grads, 1 - _MOMENTUM), _MOMENTUM).bfloat16()
+            stack = stack.mT if rows > columns else stack
+            stack.div_(torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=1e-7))
+            for _ in range(5):
+                gram = stack @ stack.mT
+                stack = torch.baddbmm(stack, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), stack, beta=a)
+            for param, result in zip(params, stack.mT if rows > columns else stack, strict=True):
+                param.mul_(1 - _LR * _DECAY).add_(result, alpha=-_LR * math.sqrt(max(1, rows / columns)))
+
+
+CONTENDERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "torch": torch.optim.Muon,
+    "torch, batched": _Batched,
+    "fusestep": fusestep.Muon,
+    "fusestep, with clipping": functools.partial(fusestep.Muon, max_grad_norm=1.0),
+}
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    return {"rows": [_race(title, shapes, settings) for title, shapes in JOBS[settings.device.type].items()]}
+
+
+def _race(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
+    settings.log.print(f"{title} ...")
+    device, size = settings.device, sum(map(math.prod, shapes))
+    row: dict[str, Any] = {"title": title, "matrices": len(shapes)}
+    gc.collect()
+    needed, free = size * (20 + 8 * len(CONTENDERS)), machine.free_memory(device)
+    if free is not None and needed > free:
+        return row | {"skipped": f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free", "contenders": {}}
+
+    grads = [torch.empty(shape, device=device) for shape in shapes]
+    optimizers = {name: _enter(build, grads) for name, build in CONTENDERS.items()}
+    results = {name: _agreement(optimizer, optimizers["torch"]) for name, optimizer in optimizers.items()}
+    product, operations = _large_product(device)
+    actions = {"product": product} | {name: optimizer.step for name, optimizer in optimizers.items()}
+    times = [{name: wall_time(action, device) for name, action in actions.items()} for _ in range(1 + settings.steps)]
+    seconds = {name: statistics.median(taken[name] for taken in times[1:]) for name in actions}
+
+    ours = optimizers["fusestep"]
+    assert isinstance(ours, fusestep.Muon) and ours._plan and isinstance(ours._plan.batches[0], MatrixBatch)
+    (stage,) = ours._plan.batches[0].stages
+    plain = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)
+    for name, result in results.items():
+        done = stage.operations if name.startswith("fusestep") else plain
+        result |= {"ms": 1e3 * seconds[name], "tflop": done / 1e12, "tflop_s": done / seconds[name] / 1e12}
+    facts = {"matrix_tflop_s": operations / seconds["product"] / 1e12, "workspace_bytes": stage.workspace.nbytes}
+    return row | facts | {"state_bytes": 4 * size, "contenders": results}
+
+
+def _enter(build: Callable[..., torch.optim.Optimizer], grads: list[Tensor]) -> torch.optim.Optimizer:
+    """Weights start at zero, so that after the same few steps they are the updates."""
+    params = [torch.zeros_like(grad, requires_grad=True) for grad in grads]
+    optimizer = build(params, lr=_LR, momentum=_MOMENTUM, weight_decay=_DECAY)
+    generator = torch.Generator(grads[0].device).manual_seed(0)
+    for _ in range(_CHECKED_STEPS):
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.normal_(0, 0.01, generator=generator)
+        optimizer.step()
+    return optimizer
+
+
+@torch.no_grad()
+def _agreement(optimizer: torch.optim.Optimizer, baseline: torch.optim.Optimizer) -> dict[str, Any]:
+    pairs = zip(optimizer.param_groups[0]["params"], baseline.param_groups[0]["params"], strict=True)
+    difference = float(torch.stack([(param - other).norm() / other.norm() for param, other in pairs]).max())
+    return {"difference": difference, "agrees": difference < _TOLERANCE}
+
+
+def _large_product(device: torch.device) -> tuple[Callable[[], object], int]:
+    """The best that the device does in our precision, kept up for long enough to meet its power limit."""
+    side, repeats = (8192, 16) if device.type == "cuda" else (1024, 1)
+    dtype = backends.backend_for(device).algebra(device).dtype
+    left, right, target = (torch.randn(side, side, device=device).to(dtype) for _ in range(3))
+    return lambda: [torch.mm(left, right, out=target) for _ in range(repeats)], 2 * side**3 * repeats
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    for row in results["rows"]:
+        console.print(f"\nMuon on {row['title']}, {row['matrices']} matrices.")
+        if "skipped" in row:
+            console.print(f"Skipped: it {row['skipped']}.")
+            continue
+        base, rate = row["contenders"]["torch"]["ms"], row["matrix_tflop_s"]
+        lines = [
+            [name, f"{r['ms']:.2f}", f"{base / r['ms']:.2f}x", f"{1e3 * r['tflop']:,.1f}", f"{r['tflop_s'] / rate:.0%}"]
+            for name, r in row["contenders"].items()
+        ]
+        console.print(grid(["step", "ms", "speed-up", "GFLOP", "of matrix rate"], lines, words=1))
+        console.print(
+            f"A large product runs at {rate:.3g} TFLOP/s. Our workspace is {row['workspace_bytes'] / 1e6:,.0f} MB, "
+            f"{row['workspace_bytes'] / row['state_bytes']:.1%} of the state."
+        )
+
+
+def disagreements(results: Mapping[str, Any]) -> list[str]:
+    rows = results["rows"]
+    return [f"{name} on {row['title']}" for row in rows for name, r in row["contenders"].items() if not r["agrees"]]

@@ -1,0 +1,55 @@
+"""The demo's optimizers: ours, and torch's with the same options."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import torch
+from torch import nn
+
+import fusestep
+
+MAX_GRAD_NORM = 1.0
+_ADAMW: dict[str, Any] = {"betas": (0.9, 0.99)}
+_WEIGHT_DECAY = 0.01
+
+
+class Kind(enum.StrEnum):
+    adamw = "adamw"
+    muon = "muon"
+
+    @property
+    def label(self) -> str:
+        return "Muon" if self is Kind.muon else "AdamW"
+
+
+def ours(kind: Kind, model: nn.Module, lr: float) -> fusestep.FusedOptimizer:
+    shared: dict[str, Any] = {"lr": lr, "weight_decay": _WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}
+    if kind is Kind.muon:
+        return fusestep.Muon.for_model(model, adamw=_ADAMW, **shared)
+    return fusestep.AdamW(model.named_parameters(), **_ADAMW, **shared)
+
+
+class Stock:
+    """torch's clipping and its one or two optimizers, as one step."""
+
+    def __init__(self, kind: Kind, model: nn.Module, lr: float) -> None:
+        self._params = list(model.parameters())
+        *hidden, rest = (group["params"] for group in ours(kind, model, lr).param_groups)
+        shared: dict[str, Any] = {"lr": lr, "weight_decay": _WEIGHT_DECAY}
+        self._optimizers = [
+            *(torch.optim.Muon(params, adjust_lr_fn="match_rms_adamw", **shared) for params in hidden),
+            torch.optim.AdamW(rest, fused=True, **_ADAMW, **shared),
+        ]
+        self.param_groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        nn.utils.clip_grad_norm_(self._params, MAX_GRAD_NORM)
+        for optimizer in self._optimizers:
+            optimizer.step()
+
+
+def rate(peak: float, done: int, steps: int) -> float:
+    """A short warm-up, a plateau, and a linear fall over the second half."""
+    return peak * min((done + 1) / 50, 1.0, 0.05 + 2 * (1 - done / steps))
