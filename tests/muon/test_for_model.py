@@ -42,6 +42,27 @@ def test_the_last_layer_is_the_head_unless_a_repeated_block_has_it():
     assert len(roles["muon"]) == 8 and {"positions", "tokens.weight"} <= set(roles["adamw"])
 
 
+def test_several_heads_and_what_only_looks_like_one():
+    def layer():
+        return nn.Linear(4, 4, bias=False)
+
+    speaker = nn.ModuleDict({"body": layer(), "lm_head": layer()})
+    speaker.get_output_embeddings = lambda: speaker.lm_head
+    model = nn.ModuleDict({"lms": nn.ModuleList([speaker]), "pre_classifier": layer(), "value_head": layer()})
+    model["pos_embeds"] = nn.ParameterList([torch.ones(3, 4)])
+    assert split(model)["muon"] == ["lms.0.body.weight", "pre_classifier.weight"]
+    parts = {
+        "multi_head": nn.MultiheadAttention(4, 2, bias=False),
+        "out": layer(),
+        "teacher": layer().requires_grad_(False),
+    }
+    assert split(nn.ModuleDict(parts))["adamw"] == ["out.weight"]
+    normed = nn.utils.parametrizations.weight_norm(layer())
+    assert split(normed, assign={"*": "muon"})["adamw"] == ["parametrizations.weight.original0"]
+    with pytest.raises(fusestep.InvalidParameter, match="assign"):
+        split(torch.export.export(layer(), (torch.ones(4),)).module())
+
+
 def test_models_of_transformers():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 32}

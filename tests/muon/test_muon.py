@@ -23,7 +23,10 @@ from harness import (
 from torch import nn
 
 import fusestep
+from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.kernels.matrix import stage
+from fusestep.kernels.matrix.algebra import Algebra
+from fusestep.rules.muon import muon
 from fusestep.rules.orthogonalization import JORDAN, POLAR_EXPRESS
 
 SHAPES = [(8, 8), (24, 9), (9, 24), (9, 24), (16, 256), (256, 16)]
@@ -190,10 +193,6 @@ def test_a_small_workspace_takes_more_rounds(device, monkeypatch):
 
 
 def test_the_workspace_of_llama_is_under_a_tenth_of_its_state():
-    from fusestep.cli.bench.workloads import WORKLOADS
-    from fusestep.kernels.matrix.algebra import Algebra
-    from fusestep.rules.muon import muon
-
     shapes = sorted(shape for shape in WORKLOADS["llama"].shapes[1:-1] if len(shape) == 2)
     tasks = [muon.read_options({}, "").task(shape, (shape[1], 1), torch.float16) for shape in shapes]
     elements = sum(map(math.prod, shapes))
@@ -295,6 +294,37 @@ def test_a_bad_option_is_refused_by_name(option, values):
         with pytest.raises(fusestep.InvalidOption, match=option):
             opt.step()
         assert snapshot(opt) == before
+
+
+def test_coefficients_need_a_margin_for_rounding():
+    tight = [(a * 1.01, b * 1.01**3, c * 1.01**5) for a, b, c in POLAR_EXPRESS[:5]]
+    with pytest.raises(fusestep.InvalidOption, match="rounding"):
+        results([torch.ones(4, 4)], ns_coefficients=tight)
+    assert results([torch.ones(4, 4)], ns_coefficients=tight, ns_dtype=torch.float32)[0].isfinite().all()
+
+
+@on_real_devices
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_polar_express_survives_rounding_at_its_upper_end(place, dtype, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    grads = torch.randn(40, 16, 1) @ torch.randn(40, 1, 256)
+    grads[0, 1:] = 0
+    (result,) = results([grads.to(place)], ns_coefficients="polar_express", ns_dtype=dtype, other_ranks="batch")
+    assert torch.linalg.matrix_norm(result, 2).max() < 1.2
+
+
+def test_a_large_stack_of_experts_takes_little_beyond_its_slot():
+    task = muon.read_options({"other_ranks": "batch"}, "").task((128, 2880, 5760), (2880 * 5760, 5760, 1), torch.half)
+    workspace = stage.LocalStage([task], Algebra(torch.half), torch.device("meta"), 1 << 30).workspace
+    assert workspace.nbytes <= 2 * task.geometry.size + (1 << 29)
+
+
+def test_saved_options_that_do_not_suit_the_parameters_are_refused():
+    opt = fusestep.Muon(parameters("cpu", [(4, 8, 8)]), other_ranks="flatten")
+    with pytest.raises(fusestep.InvalidTensor, match="saved options"):
+        opt.load_state_dict(fusestep.Muon(parameters("cpu", [(8, 8)])).state_dict())
+    assert opt.param_groups[0]["other_ranks"] == "flatten"
 
 
 def test_what_is_no_matrix_is_refused_by_name():

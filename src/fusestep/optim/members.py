@@ -117,9 +117,9 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
     return members
 
 
-def check_matrix(name: str, param: Tensor, recipe: Recipe, problems: Problems) -> None:
+def check_matrix(name: str, param: Tensor, recipe: Recipe, problems: Problems, prefix: str = "") -> None:
     if recipe.matrix and not torch.nn.parameter.is_lazy(param) and (problem := recipe.matrix.problem(param)):
-        problems.add(InvalidTensor, name, f"parameter '{name}' {problem}")
+        problems.add(InvalidTensor, name, f"{prefix}parameter '{name}' {problem}")
 
 
 def _task(param: Tensor, recipe: Recipe) -> Task | None:

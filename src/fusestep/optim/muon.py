@@ -20,6 +20,7 @@ from fusestep.rules.orthogonalization import JORDAN
 from fusestep.values import invalid
 
 _ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad")
+_ASSIGN = "use assign={...}"
 #: ``explain`` folds names that differ only in their numbers into one, if there are more of them.
 _MOST_NAMES = 8
 
@@ -83,7 +84,7 @@ class Muon(FusedOptimizer):
         """
         if not isinstance(adamw, Mapping | None) or not set(adamw or ()) <= set(_ADAMW_OPTIONS):
             raise invalid("adamw", adamw, f"use a dict with any of {', '.join(_ADAMW_OPTIONS)}")
-        for option, remedy in (("betas", "give it in adamw={...}"), ("other_ranks", "use assign={...}")):
+        for option, remedy in (("betas", "give it in adamw={...}"), ("other_ranks", _ASSIGN), ("rule", _ASSIGN)):
             if option in options:
                 raise invalid(option, options[option], remedy)
         own: dict[str, dict[str, Any]] = {

@@ -26,7 +26,7 @@ from fusestep.optim import history
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.matching import Owner, match
-from fusestep.optim.members import Groups
+from fusestep.optim.members import Groups, check_matrix, distinct_parameters
 from fusestep.optim.options import STORAGE_OPTIONS, Recipe, read_group
 from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import Rule
@@ -60,6 +60,8 @@ class Restoration:
             _check_switches(read_group(group, index, default_rule, Numbers([])), recipe, group, index)
 
         problems = Problems()
+        for name, param, index in distinct_parameters(groups):
+            check_matrix(name, param, recipes[index], problems, "with the saved options, ")
         owners = match(groups, saved_groups)
         self._found: dict[int, _Found] = {}
         for key, entry in entries.items():

@@ -17,7 +17,7 @@ from fusestep.values import invalid
 ROLES = ("muon", "flatten", "batch", "adamw")
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_HEAD = re.compile(r"(\w+_)?(head|classifier)|score|qa_outputs|embed_out|proj_out|unembed\w*")
+_HEAD = re.compile(r"(?!pre_)(\w+_)?(head|classifier)|score|qa_outputs|seq_relationship|embed_out|proj_out|unembed\w*")
 #: Words in a parameter's own name that mark a table or a set of vectors.
 _TABLE = re.compile(r"(^|_)(emb\w*|pos|positions?|positional|tokens?|bias|scale|gamma|log|table|wte|wpe|pe)(_|$)")
 _WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|checkpoint_wrapped_module)\.")
@@ -35,6 +35,12 @@ def assign_roles(model: nn.Module, overrides: Mapping[str, str]) -> dict[str, li
     problems.raise_any()
 
     modules = dict(model.named_modules(remove_duplicate=False))
+    opaque = any(isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule) for module in modules.values())
+    if opaque and not (isinstance(overrides, Mapping) and overrides):
+        raise InvalidParameter(
+            "a scripted or exported model does not show which layers are embeddings or heads; "
+            'call for_model before that, or name them in assign={name: "adamw"}'
+        )
     owners = {name: [modules[path] for path in _paths(name)[:-1]] for name in uses}
     head = {param for module in _heads(modules) for param in module.parameters()}
     others = head | {param for name, param in uses.items() if not _is_matrix(name, param, owners[name])}
@@ -48,7 +54,7 @@ def assign_roles(model: nn.Module, overrides: Mapping[str, str]) -> dict[str, li
         matches = re.compile(".*".join(map(re.escape, pattern.split("*")))).fullmatch
         found = [name for name in uses if any(map(matches, _spellings(name)))]
         # A module's bias and its like stay where they are.
-        found = [name for name in found if role == "adamw" or uses[name].ndim >= 2]
+        found = [name for name in found if role == "adamw" or _has_two_axes(uses[name])]
         if not found:
             what = "parameter" if role == "adamw" else "matrix"
             raise invalid("assign", {pattern: role}, f"it names no {what}; see model.named_parameters()")
@@ -73,14 +79,19 @@ def _spellings(name: str) -> list[str]:
     return [path for spelled in (name, plain, plain.removeprefix("module.")) for path in _paths(spelled)[1:]]
 
 
+def _has_two_axes(param: Tensor) -> bool:
+    return sum(size > 1 for size in param.shape) >= 2
+
+
 def _is_matrix(name: str, param: Tensor, owners: list[nn.Module]) -> bool:
-    if not param.is_floating_point() or sum(size > 1 for size in param.shape) < 2:
+    if not param.is_floating_point() or not _has_two_axes(param):
         return False
     if any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in owners):
         return False
     if type(owners[-1]).__name__.endswith(("Norm", "Embedding")) or "lora_embedding" in name:
         return False
-    return not _TABLE.search(name.rpartition(".")[2].lower())
+    own = re.sub(r"(\.\d+)+$", "", name).rpartition(".")[2]  # an item of a list has the list's name
+    return not _TABLE.search(own.lower())
 
 
 def _matrix_role(param: Tensor, owners: list[nn.Module]) -> str:
@@ -90,16 +101,17 @@ def _matrix_role(param: Tensor, owners: list[nn.Module]) -> str:
 
 
 def _heads(modules: Mapping[str, nn.Module]) -> list[nn.Module]:
-    """What the model says, or else what has a head's name, or else its last layer unless a repeated block has that."""
-    for module in modules.values():
-        ask = getattr(module, "get_output_embeddings", None)
-        if callable(ask) and isinstance(declared := ask(), nn.Module):
-            return [declared]
+    """What the model declares, and what has a head's name. Failing both, its last layer outside repeated blocks."""
+    askers = [ask for module in modules.values() if callable(ask := getattr(module, "get_output_embeddings", None))]
+    found = [declared for ask in askers if isinstance(declared := ask(), nn.Module)]
     free = {path: module for path, module in modules.items() if not _in_block(path, modules)}
-    if named := [module for path, module in free.items() if _HEAD.fullmatch(path.rpartition(".")[2])]:
-        return [layer for module in named for layer in _layers(module)[-1:] or [module]]
-    last = _layers(modules[""])[-1:]
-    return [layer for layer in last if any(layer is module for module in free.values())]
+    for path, module in modules.items():
+        name = path.rpartition(".")[2]
+        if name == "lm_head" or (path in free and _HEAD.fullmatch(name) and "Attention" not in type(module).__name__):
+            found += _layers(module)[-1:] or [module]
+    layers = _layers(modules[""])
+    last = ([layer for layer in layers if any(p.requires_grad for p in layer.parameters())] or layers)[-1:]
+    return found or [layer for layer in last if any(layer is module for module in free.values())]
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:

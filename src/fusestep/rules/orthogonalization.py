@@ -72,9 +72,11 @@ class Orthogonalization:
             raise invalid("ns_steps", count, "use a whole number from 0 to 99", where)
         listed = _read_polynomials(given["ns_coefficients"], where)
         steps = (listed + listed[-1:] * int(count))[: int(count)]
-        if not _is_stable(steps):
-            growth = f"in {count} steps, they take a singular value of at most 1 beyond {LARGEST_SINGULAR_VALUE:g}"
-            raise invalid("ns_coefficients", given["ns_coefficients"], f"{growth}; use ones that converge", where)
+        slack = 1e-7 if given["ns_dtype"] in (torch.float32, torch.float64) else 0.009
+        if not _is_stable(steps, slack):
+            growth = f"in {count} steps, they or rounding can take a singular value beyond {LARGEST_SINGULAR_VALUE:g}"
+            remedy = 'use ones that converge from 0 to 1.01, such as "polar_express"'
+            raise invalid("ns_coefficients", given["ns_coefficients"], f"{growth}; {remedy}", where)
         # Polar Express overshoots by a tenth in a run of three in float16. What others would do is not known.
         run = 3 if listed == (JORDAN,) else 2
         iteration = Iteration(steps, run, *((eps, 0.0) if given["eps_mode"] == "clamp" else (0.0, math.sqrt(eps))))
@@ -114,10 +116,12 @@ def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
 
 
 @functools.lru_cache(maxsize=64)
-def _is_stable(steps: tuple[Quintic, ...]) -> bool:
-    values = np.concatenate([np.linspace(0, 1, 2001), np.logspace(-8, -3, 500)])
+def _is_stable(steps: tuple[Quintic, ...], slack: float) -> bool:
+    """Whether singular values stay bounded, though rounding may add the share ``slack`` before each step."""
+    reach = 1.0
     for a, b, c in steps:
-        values = a * values + b * values**3 + c * values**5
-        if not np.abs(values).max() <= LARGEST_SINGULAR_VALUE:
+        values = np.linspace(0, reach * (1 + slack), 4001)
+        reach = float(np.abs(a * values + b * values**3 + c * values**5).max())
+        if not reach <= LARGEST_SINGULAR_VALUE:
             return False
     return True

@@ -37,3 +37,5 @@ def compare(model: ByteGPT, kind: Kind, batch: Callable[[], Tensor], device: tor
     stock = "torch + clip_grad_norm_" if kind is Kind.muon else "torch, fused, + clip_grad_norm_"
     console.print(f"  {stock:33}{theirs:7.2f} ms")
     console.print(f"  (forward and backward            {rest:7.2f} ms)")
+    if kind is Kind.muon and device.type == "cpu":
+        console.print("torch multiplies in bfloat16, which most CPUs do slowly.")

@@ -34,12 +34,14 @@ class TritonAlgebra(Algebra):
             return rows, columns
         return -(-rows // 64) * 64, -(-columns // 64) * 64
 
-    def normalize(self, source: Tensor, target: Tensor, iteration: Iteration, norm: float) -> Action:
+    def partial_sums(self, size: int) -> int:
+        return min(-(-size // BLOCK), PARTS)
+
+    def normalize(self, iteration: Iteration, sums: Tensor, source: Tensor, target: Tensor, norm: float) -> Action:
         if source.dtype.itemsize != 2:
-            return super().normalize(source, target, iteration, norm)
+            return super().normalize(iteration, sums, source, target, norm)
         size = source[0].numel()
-        parts = min(-(-size // BLOCK), PARTS)
-        sums = torch.empty(len(source) * parts, dtype=torch.float64, device=self._device)
+        parts, sums = self.partial_sums(size), sums.view(-1).view(torch.float64)
         measure = self._launch(matrix_kernels.fusestep_squares, len(sums), source, sums, size, parts)
         numbers = iteration.floor, iteration.softening, norm
         scale = self._launch(matrix_kernels.fusestep_normalize, len(sums), source, target, sums, size, parts, *numbers)

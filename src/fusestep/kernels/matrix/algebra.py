@@ -30,7 +30,11 @@ class Algebra:
         """The shape, filled up with zeros, in which such matrices are multiplied fastest."""
         return rows, columns
 
-    def normalize(self, source: Tensor, target: Tensor, iteration: Iteration, norm: float) -> Action:
+    def partial_sums(self, size: int) -> int:
+        """How many float64 words of ``sums`` it takes to normalise one matrix."""
+        return 0
+
+    def normalize(self, iteration: Iteration, sums: Tensor, source: Tensor, target: Tensor, norm: float) -> Action:
         """Scale each matrix to ``norm``. ``target`` may have the memory of ``source``, which is spoiled in any case."""
         wide = torch.promote_types(source.dtype, torch.float32)
         limit = 1000 if wide == torch.float64 else 120

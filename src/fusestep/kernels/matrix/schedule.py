@@ -19,8 +19,9 @@ from fusestep.kernels.matrix.algebra import Action, Algebra
 from fusestep.kernels.matrix.task import Quintic, Task
 
 #: Matrices are held this much too large, which lifts the entries of a large ``R`` out of float16's subnormals.
-_LIFT = 16.0
-#: So ``R`` overflows float16 where a singular value reaches 16. Half of that is allowed.
+#: With more, ``R R`` would overflow where a library sums in float16.
+_LIFT = 4.0
+#: What the polynomials may make of a singular value, so that ``R`` and ``M`` stay well within float16.
 LARGEST_SINGULAR_VALUE = 8.0
 _ALIGNMENT = 256
 
@@ -84,7 +85,8 @@ class Schedule:
 
     def _scratch_shapes(self, matrices: int) -> list[tuple[int, ...]]:
         oblongs = [(matrices, *self._shape)] * (1 if self._shape == self._given else 2)
-        return [*oblongs, *[(matrices, self._side, self._side)] * (4 if self._uses_gram else 2)]
+        sums = matrices, self._algebra.partial_sums(math.prod(self._given)) * 8 // self.task.dtype.itemsize
+        return [sums, *oblongs, *[(matrices, self._side, self._side)] * (4 if self._uses_gram else 2)]
 
     def scratch_bytes(self, tensors: int, matrices: int) -> int:
         """For a stack of ``tensors``, of which ``matrices`` are multiplied at a time."""
@@ -101,34 +103,37 @@ class Schedule:
         actions = []
         for part in spread(stack.view(-1, *self._given), matrices):
             own = Memory(memory.rest)
-            actions += self._part(part, [own.take(shape, self.task.dtype) for shape in self._scratch_shapes(len(part))])
+            actions += self._part(
+                part, *(own.take(shape, self.task.dtype) for shape in self._scratch_shapes(len(part)))
+            )
         if shuffle is None:
             return actions
         bits = self.task.dtype  # a copy within one dtype keeps them
         return [_copy(stack, shuffled), *actions, _copy(shuffled.view(bits), stack.view(bits))]
 
-    def _part(self, source: Tensor, scratch: list[Tensor]) -> list[Action]:
+    def _part(self, source: Tensor, sums: Tensor, *scratch: Tensor) -> list[Action]:
         task, result = self.task, source.view(self.task.dtype)
+        normalize = functools.partial(self._algebra.normalize, task.iteration, sums, source)
         if not self._runs:
-            return [self._algebra.normalize(source, result, task.iteration, task.gain)]
+            return [normalize(result, task.gain)]
         if self._shape == self._given:
             # Each run moves the matrices to the other place, and the last must end where they came from.
             here, there = (scratch[0], result) if len(self._runs) % 2 else (result, scratch[0])
             return [
-                self._algebra.normalize(source, here, task.iteration, _LIFT),
+                normalize(here, _LIFT),
                 *self._iterate(here, there, scratch[1:]),
             ]
         rows, columns = self._given
         here, there, end = scratch[0], scratch[1], scratch[len(self._runs) % 2]
         return [
-            self._algebra.normalize(source, result, task.iteration, _LIFT),
+            normalize(result, _LIFT),
             here.zero_,
             _copy(here[:, :rows, :columns], result),
             *self._iterate(here, there, scratch[2:]),
             _copy(result, end[:, :rows, :columns]),
         ]
 
-    def _iterate(self, here: Tensor, there: Tensor, squares: list[Tensor]) -> list[Action]:
+    def _iterate(self, here: Tensor, there: Tensor, squares: Sequence[Tensor]) -> list[Action]:
         algebra, tall = self._algebra, here.shape[1] > here.shape[2]
         actions = []
         for index, run in enumerate(self._runs):
@@ -140,7 +145,7 @@ class Schedule:
             here, there = there, here
         return actions
 
-    def _run(self, run: Sequence[Quintic], squares: list[Tensor]) -> tuple[Tensor, list[Action]]:
+    def _run(self, run: Sequence[Quintic], squares: Sequence[Tensor]) -> tuple[Tensor, list[Action]]:
         """From ``R``, in the first of the squares, to ``Q``."""
         algebra, actions = self._algebra, []
         gram, gathered, *spare = squares

@@ -65,7 +65,7 @@ class Capacity(NamedTuple):
         """One tensor, and scratch for one of its matrices, are taken even if they exceed ``limit``."""
         count, each = schedule.task.geometry.count, schedule.task.geometry.size * schedule.task.dtype.itemsize
         tensors = min(max(limit // (each + schedule.scratch_bytes(1, count)), 1), available)
-        room = (max(limit, 2 * each) - each) // schedule.scratch_bytes(0, 1)
+        room = max(limit - each, limit // 2) // schedule.scratch_bytes(0, 1)
         matrices = tensors * count if tensors > 1 else min(max(room, 1), count)
         return cls(tensors, matrices, aligned(tensors * each) + schedule.scratch_bytes(tensors, matrices))
 
