@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -249,3 +250,65 @@ def native_symbol(name: str) -> int | None:
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
+
+
+def dtensor_class() -> Any:
+    """``DTensor``, or ``None`` if it has not been imported, which takes a second. No such tensor exists until then."""
+    return getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)
+
+
+#: The slots in which a ``DTensor`` keeps this rank's part, and its mesh and placements.
+DTENSOR_SLOTS = ("_local_tensor", "_spec")
+
+
+def local_tensor(tensor: Any) -> Any:
+    """Outside autograd, and after any collective that fills it has been waited for."""
+    own = tensor._local_tensor
+    return own.wait() if type(own).__name__ == "AsyncCollectiveTensor" else own
+
+
+def placement_of(tensor: Any) -> Any:
+    """The object that holds its mesh and placements. Tensors may share one."""
+    return tensor._spec
+
+
+def wrap_like(model: Any, own: torch.Tensor) -> torch.Tensor:
+    """Unlike ``DTensor.from_local``, this leaves a part on the CPU where it is."""
+    spec = model._spec
+    placed = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=own.dtype))
+    return cast(torch.Tensor, dtensor_class()(own, placed, requires_grad=False))
+
+
+def split_by(placement: Any, tensor: torch.Tensor, parts: int) -> list[torch.Tensor]:
+    return list(placement._split_tensor(tensor, parts, with_padding=False, contiguous=False)[0])
+
+
+def _calling_scope(module: str, function: str) -> dict[str, Any]:
+    """The variables of the nearest call of that function, if this one comes from it."""
+    frame: Any = sys._getframe(1) if module in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return {}
+
+
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+
+
+def is_zero_redundancy(optimizer: Any) -> bool:
+    return _ZERO in sys.modules and isinstance(optimizer, sys.modules[_ZERO].ZeroRedundancyOptimizer)
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def zero_redundancy_group() -> Any:
+    """The ranks of a ``ZeroRedundancyOptimizer`` that is building its local optimizer. It does not pass them on."""
+    return getattr(_calling_scope(_ZERO, "_init_local_optimizer").get("self"), "process_group", None)
+
+
+def unflattening_optimizer() -> Any:
+    """The optimizer in whose ``state`` distributed checkpointing is looking up which keys a flat state dict has."""
+    return _calling_scope("torch.distributed.checkpoint.state_dict", "_unflatten_optim_state_dict").get("optim")

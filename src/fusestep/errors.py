@@ -75,11 +75,12 @@ class NonFiniteGradient(FusestepError, RuntimeError):
     """A gradient held NaN or infinity under ``nonfinite="raise"``. The step was skipped."""
 
     @classmethod
-    def _among(cls, grads: Iterable[tuple[str, Any]]) -> Self:
+    def _among(cls, grads: Iterable[tuple[str, Any]], among_ranks: bool = False) -> Self:
         """Finds the gradients at fault, by name. Waits for their devices."""
         names = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
         if not names:
-            return cls("the gradients overflow once unscaled or summed; the step was skipped")
+            elsewhere = ", or another rank has NaN or infinity in one" * among_ranks
+            return cls(f"the gradients overflow once unscaled or summed{elsewhere}; the step was skipped")
         return cls(
             f"NaN or infinity in the gradient of {', '.join(map(repr, names))}; the step was skipped, "
             'and no weight or history changed. With nonfinite="skip", training goes on past such a batch',

@@ -6,17 +6,21 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from fusestep.checkpoint import files, formats, names
+from fusestep.checkpoint import files, formats, names, store
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.files import PathLike
 from fusestep.checkpoint.live.run import Run
 from fusestep.checkpoint.live.transaction import Transaction
+from fusestep.checkpoint.team.ranks import Ranks
 from fusestep.errors import FusestepWarning, UnsupportedFormat
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,12 @@ def save(
     random: bool | None = None,
     gradients: bool = False,
     positional: bool = False,
+    process_group: ProcessGroup | None = None,
 ) -> None:
     """Write one file with checksums. An earlier file at ``path`` stays whole until the new one is.
 
-    The suffix ``.oam`` chooses OA's format; otherwise the file is safetensors.
+    The suffix ``.oam`` chooses OA's format; otherwise the file is safetensors. With a sharded or a DDP model, every
+    rank must call. A sharded run is written as a folder of ``torch.distributed.checkpoint``.
 
     Args:
         scaler: a ``GradScaler``. A fusestep optimizer's own loss scale is part of its state.
@@ -64,18 +70,21 @@ def save(
         random: the global generators of torch, Python and NumPy. By default, wherever the format has a place.
         gradients: also keep ``.grad``, to save in the middle of an accumulation.
         positional: name the parameters ``p0``, ``p1``, ..., as OA's ``load_checkpoint`` expects.
+        process_group: the ranks that write one folder between them. By default all, if the run is sharded.
     """
-    target = files.as_path(path)
-    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects)
-    with files.blaming("save", target):
+    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
+    ranks = run.ranks()
+    target = files.as_path(path, folder=ranks.sharded)
+    with files.blaming("save", target), ranks.together():
         native = _format(target) == "native"
         contents = run.capture(
             random=native if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra
         )
-        writer = formats.writer(target, names.to_positional(contents) if positional else contents)
+        contents = names.to_positional(contents) if positional else contents
+    write = store.prepare(target, contents, ranks)
     if not native and has_dynamic_scale(contents):
         warnings.warn("an .oam file has no place for the dynamic loss scale", FusestepWarning, stacklevel=2)
-    formats.write(target, writer)
+    write(ranks)
 
 
 def load(
@@ -89,6 +98,7 @@ def load(
     random: bool | None = None,
     gradients: bool | None = None,
     strict: bool = True,
+    process_group: ProcessGroup | None = None,
 ) -> CheckpointInfo:
     """Check the whole file and how it fits, then restore the parts that are given; or change nothing.
 
@@ -96,19 +106,22 @@ def load(
         random: restore the global generators. By default, when an optimizer is loaded.
         gradients: restore ``.grad``. By default, when it was saved and a model and an optimizer are loaded.
         strict: refuse a file that lacks a given part, or whose names are not the model's.
+        process_group: as in ``save``. If one of its ranks refuses the checkpoint, all do.
     """
-    source = files.as_path(path)
-    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects)
+    source = files.as_path(path, folder=True)
+    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
+    ranks = run.ranks()
     with files.blaming("load", source):
         _format(source)
-        return restore(source, formats.read(source), run, random, gradients, strict)
+    return restore(source, store.read(source, run, ranks), run, ranks, random, gradients, strict)
 
 
 def restore(
-    path: Path, contents: Contents, run: Run, random: bool | None, gradients: bool | None, strict: bool
+    path: Path, contents: Contents, run: Run, ranks: Ranks, random: bool | None, gradients: bool | None, strict: bool
 ) -> CheckpointInfo:
     with files.blaming("load", path):
-        done = Transaction(contents, run, random, gradients, strict)
+        with ranks.together():
+            done = Transaction(contents, run, random, gradients, strict, ranks)
         done.commit()
     extra = {} if contents.extra is None else contents.extra
     listed = map(tuple, (done.restored, done.missing, done.unexpected))

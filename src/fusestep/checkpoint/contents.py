@@ -9,11 +9,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.errors import DamagedCheckpoint
 from fusestep.optim.restore import is_state_dict
 
 #: The fields of ``Contents`` that a user saves and restores. The others describe these.
 PARTS = ("model", "optimizer", "scheduler", "scaler", "objects", "random", "gradients", "extra")
+#: Those that a rank may have a value of its own for, beside single objects and buffers.
+OWN_PARTS = ("scheduler", "scaler", "random", "gradients", "extra")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Contents:
     grouping: Literal["saved", "any", "flat"] = "saved"
     #: Records of an ``.oam`` file that mean nothing here, kept so that they can be written again.
     oam: dict[str, bytes] | None = None
+    #: For each rank of DDP after the first, the parts, objects and buffers in which it differs from that one.
+    ranks: list[dict[str, Any]] | None = None
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -72,6 +77,8 @@ class Contents:
 
 def identity(tensor: Tensor) -> Hashable:
     """The same for tensors that are the same view of the same memory."""
+    if shards.is_sharded(tensor):
+        return id(tensor)
     try:
         address = tensor.data_ptr()
         view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
@@ -87,6 +94,12 @@ def is_optimizer_state(value: Any) -> bool:
     groups_are_sound = all(_named(object)(group) for group in value["param_groups"])
     entries_are_sound = all(isinstance(entry, Mapping) for entry in value["state"].values())
     return groups_are_sound and entries_are_sound and all(isinstance(name, str) for name in names)
+
+
+def _is_difference(value: Any) -> bool:
+    if not isinstance(value, dict) or not value.keys() <= {*OWN_PARTS, "objects", "model"}:
+        return False
+    return all((own is None and part in OWN_PARTS) or _FORMS[part](own) for part, own in value.items())
 
 
 def _is_names(value: Any) -> bool:
@@ -121,4 +134,5 @@ _FORMS: dict[str, Callable[[Any], bool]] = {
     "kinds": _named(str),
     "grouping": lambda value: isinstance(value, str) and value in ("saved", "any", "flat"),
     "oam": _named(bytes),
+    "ranks": lambda value: isinstance(value, list) and all(map(_is_difference, value)),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fusestep.checkpoint import files, formats, names
+from fusestep.checkpoint import files, formats, names, store
 from fusestep.checkpoint.api import has_dynamic_scale
 from fusestep.checkpoint.contents import Contents
 from fusestep.errors import CheckpointMismatch, UnsupportedFormat
@@ -14,17 +14,19 @@ def convert(source: Path, target: Path, weights_only: bool, positional: bool) ->
     """Returns the parts that were written, and those that the target's format has no place for."""
     if target.suffix.lower() not in formats.SUFFIXES:
         raise UnsupportedFormat(f"cannot tell the format of {target}; end it in .safetensors, .oam or .pt", path=target)
-    contents = formats.read(source)
+    contents = store.read_whole(source)
     with files.blaming("convert", source):
         if weights_only:
             if contents.model is None:
                 raise CheckpointMismatch("it has no model")
             contents = Contents(model=contents.model, buffers=contents.buffers, oam=contents.oam)
         left = []
+        if contents.ranks and formats.format_of(target) != "native":
+            contents, left = contents.replace(ranks=None), ["what differs on other ranks"]
         if formats.format_of(target) == "oam":
-            left = [part for part in contents.parts if part not in ("model", "optimizer")]
-            contents = contents.replace(**dict.fromkeys(left))
-            left += ["the dynamic loss scale"] * has_dynamic_scale(contents)
+            parts = [part for part in contents.parts if part not in ("model", "optimizer")]
+            contents = contents.replace(**dict.fromkeys(parts))
+            left += parts + ["the dynamic loss scale"] * has_dynamic_scale(contents)
         if positional:
             contents = names.to_positional(contents)
     formats.write(target, formats.writer(target, contents))

@@ -32,13 +32,13 @@ PathLike = str | os.PathLike[str]
 _TEMPORARY = ".fusestep-tmp"
 
 
-def as_path(path: Any, option: str = "path") -> Path:
+def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
     try:
         encoded = os.fsencode(path)
     except (TypeError, UnicodeError):
         encoded = b"\0"
-    if b"\0" in encoded or (option == "path" and encoded.endswith(b"/")):
-        kind = "file, not of a folder," if option == "path" else "folder"
+    if b"\0" in encoded or (not folder and encoded.endswith(b"/")):
+        kind = "file or folder" if folder else "file, not of a folder,"
         raise invalid(option, path if isinstance(path, str) else type(path), f"give the name of a {kind} first")
     return Path(os.fsdecode(path))
 
@@ -97,7 +97,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
 class _EagerFile(io.BufferedWriter):
@@ -139,7 +139,7 @@ def _lock(file: BinaryIO) -> bool:
     return False
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make the rename last, on the systems that can."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)

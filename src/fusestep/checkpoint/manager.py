@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -12,17 +14,19 @@ import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from torch import nn
 from torch.optim import Optimizer
 
-from fusestep.checkpoint import files, formats, names, tree
+from fusestep import shards
+from fusestep.checkpoint import files, names, store
 from fusestep.checkpoint.api import CheckpointInfo, restore
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.files import PathLike
-from fusestep.checkpoint.formats.native import NativeReader
+from fusestep.checkpoint.folder import index
 from fusestep.checkpoint.live.run import Run
+from fusestep.checkpoint.team.ranks import Ranks
 from fusestep.errors import (
     CheckpointError,
     DamagedCheckpoint,
@@ -34,13 +38,18 @@ from fusestep.errors import (
 from fusestep.optim.checks import storage_problem
 from fusestep.values import invalid
 
-_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})\.safetensors", re.ASCII)
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})(\.safetensors)?", re.ASCII)
 
 
 class CheckpointManager:
     """Saves the given objects as ``step-000001000.safetensors``, and deletes the files that are no longer wanted.
 
-    The folder is its only memory, and other files there are left alone. One process should write to it at a time.
+    The folder is its only memory, and other files there are left alone. One run should write to it at a time.
+    With a sharded or a DDP model, every rank must call ``save`` and ``resume``. A sharded run's checkpoints are
+    folders, such as ``step-000001000``.
 
     Args:
         keep: how many of the latest stay. ``None`` keeps all.
@@ -48,6 +57,7 @@ class CheckpointManager:
         mode: whether the best metric is the lowest or the highest.
         background: copy the state to host memory, and write it from a thread. A failure there is raised by
             the next call.
+        process_group: as in ``save``.
     """
 
     def __init__(
@@ -63,6 +73,7 @@ class CheckpointManager:
         keep_best: int = 1,
         mode: Literal["min", "max"] = "min",
         background: bool = False,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         if keep is not None and not (type(keep) is int and keep >= 1):
             raise invalid("keep", keep, "use a whole number, at least 1, or None to keep all")
@@ -70,10 +81,10 @@ class CheckpointManager:
             raise invalid("keep_best", keep_best, "use a whole number, at least 0")
         if mode not in ("min", "max"):
             raise invalid("mode", mode, 'use "min" or "max"')
-        self._run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects)
+        self._run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
         self._keep, self._keep_best, self._sign = keep, keep_best, 1 if mode == "min" else -1
         self._background = background
-        self._folder = files.as_path(folder, "folder").absolute()
+        self._folder = files.as_path(folder, "folder", folder=True).absolute()
         with files.blaming("use the folder", self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         #: What is known of each file, by its name, size and time: its metric, or why it is damaged.
@@ -81,6 +92,8 @@ class CheckpointManager:
         self._whole: set[tuple[str, int, int]] = set()
         #: The file that this manager last wrote or resumed from.
         self._current: Path | None = None
+        #: Groups of this manager's own, by their use and the ranks that they stand for.
+        self._channels: dict[tuple[str, Ranks], Ranks] = {}
         self._worker = _Worker()
         weakref.finalize(self, self._worker.abandon)
 
@@ -109,44 +122,52 @@ class CheckpointManager:
     ) -> Path:
         """``step`` is by default the optimizer's count. Only the step last saved or resumed may be saved again."""
         self.wait()
+        ranks = self._run.ranks()
         with files.blaming("save in", self._folder):
-            contents = self._run.capture(random=True, gradients=gradients, step=step, metric=metric, extra=extra)
-            if contents.step is None:
-                raise InvalidOption(
-                    "there is no optimizer with a count of steps yet; pass `step`", option="step", value=None
-                )
-            path = self._folder / f"step-{contents.step:09}.safetensors"
-            self._refuse_earlier(contents.step)
-            _refuse_nan(contents)
-            if contents.metric is None and not math.isnan(earlier := self._metrics().get(path, math.nan)):
-                contents = contents.replace(metric=earlier)
-        writer = formats.writer(path, contents)
-        if self._background:
-            writer = formats.writer(path, Contents(**tree.host_copy(vars(contents), pinned=True)))
+            with ranks.together():
+                contents = self._run.capture(random=True, gradients=gradients, step=step, metric=metric, extra=extra)
+                _refuse_nan(contents)
+            path, contents_step, metric = ranks.first(lambda: self._choose_path(contents, ranks.sharded))
+        write = store.prepare(path, contents.replace(step=contents_step, metric=metric), ranks, self._background)
 
-        def finish() -> None:
-            formats.write(path, writer)
-            self._whole.add(_signature(path))
+        def finish(ranks: Ranks) -> None:
+            write(ranks)
             self._current = path
-            self._prune()
+            ranks.first(lambda: self._prune(path))
 
         if self._background:
-            self._worker.start(finish)
+            self._worker.start(functools.partial(finish, self._channel("writing", ranks)))
         else:
-            finish()
+            finish(ranks)
         return path
 
+    def _choose_path(self, contents: Contents, sharded: bool) -> tuple[Path, int, float | None]:
+        """With the step and the metric. A step that is saved again keeps its metric, unless it has a new one."""
+        if contents.step is None:
+            raise InvalidOption(
+                "there is no optimizer with a count of steps yet; pass `step`", option="step", value=None
+            )
+        path = self._folder / f"step-{contents.step:09}{'' if sharded else '.safetensors'}"
+        self._refuse_earlier(contents.step)
+        earlier = self._metrics().get(path, math.nan)
+        return path, contents.step, earlier if contents.metric is None and not math.isnan(earlier) else contents.metric
+
     def resume(self, *, strict: bool = True) -> CheckpointInfo | None:
-        """Load the newest whole file, with a warning for each damaged one. ``None`` if there are no files."""
+        """Load the newest whole checkpoint, with a warning for each damaged one. ``None`` if there are none."""
         self.wait()
-        listed = list(self._listed().values())
+        ranks = self._run.ranks()
+        listed = ranks.first(lambda: list(self._listed()))
         for path in reversed(listed):
-            found = self._read(path)
-            if isinstance(found, Contents):
-                info = restore(path, found, self._run, found.random is not None, None, strict)
+            try:
+                contents = store.read(path, self._run, ranks)
+            except (DamagedCheckpoint, UnsupportedFormat) as error:
+                damage = self._known[_signature(path)] = _damage(error)
+            else:
+                info = restore(path, contents, self._run, ranks, contents.random is not None, None, strict)
+                self._whole.add(_signature(path))
                 self._current = path
                 return info
-            warnings.warn(f"{found}. It is passed over", FusestepWarning, stacklevel=2)
+            warnings.warn(f"{damage}. It is passed over", FusestepWarning, stacklevel=2)
         if listed:
             raise DamagedCheckpoint(
                 f"all {len(listed)} checkpoints in {self._folder} are damaged; move them away to start afresh",
@@ -168,19 +189,32 @@ class CheckpointManager:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.wait()
 
-    def _listed(self) -> dict[int, Path]:
+    def _channel(self, use: str, ranks: Ranks | None = None) -> Ranks:
+        """All of the ranks must ask for the first time together."""
+        key = use, ranks or self._run.ranks()
+        if key not in self._channels:
+            self._channels[key] = key[1].on_host()
+        return self._channels[key]
+
+    def _named(self) -> dict[Path, int]:
+        """The step of all that has a checkpoint's name, oldest first."""
         with files.blaming("list", self._folder):
             found = [(_NAME.fullmatch(path.name), path) for path in self._folder.iterdir()]
-            return dict(sorted((int(name[1]), path) for name, path in found if name and path.is_file()))
+            fitting = [
+                (int(name[1]), path) for name, path in found if name and (path.is_file if name[2] else path.is_dir)()
+            ]
+            return {path: step for step, path in sorted(fitting)}
+
+    def _listed(self) -> dict[Path, int]:
+        return {path: step for path, step in self._named().items() if path.suffix or index.is_complete(path)}
 
     def _metrics(self) -> dict[Path, float]:
         """NaN stands for no metric. Only headers are read, once each."""
         metrics = {}
-        for path in self._listed().values():
+        for path in self._listed():
             if (key := _signature(path)) not in self._known:
                 try:
-                    with files.blaming("read", path):
-                        metric = NativeReader(path, files.map_file(path)).summary().metric
+                    metric = store.summary(path).metric
                     self._known[key] = math.nan if metric is None else metric
                 except (DamagedCheckpoint, UnsupportedFormat) as error:
                     self._known[key] = _damage(error)
@@ -188,18 +222,16 @@ class CheckpointManager:
                 metrics[path] = known
         return metrics
 
-    def _read(self, path: Path) -> Contents | CheckpointError:
-        try:
-            contents = formats.read(path)
-        except (DamagedCheckpoint, UnsupportedFormat) as error:
-            damage = self._known[_signature(path)] = _damage(error)
-            return damage
-        self._whole.add(_signature(path))
-        return contents
-
     def _is_whole(self, path: Path) -> bool:
-        """Reads a file in full, once, unless this manager wrote it."""
-        return _signature(path) in self._whole or isinstance(self._read(path), Contents)
+        """Reads a checkpoint in full, once, unless this manager wrote it."""
+        if (key := _signature(path)) not in self._whole:
+            try:
+                store.verify(path)
+            except (DamagedCheckpoint, UnsupportedFormat) as error:
+                self._known[key] = _damage(error)
+                return False
+            self._whole.add(key)
+        return True
 
     def _ranked(self, metrics: Mapping[Path, float]) -> list[Path]:
         return sorted((p for p in metrics if not math.isnan(metrics[p])), key=lambda p: self._sign * metrics[p])
@@ -207,7 +239,7 @@ class CheckpointManager:
     def _refuse_earlier(self, step: int) -> None:
         """A file behind the latest would be the first to go, and a resume would pass it by."""
         sound = self._metrics()
-        for later, path in reversed(self._listed().items()):
+        for path, later in reversed(self._listed().items()):
             if (later > step or (later == step and path != self._current)) and path in sound and self._is_whole(path):
                 raise InvalidOption(
                     f"step {step} is not past {path}. Call resume() before training, use another folder, "
@@ -216,8 +248,12 @@ class CheckpointManager:
                     value=step,
                 )
 
-    def _prune(self) -> None:
+    def _prune(self, written: Path) -> None:
+        self._whole.add(_signature(written))
         files.remove_leftovers(self._folder, "step-*.safetensors")
+        for path in self._named().keys() - self._listed().keys():
+            with contextlib.suppress(OSError):
+                index.remove(path)
         metrics = self._metrics()
         if self._keep is None or len(metrics) <= self._keep:
             return
@@ -226,12 +262,16 @@ class CheckpointManager:
         wanted |= {*itertools.islice(filter(self._is_whole, self._ranked(metrics)), self._keep_best)}
         for path in self._metrics().keys() - wanted:
             with files.blaming("delete", path):
-                path.unlink(missing_ok=True)
+                if path.is_dir():
+                    index.remove(path)
+                else:
+                    path.unlink(missing_ok=True)
 
 
 def _refuse_nan(contents: Contents) -> None:
     """Such files would push out the ones that the run can be resumed from."""
     weights = {name: contents.model[name] for name in names.parameter_names(contents)} if contents.model else {}
+    weights = {name: shards.local(weight) for name, weight in weights.items()}
     numbers = {
         name: w.detach() for name, w in weights.items() if w.is_floating_point() and w.itemsize > 1 and w.numel()
     }
@@ -246,7 +286,7 @@ def _refuse_nan(contents: Contents) -> None:
 
 def _signature(path: Path) -> tuple[str, int, int]:
     with files.blaming("read", path):
-        status = path.stat()
+        status = (path / index.NAME if path.is_dir() else path).stat()
     return path.name, status.st_size, status.st_mtime_ns
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.optim import history
 
@@ -29,5 +30,5 @@ def full_value(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
 def split(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
     """A weight of ``dtype``, and the history that makes it ``value`` again."""
     stored = WEIGHT_FORMATS[dtype]
-    weight, *extras = stored.store(value.to(stored.compute_dtype))
+    weight, *extras = (shards.like(value, own) for own in stored.store(shards.local(value).to(stored.compute_dtype)))
     return weight, {key: extra for (key, _), extra in zip(stored.extras, extras, strict=True)}

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.checkpoint.contents import identity
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent
 from fusestep.optim.history import is_unset
@@ -91,7 +92,7 @@ def _decode(data: Any, tensors: Mapping[str, Tensor], depth: int) -> Any:
     if kind == "tensor":
         return tensors[value]
     if kind == "complex tensor":
-        return torch.view_as_complex(tensors[value])
+        return tensors[value] if tensors[value].is_complex() else torch.view_as_complex(tensors[value])
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]({_decode(key, {}, depth): _decode(item, tensors, depth) for key, item in value})
     if kind in _SEQUENCES:
@@ -144,6 +145,8 @@ def host_copy(value: Any, pinned: bool = False) -> Any:
     def fetch(tensor: Tensor) -> Tensor:
         if is_unset(tensor):
             return tensor
+        if shards.is_sharded(tensor):
+            return shards.like(tensor, fetch(shards.local(tensor)))
         if not (pinned and tensor.is_cuda):
             return tensor.detach().to("cpu", copy=True)
         busy.add(tensor.device)

@@ -29,6 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_CHECKPOINT = "A .safetensors, .oam or .pt file, or the folder of a sharded run."
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 
 
@@ -86,7 +87,7 @@ def bench(
 
 @app.command()
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A .safetensors, .oam or .pt file.", readable=False)],
+    file: Annotated[Path, typer.Argument(help=_CHECKPOINT, readable=False)],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
@@ -101,7 +102,7 @@ def inspect(
 
 @app.command()
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A .safetensors, .oam or .pt file.", readable=False)],
+    source: Annotated[Path, typer.Argument(metavar="IN", help=_CHECKPOINT, readable=False)],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix chooses the format.", readable=False)],
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Keep only the model.")] = False,
     positional: Annotated[bool, typer.Option("--positional", help="Name the parameters p0, p1, ...")] = False,

@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from fusestep.checkpoint import files, formats, tree
+from fusestep.checkpoint import files, formats, store, tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.formats import safetensors
 from fusestep.checkpoint.formats.native import TensorNames
@@ -26,8 +26,8 @@ def examine(path: Path) -> dict[str, Any]:
     report: dict[str, Any] = {"path": str(path), "whole": True, "problems": []}
     try:
         with files.blaming("read", path):
-            reader = formats.reader(path)
-            report |= {"format": reader.format, "version": reader.version, "bytes": len(reader.data)}
+            reader = store.open_folder(path) if path.is_dir() else formats.reader(path)
+            report |= {"format": reader.format, "version": reader.version, "bytes": reader.size}
             checksums = reader.verify()
             report["checksums"] = {c.name: {"stored": f"{c.stored:016x}", "matches": c.matches} for c in checksums}
             report["problems"] += [f"the checksum fails for {c.name!r}" for c in checksums if not c.matches]

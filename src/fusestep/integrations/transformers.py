@@ -32,9 +32,10 @@ class Trainer(transformers.Trainer):
                 option="transformers",
                 value=transformers.__version__,
             )
-        for option, enabled in (("fsdp", self.is_fsdp_enabled), ("deepspeed", self.is_deepspeed_enabled)):
+        flattens = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
+        for option, enabled in (("fsdp", flattens), ("deepspeed", self.is_deepspeed_enabled)):
             if enabled:
-                raise invalid(option, True, "it shards gradients, and each rank would clip by its own norm")
+                raise invalid(option, True, "its shards are plain tensors, so each rank would clip alone. Use FSDP2")
         self._handover = _Handover()
         self.add_callback(self._handover)
 

@@ -32,8 +32,8 @@ class Row:
     size: int
     numbers: int
     tensors: tuple[int, ...]
-    #: Whether its gradient counts toward the norm.
-    measured: bool = True
+    #: What its gradient's squares count for in the norm. At 0 they are not read.
+    share: float = 1.0
 
 
 @dataclass

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fusestep import _torch
+from fusestep import _torch, shards
 from fusestep.errors import FusestepWarning
 from fusestep.kernels.cpu import jit
 from fusestep.kernels.probe_ir import layout, source
@@ -38,6 +38,9 @@ class Probe:
     A look fills ``addresses`` and ``fingerprints``: first for the gradients, then for the parameters,
     then for each history's tensors under its ``keys``. ``None`` has the address ``ABSENT``. Whatever is
     no strided tensor, or reaches past its storage, has the fingerprint ``UNUSABLE``.
+
+    If any parameter is a ``DTensor``, those words are of each one's local tensor, and ``placements`` has the
+    address of the object that says how it is placed, or 0 for a plain tensor.
     """
 
     def __init__(self, params: Sequence[torch.Tensor], keys: Sequence[tuple[str, ...]]) -> None:
@@ -46,6 +49,8 @@ class Probe:
         count = 2 * len(params) + sum(map(len, keys))
         self._words = words = np.zeros((layout.HISTORIES + 1, count), dtype=np.int64)
         self.addresses, self.fingerprints = words[layout.ADDRESSES], words[layout.FINGERPRINTS]
+        self.placements = words[layout.PLACEMENTS]
+        self._sharded = sharded = next(filter(shards.is_sharded, params), None)
         owners = [id(param) if _has_plain_grad(param) else 0 for param in params]
         words[layout.OBJECTS].view(np.uint64)[: 2 * len(params)] = [*owners, *map(id, params)]
 
@@ -53,6 +58,7 @@ class Probe:
         classes = map(id, (None, torch.Tensor, torch.nn.Parameter, dict))
         undefined = self._native.undefined if self._native else 0
         context = [*(row.ctypes.data for row in words), *classes, len(params), count, undefined]
+        context += [0, 0, 0] if sharded is None or self._native is None else _wrapper_words(sharded)
         self._context = np.array(context, dtype=np.uint64)
         self._context_address = self._context.ctypes.data
 
@@ -66,12 +72,20 @@ class Probe:
                 left = self._native.probe(ordered, self._keys, self._context_address)
             if not left:
                 return
-        tensors = self.tensors(state)
+        objects = self.objects(state)
         for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
-            self.addresses[index], self.fingerprints[index] = describe(tensors[index])
+            item = objects[index]
+            if self._sharded is not None:
+                self.placements[index] = id(_torch.placement_of(item)) if shards.is_sharded(item) else 0
+                item = shards.local(item)
+            self.addresses[index], self.fingerprints[index] = describe(item)
 
     def tensors(self, state: Mapping[torch.Tensor, Any]) -> list[Any]:
-        """The objects that a look is about."""
+        """The objects whose addresses a look gives."""
+        found = self.objects(state)
+        return found if self._sharded is None else list(map(shards.local, found))
+
+    def objects(self, state: Mapping[torch.Tensor, Any]) -> list[Any]:
         found = [*(param.grad for param in self._params), *self._params]
         for history, keys in zip(map(state.get, self._params), self._keys, strict=True):
             found += [history.get(key) if isinstance(history, dict) else None for key in keys]
@@ -87,10 +101,20 @@ def same_items(found: Sequence[Any], expected: list[Any]) -> bool:
     return all(map(operator.is_, found, expected))
 
 
+def _wrapper_words(sample: torch.Tensor) -> list[int]:
+    """The class, and the words of its objects that hold the local tensor and the placement."""
+    kind = _torch.dtensor_class()
+    words = [_word(id(sample) + offset) for offset in range(0, kind.__basicsize__, 8)]
+    return [id(kind), *(words.index(id(getattr(sample, slot))) for slot in _torch.DTENSOR_SLOTS)]
+
+
 def _has_plain_grad(param: torch.Tensor) -> bool:
     """A subclass can make ``grad`` mean something else."""
     kind: Any = type(param)
-    transparent = kind is torch.Tensor or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+    transparent = (
+        kind in (torch.Tensor, _torch.dtensor_class())
+        or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+    )
     return transparent and kind.grad is torch.Tensor.grad
 
 
@@ -193,6 +217,7 @@ def _offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
             size=find(samples, storage, lambda tensor: tensor.untyped_storage().nbytes(), _SEARCHED_BYTES),
             autograd=autograd,
             grad=find([leaf], lambda t: _word(fields(t) + autograd), lambda t: fields(t.grad), _SEARCHED_BYTES),
+            python=find(samples, fields, id, _SEARCHED_BYTES),
         )
     except (LookupError, ValueError):
         return None

@@ -66,16 +66,18 @@ class ReferenceBatch(Batch):
 
     def bind(self, operands: Operands) -> None:
         values = torch.tensor(operands.numbers.values, dtype=torch.float64, device="cpu")
-        self._numbers = values.to(float64_home(self.device))
+        self._numbers = values.pin_memory() if self.device.type == "cuda" else values  # so that the copy does not wait
+        self._numbers = self._numbers.to(float64_home(self.device), non_blocking=self.device.type == "cuda")
         operands.numbers.write_device_values(self._numbers)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         scales = self._numbers[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
         sums = [torch.zeros_like(scales[0])]
         for index, row in enumerate(self.rows):
-            if row.measured and (tensors := self._tensors(operands, index)):
+            if row.share and (tensors := self._tensors(operands, index)):
                 for piece in tensors[1].split(_PIECE):
-                    sums.append(evaluate(row.variant.square, [piece.to(control.device), *scales])[0].sum())
+                    (squares,) = evaluate(row.variant.square, [piece.to(control.device), *scales])
+                    sums.append(squares.sum() * row.share)
         return torch.stack(sums)
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:

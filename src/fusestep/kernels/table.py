@@ -22,7 +22,7 @@ ABSENT = -1
 
 # The words of a row. Deciding writes STEP (the new count, or 0 to leave the row alone), GRADIENT and
 # the coefficients, which follow the addresses.
-VARIANT, SIZE, UPDATE_START, MEASURE_START, NUMBERS, STEP, COUNTER, GRADIENT = range(8)
+VARIANT, SIZE, UPDATE_START, MEASURE_START, SHARE, NUMBERS, STEP, COUNTER, GRADIENT = range(9)
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,9 @@ class Table:
         grid[:, NUMBERS] = [row.numbers for row in rows]
         # An empty tensor has one block too, since a row's first block advances its counter.
         self.update_owners, grid[:, UPDATE_START] = _blocks(np.maximum(-(-grid[:, SIZE] // update_block), 1))
-        measured = np.array([row.measured for row in rows])
-        self.measure_owners, grid[:, MEASURE_START] = _blocks(-(-grid[:, SIZE] // measure_block) * measured)
+        shares = np.array([row.share for row in rows], dtype=np.float64)
+        grid[:, SHARE] = shares.view(np.int64)
+        self.measure_owners, grid[:, MEASURE_START] = _blocks(-(-grid[:, SIZE] // measure_block) * (shares != 0))
         self._starts: list[int] = [*grid[:, UPDATE_START].tolist(), len(self.update_owners)]
 
         first = self.first_row + COUNTER

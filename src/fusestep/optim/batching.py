@@ -2,55 +2,110 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from fusestep import shards
 from fusestep.kernels import backends
 from fusestep.kernels.batch import Batch, Row
 from fusestep.kernels.matrix.batch import MatrixBatch, MatrixRow
-from fusestep.kernels.matrix.stage import LocalStage, budget
+from fusestep.kernels.matrix.stage import LocalStage, Stage, budget
 from fusestep.kernels.matrix.task import Task
+from fusestep.kernels.reference import ReferenceBatch
+from fusestep.optim import matrices
+from fusestep.optim.collective import Collective
+from fusestep.optim.exchange import ExchangeStage
 from fusestep.optim.history import is_unset
 from fusestep.optim.members import Groups, Member
 from fusestep.optim.options import Recipe
 
+_Stages = dict[torch.device, list[tuple[Stage, Sequence[MatrixRow]]]]
 
-def build_batches(
-    groups: Groups, recipes: Sequence[Recipe], members: Sequence[Member], number_count: int
-) -> list[Batch | MatrixBatch]:
+
+class Batching:
     """A step's tensors form one list: the gradients, the parameters, then each history in turn."""
-    rows: dict[torch.device, list[Row]] = defaultdict(list)
-    matrices: dict[torch.device, dict[Task, list[MatrixRow]]] = defaultdict(lambda: defaultdict(list))
-    end = 2 * len(members)
-    for index, member in enumerate(members):
-        param, (variant, *after) = member.param, member.variants()
-        counter, *parts = range(end, end := end + len(member.keys))
-        size, written = param.numel() * (2 if param.is_complex() else 1), (len(members) + index, *parts)
+
+    def __init__(
+        self, groups: Groups, recipes: Sequence[Recipe], members: Sequence[Member], collective: Collective
+    ) -> None:
+        self._listed = {
+            param: recipe
+            for group, recipe in zip(groups, recipes, strict=True)
+            for param in (group["params"] if recipe.matrix else ())
+            if not is_unset(param)
+        }
+        #: The matrices that are cut up among ranks, with a gradient here or not.
+        self.split = {param: recipe for param, recipe in self._listed.items() if matrices.is_split(param, recipe)}
+        self._collective = collective
+        real = (shards.local(param).device for group in groups for param in group["params"] if not is_unset(param))
+        self._idle_device = next(real, torch.device("cpu"))
+        self._rows: dict[torch.device, list[Row]] = {shards.local(member.param).device: [] for member in members}
+        self._matrices: dict[Tensor, tuple[Task, MatrixRow]] = {}
+        self._tensor_count = 2 * len(members)
+        for index, member in enumerate(members):
+            self._add(member, index, len(members) + index)
+
+    def _add(self, member: Member, gradient: int, weight: int) -> None:
+        own, (variant, *after) = shards.local(member.param), member.variants()
+        counter, *parts = range(self._tensor_count, self._tensor_count + len(member.keys))
+        self._tensor_count += len(member.keys)
+        written = (weight, *parts)
+        weights = len(written) - len(member.recipe.form.state) if after else 0
+        size, share = own.numel() * (2 if own.is_complex() else 1), self._collective.share(member.param)
+        row = Row(variant, size, member.recipe.numbers, (counter, gradient, *written[weights:]), share)
         if member.task is None:
-            rows[param.device].append(Row(variant, size, member.recipe.numbers, (counter, index, *written)))
+            self._rows[own.device].append(row)
         else:
-            weights = len(written) - len(member.recipe.form.state)
-            row = Row(variant, size, member.recipe.numbers, (counter, index, *written[weights:]))
-            matrices[param.device][member.task].append(MatrixRow(row, after[0], written[:weights]))
+            self._matrices[member.param] = member.task, MatrixRow(row, after[0], written[:weights])
 
-    batches: list[Batch | MatrixBatch] = []
-    # An accelerator comes first: it keeps the verdict, which can then be used without a wait.
-    for device in sorted(dict.fromkeys(member.param.device for member in members), key=lambda d: d.type == "cpu"):
-        backend = backends.backend_for(device)
-        if device not in matrices:
-            batches.append(backend(device, rows[device], number_count))
-            continue
-        tasks, own = zip(*((task, row) for task, equal in matrices[device].items() for row in equal), strict=True)
-        stage = LocalStage(tasks, backend.algebra(device), device, _workspace_limit(groups, recipes, device))
-        batches.append(MatrixBatch(backend, device, rows[device], [(stage, own)], (number_count, end)))
-    return batches
+    def batches(self, number_count: int) -> list[Batch | MatrixBatch]:
+        """A rank with nothing to update gets an empty batch, so that it keeps step with the others."""
+        stages: _Stages = defaultdict(list)
+        self._add_exchanges(stages)
+        self._add_local_stages(stages)
+        devices = list(dict.fromkeys([*self._rows, *stages])) or [self._idle_device] * bool(self._collective)
+        batches: list[Batch | MatrixBatch] = []
+        # An accelerator comes first: it keeps the verdict, which can then be used without a wait.
+        for device in sorted(devices, key=lambda device: device.type == "cpu"):
+            backend = backends.backend_for(device) if device in self._rows else ReferenceBatch
+            rows = self._rows.get(device, [])
+            if device in stages:
+                batches.append(MatrixBatch(backend, device, rows, stages[device], (number_count, self._tensor_count)))
+            else:
+                batches.append(backend(device, rows, number_count))
+        return batches
+
+    def _add_exchanges(self, stages: _Stages) -> None:
+        found: dict[tuple[torch.device, Any], list[tuple[Any, Task]]] = defaultdict(list)
+        for param in itertools.compress(self.split, trained(list(self.split))):
+            if shards.is_sharded(param) and (task := matrices.task_of(param, self.split[param])):
+                found[shards.local(param).device, param.device_mesh].append((param, task))
+        for (device, _), tasks in found.items():
+            stage = ExchangeStage(tasks, matrices.algebra_for(tasks[0][0], split=True), device)
+            own = {param: index for index, param in enumerate(p for p in stage.params if p in self._matrices)}
+            stage.members = list(map(own.get, stage.params))
+            stages[device].append((stage, [self._matrices[param][1] for param in own]))
+
+    def _add_local_stages(self, stages: _Stages) -> None:
+        found: dict[torch.device, dict[Task, list[MatrixRow]]] = defaultdict(lambda: defaultdict(list))
+        for param, (task, row) in self._matrices.items():
+            if param not in self.split:
+                found[shards.local(param).device][task].append(row)
+        # Idle matrices count toward the limit too, so that a resumed run stacks the others alike.
+        whole = [shards.local(param) for param in self._listed if param not in self.split]
+        for device, kinds in found.items():
+            tasks, rows = zip(*((task, row) for task, equal in kinds.items() for row in equal), strict=True)
+            limit = budget(sum(own.numel() for own in whole if own.device == device), device)
+            stages[device].append(
+                (LocalStage(tasks, backends.backend_for(device).algebra(device), device, limit), rows)
+            )
 
 
-def _workspace_limit(groups: Groups, recipes: Sequence[Recipe], device: torch.device) -> int:
-    """Idle matrices count too, so that a resumed run stacks the others alike."""
-    listed = [
-        param for group, recipe in zip(groups, recipes, strict=True) if recipe.matrix for param in group["params"]
-    ]
-    return budget(sum(param.numel() for param in listed if not is_unset(param) and param.device == device), device)
+def trained(params: Sequence[Tensor]) -> list[bool]:
+    """Unlike the presence of a gradient, this is the same on every rank."""
+    return [param.requires_grad or param.grad is not None for param in params]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.errors import DeviceMismatch, FusestepError, InvalidTensor, ShapeMismatch
 from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.kernels.probe import extent, is_strided, missing_bytes
@@ -70,7 +71,9 @@ def number_problem(tensor: Tensor) -> str | None:
 
 def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
     """Note the first thing that is wrong with a parameter or its gradient."""
-    if problem := number_problem(param):
+    if shards.is_sharded(param) or shards.is_sharded(grad):
+        _check_sharded_pair(name, param, grad, problems)
+    elif problem := number_problem(param):
         problems.add(InvalidTensor, name, f"parameter '{name}' {problem}")
     elif not is_dense(param) and len(np.unique(_addresses(param))) < param.numel():
         problems.add(InvalidTensor, name, f"parameter '{name}' has elements that share memory; clone it")
@@ -86,6 +89,24 @@ def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems
     elif grad.device != param.device:
         places = f"is on {grad.device}, but the parameter is on {param.device}"
         problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; move them together")
+
+
+def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
+    """A gradient may have other placements on the same mesh, such as a partial sum. The step redistributes it."""
+    if shards.is_sharded(param) and any(placement.is_partial() for placement in param.placements):
+        problems.add(InvalidTensor, name, f"parameter '{name}' is a partial sum; replicate or shard it")
+    elif grad is None or (shards.placed_alike(param, grad) and grad.shape == param.shape):
+        check_pair(name, shards.local(param), shards.local(grad), problems)
+    elif not (shards.is_sharded(param) and shards.is_sharded(grad) and param.device_mesh == grad.device_mesh):
+        places = f"is {shards.describe(grad)}, but the parameter is {shards.describe(param)}"
+        problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; put them on one mesh")
+    elif grad.shape != param.shape:
+        shapes = f"has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}"
+        problems.add(ShapeMismatch, name, f"the gradient of '{name}' {shapes}")
+    elif problem := number_problem(own := shards.local(grad)):
+        problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
+    else:
+        check_pair(name, shards.local(param), own.new_empty(()).expand(shards.local(param).shape), problems)
 
 
 def check_strict(

@@ -15,10 +15,13 @@ def explain(plan: Plan | None, guard: Guard) -> str:
     lines = [f"guard: {_guard(guard)}"]
     if plan is None or not plan.batches:
         return "\n".join([*lines, "no kernels yet: they are chosen at the first step that has gradients"])
+    lines += plan.collective.describe() if guard.measures else []
     for batch in plan.batches:
         lines += _batch(batch, plan, guard.measures)
     if copied := plan.staged_names:
         lines.append(f"copied on every step, because of their strides or their gradients': {', '.join(copied)}")
+    if moved := plan.redistributed_names:
+        lines.append(f"gradients placed unlike their parameters, with a collective each: {', '.join(moved)}")
     return "\n".join(lines)
 
 

@@ -14,7 +14,7 @@ from fusestep.kernels.batch import Numbers
 from fusestep.optim import history
 from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.members import Groups, distinct_parameters
-from fusestep.optim.options import STORAGE_OPTIONS, read_group
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
 from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import Rule
 
@@ -57,7 +57,7 @@ def export_state(
 
     saved_groups = []
     for group, recipe in zip(groups, recipes, strict=True):
-        saved = {key: value for key, value in group.items() if key not in STORAGE_OPTIONS}
+        saved = {key: value for key, value in group.items() if key not in (*STORAGE_OPTIONS, *GUARD_OPTIONS)}
         saved["params"] = [ids[id(param)] for param in group["params"]]
         saved["rule"] = recipe.rule.name
         saved_groups.append(saved)

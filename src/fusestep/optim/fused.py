@@ -5,28 +5,33 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from fusestep._torch import optimizer_step, state_dict_hooks
+from fusestep._torch import optimizer_step, state_dict_hooks, zero_redundancy_group
 from fusestep.errors import InvalidParameter, NonFiniteGradient
 from fusestep.graph.recorder import is_recording
 from fusestep.kernels.batch import Numbers, Operands
 from fusestep.optim import history
 from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.checks import Problems
+from fusestep.optim.collective import check_process_group
 from fusestep.optim.explain import explain
 from fusestep.optim.export import export_state, torch_form, without_templates
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
-from fusestep.optim.members import check_matrix, distinct_parameters, find_members, parameter_name
+from fusestep.optim.matrices import check_matrix
+from fusestep.optim.members import distinct_parameters, find_members, parameter_name
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
 from fusestep.optim.plan import Plan
 from fusestep.optim.replayed import record_step
 from fusestep.optim.restore import Restoration
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.values import invalid
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _T = TypeVar("_T")
@@ -47,6 +52,8 @@ class FusedOptimizer(BaseOptimizer):
             either option above is set, and otherwise no check.
         master_weights: ``"exact"`` keeps float32 precision for bfloat16 and float16 parameters.
         state_dtype: how moments are stored. float64 parameters have float64 moments.
+        process_group: ranks that hold other parameters, as the stages of a pipeline do, and that share the norm
+            and the verdict. The meshes of ``DTensor`` parameters and a ``ZeroRedundancyOptimizer`` need none.
     """
 
     #: Tells ``GradScaler`` to leave unscaling and skipping to the step.
@@ -62,6 +69,7 @@ class FusedOptimizer(BaseOptimizer):
         nonfinite: NonFinite = None,
         master_weights: str = "exact",
         state_dtype: torch.dtype = torch.float32,
+        process_group: ProcessGroup | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(rule, Rule):
@@ -74,6 +82,8 @@ class FusedOptimizer(BaseOptimizer):
         defaults |= {**rule.options, **options}
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Numbers([]))
+        check_process_group(process_group)
+        self._process_group = zero_redundancy_group() if process_group is None else process_group
         self._rule = rule
         self._given = frozenset(options)
         self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
@@ -108,9 +118,9 @@ class FusedOptimizer(BaseOptimizer):
     def _update(self) -> None:
         try:
             plan, operands = self._prepare()
-            plan.run(operands, self._guard)
+            plan.run(operands, self._guard, "found_inf" in self.__dict__)
             if self._guard.nonfinite == "raise" and self.skipped:
-                raise NonFiniteGradient._among(zip(plan.names, operands.tensors, strict=False))
+                raise NonFiniteGradient._among(zip(plan.names, operands.tensors, strict=False), bool(plan.collective))
         except BaseException:
             # GradScaler removes these only after a step that returns, and would compound a stale scale.
             self.__dict__.pop("grad_scale", None)
@@ -125,7 +135,7 @@ class FusedOptimizer(BaseOptimizer):
         operands = self._plan and self._plan.gather(groups, recipes, self.state, numbers)
         if not operands:
             members = find_members(groups, recipes, self.state)
-            self._plan = Plan(groups, recipes, members, numbers)
+            self._plan = Plan(groups, recipes, members, numbers, self._process_group)
             for member in members:
                 found = self.state.setdefault(member.param, {})
                 found.clear()
@@ -185,8 +195,10 @@ class FusedOptimizer(BaseOptimizer):
         index = len(self.param_groups)
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise InvalidParameter(f"group {index} must be a dict with the key 'params'")
+        # A ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
         for option in param_group.keys() & GUARD_OPTIONS:
-            raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
+            if not self._guard.has(option, param_group[option]):
+                raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
         group = self._storage | param_group
         rule = group.get("rule", self._rule)
         if isinstance(rule, Rule) and rule is not self._rule:
@@ -229,6 +241,12 @@ class FusedOptimizer(BaseOptimizer):
             saved = _or_else(hook(self, saved), saved)
         return saved
 
+    def _history_keys(self, param: Tensor) -> list[str]:
+        """Those that ``state_dict`` lists for a trainable parameter."""
+        group = next(group for group in self.param_groups if any(param is other for other in group["params"]))
+        parts = history.parts_of(param, read_group(group, None, self._rule, Numbers([])), group)
+        return ["step", *(part.key for part in parts)]
+
     def torch_state_dict(self) -> dict[str, Any]:
         """A copy of the state as ``torch.optim`` would have saved it: no masters, loss scale or templates."""
         with without_templates():
@@ -255,11 +273,19 @@ class FusedOptimizer(BaseOptimizer):
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {key: self.__dict__[key] for key in ("_rule", "_given", "_storage", "_guard")}
+        own = {key: self.__dict__[key] for key in ("_rule", "_given", "_storage", "_guard", "_process_group")}
         return {**super().__getstate__(), **own}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A process group cannot be copied, and is shared."""
+        memo[id(self._process_group)] = self._process_group
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.__dict__.setdefault("_process_group", None)
         self._plan = None
 
 

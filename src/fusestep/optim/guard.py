@@ -57,6 +57,12 @@ class Guard:
         self.scale_read = not self.dynamic
         self.control = _words({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
 
+    def has(self, option: str, value: Any) -> bool:
+        """Whether that is what it was given."""
+        scale = "dynamic" if self.dynamic else self.fixed_scale
+        own = {"max_grad_norm": self.max_grad_norm, "loss_scale": scale, "nonfinite": self.nonfinite}
+        return option in own and isinstance(value, str | int | float | None) and value == own[option]
+
     @property
     def scales(self) -> bool:
         return self.dynamic or self.fixed_scale is not None
@@ -111,6 +117,12 @@ class Guard:
         """For a step with no gradients, which launches nothing."""
         self.word("norm").zero_()
         self.word("skipped").zero_()
+
+    def idle_words(self) -> Tensor:
+        """A copy of the control words as ``clear_verdict`` would leave them."""
+        words = self.control.clone()
+        words[CONTROL.index("norm")] = words[CONTROL.index("skipped")] = 0
+        return words
 
     def saved(self) -> dict[str, int | float]:
         """What a state dict keeps, in its first group."""

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.errors import InvalidState, InvalidTensor, ParameterRank, ShapeMismatch
+from fusestep import shards
+from fusestep._torch import unflattening_optimizer
+from fusestep.errors import DeviceMismatch, InvalidState, InvalidTensor, ParameterRank, ShapeMismatch
 from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.optim.checks import Problems, dense_strides, has_layout, storage_problem
 from fusestep.optim.options import Recipe
@@ -32,6 +34,12 @@ class Histories(defaultdict[Tensor, dict[str, Any]]):
 
     def __bool__(self) -> bool:
         return True
+
+    def __missing__(self, param: Tensor) -> dict[str, Any]:
+        # From a flat state dict it would otherwise restore only the keys that are here already, which is none.
+        if (optimizer := unflattening_optimizer()) is not None and optimizer.state is self:
+            return dict.fromkeys(optimizer._history_keys(param))
+        return super().__missing__(param)
 
 
 @dataclass(frozen=True)
@@ -71,19 +79,20 @@ def parts_of(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[Pa
 def start_value(param: Tensor, part: Part) -> Tensor:
     tensor = _allocate(param, part)
     (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(part.start)
-    return tensor
+    return shards.like(param, tensor)
 
 
 def placed(value: Tensor, param: Tensor, part: Part) -> Tensor:
-    """A copy with the parameter's device and strides, in the part's dtype."""
-    return _allocate(param, part).copy_(value.detach())
+    """A copy with the parameter's device, strides and placement, in the part's dtype."""
+    return shards.like(param, _allocate(param, part).copy_(shards.part_for(value, param).detach()))
 
 
 def fits(value: Any, param: Tensor, part: Part) -> bool:
     """Whether a kernel can use ``value``, which passed ``check_part``, as it is."""
-    if value is None or value.dtype != part.dtype or value.device != param.device:
+    if value is None or value.dtype != part.dtype or not shards.placed_alike(value, param):
         return False
-    return has_layout(value, dense_strides(param))
+    value, param = shards.local(value), shards.local(param)
+    return bool(value.device == param.device) and has_layout(value, dense_strides(param))
 
 
 def check_part(name: str, value: Any, param: Tensor, part: Part, problems: Problems) -> None:
@@ -91,7 +100,7 @@ def check_part(name: str, value: Any, param: Tensor, part: Part, problems: Probl
     subject = f"history '{part.key}' for '{name}'"
     if not isinstance(value, Tensor):
         problems.add(InvalidState, name, f"{subject} is a {type(value).__name__}, not a tensor")
-    elif problem := storage_problem(value):
+    elif problem := storage_problem(shards.local(value)):
         problems.add(InvalidTensor, name, f"{subject} {problem}")
     elif value.shape != param.shape:
         transposed = value.shape[::-1] == param.shape
@@ -101,6 +110,8 @@ def check_part(name: str, value: Any, param: Tensor, part: Part, problems: Probl
             f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}; "
             + ("was the layer transposed?" if transposed else "remove its history to start it afresh"),
         )
+    elif problem := shards.misfit(value, param):
+        problems.add(DeviceMismatch, name, f"{subject} {problem}")
     elif value.dtype != part.dtype and not _converts(value.dtype, part.dtype):
         problems.add(InvalidState, name, f"{subject} has dtype {value.dtype}, which cannot stand for {part.dtype}")
 
@@ -109,7 +120,8 @@ def is_counter(value: Any, param: Tensor) -> bool:
     """Whether a kernel can use ``value`` as the parameter's counter."""
     if not isinstance(value, Tensor) or storage_problem(value):
         return False
-    return value.dtype == torch.int64 and value.shape == () and value.device == param.device and not value.is_neg()
+    here = value.device == shards.local(param).device
+    return here and value.dtype == torch.int64 and value.shape == () and not value.is_neg()
 
 
 def read_count(name: str, value: Any, problems: Problems) -> int:
@@ -128,7 +140,7 @@ def place_counters(histories: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
     pending: dict[torch.device, list[dict[str, Any]]] = defaultdict(list)
     for param, found in histories:
         if not isinstance(found.get("step"), Tensor):
-            pending[param.device].append(found)
+            pending[shards.local(param).device].append(found)
     for device, entries in pending.items():
         counts = [found.get("step") or 0 for found in entries]
         counters = torch.zeros(len(counts), dtype=torch.int64, device=device)
@@ -140,6 +152,10 @@ def place_counters(histories: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
 
 def master(param: Tensor, history: Mapping[str, Any]) -> Tensor:
     """The parameter's value at full precision, as a new tensor."""
+    if shards.is_sharded(param):
+        found = {key: value for key in MASTER_KEYS if isinstance(value := history.get(key), Tensor)}
+        own = {key: shards.part_for(value, param) for key, value in found.items() if value.shape == param.shape}
+        return shards.like(param, master(shards.local(param), own))
     stored = WEIGHT_FORMATS[param.dtype.to_real()]
     weight = param.detach().resolve_conj()
     extras = [history.get(key) for key, _ in stored.extras]
@@ -152,7 +168,8 @@ def master(param: Tensor, history: Mapping[str, Any]) -> Tensor:
 
 
 def _allocate(param: Tensor, part: Part) -> Tensor:
-    return torch.empty_strided(param.shape, dense_strides(param), dtype=part.dtype, device=param.device)
+    own = shards.local(param)
+    return torch.empty_strided(own.shape, dense_strides(own), dtype=part.dtype, device=own.device)
 
 
 def _converts(source: torch.dtype, target: torch.dtype) -> bool:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.errors import InvalidParameter, InvalidState, InvalidTensor
-from fusestep.kernels import backends
 from fusestep.kernels.matrix.task import Task
 from fusestep.kernels.stages import Variant
 from fusestep.optim import history
-from fusestep.optim.checks import Problems, check_pair, dense_strides, overlaps, storage_problem
+from fusestep.optim.checks import Problems, check_pair, overlaps, storage_problem
+from fusestep.optim.matrices import check_matrix, task_of
 from fusestep.optim.options import Recipe
 from fusestep.rules.matrix import MatrixRule
 
@@ -100,7 +101,7 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
         if name in noted:
             continue
         parts = history.parts_of(param, recipe, groups[index])
-        member = Member(name, param, recipe, parts, dict(found), _task(param, recipe))
+        member = Member(name, param, recipe, parts, dict(found), task_of(param, recipe))
         _check_history(member, noted)
         if name not in noted and (not idle or _is_ready(member)):
             members.append(member)
@@ -115,18 +116,6 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
         for member in members:
             _complete(member)
     return members
-
-
-def check_matrix(name: str, param: Tensor, recipe: Recipe, problems: Problems, prefix: str = "") -> None:
-    if recipe.matrix and not torch.nn.parameter.is_lazy(param) and (problem := recipe.matrix.problem(param)):
-        problems.add(InvalidTensor, name, f"{prefix}parameter '{name}' {problem}")
-
-
-def _task(param: Tensor, recipe: Recipe) -> Task | None:
-    if recipe.matrix is None:
-        return None
-    fast = backends.backend_for(param.device).algebra(param.device).dtype
-    return recipe.matrix.task(param.shape, dense_strides(param), param.dtype if param.dtype == torch.float64 else fast)
 
 
 def _check_history(member: Member, problems: Problems) -> None:
@@ -150,10 +139,10 @@ def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]
     """A kernel writes all of these tensors at once, so memory that two of them share would be a race."""
     written = []
     for member in members:
-        written.append(((member, "parameter"), member.param))
+        written.append(((member, "parameter"), shards.local(member.param)))
         for key in member.keys:
             if isinstance(value := member.history.get(key), Tensor):
-                written.append(((member, f"history '{key}' of"), value))
+                written.append(((member, f"history '{key}' of"), shards.local(value)))
     idle: set[int] = set()
     for pair in overlaps(written):
         without_gradient = {id(member) for member, _ in pair if member.param.grad is None}

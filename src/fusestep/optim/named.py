@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from fusestep.rules.rmsprop import rmsprop
 from fusestep.rules.sgd import sgd
 from fusestep.values import invalid, real_number
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 Number = float | Tensor
 
 
@@ -28,6 +31,7 @@ class Extras(TypedDict, total=False):
     nonfinite: NonFinite
     master_weights: str
     state_dtype: torch.dtype
+    process_group: ProcessGroup | None
 
 
 class CommonExtras(Extras, total=False):

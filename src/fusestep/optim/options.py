@@ -19,7 +19,7 @@ from fusestep.values import invalid, real_number
 
 #: The values that each storage option can take. The first is the default.
 STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {"master_weights": ("exact",), "state_dtype": (torch.float32,)}
-GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite")
+GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite", "process_group")
 
 
 class Recipe(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.errors import DeviceMismatch, InvalidTensor, ShapeMismatch
 from fusestep.optim.checks import overlaps, storage_problem
 
@@ -23,16 +24,23 @@ def set_requires_grad(param: Tensor, flag: bool) -> None:
 def replace_data(param: Tensor, value: Tensor) -> None:
     """Copy ``value`` into ``param`` in place, so that ties and history hold and a stale backward raises."""
     for role, tensor in (("parameter", param), ("new value", value)):
-        problem = storage_problem(tensor) if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+        problem = (
+            storage_problem(shards.local(tensor)) if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+        )
         if problem:
             raise InvalidTensor(f"the {role} {problem}")
     if value.shape != param.shape:
         raise ShapeMismatch(f"the new value has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}")
     if value.dtype != param.dtype:
         raise InvalidTensor(f"the new value is {value.dtype}, but the parameter is {param.dtype}; cast it first")
+    if problem := shards.misfit(value, param):
+        raise DeviceMismatch(f"the new value {problem}")
     if value.device != param.device:
         raise DeviceMismatch(
             f"the new value is on {value.device}, but the parameter is on {param.device}; move it first"
         )
     with torch.no_grad():
-        param.copy_(value.clone() if any(overlaps([("parameter", param), ("value", value)])) else value)
+        own, part = shards.local(param), shards.part_for(value, param)
+        own.copy_(part.clone() if any(overlaps([("parameter", own), ("value", part)])) else part)
+    if own is not param:
+        torch.autograd.graph.increment_version(param)

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from fusestep import shards
 from fusestep.kernels.batch import Numbers, Operands, float64_home
 from fusestep.kernels.probe import NONE, Probe, same_items
+from fusestep.kernels.stages import SETTINGS
 from fusestep.kernels.table import ABSENT
-from fusestep.optim.batching import build_batches
+from fusestep.optim.batching import Batching, trained
 from fusestep.optim.checks import dense_strides, has_layout, is_dense
+from fusestep.optim.collective import Collective
 from fusestep.optim.guard import Guard
 from fusestep.optim.members import Groups, Member
 from fusestep.optim.options import Recipe
+from fusestep.optim.placements import Placements
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Plan:
@@ -26,7 +33,14 @@ class Plan:
     A step's tensors form one list: the gradients, the parameters, then each history in turn.
     """
 
-    def __init__(self, groups: Groups, recipes: Sequence[Recipe], members: Sequence[Member], numbers: Numbers) -> None:
+    def __init__(
+        self,
+        groups: Groups,
+        recipes: Sequence[Recipe],
+        members: Sequence[Member],
+        numbers: Numbers,
+        process_group: ProcessGroup | None,
+    ) -> None:
         self.names = [member.name for member in members]
         self.params = [member.param for member in members]
         self.labels = [member.label() for member in members]
@@ -34,19 +48,26 @@ class Plan:
         self._listed = [list(group["params"]) for group in groups]
         taking_part = set(map(id, self.params))
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
+        self.collective = Collective((param for listed in self._listed for param in listed), process_group)
 
         count = len(members)
         #: Tensors that a kernel cannot use as they are, by position, with the strides of their copies.
         self._staged: list[tuple[int, tuple[int, ...]]] = []
-        for index, member in enumerate(members):
-            param, strides = member.param, dense_strides(member.param)
-            if not has_layout(param if param.grad is None else param.grad, strides):
-                self._staged.append((index, strides))
-            if not is_dense(param):
-                self._staged.append((count + index, strides))
+        self._redistributed: list[int] = []
+        for index, param in enumerate(self.params):
+            own, grad = shards.local(param), param if param.grad is None else param.grad
+            if not shards.placed_alike(param, grad):
+                self._redistributed.append(index)
+            if self._redistributed[-1:] == [index] or not has_layout(shards.local(grad), dense_strides(own)):
+                self._staged.append((index, dense_strides(own)))
+            if not is_dense(own):
+                self._staged.append((count + index, dense_strides(own)))
+        #: A local tensor has a version of its own.
+        self._locals = [shards.local(param) for param in self.params if shards.is_sharded(param)]
 
         self._probe = Probe(self.params, [member.keys for member in members])
-        self._probe.look({member.param: member.history for member in members})
+        self._probe.look(state := {member.param: member.history for member in members})
+        self._placements = Placements(self._probe, self.params, state) if self._locals else None
         found = self._probe.fingerprints
         # An absent gradient is expected to look like its parameter when it comes.
         self._fingerprints = found.copy()
@@ -56,7 +77,10 @@ class Plan:
         self._address_bytes = self._written_addresses.tobytes()
         self._some_absent = False
         with torch.inference_mode(False):
-            self.batches = build_batches(groups, recipes, members, len(numbers.values))
+            batching = Batching(groups, recipes, members, self.collective)
+            self.batches = batching.batches(len(numbers.values))
+        self._split = list(batching.split)
+        self._split_trained = trained(self._split)
 
     def gather(
         self, groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tensor, Any], numbers: Numbers
@@ -68,6 +92,8 @@ class Plan:
             return None
         if self._others and any(param.grad is not None for param in self._others):
             return None
+        if self._split and trained(self._split) != self._split_trained:
+            return None
         probe = self._probe
         probe.look(state)
         if self._written_addresses.tobytes() != self._address_bytes:
@@ -77,6 +103,8 @@ class Plan:
             changed = np.flatnonzero(probe.fingerprints != self._fingerprints)
             if changed[-1] >= len(self.params) or (probe.fingerprints[changed] != NONE).any():
                 return None
+        if self._placements and not self._placements.hold(state):
+            return None
         return Operands(probe.addresses, numbers, lambda: probe.tensors(state))
 
     def updated(self, operands: Operands) -> list[Tensor]:
@@ -85,39 +113,56 @@ class Plan:
             return self.params
         return [self.params[i] for i in np.flatnonzero(operands.addresses[: len(self.params)] != ABSENT)]
 
-    def run(self, operands: Operands, guard: Guard) -> None:
+    def run(self, operands: Operands, guard: Guard, has_scaler: bool) -> None:
         """Launch the step. Nothing here waits for a device, unless the CPU needs a GPU's share of the norm."""
         guard.measured = guard.measures
         updated = self.updated(operands)
-        if not updated:
+        if not updated and not self.collective:
             guard.clear_verdict()
             return
         copies = self._stage(operands) if self._staged else ()
         control = guard.control_on(self.batches[0].device)
+        idle = None if updated else guard.idle_words()
         # Every device decides for itself, from the same words and the same total.
         controls = [control, *(control.to(float64_home(batch.device), copy=True) for batch in self.batches[1:])]
         # On the CPU this is quickest while the parameters are in cache. A GPU should not wait for it.
         if control.is_cpu:
-            increment_version(updated)
+            self._raise_versions(updated)
         sums: list[Tensor | None] = []
         for batch, own in zip(self.batches, controls, strict=True):
             batch.bind(operands)
             sums.append(batch.measure(operands, own) if guard.measured else None)
-        if guard.measured and len(sums) > 1:
-            total = torch.stack([part.sum().to(control.device) for part in sums if part is not None]).sum()
-            sums = [total.reshape(1).to(own.device) for own in controls]
+        anyone: Tensor | None = None
+        if (guard.measured and len(sums) > 1) or (self.collective and (guard.measured or has_scaler)):
+            total = _gathered(sums, control)
+            if self.collective:
+                total = _with_verdict(total, operands.numbers) if has_scaler else total
+                total, anyone = self.collective.total(total, bool(updated)).split(1)
+            else:
+                total = total.sum(0, keepdim=True)
+            sums = [total.to(own.device) for own in controls]
         for batch, own, given in zip(self.batches, controls, sums, strict=True):
             batch.apply(operands, own, given)
             batch.finish()
+        if idle is not None:  # the step counts only if another rank had gradients
+            control.copy_(idle if anyone is None else torch.where(anyone != 0, control, idle))
         if not control.is_cpu:
-            increment_version(updated)
+            self._raise_versions(updated)
         for param, copy in copies:
             param.detach().copy_(copy)
+
+    def _raise_versions(self, updated: list[Tensor]) -> None:
+        increment_version(updated)
+        if self._locals:
+            increment_version(self._locals if updated is self.params else list(map(shards.local, updated)))
 
     def _stage(self, operands: Operands) -> list[tuple[Tensor, Tensor]]:
         """Put dense copies in place of the tensors that need them. Returns the parameters to copy back."""
         count = len(self.params)
         operands.addresses = operands.addresses.copy()  # the probe remembers its own
+        for index in self._redistributed:
+            param: Any = self.params[index]
+            operands.tensors[index] = None if param.grad is None else shards.redistributed(param.grad, param)
         copies = []
         for position, strides in self._staged:
             tensor = operands.tensors[position]
@@ -133,3 +178,23 @@ class Plan:
     @property
     def staged_names(self) -> list[str]:
         return list(dict.fromkeys(self.names[position % len(self.names)] for position, _ in self._staged))
+
+    @property
+    def redistributed_names(self) -> list[str]:
+        return [self.names[index] for index in self._redistributed]
+
+
+def _gathered(sums: Sequence[Tensor | None], control: Tensor) -> Tensor:
+    """Partial sums on one device, from those of each."""
+    found = [part for part in sums if part is not None]
+    if len(found) > 1:
+        return torch.stack([part.sum().to(control.device) for part in found])
+    return found[0] if found else control.new_zeros(1)
+
+
+def _with_verdict(sums: Tensor, numbers: Numbers) -> Tensor:
+    """What a ``GradScaler`` found, as an infinite sum, which reaches the other ranks."""
+    position = SETTINGS.index("found_inf")
+    found = dict(numbers.on_device).get(position)
+    flag = sums.new_full((1,), numbers.values[position]) if found is None else found.reshape(1).to(sums)
+    return torch.cat([sums, torch.where(flag != 0, torch.inf, flag)])

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.errors import (
     AliasPlacement,
     FusestepWarning,
@@ -26,14 +27,15 @@ from fusestep.optim import history
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.matching import Owner, match
-from fusestep.optim.members import Groups, check_matrix, distinct_parameters
-from fusestep.optim.options import STORAGE_OPTIONS, Recipe, read_group
+from fusestep.optim.matrices import check_matrix
+from fusestep.optim.members import Groups, distinct_parameters
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
 from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import Rule
 from fusestep.values import real_number
 
 #: Keys of a live group that a state dict never overwrites.
-_LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS)
+_LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS, *GUARD_OPTIONS)
 #: Older releases of torch did not save this switch.
 _KIND_SWITCH = "decoupled_weight_decay"
 #: Keywords of our rules that a group of torch's may lack.
@@ -130,7 +132,10 @@ class Restoration:
 
 def _same_history(a: _Found, b: _Found) -> bool:
     pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.parts]
-    same = (x is y or (x is not None and y is not None and torch.equal(x.cpu(), y.cpu())) for x, y in pairs)
+    same = (
+        x is y or (x is not None and y is not None and torch.equal(shards.local(x).cpu(), shards.local(y).cpu()))
+        for x, y in pairs
+    )
     return a.count == b.count and all(same)
 
 
@@ -219,7 +224,7 @@ def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) 
     if "step" not in entry:
         return int(any(value is not None for value in entry.values()))
     count = history.read_count(name, entry["step"], problems)
-    buffer = entry.get("momentum_buffer")
+    buffer = shards.local(entry.get("momentum_buffer"))
     if not count and rule in history.UNCOUNTED and isinstance(buffer, Tensor) and not storage_problem(buffer):
         return int(buffer.any())
     return count
@@ -227,7 +232,7 @@ def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) 
 
 def _has_master(entry: Mapping[str, Any]) -> bool:
     """float32 weights that were loaded into a narrower parameter leave one before its first step."""
-    masters = [entry.get(key) for key in history.MASTER_KEYS]
+    masters = [shards.local(entry.get(key)) for key in history.MASTER_KEYS]
     return any(isinstance(m, Tensor) and not storage_problem(m) and bool(m.any()) for m in masters)
 
 
@@ -251,7 +256,7 @@ def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], proble
 
 def check_values(name: str, value: Tensor, part: history.Part, problems: Problems) -> None:
     """Note a value that no run can have produced, unless the parameter has a problem already."""
-    if name not in problems and (fault := _impossible_value(value, part)):
+    if name not in problems and (fault := _impossible_value(shards.local(value), part)):
         problems.add(InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint")
 
 

@@ -91,11 +91,16 @@ class Orthogonalization:
         remedy = 'set other_ranks to "flatten" or "batch"' if param.ndim > 2 else "give it to AdamW"
         return f"has shape {tuple(param.shape)}, but Muon takes 2D matrices; use Muon.for_model, or {remedy}"
 
-    def task(self, shape: Sequence[int], strides: Sequence[int], fast_dtype: torch.dtype) -> Task | None:
-        """``None`` for a tensor that passes the matrix stage by."""
+    def stacked_axes(self, shape: Sequence[int]) -> int | None:
+        """How many leading axes count matrices, or ``None`` if there are no matrices."""
         if 0 in shape or (len(shape) != 2 and self.other_ranks == "momentum"):
             return None
-        stacked = len(shape) - 2 if self.other_ranks == "batch" else 0
+        return len(shape) - 2 if self.other_ranks == "batch" else 0
+
+    def task(self, shape: Sequence[int], strides: Sequence[int], fast_dtype: torch.dtype) -> Task | None:
+        """``None`` for a tensor that passes the matrix stage by."""
+        if (stacked := self.stacked_axes(shape)) is None:
+            return None
         gain = _GAINS[self.adjust_lr_fn](shape[stacked], math.prod(shape[stacked + 1 :]))
         return Task(self.iteration, Geometry.of(shape, strides, stacked), gain, self.dtype or fast_dtype)
 

@@ -22,7 +22,7 @@ REQUIRED: Any = inspect.Parameter.empty
 #: Keys of a group, or keywords of an optimizer, that never reach a rule.
 RESERVED_KEYWORDS = frozenset(
     {"params", "param_names", "rule", "maximize", "foreach", "fused", "capturable", "differentiable"}
-    | {"max_grad_norm", "loss_scale", "nonfinite", "master_weights", "state_dtype"}
+    | {"max_grad_norm", "loss_scale", "nonfinite", "master_weights", "state_dtype", "process_group"}
     | {"step_count", "dynamic_scale", "good_steps"}
 )
 RESERVED_STATE = frozenset({"step", *(key for stored in WEIGHT_FORMATS.values() for key, _ in stored.extras)})

@@ -8,8 +8,8 @@ from typing import Literal
 from fusestep.checkpoint import files
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.formats import native, oam, pickled
-from fusestep.checkpoint.formats.base import Reader, Writer
-from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
+from fusestep.checkpoint.formats.base import Reader, Writer, refuse_damage
+from fusestep.errors import UnsupportedFormat
 
 Format = Literal["native", "oam", "torch"]
 
@@ -45,11 +45,7 @@ def read(path: Path) -> Contents:
     """Checks every checksum. The tensors are views of the file."""
     with files.blaming("read", path):
         opened = reader(path)
-        if failed := [checksum.name for checksum in opened.verify() if not checksum.matches]:
-            more = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
-            raise DamagedCheckpoint(
-                f"it is damaged: the checksum fails for {failed[0]!r}{more}; use another copy or an earlier checkpoint"
-            )
+        refuse_damage(opened.verify())
         return opened.contents()
 
 

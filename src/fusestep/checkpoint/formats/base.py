@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fusestep.checkpoint.contents import Contents
+from fusestep.errors import DamagedCheckpoint
 from fusestep.optim.checks import is_dense
 
 #: Small enough to stay in cache between the copy, the hash and the write.
@@ -26,6 +27,14 @@ class Checksum(NamedTuple):
     name: str
     stored: int
     matches: bool
+
+
+def refuse_damage(checksums: Sequence[Checksum]) -> None:
+    if failed := [checksum.name for checksum in checksums if not checksum.matches]:
+        more = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
+        raise DamagedCheckpoint(
+            f"it is damaged: the checksum fails for {failed[0]!r}{more}; use another copy or an earlier checkpoint"
+        )
 
 
 class Span(NamedTuple):
@@ -47,6 +56,10 @@ class Reader(ABC):
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path, self.data = path, data
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
 
     @staticmethod
     @abstractmethod

@@ -88,7 +88,7 @@ class TorchReader(Reader):
         except Exception as error:
             raise DamagedCheckpoint(f"torch cannot read it ({str(error).partition('. ')[0]})") from error
         tree.encode(loaded, self._check_tensor, ("the file",))  # refuses cycles and strange objects
-        return _interpret(loaded)
+        return interpret(loaded)
 
     def _check_tensor(self, tensor: Tensor, path: tree.Path) -> str:
         if problem := storage_problem(tensor):
@@ -102,7 +102,12 @@ class TorchReader(Reader):
         return self.data[:2] == b"PK"
 
 
-def _interpret(loaded: Any) -> Contents:
+def names_a_part(loaded: Mapping[str, Any]) -> bool:
+    return any(key in loaded for keys in _KEYS.values() for key in keys)
+
+
+def interpret(loaded: Any) -> Contents:
+    """What a training script's dict of state dicts holds."""
     if not isinstance(loaded, dict) or not all(isinstance(key, str) for key in loaded):
         raise UnsupportedFormat(f"it holds a {type(loaded).__name__}, not state dicts by name")
     rest = dict(loaded)

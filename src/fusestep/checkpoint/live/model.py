@@ -10,10 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusestep import shards
 from fusestep._torch import loads_by_copying, wraps_a_module
 from fusestep.checkpoint import names, tree
 from fusestep.checkpoint.contents import Contents, identity
-from fusestep.errors import AliasPlacement, CheckpointMismatch, InvalidTensor, ParameterRank, ShapeMismatch
+from fusestep.errors import (
+    AliasPlacement,
+    CheckpointMismatch,
+    DeviceMismatch,
+    InvalidTensor,
+    ParameterRank,
+    ShapeMismatch,
+)
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.history import is_unset
 from fusestep.optim.matching import across_wrappers
@@ -99,7 +107,7 @@ class LiveModel:
                 unexpected=tuple(unexpected),
             )
         problems.raise_any()
-        return values, missing, unexpected
+        return {name: _placed_like(value, self.entries[name]) for name, value in values.items()}, missing, unexpected
 
     def _resizes(self, name: str, value: Any) -> bool:
         """Whether a module's own loader, such as a quantization observer's, may take a tensor of another shape."""
@@ -139,34 +147,42 @@ class LiveModel:
         return dict(tree.host_copy({name: value for name, value in self.entries.items() if not _has_no_values(value)}))
 
 
+def _placed_like(value: Any, live: Any) -> Any:
+    """A whole value is cut down to this rank's part where the live tensor is sharded."""
+    fits = shards.is_sharded(live) and isinstance(value, Tensor) and value.shape == live.shape
+    return shards.like(live, shards.part_for(value, live)) if fits else value
+
+
 def check_value(name: str, value: Any, live: Tensor, problems: Problems, what: str = "") -> None:
     """Note why ``value`` cannot be copied into ``live``."""
     subject = f"{what}{name!r}"
     if not isinstance(value, Tensor):
         problems.add(CheckpointMismatch, name, f"{subject} was saved as a {type(value).__name__}, not a tensor")
-    elif problem := storage_problem(live):
+    elif problem := storage_problem(own := shards.local(live)):
         problems.add(InvalidTensor, name, f"{name!r} has saved values, but here it {problem}")
     elif value.shape != live.shape:
         shapes = f"was saved with shape {tuple(value.shape)}, but has {tuple(live.shape)} here"
         hint = "was the layer transposed?" if value.shape[::-1] == live.shape else "is it another model's?"
         problems.add(ShapeMismatch if value.ndim == live.ndim else ParameterRank, name, f"{subject} {shapes}; {hint}")
+    elif problem := shards.misfit(value, live):
+        problems.add(DeviceMismatch, name, f"{subject} {problem}")
     elif _family(value) != _family(live):
         problems.add(InvalidTensor, name, f"{subject} was saved as {value.dtype}, which cannot stand for {live.dtype}")
     elif (
         value.dtype != live.dtype
         and not any(_family(live))
-        and not torch.equal(value.to(live.dtype).to(value.dtype), value)
+        and not torch.equal(shards.local(value).to(live.dtype).to(value.dtype), shards.local(value))
     ):
         problems.add(InvalidTensor, name, f"{subject} was saved with values that {live.dtype} cannot hold")
-    elif 0 in live.stride() and any(
-        not step and size > 1 for step, size in zip(live.stride(), live.shape, strict=True)
-    ):
+    elif 0 in own.stride() and any(not step and size > 1 for step, size in zip(own.stride(), own.shape, strict=True)):
         problems.add(InvalidTensor, name, f"{name!r} has elements that share memory; clone it")
 
 
 def copy_into(live: Tensor, value: Tensor) -> None:
     with torch.inference_mode(live.is_inference()), torch.no_grad():
-        live.copy_(value)
+        shards.local(live).copy_(shards.part_for(value, live))
+        if shards.is_sharded(live):
+            torch.autograd.graph.increment_version(live)
 
 
 def same_bits(a: Any, b: Any) -> bool:
@@ -174,7 +190,7 @@ def same_bits(a: Any, b: Any) -> bool:
         return type(a) is type(b) and isinstance(a, int | float | None) and a == b
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
-    return identity(a) == identity(b) or torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (a, b)))
+    return identity(a) == identity(b) or torch.equal(*(shards.local(t).reshape(-1).view(torch.uint8) for t in (a, b)))
 
 
 def _family(tensor: Tensor) -> tuple[bool, bool]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fusestep._torch import state_dict_hooks
+from fusestep._torch import is_zero_redundancy, state_dict_hooks
 from fusestep.checkpoint import names
 from fusestep.checkpoint.contents import Contents, identity, is_optimizer_state
 from fusestep.checkpoint.live.model import LiveModel, same_bits
@@ -33,7 +33,14 @@ class LiveOptimizer:
         self.optimizer = self.core = optimizer
         while isinstance(inner := getattr(self.core, "optimizer", None), Optimizer):  # as accelerate wraps it
             self.core = inner
+        #: A ``ZeroRedundancyOptimizer`` has the rates that schedulers set, and its local optimizer has the history.
+        self._outer = self.core if is_zero_redundancy(self.core) else None
+        if self._outer is not None:
+            self.optimizer = self.core = optimizer = cast(Any, self._outer).optim
+            _copy_options(self._outer, optimizer)
         self.is_fused = isinstance(self.core, FusedOptimizer)
+        #: Whether other ranks have an optimizer for other parameters.
+        self.is_partitioned = self._outer is not None or getattr(self.core, "_process_group", None) is not None
         self._model = model
         self.groups = [dict(group) for group in optimizer.param_groups]
         #: Parameters that the model does not have.
@@ -88,6 +95,10 @@ class LiveOptimizer:
         if contents.grouping == "saved" or len(saved["param_groups"]) != 1:
             return saved
         return self._regrouped(self._unflattened(saved) if contents.grouping == "flat" else saved)
+
+    def loaded(self) -> None:
+        if self._outer is not None:
+            _copy_options(self.core, self._outer)
 
     def check(self, saved: dict[str, Any]) -> None:
         """Only one of ours can, and only where no hook would change the state dict first."""
@@ -180,6 +191,11 @@ class LiveOptimizer:
             for index, piece in enumerate(value.split(sizes) if flat else [value] * len(params)):
                 state[index][key] = piece.view(params[index].shape) if flat else piece
         return {"state": state, "param_groups": [{**_unnamed(saved["param_groups"][0]), "params": list(state)}]}
+
+
+def _copy_options(source: Optimizer, target: Optimizer) -> None:
+    for given, group in zip(source.param_groups, target.param_groups, strict=True):
+        group.update({key: value for key, value in given.items() if key not in ("params", "param_names")})
 
 
 def _with_groups(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:

@@ -6,21 +6,30 @@ import contextlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from fusestep import shards
+from fusestep._torch import is_fully_sharded
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.live import objects, randomness
 from fusestep.checkpoint.live.model import LiveModel
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
+from fusestep.checkpoint.team.ranks import Ranks, is_distributed
 from fusestep.errors import FusestepWarning, InvalidOption
+from fusestep.optim.collective import check_process_group
 from fusestep.optim.history import is_unset
 from fusestep.values import invalid, real_number
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -30,14 +39,26 @@ class Run:
     scheduler: Any = None
     scaler: Any = None
     objects: Mapping[str, Any] = field(default_factory=dict)
+    process_group: ProcessGroup | None = None
 
     def __post_init__(self) -> None:
         _require("model", self.model, isinstance(self.model, nn.Module | None), "an nn.Module")
         _require("optimizer", self.optimizer, isinstance(self.optimizer, Optimizer | None), "an optimizer")
         named = isinstance(self.objects, Mapping) and all(type(name) is str for name in self.objects)
         _require("objects", self.objects, named, "a dict with string keys")
+        check_process_group(self.process_group)
         for name, thing in self.others().items():
             _require(name, thing, objects.has_state(thing), "a generator, or have state_dict and load_state_dict")
+
+    def ranks(self) -> Ranks:
+        """Those that hold this run between them."""
+        if not is_distributed():
+            return Ranks()
+        things = [self.model, self.optimizer, *self.objects.values()]
+        if self.process_group is not None or any(map(_is_spread, things)):
+            return Ranks(self.process_group or dist.group.WORLD, sharded=True)
+        modules = self.model.modules() if self.model is not None else ()
+        return Ranks(next((m.process_group for m in modules if isinstance(m, DistributedDataParallel)), None))
 
     def others(self) -> dict[str, Any]:
         """The scheduler, the scaler and the objects, by their titles."""
@@ -75,6 +96,20 @@ class Run:
             random=randomness.capture() if random else None,
             step=_counted(parts.get("optimizer")) if step is None else _step(step),
         )
+
+
+def _is_spread(thing: Any) -> bool:
+    """Whether other ranks hold other parts of a module or an optimizer."""
+    if isinstance(thing, nn.Module):
+        # Between its forward and backward passes, a module of FSDP shows whole parameters.
+        return any(map(is_fully_sharded, thing.modules())) or any(
+            map(shards.is_sharded, (*thing.parameters(), *thing.buffers()))
+        )
+    if not isinstance(thing, Optimizer):
+        return False
+    core = LiveOptimizer(thing, None)
+    params = [param for group in core.groups for param in group["params"]]
+    return core.is_partitioned or any(map(shards.is_sharded, params))
 
 
 def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:

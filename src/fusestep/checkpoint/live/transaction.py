@@ -18,6 +18,7 @@ from fusestep.checkpoint.live.model import LiveModel, check_value, copy_into
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
 from fusestep.checkpoint.live.run import Run
 from fusestep.checkpoint.live.stock import StockRestoration
+from fusestep.checkpoint.team.ranks import Ranks
 from fusestep.errors import CheckpointMismatch, FusestepError, FusestepWarning
 from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.optim import history
@@ -29,7 +30,10 @@ from fusestep.optim.restore import unpack
 class Transaction:
     """The constructor checks, and allocates what it can. ``random`` and ``gradients`` are as in ``load``."""
 
-    def __init__(self, contents: Contents, run: Run, random: bool | None, gradients: bool | None, strict: bool) -> None:
+    def __init__(
+        self, contents: Contents, run: Run, random: bool | None, gradients: bool | None, strict: bool, ranks: Ranks
+    ) -> None:
+        self._ranks = ranks
         self.restored: list[str] = []
         self.missing: list[str] = []
         self.unexpected: list[str] = []
@@ -65,8 +69,10 @@ class Transaction:
             if isinstance(thing, torch.nn.Module):
                 objects.check_module(thing, state)
         self._runs_code = bool(self._model and self._weights and self._model.runs_code_to_load())
-        if self._optimizer and self._state and (self._others or self._runs_code):
-            self._optimizer.check(self._state)  # it checks itself as it loads, but these come before it
+        if self._optimizer and self._state and (self._others or self._runs_code or ranks.size > 1):
+            self._optimizer.check(
+                self._state
+            )  # it checks itself as it loads, but these, or other ranks, come before it
 
         resuming = self._state is not None
         self._random = self._wanted("random", random, resuming)
@@ -78,20 +84,14 @@ class Transaction:
         model = self._model if self._weights else None
         runs_code = self._runs_code
         with contextlib.ExitStack() as undo:
-            if self._random:
-                undo.callback(randomness.restore, randomness.capture())
-                randomness.restore(self._contents.random or {})
-            for title, (thing, state) in self._others.items():
-                undo.callback(_undo, title, objects.undoing(thing))
-                with _foreign(title):
-                    objects.set_state(thing, state)
-            if model and runs_code:
-                undo.callback(_undo, "model", functools.partial(model.load, model.snapshot()))
-                with _foreign("model"):
-                    model.load(tree.host_copy(self._weights))
-            self._load_optimizer(undo.callback)
+            with self._ranks.together():
+                self._load_foreign(undo.callback, model if runs_code else None)
+            with self._ranks.together():
+                self._load_optimizer(undo.callback)
             undo.pop_all()
 
+        if self._optimizer:
+            self._optimizer.loaded()
         if model and not runs_code:
             model.copy_in(self._weights)
         for name, value in self._outside.items():
@@ -107,6 +107,19 @@ class Transaction:
             param.grad = grad
         if self._random:  # again, since restoring a data loader or a model may draw numbers
             randomness.restore(self._contents.random or {})
+
+    def _load_foreign(self, on_failure: Callable[..., Any], model: LiveModel | None) -> None:
+        if self._random:
+            on_failure(randomness.restore, randomness.capture())
+            randomness.restore(self._contents.random or {})
+        for title, (thing, state) in self._others.items():
+            on_failure(_undo, title, objects.undoing(thing))
+            with _foreign(title):
+                objects.set_state(thing, state)
+        if model:
+            on_failure(_undo, "model", functools.partial(model.load, model.snapshot()))
+            with _foreign("model"):
+                model.load(tree.host_copy(self._weights))
 
     def _load_optimizer(self, on_failure: Callable[..., Any]) -> None:
         if self._optimizer is None or self._state is None:

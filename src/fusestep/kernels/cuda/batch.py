@@ -83,8 +83,8 @@ class CudaBatch(Batch):
         self._decide(1, *self._arguments(self._update_owners, control, sums))
 
     def update(self, operands: Operands, control: Tensor, rows: range) -> None:
-        blocks = self._table.blocks(rows)
-        self._update(len(blocks), *self._arguments(self._update_owners, control, None, blocks.start))
+        if blocks := self._table.blocks(rows):
+            self._update(len(blocks), *self._arguments(self._update_owners, control, None, blocks.start))
 
     def finish(self) -> None:
         self._channel.finish()

@@ -70,7 +70,7 @@ class _Source(Emitter):
                     for (pointer,), mask in self._accesses(["address"], [dtype], size, narrow, vector=8):
                         value = self.name(f"tl.load({pointer}{mask and mask + ', other=0'})")
                         self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
-            self.add("tl.store(sums + block, total)")
+            self.add(f"tl.store(sums + block, total * tl.load(row + {table.SHARE}).to(tl.float64, bitcast=True))")
 
     def decide(self, layout: table.Layout) -> None:
         threads = self.tiling.decide_warps * 32

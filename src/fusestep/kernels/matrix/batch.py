@@ -49,13 +49,13 @@ class MatrixBatch:
         self._starts = np.cumsum([0, *(len(own) for _, own in stages)]).tolist()
         before, after = [], []
         for slot, (row, variant, weights) in enumerate(self.matrices, tensor_count):
-            before.append(Row(row.variant, row.size, row.numbers, (*row.tensors, slot)))
-            after.append(Row(variant, row.size, row.numbers, (row.tensors[0], slot, *weights), measured=False))
+            before.append(Row(row.variant, row.size, row.numbers, (*row.tensors, slot), row.share))
+            after.append(Row(variant, row.size, row.numbers, (row.tensors[0], slot, *weights), share=0.0))
         self._batch = backend(device, [*rows, *before, *after], number_count)
         for stage in self.stages:
             self._batch.hold(stage.workspace)
         self.description, self.launches_repeat = self._batch.description, self._batch.launches_repeat
-        self._gradients = np.array([row.tensors[1] for row in before])
+        self._gradients = np.array([row.tensors[1] for row in before], dtype=np.int64)
         #: The presence of gradients that the batch's table was last filled for, and that ``_arrange`` last saw.
         self._bound: bytes | None = None
         self._arranged: bytes | None = None
@@ -77,8 +77,7 @@ class MatrixBatch:
         self._arrange(self._present(operands))
         batch, operands = self._batch, self._with_slots(operands)
         batch.decide(operands, control, sums)
-        if self.rows:
-            batch.update(operands, control, range(len(self.rows)))
+        batch.update(operands, control, range(len(self.rows)))
         for start, arrangement in zip(self._starts, self._arrangements, strict=False):
             before, after = len(self.rows) + start, len(self.rows) + len(self.matrices) + start
             for members, actions in arrangement.rounds:
@@ -101,7 +100,9 @@ class MatrixBatch:
             parts = zip(self.stages, np.split(present, self._starts[1:-1]), strict=True)
             self._arrangements: list[Arrangement] = [stage.arrange(part.tolist()) for stage, part in parts]
         self._slots = [slot for arrangement in self._arrangements for slot in arrangement.slots]
-        self._addresses = np.array([ABSENT if slot is None else slot.data_ptr() for slot in self._slots])
+        self._addresses = np.array(
+            [ABSENT if slot is None else slot.data_ptr() for slot in self._slots], dtype=np.int64
+        )
         self._arranged = present.tobytes()
 
     def _with_slots(self, operands: Operands, moved: bool = False) -> Operands:

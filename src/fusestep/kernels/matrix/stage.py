@@ -115,10 +115,10 @@ class LocalStage:
         lines = [
             f"matrix stage: {self.workspace.nbytes / 1e6:,.1f} MB of workspace, {self.operations / 1e9:,.1f} GFLOP"
         ]
-        for members, schedule, capacity in self._kinds:
-            shape = schedule.task.geometry
-            lines.append(
-                f"  {len(members) * shape.count:,} of {shape.rows} x {shape.columns}, "
-                f"{capacity.matrices:,} at a time: {schedule.description}"
-            )
-        return lines
+        return [*lines, *(describe_kind(schedule, len(own), limit.matrices) for own, schedule, limit in self._kinds)]
+
+
+def describe_kind(schedule: Schedule, tensors: int, at_a_time: int) -> str:
+    shape = schedule.task.geometry
+    size = f"{tensors * shape.count:,} of {shape.rows} x {shape.columns}"
+    return f"  {size}, {at_a_time:,} at a time: {schedule.description}"

@@ -5,12 +5,16 @@ from __future__ import annotations
 from fusestep.kernels.probe_ir.layout import (
     DICT_CLASS,
     HISTORIES,
+    INNER_WORD,
     OBJECTS,
     PARAMETER_CLASS,
     PARAMETERS,
+    PLACEMENT_WORD,
+    PLACEMENTS,
     PYTHON_NONE,
     TENSOR_CLASS,
     UNDEFINED,
+    WRAPPER_CLASS,
     Offsets,
 )
 
@@ -22,12 +26,16 @@ def finding(at: Offsets) -> str:
 
 def _handle(at: Offsets) -> str:
     return f"""
-; A tensor's handle for torch's interface, or null if there is no such tensor.
+; A tensor's handle for torch's interface, or null if there is no such tensor. For a wrapper it is
+; that of the tensor inside, and the placement is noted.
 define internal ptr @handle(ptr %context, i64 %index) {{
 entry:
   %objects = call ptr @word(ptr %context, i64 {OBJECTS})
   %object = call ptr @word(ptr %objects, i64 %index)
   %inside = getelementptr i8, ptr %object, i64 {at.handle}
+  %wrapper = call ptr @word(ptr %context, i64 {WRAPPER_CLASS})
+  %placement.at = call ptr @entry(ptr %context, i64 {PLACEMENTS}, i64 %index)
+  store ptr null, ptr %placement.at
   %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
   %is_gradient = icmp slt i64 %index, %parameters
   br i1 %is_gradient, label %gradient, label %python
@@ -44,8 +52,20 @@ record:
   %grad.fields = load ptr, ptr %grad
   %undefined = call ptr @word(ptr %context, i64 {UNDEFINED})
   %is_defined = icmp ne ptr %grad.fields, %undefined
-  %found = select i1 %is_defined, ptr %grad, ptr null
-  ret ptr %found
+  br i1 %is_defined, label %defined, label %nothing
+defined:
+  %has_wrappers = icmp ne ptr %wrapper, null
+  br i1 %has_wrappers, label %grad.python, label %bare
+grad.python:
+  %grad.object = call ptr @word(ptr %grad.fields, i64 {at.python // 8})
+  %has_object = icmp ne ptr %grad.object, null
+  br i1 %has_object, label %grad.class, label %bare
+grad.class:
+  %grad.type = call ptr @word(ptr %grad.object, i64 {at.type // 8})
+  %grad.is_wrapper = icmp eq ptr %grad.type, %wrapper
+  br i1 %grad.is_wrapper, label %unwrap, label %bare
+bare:
+  ret ptr %grad
 python:
   %type = call ptr @word(ptr %object, i64 {at.type // 8})
   %class = call ptr @word(ptr %context, i64 {TENSOR_CLASS})
@@ -55,6 +75,28 @@ python:
   %is_usual = or i1 %is_class, %is_parameter
   br i1 %is_usual, label %tensor, label %unusual
 unusual:
+  %is_wrapper = icmp eq ptr %type, %wrapper
+  br i1 %is_wrapper, label %unwrap, label %subclass
+unwrap:
+  %outer = phi ptr [%grad.object, %grad.class], [%object, %unusual]
+  %whole = phi ptr [%grad, %grad.class], [%inside, %unusual]
+  %placement.word = call i64 @number(ptr %context, i64 {PLACEMENT_WORD})
+  %placement = call ptr @word(ptr %outer, i64 %placement.word)
+  store ptr %placement, ptr %placement.at
+  %inner.word = call i64 @number(ptr %context, i64 {INNER_WORD})
+  %inner = call ptr @word(ptr %outer, i64 %inner.word)
+  %has_inner = icmp ne ptr %inner, null
+  br i1 %has_inner, label %inner.class, label %closed
+inner.class:
+  %inner.type = call ptr @word(ptr %inner, i64 {at.type // 8})
+  %plain = call ptr @word(ptr %context, i64 {TENSOR_CLASS})
+  %is_plain = icmp eq ptr %inner.type, %plain
+  %inner.inside = getelementptr i8, ptr %inner, i64 {at.handle}
+  %opened = select i1 %is_plain, ptr %inner.inside, ptr %whole
+  ret ptr %opened
+closed:
+  ret ptr %whole
+subclass:
   %subtype = call i32 @PyType_IsSubtype(ptr %type, ptr %class)
   %is_tensor = icmp ne i32 %subtype, 0
   br i1 %is_tensor, label %tensor, label %nothing

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 #: Fingerprints with a meaning. Those of usable tensors are odd.
 NONE, UNUSABLE, ASK_PYTHON = 0, 2, 4
 
-#: The words of the context: four arrays with a word for each tensor, one with a word for each parameter,
-#: four Python objects, the two counts, and what torch stores in place of a missing gradient.
+#: The words of the context: five arrays with a word for each tensor, one with a word for each parameter,
+#: four Python objects, the two counts, and what torch stores in place of a missing gradient. Then comes the class
+#: of a wrapper, or null, and the words of its objects that hold the tensor to look at and its placement.
 #: The tensors are the gradients, the parameters, then the history.
 #: A gradient's object is its parameter, or null if only Python may read that parameter's ``grad``.
-ADDRESSES, FINGERPRINTS, DIGESTS, OBJECTS, HISTORIES = range(5)
-PYTHON_NONE, TENSOR_CLASS, PARAMETER_CLASS, DICT_CLASS, PARAMETERS, TENSORS, UNDEFINED = range(5, 12)
+ADDRESSES, FINGERPRINTS, DIGESTS, PLACEMENTS, OBJECTS, HISTORIES = range(6)
+PYTHON_NONE, TENSOR_CLASS, PARAMETER_CLASS, DICT_CLASS, PARAMETERS, TENSORS, UNDEFINED = range(6, 13)
+WRAPPER_CLASS, INNER_WORD, PLACEMENT_WORD = range(13, 16)
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,5 @@ class Offsets:
     #: In a tensor's C++ object: its autograd record. In that: its gradient.
     autograd: int
     grad: int
+    #: In a tensor's C++ object: its Python object.
+    python: int

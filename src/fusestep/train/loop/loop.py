@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from torch.optim import Optimizer
@@ -74,6 +74,8 @@ class Loop:
         self._step, self._stopping, self._running = 0, False, False
         self._last_report = 0
         self._at: Boundary = "step"
+        #: Ranks that save together must stop at one step, though a signal reaches each at another time.
+        self._agree_on_signal: Callable[[int], int] = int
         #: The latest value of everything that has been reported.
         self.metrics: dict[str, float] = {}
 
@@ -137,7 +139,7 @@ class Loop:
             for callback in self._callbacks:
                 callback.on_start(self)
             self._metrics.restart_clock()
-            while not self._finished() and interruption.signal is None:
+            while not self._finished() and not interruption.agreed(self._agree_on_signal):
                 try:
                     batch = self._position.next() if self._position else self._step
                 except Exception:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 
@@ -12,9 +13,14 @@ class Interruption:
     """A second signal is not held back. Only the main thread gets signals, so elsewhere this does nothing."""
 
     def __init__(self) -> None:
-        self.signal: int | None = None
+        self._own: int | None = None
+        self._others: int | None = None
         self._delivered = False
         self._earlier: dict[int, Any] = {}
+
+    @property
+    def signal(self) -> int | None:
+        return self._own or self._others
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -32,16 +38,21 @@ class Interruption:
             # The body left the loop. An exception raised here would be lost, so the signal is sent again in a moment.
             threading.Timer(0.1, os.kill, (os.getpid(), self.signal)).start()
 
+    def agreed(self, highest: Callable[[int], int]) -> bool:
+        """Whether this process or any that ``highest`` asks has had a signal."""
+        self._others = highest(self._own or 0) or None
+        return self._others is not None
+
     def deliver(self) -> NoReturn:
         """Run the handler that was there before. The loop ends with an exception even if that one raises none."""
         assert self.signal is not None
         self._delivered = True
-        if callable(handler := self._earlier[self.signal]):
+        if callable(handler := self._earlier.get(self.signal)):
             handler(self.signal, None)
         raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
     def _note(self, number: int, frame: object) -> None:
-        repeated, self.signal = self.signal is not None, number
+        repeated, self._own = self._own is not None, number
         if repeated:
             self.__exit__()
             self.deliver()

@@ -1,0 +1,1 @@
+"""Checkpoints of sharded runs: folders of ``torch.distributed.checkpoint``, with checksums."""

@@ -1,0 +1,156 @@
+"""A folder's ``.metadata``: torch's pickle, then our manifest as JSON, then a footer that seals both.
+
+Renaming this one file into place completes a save. torch reads the pickle and never looks further.
+"""
+
+from __future__ import annotations
+
+import errno
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import struct
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import xxhash
+
+from fusestep.checkpoint import files, tree
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.formats import safetensors
+from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
+
+NAME = ".metadata"
+VERSION = 1
+#: Each save writes its data to a new subfolder with such a name.
+DATA = re.compile(r"fusestep-[0-9a-f]{12}")
+
+_MAGIC = b"fusestep"
+#: The manifest's length, the checksum of all that precedes that checksum, and the magic.
+_FOOTER = struct.Struct("<QQ8s")
+#: All that torch's pickle may name, beside dtypes.
+_CLASSES = {
+    "torch.distributed.checkpoint.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size",),
+    **dict.fromkeys(("pathlib", "pathlib._local"), ("PosixPath", "WindowsPath", "Path")),
+}
+
+
+def is_complete(folder: Path) -> bool:
+    return (folder / NAME).is_file()
+
+
+def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
+    text = json.dumps({"version": VERSION, **manifest}, separators=(",", ":")).encode()
+    body = pickle.dumps(metadata, protocol=4) + text + struct.pack("<Q", len(text))
+    with files.replacing(folder / NAME) as file:
+        file.write(body + struct.pack("<Q", xxhash.xxh3_64_intdigest(body)) + _MAGIC)
+
+
+def remove_data(folder: Path, keep: str | None = None) -> None:
+    """That of earlier and of unfinished saves."""
+    for path in folder.iterdir():
+        if DATA.fullmatch(path.name) and path.name != keep:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    """It stops counting first. Other people's files stay, and then so does the folder."""
+    (folder / NAME).unlink(missing_ok=True)
+    remove_data(folder)
+    files.remove_leftovers(folder, NAME)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def file_checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(2 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+class Index:
+    """``manifest`` is ``None`` for a folder that torch wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        if not is_complete(folder):
+            if any(DATA.fullmatch(path.name) for path in folder.iterdir()):
+                raise FileNotFoundError(errno.ENOENT, "the save of this folder never finished")
+            raise UnsupportedFormat(f"it is a folder with no {NAME}, and so no distributed checkpoint")
+        self._data = data = (folder / NAME).read_bytes()
+        self.manifest: dict[str, Any] | None = None
+        if len(data) < _FOOTER.size or not data.endswith(_MAGIC):
+            if any(DATA.match(path) for path in data_files(self.metadata())):
+                raise DamagedCheckpoint(f"it is damaged: its {NAME} has lost its checksum; use another copy")
+            return
+        length, checksum, _ = _FOOTER.unpack(data[-_FOOTER.size :])
+        if checksum != xxhash.xxh3_64_intdigest(data[:-16]):
+            raise DamagedCheckpoint(f"it is damaged: its {NAME} fails its checksum; use another copy")
+        self.manifest = _checked(safetensors.parse_json(data[-_FOOTER.size - length : -_FOOTER.size]))
+
+    def metadata(self) -> Any:
+        return read_metadata(self._data)
+
+    def summary(self) -> Contents:
+        """Only the step and the metric."""
+        if self.manifest is None:
+            return Contents()
+        own = self.manifest["ranks"][0]
+        fields = {name: self.manifest["parts"][own[name]] for name in ("step", "metric") if name in own}
+        return Contents.from_tree(tree.decode(fields, {}))
+
+
+def _checked(manifest: Any) -> dict[str, Any]:
+    version = manifest.get("version") if isinstance(manifest, dict) else None
+    if type(version) is int and version > VERSION:
+        raise UnsupportedFormat(
+            f"it has format version {version}, and this release reads up to {VERSION}; upgrade fusestep",
+            version=version,
+        )
+    try:
+        places = [place for own in manifest["ranks"] for place in own.values()]
+        sound = version == VERSION and manifest["ranks"] and set(places) <= set(range(len(manifest["parts"])))
+        sound = sound and all(map(_is_inside, manifest["files"].keys()))
+    except (KeyError, TypeError, AttributeError):
+        sound = False
+    if not sound:
+        raise DamagedCheckpoint("its list of contents is malformed")
+    return dict(manifest)
+
+
+def read_metadata(data: bytes) -> Any:
+    """torch would run whatever code the pickle names. This builds only its own records."""
+    try:
+        metadata = _Unpickler(io.BytesIO(data)).load()
+        inside = all(map(_is_inside, data_files(metadata))) and isinstance(metadata.state_dict_metadata, dict)
+    except Exception as error:
+        raise DamagedCheckpoint(f"its {NAME} is damaged, or is not torch's ({error})") from error
+    if not inside:
+        raise DamagedCheckpoint(f"its {NAME} names a file outside the folder")
+    return metadata
+
+
+def data_files(metadata: Any) -> set[str]:
+    return {os.fspath(info.relative_path) for info in metadata.storage_data.values()}
+
+
+def _is_inside(path: str) -> bool:
+    return not PurePosixPath(path).is_absolute() and ".." not in PurePosixPath(path).parts
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _CLASSES.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}")

@@ -1,0 +1,167 @@
+"""Between contents and a path, for one rank or several: a file, or a folder if the run is sharded."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep.checkpoint import files, formats, tree
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.folder import index
+from fusestep.checkpoint.formats.base import refuse_damage
+from fusestep.checkpoint.formats.native import NativeReader
+from fusestep.checkpoint.live.run import Run
+from fusestep.checkpoint.team import partition, replicas
+from fusestep.checkpoint.team.ranks import Ranks, is_distributed
+from fusestep.checkpoint.team.targets import Targets
+from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedContent
+
+if TYPE_CHECKING:
+    from fusestep.checkpoint.folder.reader import FolderReader
+
+#: Does the writing. It is given the same ranks, though perhaps in another group.
+Write = Callable[[Ranks], None]
+
+
+def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False) -> Write:
+    """Refuses what cannot be saved, and writes nothing. With ``snapshot``, the live tensors may then change."""
+    native = formats.format_of(path) == "native"
+    with files.blaming("save", path):
+        if native and not ranks.sharded:
+            contents = replicas.gather(contents, ranks)
+        with ranks.together():
+            if ranks.sharded and not native:
+                raise UnsupportedContent("this format has no place for shards; save a folder, and convert that")
+            if not ranks.sharded and ranks.rank:
+                return lambda ranks: _write_together(path, lambda: None, ranks)
+            if snapshot:
+                contents = _snapshot(contents)
+            if not ranks.sharded:
+                writer = formats.writer(path, contents)
+                return lambda ranks: _write_together(path, lambda: formats.write(path, writer), ranks)
+
+            from fusestep.checkpoint.folder.writer import FolderWriter  # which takes a second to import
+
+            folder = FolderWriter(contents)
+
+    def write(ranks: Ranks) -> None:
+        with files.blaming("save", path):
+            folder.write(path, ranks)
+
+    return write
+
+
+def _snapshot(contents: Contents) -> Contents:
+    try:
+        return Contents(**tree.host_copy(vars(contents), pinned=True))
+    except Exception:
+        tree.encode(contents.to_tree(), _name)  # which names the value at fault, if that is the cause
+        raise
+
+
+def _write_together(path: Path, write: Callable[[], None], ranks: Ranks) -> None:
+    with files.blaming("save", path), ranks.together():
+        write()
+
+
+def open_folder(path: Path) -> FolderReader:
+    index.Index(path)  # so that what is no checkpoint is refused at once
+
+    from fusestep.checkpoint.folder.reader import FolderReader
+
+    return FolderReader(path)
+
+
+def summary(path: Path) -> Contents:
+    """The step and the metric of a native checkpoint, without reading its tensors."""
+    with files.blaming("read", path):
+        return index.Index(path).summary() if path.is_dir() else NativeReader(path, files.map_file(path)).summary()
+
+
+def verify(path: Path) -> None:
+    """Read all of it, alone."""
+    with files.blaming("read", path):
+        if path.is_dir():
+            refuse_damage(open_folder(path).verify())
+        else:
+            formats.read(path)
+
+
+def read_whole(path: Path) -> Contents:
+    """Every tensor in full, in this process."""
+    if not path.is_dir():
+        return formats.read(path)
+    with files.blaming("read", path):
+        refuse_damage((folder := open_folder(path)).verify())
+        _refuse_clashes(folder.sketches)
+        return folder.contents()
+
+
+def read(path: Path, run: Run, ranks: Ranks) -> Contents:
+    """What this rank is to load. The ranks share the checking of a folder's files."""
+    with files.blaming("read", path):
+        with ranks.together():
+            folder = open_folder(path) if path.is_dir() else None
+            if folder is None:
+                contents = formats.read(path)
+                saved = [replicas.of_rank(contents, rank) for rank in range(replicas.count(contents))]
+            else:
+                refuse_damage(folder.verify(ranks.rank, ranks.size))
+                saved = folder.sketches
+            targets = Targets(run) if folder or ranks.sharded else None
+        names = targets.names if targets else partition.Names()
+        elsewhere = names.only_on_others(ranks.gather(names)) if ranks.sharded else partition.Names()
+    with files.blaming("load", path), ranks.together():
+        own = _of_this_rank(saved, ranks, bool(run.objects))
+        if targets is None:
+            return own
+        # A whole model that is loaded on every rank gets each stage's part. A stage leaves the others theirs.
+        own = partition.dealt(own, _distinct(saved) if folder and any(names) else (), elsewhere)
+        if folder is None:
+            return own
+        targets.pair(own)
+        return folder.fill(own, targets.room)
+
+
+def _of_this_rank(saved: Sequence[Contents], ranks: Ranks, has_objects: bool) -> Contents:
+    """A model that DDP has yet to wrap is loaded by each rank alone, and still gets that rank's random state."""
+    rank, size = ranks.rank, ranks.size
+    if ranks.group is None and is_distributed() and dist.get_world_size() == len(saved):
+        rank, size = dist.get_rank(), len(saved)
+    if size == len(saved):
+        return saved[rank]
+    _refuse_clashes(saved)
+    if has_objects and len({repr(tree.encode(own.objects, _name)) for own in saved}) > 1:
+        warnings.warn(
+            f"the objects differ among the {len(saved)} ranks that saved them. Each of these {size} gets one rank's, "
+            "so the run will not continue bit for bit",
+            FusestepWarning,
+            stacklevel=2,
+        )
+    own = saved[rank % len(saved)]
+    return own if size == 1 else own.replace(random=None)
+
+
+def _name(tensor: Tensor, _: tree.Path) -> str:
+    return str(id(tensor))
+
+
+def _distinct(saved: Sequence[Contents]) -> list[Contents]:
+    return list({(id(own.model), id(own.optimizer), id(own.gradients)): own for own in saved}.values())
+
+
+def _refuse_clashes(saved: Sequence[Contents]) -> None:
+    weights: dict[str, object] = {}
+    for own in _distinct(saved) if len(saved) > 1 else ():
+        for name in (own.model or {}).keys() - set(own.buffers or ()):
+            if weights.setdefault(name, value := (own.model or {})[name]) is not value:
+                raise CheckpointMismatch(
+                    f"its {len(saved)} ranks hold different weights under the name {name!r}, so it cannot be "
+                    "resharded; load it on as many ranks, or give each weight a name of its own",
+                    parameters=[name],
+                )

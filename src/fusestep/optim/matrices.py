@@ -1,0 +1,54 @@
+"""What the matrix stage does with a parameter, sharded or not."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fusestep import meshes, shards
+from fusestep.errors import InvalidTensor
+from fusestep.kernels import backends
+from fusestep.kernels.matrix.algebra import Algebra
+from fusestep.kernels.matrix.task import Task
+from fusestep.optim.checks import Problems, dense_strides
+from fusestep.optim.options import Recipe
+
+
+def check_matrix(name: str, param: Tensor, recipe: Recipe, problems: Problems, prefix: str = "") -> None:
+    if recipe.matrix is None or torch.nn.parameter.is_lazy(param):
+        return
+    problem = recipe.matrix.problem(param)
+    if not problem and shards.is_sharded(param) and is_split(param, recipe) and not _can_be_gathered(param):
+        problem = f"is {shards.describe(param)}, but its part here is no contiguous box of it; give it to AdamW"
+    if problem:
+        problems.add(InvalidTensor, name, f"{prefix}parameter '{name}' {problem}")
+
+
+def is_split(param: Tensor, recipe: Recipe) -> bool:
+    """Whether its matrices are cut up among ranks. A stack that is only dealt out among them is not."""
+    if recipe.matrix is None or not shards.is_sharded(param):
+        return False
+    stacked = recipe.matrix.stacked_axes(param.shape)
+    return stacked is not None and any(axis is not None and axis >= stacked for axis in shards.split_axes(param))
+
+
+def task_of(param: Tensor, recipe: Recipe) -> Task | None:
+    if recipe.matrix is None:
+        return None
+    split = is_split(param, recipe)
+    seen = torch.empty(param.shape, device="meta") if split else shards.local(param)
+    dtype = param.dtype if param.dtype == torch.float64 else algebra_for(param, split).dtype
+    return recipe.matrix.task(seen.shape, dense_strides(seen), dtype)
+
+
+def algebra_for(param: Tensor, split: bool) -> Algebra:
+    device = shards.local(param).device
+    if split and shards.is_sharded(param):
+        device = meshes.carrier(meshes.spanning_group(param.device_mesh), device)
+        if device.type == "cpu":  # ranks must agree on the precision, though their CPUs may differ
+            return Algebra(torch.float32)
+    return backends.backend_for(device).algebra(device)
+
+
+def _can_be_gathered(param: Tensor) -> bool:
+    return shards.is_sharded(param) and shards.is_regular(param) and shards.local(param).is_contiguous()
