@@ -45,7 +45,7 @@ def launch(function, size, *arguments, backend="gloo", codes=None, **keywords):
                 if process.is_alive():
                     process.kill()
         errors = sorted(Path(folder).glob("error*"), key=lambda path: path.stat().st_mtime_ns)
-        assert not errors, "\n".join(f"{path.name}: {path.read_text()}" for path in errors[:2])
+        assert not errors, "\n".join(f"{path.name}: {path.read_text()}" for path in errors[:1])
         assert found == (codes or [0] * size), "None means that the time ran out"
 
 
@@ -71,7 +71,7 @@ def _main(rank, size, backend, folder, job):
         if keywords.get("lonely") is None:
             dist.barrier()
     except BaseException:
-        Path(folder, f"error on rank {rank}").write_text(traceback.format_exc())
+        Path(folder, f"error on rank {rank}").write_text(traceback.format_exc()[-1500:])
     os._exit(0)
 
 
@@ -107,7 +107,8 @@ def backward(model, opt, x):
 def whole(tensor):
     if not hasattr(tensor, "full_tensor"):
         return tensor.detach()
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    sendable = torch.int32 if tensor.dtype == torch.int16 else tensor.dtype
+    return tensor.detach().to(tensor.device_mesh.device_type, sendable).full_tensor().to(tensor.dtype)
 
 
 def own(tensor):

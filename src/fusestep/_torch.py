@@ -275,8 +275,9 @@ def placement_of(tensor: Any) -> Any:
 def wrap_like(model: Any, own: torch.Tensor) -> torch.Tensor:
     """Unlike ``DTensor.from_local``, this leaves a part on the CPU where it is."""
     spec = model._spec
-    placed = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=own.dtype))
-    return cast(torch.Tensor, dtensor_class()(own, placed, requires_grad=False))
+    if spec.tensor_meta.dtype != own.dtype:
+        spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=own.dtype))
+    return cast(torch.Tensor, dtensor_class()(own, spec, requires_grad=False))
 
 
 def split_by(placement: Any, tensor: torch.Tensor, parts: int) -> list[torch.Tensor]:

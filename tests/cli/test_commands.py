@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import on_real_devices
+from harness import on_real_devices, python
 
 import fusestep as library
 from fusestep.cli.bench import checkpoints, contenders, muon, run, steps, workloads
@@ -79,6 +79,18 @@ def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
     monkeypatch.setitem(muon.CONTENDERS, "fusestep", functools.partial(library.Muon, ns_steps=4))
     code, _, err = fusestep("bench", "-w", "muon", "--steps", 1, "--device", "cpu")
     assert code == 1 and "fusestep on tiny" in err
+
+
+def test_bench_times_dtensors():
+    code = """
+import dataclasses, sys
+from fusestep.cli import main
+from fusestep.cli.bench.workloads import WORKLOADS
+WORKLOADS["lora"] = dataclasses.replace(WORKLOADS["lora"], shapes=((30, 7), (16, 9)))
+sys.argv[1:] = "bench -w sharded --steps 1 --device cpu".split()
+main()
+"""
+    assert python(code, GLOO_SOCKET_IFNAME="lo").count("DTensors") == 4
 
 
 def test_bench_times_whole_steps(fusestep, monkeypatch):

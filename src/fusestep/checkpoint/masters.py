@@ -19,7 +19,9 @@ def has_master(weight: Tensor, entry: Mapping[str, Any]) -> bool:
     if stored is None or not stored.extras:
         return False
     found = [(entry.get(key), dtype) for key, dtype in stored.extras]
-    return all(isinstance(e, Tensor) and e.dtype == dtype and e.shape == weight.shape for e, dtype in found)
+    return all(
+        isinstance(e, Tensor) and history.holds(e.dtype, dtype) and e.shape == weight.shape for e, dtype in found
+    )
 
 
 def full_value(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:

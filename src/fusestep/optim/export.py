@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep import shards
 from fusestep.kernels.batch import Numbers
 from fusestep.optim import history
 from fusestep.optim.guard import SAVED_WORDS
@@ -23,7 +24,7 @@ _templates = ContextVar("templates", default=True)
 
 @contextlib.contextmanager
 def without_templates() -> Iterator[None]:
-    """``state_dict`` lists only the history that exists, through any wrapper or override of it."""
+    """``state_dict`` lists only the history that exists, as it is stored, through any wrapper or override."""
     token = _templates.set(False)
     try:
         yield
@@ -49,6 +50,8 @@ def export_state(
             for part in history.parts_of(param, recipes[index], groups[index]):
                 if entry.get(part.key) is None and (_templates.get() or not _stands_alone(entry)):
                     entry[part.key] = history.start_value(param, part)
+        if shards.is_sharded(param) and _templates.get():
+            entry |= {key: _sendable(entry[key]) for key in history.MASTER_KEYS & entry.keys()}
         if entry:
             entries[ids[id(param)]] = entry
     counts = _counts([entry.get("step", 0) for entry in entries.values()])
@@ -86,6 +89,11 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
         }
         groups.append({key: value for key, value in group.items() if key not in ours})
     return {**saved, "state": entries, "param_groups": groups}
+
+
+def _sendable(value: Tensor) -> Tensor:
+    """Neither NCCL nor gloo can gather int16. Its values, unlike its bits in another dtype, survive torch's casts."""
+    return shards.like(value, shards.local(value).int()) if value.dtype == torch.int16 else value
 
 
 def _is_zero(value: Any) -> bool:

@@ -172,6 +172,13 @@ def _allocate(param: Tensor, part: Part) -> Tensor:
     return torch.empty_strided(own.shape, dense_strides(own), dtype=part.dtype, device=own.device)
 
 
+def holds(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a part of ``target`` is saved as ``source``. A remainder may have been widened so that it can be sent."""
+    return source == target or (source, target) == (torch.int32, torch.int16)
+
+
 def _converts(source: torch.dtype, target: torch.dtype) -> bool:
-    """Packed bits never convert; numbers do, within the reals or within the complex."""
+    """Numbers convert within the reals or within the complex."""
+    if holds(source, target):
+        return True
     return (source.is_floating_point and target.is_floating_point) or (source.is_complex and target.is_complex)

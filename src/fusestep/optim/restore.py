@@ -142,7 +142,8 @@ def _same_history(a: _Found, b: _Found) -> bool:
 def _loses_precision(saved: Any, kept: Any, key: str) -> bool:
     if key in history.MASTER_KEYS and kept is None:
         return True
-    return key != "step" and isinstance(saved, Tensor) and kept.dtype.itemsize < saved.dtype.itemsize
+    is_number = isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())
+    return key != "step" and is_number and kept.dtype.itemsize < saved.dtype.itemsize
 
 
 def is_state_dict(saved: Any) -> bool:
@@ -261,6 +262,8 @@ def check_values(name: str, value: Tensor, part: history.Part, problems: Problem
 
 
 def _impossible_value(value: Tensor, part: history.Part) -> str | None:
+    if (value.dtype, part.dtype) == (torch.int32, torch.int16) and not torch.equal(value.short().int(), value):
+        return "a value beyond int16"
     if part.key in history.MASTER_KEYS or not value.numel():
         return None
     real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value

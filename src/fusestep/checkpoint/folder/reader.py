@@ -47,16 +47,11 @@ class FolderReader:
         return [Contents.from_tree({name: parts[place] for name, place in own.items()}) for own in manifest["ranks"]]
 
     def _theirs(self, tensors: Mapping[str, Tensor]) -> Contents:
-        values: dict[str, Any] = {key: _OPAQUE for key in self._metadata.state_dict_metadata if key not in tensors}
-        self._read(values)
+        values = {**tensors, **self._read(dict.fromkeys(self._metadata.state_dict_metadata.keys() - tensors.keys()))}
         root: dict[Any, Any] = {}
-        for key in self._metadata.state_dict_metadata:
+        for key in filter(values.__contains__, self._metadata.state_dict_metadata):
             *outer, last = (self._metadata.planner_data or {}).get(key, (key,))
-            node = root
-            for name in outer:
-                node = node.setdefault(name, {})
-            if (value := tensors[key] if key in tensors else values[key]) is not _OPAQUE:
-                node[last] = value
+            functools.reduce(lambda node, name: node.setdefault(name, {}), outer, root)[last] = values[key]
         found = _with_lists(root)
         while (
             len(found) == 1
@@ -103,27 +98,25 @@ class FolderReader:
             self._read(wanted)
         return contents
 
-    def _read(self, targets: dict[str, Any]) -> None:
-        """No rank waits for another here."""
-        planner, storage = (
-            _Planner(flatten_state_dict=False, flatten_sharded_tensors=False),
-            dcp.FileSystemReader(self._folder),
-        )
+    def _read(self, targets: dict[str, Any]) -> dict[str, Any]:
+        """Fills the tensors, and returns the other values. No rank waits for another here."""
+        planner, storage = _Planner(), dcp.FileSystemReader(self._folder)
         planner.set_up_planner(targets, self._metadata, True)
         storage.set_up_storage_reader(self._metadata, True)
         storage.read_data(planner.create_local_plan(), planner).wait()
-
-
-#: Stands for a value that only running its code could build.
-_OPAQUE = object()
+        return planner.values
 
 
 class _Planner(dcp.DefaultLoadPlanner):
+    """Passes over a value that only running its code could build."""
+
+    def __init__(self) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.values: dict[str, Any] = {}
+
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
         with contextlib.suppress(pickle.UnpicklingError):
-            self.original_state_dict[read_item.dest_index.fqn] = torch.load(
-                value, weights_only=True, map_location="cpu"
-            )
+            self.values[read_item.dest_index.fqn] = torch.load(value, weights_only=True, map_location="cpu")
 
 
 def _with_lists(node: Any) -> Any:

@@ -114,7 +114,7 @@ class LiveModel:
         live = self.entries[name]
         if name.rpartition(".")[2] == "_extra_state":
             return True
-        if not isinstance(value, Tensor) or is_unset(live) or value.shape == live.shape:
+        if not isinstance(value, Tensor) or is_unset(live) or shards.is_sharded(live) or value.shape == live.shape:
             return False
         owner = dict(self.module.named_modules(remove_duplicate=False)).get(self._keys[name].rpartition(".")[0])
         return owner is not None and not loads_by_copying(owner)

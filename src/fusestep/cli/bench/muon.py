@@ -152,8 +152,3 @@ def show(results: Mapping[str, Any], console: Console) -> None:
             f"A large product runs at {rate:.3g} TFLOP/s. Our workspace is {row['workspace_bytes'] / 1e6:,.0f} MB, "
             f"{row['workspace_bytes'] / row['state_bytes']:.1%} of the state."
         )
-
-
-def disagreements(results: Mapping[str, Any]) -> list[str]:
-    rows = results["rows"]
-    return [f"{name} on {row['title']}" for row in rows for name, r in row["contenders"].items() if not r["agrees"]]

@@ -217,12 +217,3 @@ def show(results: Mapping[str, Any], console: Console) -> None:
     for growth in (dict(row["growth"]) for row in results["rows"] if "growth" in row):
         replays, facts = growth.pop("replays"), [f"{value:+,} {key.replace('_', ' ')}" for key, value in growth.items()]
         console.print(f"Memory over {replays:,} replays: {', '.join(facts)}.")
-
-
-def disagreements(results: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{name} on {row['title']}"
-        for row in results["rows"]
-        for name, r in row["contenders"].items()
-        if not r["agrees"]
-    ]

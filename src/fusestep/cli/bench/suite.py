@@ -8,14 +8,14 @@ from typing import Any
 
 from rich.console import Console
 
-from fusestep.cli.bench import checkpoints, muon, report, steps
+from fusestep.cli.bench import checkpoints, muon, report, sharded, steps
 from fusestep.cli.bench.run import run_benchmark
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import UsageError
 
-#: Each has ``run``, ``show`` and ``disagreements``. Its results go under its name.
-STUDIES: dict[str, ModuleType] = {"muon": muon, "capture": steps, "checkpoint": checkpoints}
+#: Each has ``run`` and ``show``. Its results go under its name.
+STUDIES: dict[str, ModuleType] = {"muon": muon, "sharded": sharded, "capture": steps, "checkpoint": checkpoints}
 NAMES = (*WORKLOADS, *STUDIES)
 
 
@@ -43,5 +43,7 @@ def show(results: Mapping[str, Any], console: Console) -> None:
 
 
 def disagreements(results: Mapping[str, Any]) -> list[str]:
-    found = [study.disagreements(results[name]) for name, study in STUDIES.items() if name in results]
-    return [*report.disagreements(results), *(line for lines in found for line in lines)]
+    rows = [row for name in STUDIES for row in results.get(name, {}).get("rows", ())]
+    found = [f"{name} on {row['title']}" for row in rows for name, r in row["contenders"].items() if not r["agrees"]]
+    found += checkpoints.disagreements(results["checkpoint"]) if "checkpoint" in results else []
+    return [*report.disagreements(results), *found]

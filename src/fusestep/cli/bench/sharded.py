@@ -1,0 +1,101 @@
+"""Time a clipped AdamW step on ``DTensor`` parameters, beside the same step on plain ones, and beside torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from torch import Tensor, nn
+
+import fusestep
+from fusestep import shards
+from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.settings import Settings
+from fusestep.cli.bench.workloads import WORKLOADS
+from fusestep.cli.support import wall_time
+
+_OURS, _PLAIN, _STOCK = "fusestep, DTensors", "fusestep, plain tensors", "torch, DTensors"
+_WARM_STEPS = 3
+
+
+def _fusestep(params: list[nn.Parameter]) -> Callable[[], object]:
+    return fusestep.AdamW(params, max_grad_norm=1.0).step
+
+
+def _torch(params: list[nn.Parameter]) -> Callable[[], object]:
+    optimizer = torch.optim.AdamW(params, fused=True)
+    return lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+@contextlib.contextmanager
+def _one_rank(device: torch.device) -> Iterator[Any]:
+    """A mesh of this process alone. Its all-reduce is really launched, but has no other rank to wait for."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1
+        )
+        try:
+            yield init_device_mesh(device.type, (1,))
+        finally:
+            dist.destroy_process_group()
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    if not dist.is_available():
+        return {"skipped": "needs torch.distributed", "rows": []}
+    with _one_rank(settings.device) as mesh:
+        return {"rows": [_race(mesh, fresh, settings) for fresh in (False, True)]}
+
+
+def _race(mesh: Any, fresh: bool, settings: Settings) -> dict[str, Any]:
+    """``fresh`` gives each step new gradients, made as FSDP2 makes them."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    device, shapes = settings.device, WORKLOADS["lora"].shapes
+    generator = torch.Generator(device).manual_seed(0)
+    start, grads = ([torch.randn(shape, device=device, generator=generator) for shape in shapes] for _ in range(2))
+    shard = functools.partial(DTensor.from_local, device_mesh=mesh, placements=[Shard(0)])
+    params = {
+        name: [nn.Parameter(value.clone() if name == _PLAIN else shard(value.clone())) for value in start]
+        for name in (_STOCK, _PLAIN, _OURS)
+    }
+    steps = {name: (_torch if name == _STOCK else _fusestep)(own) for name, own in params.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    results: dict[str, dict[str, Any]] = {}
+    for index in range(_WARM_STEPS + settings.steps):
+        for name, step in steps.items():
+            # torch's clipping changes the gradients, so those of the checked steps are always new.
+            for param, grad in zip(params[name], grads, strict=True) if fresh or index <= _WARM_STEPS else ():
+                param.grad = shards.like(param, grad.clone())
+            times[name].append(1e3 * wall_time(step, device))
+            if index == _WARM_STEPS - 1:
+                update, expected = (_update(params[key], start) for key in (name, _STOCK))
+                difference = float((update - expected).norm() / expected.norm())
+                results[name] = {"difference": difference, "agrees": difference < 1e-3}
+    for name, taken in times.items():
+        results[name]["ms"] = statistics.median(taken[_WARM_STEPS:])
+    return {"title": f"{len(shapes)} tensors{', fresh gradients' * fresh}", "contenders": results}
+
+
+def _update(params: list[nn.Parameter], start: list[Tensor]) -> Tensor:
+    pairs = zip(params, start, strict=True)
+    return torch.cat([(shards.local(param).detach() - first).flatten() for param, first in pairs])
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    console.print(f"\nLoRA's shapes on one rank{': skipped, ' + results['skipped'] if 'skipped' in results else '.'}")
+    lines = [
+        [row["title"] * (name == _STOCK), name, f"{r['ms']:.2f}", f"{stock / r['ms']:.2f}x", f"{r['ms'] / plain:.2f}x"]
+        for row in results["rows"]
+        for stock, plain in [(row["contenders"][key]["ms"] for key in (_STOCK, _PLAIN))]
+        for name, r in row["contenders"].items()
+    ]
+    console.print(grid(["workload", "step", "ms", "speed-up", "of plain"], lines, words=2))
