@@ -106,6 +106,10 @@ class Batch(ABC):
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         """Float64 partial sums of the squared, unscaled gradients."""
 
+    def total(self, sums: Tensor, message: Tensor) -> None:
+        """Write two words: the total of ``sums``, and 1."""
+        torch.sum(sums, 0, keepdim=True, out=message.fill_(1)[:1])
+
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self.decide(operands, control, sums)
         self.update(operands, control, range(len(self.rows)))

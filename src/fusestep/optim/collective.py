@@ -48,6 +48,9 @@ class Collective:
         self._ranks = math.prod(map(len, outermost))
         self._route: list[tuple[ProcessGroup, torch.device]] = []
         self._home: torch.device | None = None
+        #: After ``reduce``: the sum of squares over all ranks, and how many of them have gradients.
+        self.squares: Tensor
+        self.active: Tensor
 
     def __bool__(self) -> bool:
         return bool(self._meshes) or self._others is not None
@@ -56,17 +59,24 @@ class Collective:
         """What this rank's squares count for."""
         return shards.shard_count(param) / self._ranks
 
-    def total(self, sums: Tensor, has_gradients: bool) -> Tensor:
-        """Two numbers, on the device of ``sums``: their total over all ranks, and how many ranks have gradients."""
-        if self._home != sums.device:
+    def message_on(self, device: torch.device) -> Tensor:
+        """Two float64 words to fill: the sum of squares here, and 1."""
+        if self._home != device:
             groups = [*map(meshes.spanning_group, self._meshes), *filter(None, [self._others])]
-            self._route, self._home = [(group, meshes.carrier(group, sums.device)) for group in groups], sums.device
-        message = sums.new_full((2,), float(has_gradients))
-        torch.sum(sums, 0, keepdim=True, out=message[:1])
+            self._route = [(group, meshes.carrier(group, device)) for group in groups]
+            with torch.inference_mode(False):
+                self._message = torch.empty(2, dtype=torch.float64, device=device)
+                self.squares, self.active = self._message.split(1)
+            self._home = device
+        return self._message
+
+    def reduce(self) -> None:
         for group, device in self._route:
-            message = message.to(device)
-            dist.all_reduce(message, group=group)
-        return message.to(sums.device)
+            if device == self._home:
+                dist.all_reduce(self._message, group=group)
+            else:
+                dist.all_reduce(carried := self._message.to(device), group=group)
+                self._message.copy_(carried)
 
     def describe(self) -> Sequence[str]:
         parts = [f"a mesh of {mesh.size()} ranks" for mesh in self._meshes]

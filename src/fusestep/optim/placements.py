@@ -27,6 +27,8 @@ class Placements:
     def hold(self, state: Mapping[Tensor, Any]) -> bool:
         """To be called after a look."""
         probe = self._probe
+        if probe.placements.tobytes() == self._addresses.tobytes():
+            return True
         changed = np.flatnonzero((probe.placements != self._addresses) & (probe.fingerprints != NONE)).tolist()
         objects = probe.objects(state) if changed else []
         for index in changed:

@@ -49,6 +49,7 @@ class Plan:
         taking_part = set(map(id, self.params))
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
         self.collective = Collective((param for listed in self._listed for param in listed), process_group)
+        self._reduces = bool(self.collective)
 
         count = len(members)
         #: Tensors that a kernel cannot use as they are, by position, with the strides of their copies.
@@ -117,7 +118,7 @@ class Plan:
         """Launch the step. Nothing here waits for a device, unless the CPU needs a GPU's share of the norm."""
         guard.measured = guard.measures
         updated = self.updated(operands)
-        if not updated and not self.collective:
+        if not updated and not self._reduces:
             guard.clear_verdict()
             return
         copies = self._stage(operands) if self._staged else ()
@@ -132,24 +133,31 @@ class Plan:
         for batch, own in zip(self.batches, controls, strict=True):
             batch.bind(operands)
             sums.append(batch.measure(operands, own) if guard.measured else None)
-        anyone: Tensor | None = None
-        if (guard.measured and len(sums) > 1) or (self.collective and (guard.measured or has_scaler)):
+        shared = self._reduces and (guard.measured or has_scaler)
+        if shared or (guard.measured and len(sums) > 1):
             total = _gathered(sums, control)
-            if self.collective:
-                total = _with_verdict(total, operands.numbers) if has_scaler else total
-                total, anyone = self.collective.total(total, bool(updated)).split(1)
+            if shared:
+                total = self._reduce(_with_verdict(total, operands.numbers) if has_scaler else total, bool(updated))
             else:
                 total = total.sum(0, keepdim=True)
-            sums = [total.to(own.device) for own in controls]
+            sums = [total, *(total.to(own.device) for own in controls[1:])]
         for batch, own, given in zip(self.batches, controls, sums, strict=True):
             batch.apply(operands, own, given)
             batch.finish()
         if idle is not None:  # the step counts only if another rank had gradients
-            control.copy_(idle if anyone is None else torch.where(anyone != 0, control, idle))
+            control.copy_(torch.where(self.collective.active != 0, control, idle) if shared else idle)
         if not control.is_cpu:
             self._raise_versions(updated)
         for param, copy in copies:
             param.detach().copy_(copy)
+
+    def _reduce(self, sums: Tensor, has_gradients: bool) -> Tensor:
+        message = self.collective.message_on(sums.device)
+        self.batches[0].total(sums, message)
+        if not has_gradients:
+            message[1] = 0
+        self.collective.reduce()
+        return self.collective.squares
 
     def _raise_versions(self, updated: list[Tensor]) -> None:
         increment_version(updated)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -40,7 +40,7 @@ def _one_rank(device: torch.device) -> Iterator[Any]:
 
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         dist.init_process_group(
-            dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1
+            dist.get_default_backend_for_device(device), store=cast(Any, dist).HashStore(), rank=0, world_size=1
         )
         try:
             yield init_device_mesh(device.type, (1,))
@@ -71,11 +71,12 @@ def _race(mesh: Any, fresh: bool, settings: Settings) -> dict[str, Any]:
     times: dict[str, list[float]] = {name: [] for name in steps}
     results: dict[str, dict[str, Any]] = {}
     for index in range(_WARM_STEPS + settings.steps):
-        for name, step in steps.items():
+        # Both of ours follow one of torch's, so that they find the caches equally cold.
+        for name in steps if index < _WARM_STEPS else (_STOCK, _PLAIN, _STOCK, _OURS):
             # torch's clipping changes the gradients, so those of the checked steps are always new.
             for param, grad in zip(params[name], grads, strict=True) if fresh or index <= _WARM_STEPS else ():
                 param.grad = shards.like(param, grad.clone())
-            times[name].append(1e3 * wall_time(step, device))
+            times[name].append(1e3 * wall_time(steps[name], device))
             if index == _WARM_STEPS - 1:
                 update, expected = (_update(params[key], start) for key in (name, _STOCK))
                 difference = float((update - expected).norm() / expected.norm())

@@ -48,6 +48,7 @@ class CudaBatch(Batch):
             runtime.compile_kernel(kernels[f"fusestep_{stage}"], count, device, examples)
             for stage, count in warps.items()
         )
+        self._total: runtime.Launch | None = None
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
@@ -78,6 +79,14 @@ class CudaBatch(Batch):
         if blocks := self._sums.numel():
             self._measure(blocks, *self._arguments(self._measure_owners, control, self._sums))
         return self._sums
+
+    def total(self, sums: Tensor, message: Tensor) -> None:
+        """One launch of ours costs the host far less than two of torch's."""
+        arguments = self._arguments(self._update_owners, message, sums)
+        if self._total is None:  # only sharded steps pay for it, and nothing has been changed yet
+            kernel = runtime.load(_source(self._table.layout, self.tiling))["fusestep_total"]
+            self._total = runtime.compile_kernel(kernel, self.tiling.decide_warps, self.device, arguments)
+        self._total(1, *arguments)
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._decide(1, *self._arguments(self._update_owners, control, sums))

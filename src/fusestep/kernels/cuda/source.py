@@ -1,7 +1,7 @@
 """The three stages of a step as Triton source.
 
 The kernels share one signature, so that Triton builds one launcher for them all. In ``measure`` and
-``update`` each program takes one block of one tensor; ``decide`` is a single program.
+``update`` each program takes one block of one tensor; ``decide`` and ``total`` are single programs.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ class Tiling:
 def step_source(layout: table.Layout, tiling: Tiling) -> str:
     source = _Source(tiling)
     source.measure(layout)
+    source.total()
     source.decide(layout)
     source.update(layout)
     return source.text()
@@ -72,15 +73,24 @@ class _Source(Emitter):
                         self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
             self.add(f"tl.store(sums + block, total * tl.load(row + {table.SHARE}).to(tl.float64, bitcast=True))")
 
+    def total(self) -> None:
+        """For ranks that share a norm. It is given their message in place of the control words."""
+        with self._stage("total"):
+            self.add(f"tl.store(control, {self._total()})", "tl.store(control + 1, tl.full((), 1, tl.float64))")
+
+    def _total(self) -> str:
+        width = self.tiling.decide_warps * 32 * 16
+        self.add(f"partial = tl.zeros(({width},), tl.float64)")
+        with self._strided("sum_count", width) as (index, inside):
+            self.add(f"partial += tl.load(sums + {index}, mask={inside}, other=0)")
+        return self.name("tl.sum(partial)")
+
     def decide(self, layout: table.Layout) -> None:
         threads = self.tiling.decide_warps * 32
         with self._stage("decide"):
-            self.add(f"partial = tl.zeros(({threads * 16},), tl.float64)")
-            with self._strided("sum_count", threads * 16) as (index, inside):
-                self.add(f"partial += tl.load(sums + {index}, mask={inside}, other=0)")
             verdict = decide(
                 self.run,
-                self.name("tl.sum(partial)"),
+                self._total(),
                 [self.name(f"tl.load(numbers + {i})") for i in range(len(SETTINGS))],
                 [self.name(f"tl.load(control + {i})") for i in range(len(CONTROL))],
             )

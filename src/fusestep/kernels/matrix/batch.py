@@ -73,6 +73,9 @@ class MatrixBatch:
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         return self._batch.measure(self._with_slots(operands), control)
 
+    def total(self, sums: Tensor, message: Tensor) -> None:
+        self._batch.total(sums, message)
+
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._arrange(self._present(operands))
         batch, operands = self._batch, self._with_slots(operands)

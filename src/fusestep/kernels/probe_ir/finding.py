@@ -20,8 +20,8 @@ from fusestep.kernels.probe_ir.layout import (
 
 
 def finding(at: Offsets) -> str:
-    """``handle``, ``find_histories``, ``collect`` and ``warm``."""
-    return _handle(at) + _collect(at) + _warm(at)
+    """``handle``, ``find_histories``, ``collect``, ``warm`` and ``warm_wrappers``."""
+    return _handle(at) + _collect(at) + _warm(at) + _warm_wrappers(at)
 
 
 def _handle(at: Offsets) -> str:
@@ -243,6 +243,98 @@ tensors:
   %autograd = call ptr @word(ptr %near.fields, i64 {at.autograd // 8})
 {_prefetch("autograd", at.grad, at.grad)}
   br label %done
+done:
+  ret void
+}}
+"""
+
+
+def _warm_wrappers(at: Offsets) -> str:
+    # From a parameter's Python object to its gradient's. Only what follows that must be checked for its class.
+    words = [at.handle, at.autograd, at.grad, at.python]
+    links = "\n".join(
+        f"""link.{level}:
+  %more.{level} = icmp ugt i64 %depth, {level}
+  br i1 %more.{level}, label %follow.{level}, label %fetch.{level}
+fetch.{level}:
+{_prefetch(f"at.{level}", offset, offset)}
+  ret void
+follow.{level}:
+  %at.{level + 1} = call ptr @word(ptr %at.{level}, i64 {offset // 8})
+  %exists.{level} = icmp ne ptr %at.{level + 1}, null
+  br i1 %exists.{level}, label %link.{level + 1}, label %done"""
+        for level, offset in enumerate(words)
+    )
+    last = len(words)
+    return f"""
+; Asks for a wrapper's Python object, or, if that is expected to have come, for the one inside it.
+define internal void @warm_wrapper(ptr %context, ptr %object, i1 %inside) {{
+entry:
+  %inner.word = call i64 @number(ptr %context, i64 {INNER_WORD})
+  br i1 %inside, label %class, label %outer
+outer:
+  %slot = getelementptr ptr, ptr %object, i64 %inner.word
+{_prefetch("object", at.type, at.type)}
+{_prefetch("slot", 0, 0)}
+  ret void
+class:
+  %type = call ptr @word(ptr %object, i64 {at.type // 8})
+  %wrapper = call ptr @word(ptr %context, i64 {WRAPPER_CLASS})
+  %is_wrapper = icmp eq ptr %type, %wrapper
+  br i1 %is_wrapper, label %open, label %done
+open:
+  %inner = call ptr @word(ptr %object, i64 %inner.word)
+{_prefetch("inner", at.type, at.handle)}
+  br label %done
+done:
+  ret void
+}}
+
+define internal void @warm_gradient(ptr %context, ptr %at.0, i64 %depth) {{
+entry:
+  %is_readable = icmp ne ptr %at.0, null
+  br i1 %is_readable, label %link.0, label %done
+{links}
+link.{last}:
+  %inside = icmp ugt i64 %depth, {last}
+  call void @warm_wrapper(ptr %context, ptr %at.{last}, i1 %inside)
+  br label %done
+done:
+  ret void
+}}
+
+; Wrappers make the chains too long for `warm`. So all of them are followed first, one link in each pass.
+define internal void @warm_wrappers(ptr %context, i64 %parameters, i64 %tensors) {{
+entry:
+  %objects = call ptr @word(ptr %context, i64 {OBJECTS})
+  %wrapper = call ptr @word(ptr %context, i64 {WRAPPER_CLASS})
+  %has_wrappers = icmp ne ptr %wrapper, null
+  br i1 %has_wrappers, label %pass, label %done
+pass:
+  %depth = phi i64 [0, %entry], [%depth.next, %passed]
+  %for_all = icmp ult i64 %depth, 2
+  %count = select i1 %for_all, i64 %tensors, i64 %parameters
+  br label %item
+item:
+  %index = phi i64 [0, %pass], [%index.next, %next]
+  %object = call ptr @word(ptr %objects, i64 %index)
+  %is_gradient = icmp slt i64 %index, %parameters
+  br i1 %is_gradient, label %gradient, label %python
+gradient:
+  call void @warm_gradient(ptr %context, ptr %object, i64 %depth)
+  br label %next
+python:
+  %inside = icmp ne i64 %depth, 0
+  call void @warm_wrapper(ptr %context, ptr %object, i1 %inside)
+  br label %next
+next:
+  %index.next = add i64 %index, 1
+  %more = icmp slt i64 %index.next, %count
+  br i1 %more, label %item, label %passed
+passed:
+  %depth.next = add i64 %depth, 1
+  %again = icmp ule i64 %depth.next, {last + 1}
+  br i1 %again, label %pass, label %done
 done:
   ret void
 }}

@@ -86,6 +86,7 @@ entry:
   br i1 %in_order, label %start, label %done
 start:
   call void @collect(ptr %keys, ptr %context, i64 %parameters)
+  call void @warm_wrappers(ptr %context, i64 %parameters, i64 %tensors)
   br label %test
 test:
   %end = phi i64 [%tensors, %start], [%index, %body]
