@@ -64,8 +64,9 @@ def _main(rank, size, backend, folder, job):
         torch.manual_seed(0)
         warnings.simplefilter("error", fusestep.FusestepWarning)
         warnings.filterwarnings("ignore", "loss_scale=.* was never called")
+        device = torch.device("cuda", rank) if backend == "nccl" else None
         timeout = datetime.timedelta(seconds=LIMIT)
-        dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
+        dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank, device_id=device)
         function = runpy.run_path(file)[name]
         getattr(function, "__wrapped__", function)(*arguments, **keywords)
         if keywords.get("lonely") is None:

@@ -305,6 +305,29 @@ def is_fully_sharded(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def holds_unreduced_gradients(module: Any) -> bool:
+    """Whether a module of FSDP2 has gradients that are in no ``.grad`` yet, as when their sync is switched off."""
+    state = module._get_fsdp_state()
+    groups = [group for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] if group]
+    params = [param for group in groups for param in group.fsdp_params]
+    pending = [getattr(getattr(param, "_unsharded_param", None), "grad", None) for param in params]
+    pending += [param.unsharded_accumulated_grad for param in params]
+    return any(found is not None for found in (*pending, *(group._partial_reduce_output for group in groups)))
+
+
+def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
+    """A new process group, for which only its members call.
+
+    torch would name it by how many groups this rank knows, and members that disagree on that wait for ever.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    naming, c10d._process_group_name = c10d._process_group_name, lambda *arguments, **keywords: name
+    try:
+        return c10d.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+    finally:
+        c10d._process_group_name = naming
+
+
 def zero_redundancy_group() -> Any:
     """The ranks of a ``ZeroRedundancyOptimizer`` that is building its local optimizer. It does not pass them on."""
     return getattr(_calling_scope(_ZERO, "_init_local_optimizer").get("self"), "process_group", None)

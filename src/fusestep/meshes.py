@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+import xxhash
+
+from fusestep._torch import named_group
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-#: By the default group, and then by their ranks.
-_made: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], ProcessGroup]] = weakref.WeakKeyDictionary()
+#: By the default group, and then by their ranks and back end.
+_made: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[tuple[int, ...], str | None], list[ProcessGroup]]]
+_made = weakref.WeakKeyDictionary()
+
+
+def _made_for(ranks: Sequence[int], backend: str | None) -> list[ProcessGroup]:
+    assert dist.group.WORLD is not None
+    return _made.setdefault(dist.group.WORLD, {}).setdefault((tuple(sorted(ranks)), backend), [])
+
+
+def new_group(ranks: Sequence[int], backend: str | None = None) -> ProcessGroup:
+    """All of ``ranks`` must call, and no others."""
+    made = _made_for(ranks, backend)
+    name = xxhash.xxh3_64_hexdigest(repr((sorted(ranks), backend, len(made))).encode())
+    made.append(named_group(ranks, backend, f"fusestep-{name}"))
+    return made[-1]
 
 
 def ranks_of(mesh: DeviceMesh) -> list[int]:
@@ -30,10 +48,7 @@ def spanning_group(mesh: DeviceMesh) -> ProcessGroup:
             return mesh.get_group(dimension)
     if len(ranks) == dist.get_world_size():
         return world
-    made = _made.setdefault(world, {})
-    if ranks not in made:
-        made[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
-    return made[ranks]
+    return next(iter(_made_for(ranks, None)), None) or new_group(ranks)
 
 
 def carrier(group: ProcessGroup, device: torch.device) -> torch.device:

@@ -1,5 +1,6 @@
 """Saving and resuming on several ranks, through torch's distributed checkpoints and through ours."""
 
+import contextlib
 import copy
 import math
 import os
@@ -408,6 +409,89 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path):
     with pytest.raises(SystemExit):
         train(2)
     assert [path.name for path in (tmp_path / "True").iterdir()] == ["step-000000002"] and train(2) == train(0)
+
+
+@on_ranks(2)
+def test_a_signal_that_ends_one_ranks_data_stops_all(tmp_path):
+    def data():
+        yield 0
+        if dist.get_rank() == 0:
+            signal.raise_signal(signal.SIGTERM)
+            raise OSError("the workers have died")
+        yield 1
+
+    training = Training("ddp", "zero")
+    callbacks = [fusestep.callbacks.Checkpoints(fusestep.CheckpointManager(tmp_path, **training.parts))]
+    with pytest.raises(SystemExit):
+        for _ in (loop := fusestep.Loop(data(), training.optimizer, report_every=1, callbacks=callbacks)):
+            training.run(1)
+    assert index.is_complete(tmp_path / "step-000000001") and loop.metrics["grad_norm"] > 0
+
+
+@on_ranks(2)
+def test_gradients_are_saved_only_once_they_are_reduced(tmp_path):
+    first, second = Training("fsdp"), Training("fsdp", seed=1)
+    for synced in (False, True):
+        first.model.set_requires_gradient_sync(synced)
+        backward(first.model, first.optimizer, batch(first.rank))
+        with contextlib.nullcontext() if synced else pytest.raises(fusestep.UnsupportedContent, match="reduced"):
+            fusestep.save(tmp_path / "run", **first.parts, gradients=True)
+    fusestep.load(tmp_path / "run", **second.parts)
+    assert first.run(1, noisy=False).state() == second.run(1, noisy=False).state()
+
+
+@on_ranks(2)
+def test_what_ddp_does_not_keep_equal_is_not_lost(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed + dist.get_rank())
+        model = nn.Sequential(nn.parallel.DistributedDataParallel(Net()), nn.Linear(1, 1))
+        other = nn.parallel.DistributedDataParallel(Net())
+        objects = {"other": other, "its": KINDS["zero"](other)}
+        parts = {"model": model, "optimizer": KINDS["adamw"](model)}
+        for net, opt in (parts.values(), objects.values()):
+            backward(net, opt, batch(seed))
+            opt.step()
+        return parts, objects
+
+    (first, objects), (second, others) = build(0), build(2)
+    fusestep.save(tmp_path / "run", **first)
+    fusestep.load(tmp_path / "run", **second)
+    fusestep.CheckpointManager(tmp_path / "objects", objects=objects).save(1)
+    fusestep.CheckpointManager(tmp_path / "objects", objects=others).resume()
+    for a, b in ((first["model"], second["model"]), (objects["its"].optim, others["its"].optim)):
+        assert frozen(a.state_dict()) == frozen(b.state_dict())
+    with pytest.raises(fusestep.InvalidOption, match="the same"):
+        fusestep.save(tmp_path / f"{dist.get_rank()}.safetensors", objects={"other": objects["other"]})
+
+
+@on_ranks(2)
+def test_stages_join_only_if_their_options_agree(tmp_path):
+    model, rank = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), dist.get_rank()
+    stage = nn.ModuleDict({str(rank): model[rank]})
+    for name, lr in (("same", 0.1), ("other", 0.1 + rank)):
+        opt = fusestep.SGD(stage.parameters(), lr=lr, process_group=dist.group.WORLD)
+        fusestep.save(tmp_path / name, model=stage, optimizer=opt)
+    parts = {"model": model, "optimizer": fusestep.SGD(model.parameters())}
+    assert fusestep.load(tmp_path / "same", **parts).step == 0 and parts["optimizer"].learning_rate == 0.1
+    with pytest.raises(fusestep.GroupMismatch, match="lr="):
+        fusestep.load(tmp_path / "other", **parts)
+    assert fusestep.load(tmp_path / "other", model=model).restored == ("model",)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_manager_deletes_only_what_it_can_account_for(tmp_path):
+    training, kept = Training("plain").run(1), shutil.copytree(FIXTURE, tmp_path / "kept")
+    manager = fusestep.CheckpointManager(tmp_path / "all", model=training.model, optimizer=training.optimizer, keep=1)
+    shutil.copytree(FIXTURE, manager.folder / "step-000000100", ignore=shutil.ignore_patterns(".*"))
+    with pytest.warns(fusestep.FusestepWarning, match="afresh"):
+        assert manager.resume() is None
+    (manager.folder / "step-000000000").symlink_to(kept)
+    model, optimizer = get_state_dict(training.model, training.optimizer)
+    dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=manager.folder / "step-000000001")
+    assert manager.resume().step == 1
+    manager.save(2)
+    assert sorted(int(path.stem[5:]) for path in manager.folder.iterdir()) == [1, 2, 100]
+    assert index.is_complete(kept) and index.is_complete(manager.folder / "step-000000001")
 
 
 def _tiny_run():

@@ -236,9 +236,23 @@ def test_stages_of_a_pipeline_share_the_norm_and_a_scalers_verdict():
     assert opt.skipped and opt.step_count == 0
 
 
+@on_ranks(2)
+def test_a_gradscaler_under_fsdp():
+    model, part, parts = spread(pair()[0], "fsdp")
+    opt, scaler = fusestep.AdamW(model.parameters(), max_grad_norm=1.0), torch.amp.GradScaler("cpu")
+    for step in range(3):
+        backward(model, scaler, batch(step).chunk(parts)[part])
+        spoil(model, 1 if step == 1 else None)
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+    assert opt.step_count == 2 and scaler.get_scale() == 2**15 and opt.grad_norm < 100
+
+
 @on_ranks(5)
 def test_a_square_mesh_on_only_some_ranks_makes_its_own_group():
     mesh, calls = DeviceMesh("cpu", [[0, 1], [2, 3]]), count_calls("all_reduce")
+    dist.new_group([3, 4])  # so that the members know different numbers of groups
     if dist.get_rank() < 4:
         plain = [nn.Parameter(torch.randn(6, 9))]
         params = [placed(plain[0].detach(), mesh, [Shard(1), Shard(0)])]

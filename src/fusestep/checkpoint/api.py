@@ -18,6 +18,7 @@ from fusestep.checkpoint.live.run import Run
 from fusestep.checkpoint.live.transaction import Transaction
 from fusestep.checkpoint.team.ranks import Ranks
 from fusestep.errors import FusestepWarning, UnsupportedFormat
+from fusestep.values import invalid
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -75,6 +76,9 @@ def save(
     run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
     ranks = run.ranks()
     target = files.as_path(path, folder=ranks.sharded)
+    with files.blaming("save", target):
+        if len(paths := set(ranks.gather(str(target)))) > 1:
+            raise invalid("path", sorted(paths), "the ranks write one checkpoint, so give them all the same")
     with files.blaming("save", target), ranks.together():
         native = _format(target) == "native"
         contents = run.capture(

@@ -14,7 +14,7 @@ def convert(source: Path, target: Path, weights_only: bool, positional: bool) ->
     """Returns the parts that were written, and those that the target's format has no place for."""
     if target.suffix.lower() not in formats.SUFFIXES:
         raise UnsupportedFormat(f"cannot tell the format of {target}; end it in .safetensors, .oam or .pt", path=target)
-    contents = store.read_whole(source)
+    contents = store.read_whole(source, not weights_only)
     with files.blaming("convert", source):
         if weights_only:
             if contents.model is None:

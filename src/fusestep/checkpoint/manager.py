@@ -173,6 +173,13 @@ class CheckpointManager:
                 f"all {len(listed)} checkpoints in {self._folder} are damaged; move them away to start afresh",
                 path=self._folder,
             )
+        if unfinished := ranks.first(lambda: [path.name for path in self._named() if index.is_unfinished(path)]):
+            warnings.warn(
+                f"{', '.join(unfinished)} in {self._folder} cannot be resumed from: the save never finished, or a "
+                f"copy left out the file {index.NAME}. The run starts afresh",
+                FusestepWarning,
+                stacklevel=2,
+            )
         return None
 
     def include(self, name: str, thing: Any) -> None:
@@ -251,9 +258,10 @@ class CheckpointManager:
     def _prune(self, written: Path) -> None:
         self._whole.add(_signature(written))
         files.remove_leftovers(self._folder, "step-*.safetensors")
-        for path in self._named().keys() - self._listed().keys():
+        for path in itertools.takewhile(written.__ne__, self._named()):
             with contextlib.suppress(OSError):
-                index.remove(path)
+                if path.is_dir() and not index.is_complete(path):
+                    index.remove(path)
         metrics = self._metrics()
         if self._keep is None or len(metrics) <= self._keep:
             return
@@ -262,10 +270,10 @@ class CheckpointManager:
         wanted |= {*itertools.islice(filter(self._is_whole, self._ranked(metrics)), self._keep_best)}
         for path in self._metrics().keys() - wanted:
             with files.blaming("delete", path):
-                if path.is_dir():
-                    index.remove(path)
-                else:
+                if not path.is_dir():
                     path.unlink(missing_ok=True)
+                elif index.Index(path).manifest is not None:  # one that torch wrote is not ours to delete
+                    index.remove(path)
 
 
 def _refuse_nan(contents: Contents) -> None:

@@ -15,7 +15,7 @@ from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.folder import index
 from fusestep.checkpoint.formats.base import refuse_damage
 from fusestep.checkpoint.formats.native import NativeReader
-from fusestep.checkpoint.live.run import Run
+from fusestep.checkpoint.live.run import Run, counted_steps
 from fusestep.checkpoint.team import partition, replicas
 from fusestep.checkpoint.team.ranks import Ranks, is_distributed
 from fusestep.checkpoint.team.targets import Targets
@@ -92,14 +92,14 @@ def verify(path: Path) -> None:
             formats.read(path)
 
 
-def read_whole(path: Path) -> Contents:
+def read_whole(path: Path, with_optimizer: bool) -> Contents:
     """Every tensor in full, in this process."""
     if not path.is_dir():
         return formats.read(path)
     with files.blaming("read", path):
         refuse_damage((folder := open_folder(path)).verify())
         _refuse_clashes(folder.sketches)
-        return folder.contents()
+        return folder.contents(strict=with_optimizer)
 
 
 def read(path: Path, run: Run, ranks: Ranks) -> Contents:
@@ -117,18 +117,21 @@ def read(path: Path, run: Run, ranks: Ranks) -> Contents:
         names = targets.names if targets else partition.Names()
         elsewhere = names.only_on_others(ranks.gather(names)) if ranks.sharded else partition.Names()
     with files.blaming("load", path), ranks.together():
-        own = _of_this_rank(saved, ranks, bool(run.objects))
+        own = _of_this_rank(saved, ranks, run)
         if targets is None:
             return own
         # A whole model that is loaded on every rank gets each stage's part. A stage leaves the others theirs.
-        own = partition.dealt(own, _distinct(saved) if folder and any(names) else (), elsewhere)
+        own = partition.dealt(
+            own, _distinct(saved) if folder and any(names) else (), elsewhere, run.optimizer is not None
+        )
         if folder is None:
             return own
         targets.pair(own)
-        return folder.fill(own, targets.room)
+        contents = folder.fill(own, targets.room)
+        return contents if folder.version or contents.step else contents.replace(step=counted_steps(contents.optimizer))
 
 
-def _of_this_rank(saved: Sequence[Contents], ranks: Ranks, has_objects: bool) -> Contents:
+def _of_this_rank(saved: Sequence[Contents], ranks: Ranks, run: Run) -> Contents:
     """A model that DDP has yet to wrap is loaded by each rank alone, and still gets that rank's random state."""
     rank, size = ranks.rank, ranks.size
     if ranks.group is None and is_distributed() and dist.get_world_size() == len(saved):
@@ -136,13 +139,18 @@ def _of_this_rank(saved: Sequence[Contents], ranks: Ranks, has_objects: bool) ->
     if size == len(saved):
         return saved[rank]
     _refuse_clashes(saved)
-    if has_objects and len({repr(tree.encode(own.objects, _name)) for own in saved}) > 1:
-        warnings.warn(
-            f"the objects differ among the {len(saved)} ranks that saved them. Each of these {size} gets one rank's, "
-            "so the run will not continue bit for bit",
-            FusestepWarning,
-            stacklevel=2,
-        )
+    for part, wanted in (("objects", run.objects), ("gradients", run.optimizer)):
+        values = [getattr(own, part) or {} for own in saved] if wanted else []
+        if any(
+            len({repr(tree.encode(own[key], _name)) for own in values if key in own}) > 1
+            for key in set().union(*values)
+        ):
+            warnings.warn(
+                f"the {part} differ among the {len(saved)} ranks that saved them. Each of these {size} gets one "
+                "rank's, so the run will not continue as it would have",
+                FusestepWarning,
+                stacklevel=2,
+            )
     own = saved[rank % len(saved)]
     return own if size == 1 else own.replace(random=None)
 

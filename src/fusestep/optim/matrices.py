@@ -51,4 +51,7 @@ def algebra_for(param: Tensor, split: bool) -> Algebra:
 
 
 def _can_be_gathered(param: Tensor) -> bool:
-    return shards.is_sharded(param) and shards.is_regular(param) and shards.local(param).is_contiguous()
+    """A transposed tensor shows it in its strides on every rank, also on one whose part is empty."""
+    if not shards.is_sharded(param):
+        return False
+    return param.is_contiguous() and shards.is_regular(param) and shards.local(param).is_contiguous()

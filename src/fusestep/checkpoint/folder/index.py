@@ -49,6 +49,10 @@ def is_complete(folder: Path) -> bool:
     return (folder / NAME).is_file()
 
 
+def is_unfinished(folder: Path) -> bool:
+    return not is_complete(folder) and any(DATA.fullmatch(path.name) for path in folder.iterdir())
+
+
 def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
     text = json.dumps({"version": VERSION, **manifest}, separators=(",", ":")).encode()
     body = pickle.dumps(metadata, protocol=4) + text + struct.pack("<Q", len(text))
@@ -64,7 +68,10 @@ def remove_data(folder: Path, keep: str | None = None) -> None:
 
 
 def remove(folder: Path) -> None:
-    """It stops counting first. Other people's files stay, and then so does the folder."""
+    """It stops counting first. Other people's files stay, and of a link only the link goes."""
+    if folder.is_symlink():
+        folder.unlink()
+        return
     (folder / NAME).unlink(missing_ok=True)
     remove_data(folder)
     files.remove_leftovers(folder, NAME)
@@ -85,7 +92,7 @@ class Index:
 
     def __init__(self, folder: Path) -> None:
         if not is_complete(folder):
-            if any(DATA.fullmatch(path.name) for path in folder.iterdir()):
+            if is_unfinished(folder):
                 raise FileNotFoundError(errno.ENOENT, "the save of this folder never finished")
             raise UnsupportedFormat(f"it is a folder with no {NAME}, and so no distributed checkpoint")
         self._data = data = (folder / NAME).read_bytes()

@@ -74,10 +74,10 @@ class FolderReader:
             found.append(Checksum(name, int(stored, 16), path.is_file() and index.file_checksum(path) == stored))
         return found
 
-    def contents(self) -> Contents:
-        """Every tensor in full. Of what differs from rank to rank, the first rank's."""
+    def contents(self, strict: bool = False) -> Contents:
+        """Every tensor in full. Of what differs from rank to rank, the first rank's. ``strict`` is as in ``dealt``."""
         whole = functools.partial(torch.zeros_like, device="cpu")
-        return self.fill(partition.dealt(self.sketches[0], self.sketches[1:], partition.Names()), whole)
+        return self.fill(partition.dealt(self.sketches[0], self.sketches[1:], partition.Names(), strict), whole)
 
     def fill(self, sketch: Contents, room: Callable[[Tensor], Tensor | None]) -> Contents:
         """Read each tensor into the ``room`` given for it. One with none is unused, and gets only a shape."""

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import secrets
 import shutil
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +21,7 @@ from fusestep.checkpoint import files, tree
 from fusestep.checkpoint.contents import Contents, identity
 from fusestep.checkpoint.folder import index
 from fusestep.checkpoint.team.digests import tensor_digest
-from fusestep.checkpoint.team.ranks import Ranks
+from fusestep.checkpoint.team.ranks import Ranks, while_all_live
 from fusestep.errors import CheckpointIOError, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.matching import saved_names
@@ -91,7 +90,8 @@ class FolderWriter:
 
     def _spelling(self, ranks: Ranks) -> dict[str, str]:
         """torch takes tensors with one key for copies, and keeps any one. Those that differ get keys of their own."""
-        me = dist.get_rank() if ranks.group is not None else 0
+        with while_all_live():
+            me = dist.get_rank()
         holders = {
             key: tuple(meshes.ranks_of(t.device_mesh)) if shards.is_sharded(t) else (me,)
             for key, t in self._tensors.items()
@@ -114,24 +114,16 @@ class FolderWriter:
         return spelling
 
     def _write_data(self, data: Path, spelling: Mapping[str, str], ranks: Ranks) -> None:
-        items = {spelling[key]: tensor.detach() for key, tensor in self._tensors.items()}
+        items = dict(self._options) if ranks.rank == 0 else {}
+        items |= {spelling[key]: tensor.detach() for key, tensor in self._tensors.items()}
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.save(
-                    (self._options if ranks.rank == 0 else {}) | items,
-                    storage_writer=dcp.FileSystemWriter(data),
-                    planner=planner,
-                    process_group=ranks.group,
-                    no_dist=ranks.size == 1,
-                )
+            with while_all_live():
+                dcp.save(items, storage_writer=dcp.FileSystemWriter(data), planner=planner, process_group=ranks.group)
         except dcp.CheckpointException as failure:  # which is no Exception
             rank, (cause, _) = next(iter(failure.failures.items()))
             reason = cause.__context__ if isinstance(cause.__context__, OSError) else cause
             raise CheckpointIOError(f"on rank {rank}: {reason}", errno=getattr(reason, "errno", None)) from failure
-        except RuntimeError as error:
-            raise CheckpointIOError(f"another rank has ended or does not answer ({error})") from error
 
 
 def _problem(tensor: Tensor) -> str | None:

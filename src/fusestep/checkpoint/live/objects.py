@@ -36,7 +36,9 @@ def state_of(thing: Any) -> Any:
     if isinstance(thing, np.random.Generator):
         return thing.bit_generator.state
     with without_templates():
-        return thing.state_dict()
+        return (
+            LiveOptimizer(thing, None).optimizer if isinstance(thing, torch.optim.Optimizer) else thing
+        ).state_dict()
 
 
 def set_state(thing: Any, state: Any) -> None:
@@ -47,9 +49,10 @@ def set_state(thing: Any, state: Any) -> None:
         thing.bit_generator.state = tree.host_copy(state)
     elif isinstance(thing, torch.optim.Optimizer) and is_optimizer_state(state):
         if (live := LiveOptimizer(thing, None)).is_fused:
-            thing.load_state_dict(state)
+            live.optimizer.load_state_dict(state)
         else:
             StockRestoration(state, live, None).apply()
+        live.loaded()
     elif isinstance(thing, torch.nn.Module):
         model = LiveModel(thing)
         model.load(tree.host_copy(_values_for(model, state, strict=False)))

@@ -16,14 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fusestep import shards
-from fusestep._torch import is_fully_sharded
+from fusestep._torch import holds_unreduced_gradients, is_fully_sharded
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.live import objects, randomness
 from fusestep.checkpoint.live.model import LiveModel
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
 from fusestep.checkpoint.team.ranks import Ranks, is_distributed
-from fusestep.errors import FusestepWarning, InvalidOption
+from fusestep.errors import FusestepWarning, InvalidOption, UnsupportedContent
 from fusestep.optim.collective import check_process_group
 from fusestep.optim.history import is_unset
 from fusestep.values import invalid, real_number
@@ -57,8 +57,15 @@ class Run:
         things = [self.model, self.optimizer, *self.objects.values()]
         if self.process_group is not None or any(map(_is_spread, things)):
             return Ranks(self.process_group or dist.group.WORLD, sharded=True)
-        modules = self.model.modules() if self.model is not None else ()
-        return Ranks(next((m.process_group for m in modules if isinstance(m, DistributedDataParallel)), None))
+        modules = [module for thing in things if isinstance(thing, nn.Module) for module in thing.modules()]
+        wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        if not wrappers:
+            return Ranks()
+        synced = {p for w in wrappers for name, p in w.module.named_parameters() if name not in w.parameters_to_ignore}
+        trained = self.optimizer.param_groups if self.optimizer else [{"params": wrappers[0].parameters()}]
+        # What is trained outside DDP may differ from rank to rank, which only a folder can hold.
+        apart = any(param.requires_grad and param not in synced for group in trained for param in group["params"])
+        return Ranks(wrappers[0].process_group, sharded=apart)
 
     def others(self) -> dict[str, Any]:
         """The scheduler, the scaler and the objects, by their titles."""
@@ -88,13 +95,18 @@ class Run:
                 objects.kind_of(self.scheduler),
             )
         if gradients:
+            modules = self.model.modules() if self.model is not None else ()
+            if any(map(holds_unreduced_gradients, filter(is_fully_sharded, modules))):
+                raise UnsupportedContent(
+                    "FSDP holds gradients that it has not reduced yet; save after a backward pass with their sync on"
+                )
             parts["gradients"] = {name: param.grad for name, param in parameters.items() if param.grad is not None}
         return Contents(
             **parts,
             scaler=None if self.scaler is None else objects.state_of(self.scaler),
             objects={name: objects.state_of(thing) for name, thing in self.objects.items()} or None,
             random=randomness.capture() if random else None,
-            step=_counted(parts.get("optimizer")) if step is None else _step(step),
+            step=counted_steps(parts.get("optimizer")) if step is None else _step(step),
         )
 
 
@@ -122,7 +134,7 @@ def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in entries.items() if not (isinstance(value, Tensor) and is_unset(value))}
 
 
-def _counted(saved: Mapping[str, Any] | None) -> int | None:
+def counted_steps(saved: Mapping[str, Any] | None) -> int | None:
     """The optimizer's count of steps, where it keeps one."""
     if saved is None:
         return None

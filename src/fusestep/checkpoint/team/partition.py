@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fusestep.checkpoint.contents import Contents
+from fusestep.errors import GroupMismatch
+from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.matching import saved_names
 
 
@@ -19,10 +23,11 @@ class Names(NamedTuple):
         return Names(*(frozenset().union(*all_ranks) - own for own, *all_ranks in zip(self, *everyone, strict=True)))
 
 
-def dealt(own: Contents, others: Sequence[Contents], elsewhere: Names) -> Contents:
+def dealt(own: Contents, others: Sequence[Contents], elsewhere: Names, strict: bool) -> Contents:
     """``own``, with what only ``others`` have, and without what is ``elsewhere``.
 
-    A name that no rank has is kept, so that it is refused.
+    A name that no rank has is kept, so that it is refused. If ``strict``, so is a history whose group had
+    other options than the one that it would join.
     """
     sources = [own, *others]
     changes: dict[str, Any] = {}
@@ -36,7 +41,7 @@ def dealt(own: Contents, others: Sequence[Contents], elsewhere: Names) -> Conten
         if getattr(own, part) is not None:
             changes[part] = list(dict.fromkeys(name for source in sources for name in getattr(source, part) or ()))
     if own.optimizer is not None and _is_named(own.optimizer):
-        changes |= _optimizer(sources, elsewhere.optimizer)
+        changes |= _optimizer(sources, elsewhere.optimizer, strict)
     return own.replace(**changes)
 
 
@@ -44,7 +49,17 @@ def _is_named(saved: Mapping[str, Any]) -> bool:
     return all(len(saved_names(group)) == len(group["params"]) for group in saved["param_groups"])
 
 
-def _optimizer(sources: Sequence[Contents], elsewhere: Collection[str]) -> dict[str, Any]:
+def _check_options(name: str, group: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    for option in group.keys() & theirs.keys() - {"params", "param_names", *SAVED_WORDS}:
+        if not isinstance(group[option], Tensor) and repr(group[option]) != repr(theirs[option]):
+            raise GroupMismatch(
+                f"{name!r} was saved by a rank with {option}={theirs[option]!r}, and would join a group with "
+                f"{group[option]!r}; load it on ranks that hold the same parameters, or load only the model",
+                parameters=[name],
+            )
+
+
+def _optimizer(sources: Sequence[Contents], elsewhere: Collection[str], strict: bool) -> dict[str, Any]:
     own = sources[0].optimizer
     assert own is not None
     groups = [{**group, "params": [], "param_names": []} for group in own["param_groups"]]
@@ -59,6 +74,8 @@ def _optimizer(sources: Sequence[Contents], elsewhere: Collection[str]) -> dict[
         for group, theirs in zip(groups, saved["param_groups"], strict=True):
             for key, name in zip(theirs["params"], saved_names(theirs), strict=True):
                 if name not in passed:
+                    if strict and index:
+                        _check_options(name, group, theirs)
                     new = ids.setdefault((index, key), len(ids))
                     group["params"].append(new)
                     group["param_names"].append(name)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from fusestep import meshes
 from fusestep.errors import CheckpointError, CheckpointIOError, FusestepError
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with _while_all_live():
+        with while_all_live():
             dist.all_gather_object(values, value, group=self.group)
         return values
 
@@ -53,7 +54,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size * (self.rank == 0)
-        with _while_all_live():
+        with while_all_live():
             dist.gather_object(value, values or None, group=self.group, group_dst=0)
         return values
 
@@ -82,18 +83,16 @@ class Ranks:
 
     def on_host(self) -> Ranks:
         """The same ranks in a new group, which needs no GPU and is in nobody's way, even from another thread."""
-        if self.size == 1 or self.group is None:
-            return Ranks(None, self.sharded)
-        members = dist.get_process_group_ranks(self.group)
-        some = len(members) < dist.get_world_size()
-        return Ranks(dist.new_group(members, backend="gloo", use_local_synchronization=some), self.sharded)
+        if self.group is None:
+            return self
+        return Ranks(meshes.new_group(dist.get_process_group_ranks(self.group), "gloo"), self.sharded)
 
     def highest(self, number: int) -> int:
         """For ranks ``on_host``."""
         if self.size == 1:
             return number
-        word = torch.tensor(number, device="cpu")
-        with _while_all_live():
+        word = torch.tensor(int(number), device="cpu")
+        with while_all_live():
             dist.all_reduce(word, dist.ReduceOp.MAX, self.group)
         return int(word)
 
@@ -114,8 +113,12 @@ class _Failure(NamedTuple):
 
 
 @contextlib.contextmanager
-def _while_all_live() -> Iterator[None]:
+def while_all_live() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
+        if not is_distributed():
+            raise CheckpointIOError("the process group was destroyed; call the manager's wait() first") from error
+        if isinstance(error, ValueError | FusestepError):
+            raise
         raise CheckpointIOError(f"another rank has ended or does not answer ({error})") from error

@@ -81,10 +81,8 @@ class Targets:
         if isinstance(thing, torch.nn.Module) and isinstance(saved, Mapping):
             model = LiveModel(thing)
             self._pair(model.respell(Contents(model=dict(saved))).model, model.entries)
-        else:  # an optimizer lists its templates
-            self._pair(
-                saved, thing.state_dict() if isinstance(thing, torch.optim.Optimizer) else objects.state_of(thing)
-            )
+        else:
+            self._pair(saved, _with_templates(thing))
 
     def _pair(self, saved: Any, live: Any) -> None:
         if isinstance(saved, Tensor):
@@ -100,3 +98,8 @@ class Targets:
             alike = isinstance(live, list | tuple) and len(live) == len(saved)
             for item, other in zip(saved, live if alike else [None] * len(saved), strict=True):
                 self._pair(item, other)
+
+
+def _with_templates(thing: Any) -> Any:
+    is_optimizer = isinstance(thing, torch.optim.Optimizer)
+    return LiveOptimizer(thing, None).optimizer.state_dict() if is_optimizer else objects.state_of(thing)

@@ -21,7 +21,7 @@ from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import wall_time
 
 _OURS, _PLAIN, _STOCK = "fusestep, DTensors", "fusestep, plain tensors", "torch, DTensors"
-_WARM_STEPS = 3
+_CHECKED_STEPS = 3
 
 
 def _fusestep(params: list[nn.Parameter]) -> Callable[[], object]:
@@ -52,11 +52,11 @@ def run(settings: Settings) -> dict[str, Any]:
     if not dist.is_available():
         return {"skipped": "needs torch.distributed", "rows": []}
     with _one_rank(settings.device) as mesh:
-        return {"rows": [_race(mesh, fresh, settings) for fresh in (False, True)]}
+        return {"rows": [_race(mesh, cold, settings) for cold in (False, True)]}
 
 
-def _race(mesh: Any, fresh: bool, settings: Settings) -> dict[str, Any]:
-    """``fresh`` gives each step new gradients, made as FSDP2 makes them."""
+def _race(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
+    """Each step has new gradients, made as FSDP2 makes them. It follows its own last step, or if ``cold`` torch's."""
     from torch.distributed.tensor import DTensor, Shard
 
     device, shapes = settings.device, WORKLOADS["lora"].shapes
@@ -68,22 +68,23 @@ def _race(mesh: Any, fresh: bool, settings: Settings) -> dict[str, Any]:
         for name in (_STOCK, _PLAIN, _OURS)
     }
     steps = {name: (_torch if name == _STOCK else _fusestep)(own) for name, own in params.items()}
-    times: dict[str, list[float]] = {name: [] for name in steps}
+
+    def timed(name: str) -> float:
+        for param, grad in zip(params[name], grads, strict=True):
+            param.grad = shards.like(param, grad.clone())
+        return 1e3 * wall_time(steps[name], device)
+
     results: dict[str, dict[str, Any]] = {}
-    for index in range(_WARM_STEPS + settings.steps):
-        # Both of ours follow one of torch's, so that they find the caches equally cold.
-        for name in steps if index < _WARM_STEPS else (_STOCK, _PLAIN, _STOCK, _OURS):
-            # torch's clipping changes the gradients, so those of the checked steps are always new.
-            for param, grad in zip(params[name], grads, strict=True) if fresh or index <= _WARM_STEPS else ():
-                param.grad = shards.like(param, grad.clone())
-            times[name].append(1e3 * wall_time(steps[name], device))
-            if index == _WARM_STEPS - 1:
-                update, expected = (_update(params[key], start) for key in (name, _STOCK))
-                difference = float((update - expected).norm() / expected.norm())
-                results[name] = {"difference": difference, "agrees": difference < 1e-3}
-    for name, taken in times.items():
-        results[name]["ms"] = statistics.median(taken[_WARM_STEPS:])
-    return {"title": f"{len(shapes)} tensors{', fresh gradients' * fresh}", "contenders": results}
+    for name in steps:
+        for _ in range(_CHECKED_STEPS):
+            timed(name)
+        update, expected = (_update(params[key], start) for key in (name, _STOCK))
+        difference = float((update - expected).norm() / expected.norm())
+        results[name] = {"difference": difference, "agrees": difference < 1e-3}
+    times = [{name: (timed(_STOCK if cold else name), timed(name))[1] for name in steps} for _ in range(settings.steps)]
+    for name, result in results.items():
+        result["ms"] = statistics.median(taken[name] for taken in times)
+    return {"title": f"{len(shapes)} tensors, {'cold' if cold else 'warm'}", "contenders": results}
 
 
 def _update(params: list[nn.Parameter], start: list[Tensor]) -> Tensor:

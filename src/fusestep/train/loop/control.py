@@ -118,7 +118,7 @@ class Checkpoints(Callback):
     def before_start(self, loop: Loop) -> None:
         self._manager.include("loop", loop)
         self._manager.resume()
-        loop._agree_on_signal = self._manager._channel("signals").highest
+        loop._highest = self._manager._channel("signals").highest
 
     def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
         self._unsaved = True

@@ -6,10 +6,11 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, cast
 
 from torch.optim import Optimizer
 
+from fusestep._torch import is_zero_redundancy
 from fusestep.errors import InvalidOption
 from fusestep.optim.base import BaseOptimizer
 from fusestep.train.loop.callback import Boundary, Callback, Every
@@ -74,8 +75,8 @@ class Loop:
         self._step, self._stopping, self._running = 0, False, False
         self._last_report = 0
         self._at: Boundary = "step"
-        #: Ranks that save together must stop at one step, though a signal reaches each at another time.
-        self._agree_on_signal: Callable[[int], int] = int
+        #: A number's maximum over the ranks that save together. They must stop at one step, whenever a signal comes.
+        self._highest: Callable[[int], int] = int
         #: The latest value of everything that has been reported.
         self.metrics: dict[str, float] = {}
 
@@ -139,12 +140,16 @@ class Loop:
             for callback in self._callbacks:
                 callback.on_start(self)
             self._metrics.restart_clock()
-            while not self._finished() and not interruption.agreed(self._agree_on_signal):
+            while not self._finished() and not interruption.agreed(self._highest):
+                lost = False
                 try:
                     batch = self._position.next() if self._position else self._step
                 except Exception:
                     if interruption.signal is None:  # which may have killed a data loader's workers
                         raise
+                    lost = True
+                if self._position and self._highest(lost):
+                    interruption.agreed(self._highest)
                     break
                 if batch is END:
                     self._boundary("epoch")
@@ -167,6 +172,7 @@ class Loop:
             self._position.taken += 1
         self._metrics.count(steps=1)
         core = getattr(self._optimizer, "optimizer", self._optimizer)  # as accelerate wraps it
+        core = cast(Any, core).optim if is_zero_redundancy(core) else core
         if isinstance(core, BaseOptimizer):
             guarded: Any = core
             self._metrics.add("skipped", guarded.skipped)
