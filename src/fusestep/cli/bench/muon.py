@@ -21,6 +21,7 @@ from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS, Shapes
 from fusestep.cli.support import wall_time
 from fusestep.kernels import backends
+from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.kernels.matrix.batch import MatrixBatch
 from fusestep.rules.orthogonalization import JORDAN
 
@@ -78,7 +79,25 @@ CONTENDERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 def run(settings: Settings) -> dict[str, Any]:
-    return {"rows": [_race(title, shapes, settings) for title, shapes in JOBS[settings.device.type].items()]}
+    rows = [_race(title, shapes, settings) for title, shapes in JOBS[settings.device.type].items()]
+    return {"rows": rows, "symmetric_speed_ups": _symmetric_speed_ups(settings)}
+
+
+def _symmetric_speed_ups(settings: Settings) -> dict[int, float]:
+    """Of ``X @ X.mT`` over the library's full product, by the side of the result, where a back end has its own."""
+    device, found = settings.device, {}
+    ours = backends.backend_for(device).algebra(device)
+    for side in filter(lambda side: ours.symmetric_tile(side, ours.dtype), (256, 512, 1024, 2048, 4096)):
+        stack = torch.randn(4096**2 // side**2, side, 3 * side, device=device).div_(side).to(ours.dtype)
+        target = stack.new_empty(len(stack), side, side)
+        products = [algebra.symmetric(stack, stack, target) for algebra in (Algebra(ours.dtype), ours)]
+        times = [[wall_time(_repeated(product, 20), device) for product in products] for _ in range(settings.steps)]
+        found[side] = statistics.median(full / half for full, half in times)
+    return found
+
+
+def _repeated(action: Callable[[], object], times: int) -> Callable[[], object]:
+    return lambda: [action() for _ in range(times)]
 
 
 def _race(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
@@ -133,7 +152,7 @@ def _large_product(device: torch.device) -> tuple[Callable[[], object], int]:
     side, repeats = (8192, 16) if device.type == "cuda" else (1024, 1)
     dtype = backends.backend_for(device).algebra(device).dtype
     left, right, target = (torch.randn(side, side, device=device).to(dtype) for _ in range(3))
-    return lambda: [torch.mm(left, right, out=target) for _ in range(repeats)], 2 * side**3 * repeats
+    return _repeated(lambda: torch.mm(left, right, out=target), repeats), 2 * side**3 * repeats
 
 
 def show(results: Mapping[str, Any], console: Console) -> None:
@@ -152,3 +171,6 @@ def show(results: Mapping[str, Any], console: Console) -> None:
             f"A large product runs at {rate:.3g} TFLOP/s. Our workspace is {row['workspace_bytes'] / 1e6:,.0f} MB, "
             f"{row['workspace_bytes'] / row['state_bytes']:.1%} of the state."
         )
+    if speed_ups := results["symmetric_speed_ups"]:
+        listed = ", ".join(f"{factor:.2f}x at {side}" for side, factor in speed_ups.items())
+        console.print(f"A symmetric product against a full one, by its side: {listed}.")
