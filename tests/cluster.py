@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fusestep
+from fusestep import meshes
 
 LIMIT = 150  # seconds
 
@@ -60,6 +61,7 @@ def _main(rank, size, backend, folder, job):
     file, name, arguments, keywords = job
     try:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        meshes.FEWEST_RANKS = 1 if backend == "nccl" else meshes.FEWEST_RANKS
         torch.set_num_threads(1)
         torch.manual_seed(0)
         warnings.simplefilter("error", fusestep.FusestepWarning)

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
+#: With fewer ranks there is nobody to send to. Tests and the benchmark lower it, to run the collectives on one GPU.
+FEWEST_RANKS = 2
+
 #: By the default group, and then by their ranks and back end.
 _made: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[tuple[int, ...], str | None], list[ProcessGroup]]]
 _made = weakref.WeakKeyDictionary()

@@ -90,7 +90,7 @@ WORKLOADS["lora"] = dataclasses.replace(WORKLOADS["lora"], shapes=((30, 7), (16,
 sys.argv[1:] = "bench -w sharded --steps 1 --device cpu".split()
 main()
 """
-    assert python(code, GLOO_SOCKET_IFNAME="lo").count("DTensors") == 4
+    assert python(code, GLOO_SOCKET_IFNAME="lo").count("DTensors") == 6
 
 
 def test_bench_times_whole_steps(fusestep, monkeypatch):

@@ -104,6 +104,7 @@ def test_a_sharded_step_does_not_wait_and_muon_is_the_plain_one():
             opt.step()
         reference.step()
     assert [bits(own(param)) for param in params] == list(map(bits, plain))
+    assert "all-reduce" in opt.explain() and "all-to-alls" in opt.explain()
 
 
 @on_ranks(3)
@@ -247,6 +248,13 @@ def test_a_gradscaler_under_fsdp():
         scaler.update()
         opt.zero_grad()
     assert opt.step_count == 2 and scaler.get_scale() == 2**15 and opt.grad_norm < 100
+
+
+@on_ranks(1)
+def test_one_rank_sends_nothing():
+    calls = count_calls("all_reduce"), count_calls("all_to_all_single")
+    check_training("fsdp", {name: KINDS[name] for name in ("AdamW", "Muon")})
+    assert calls == ([], [])
 
 
 @on_ranks(5)

@@ -31,9 +31,10 @@ class Collective:
     """
 
     def __init__(self, params: Iterable[Tensor], others: ProcessGroup | None) -> None:
+        others = others if others is not None and others.size() >= meshes.FEWEST_RANKS else None
         found: dict[frozenset[int], DeviceMesh] = {}
         for mesh in dict.fromkeys(param.device_mesh for param in params if shards.is_sharded(param)):
-            if mesh.get_coordinate() is not None:
+            if mesh.get_coordinate() is not None and mesh.size() >= meshes.FEWEST_RANKS:
                 found.setdefault(frozenset(meshes.ranks_of(mesh)), mesh)
         outermost = {ranks: mesh for ranks, mesh in found.items() if not any(ranks < other for other in found)}
         for ranks in outermost if others is not None else ():

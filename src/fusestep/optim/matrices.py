@@ -29,7 +29,8 @@ def is_split(param: Tensor, recipe: Recipe) -> bool:
     if recipe.matrix is None or not shards.is_sharded(param):
         return False
     stacked = recipe.matrix.stacked_axes(param.shape)
-    return stacked is not None and any(axis is not None and axis >= stacked for axis in shards.split_axes(param))
+    cuts = zip(shards.split_axes(param), param.device_mesh.shape, strict=True)
+    return stacked is not None and any(a is not None and a >= stacked and n >= meshes.FEWEST_RANKS for a, n in cuts)
 
 
 def task_of(param: Tensor, recipe: Recipe) -> Task | None:

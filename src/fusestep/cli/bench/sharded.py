@@ -7,6 +7,7 @@ import functools
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,13 +15,14 @@ from rich.console import Console
 from torch import Tensor, nn
 
 import fusestep
-from fusestep import shards
+from fusestep import meshes, shards
 from fusestep.cli.bench.report import grid
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import wall_time
 
 _OURS, _PLAIN, _STOCK = "fusestep, DTensors", "fusestep, plain tensors", "torch, DTensors"
+_SENDING = "fusestep, DTensors, all-reduce"
 _CHECKED_STEPS = 3
 
 
@@ -35,7 +37,7 @@ def _torch(params: list[nn.Parameter]) -> Callable[[], object]:
 
 @contextlib.contextmanager
 def _one_rank(device: torch.device) -> Iterator[Any]:
-    """A mesh of this process alone. Its all-reduce is really launched, but has no other rank to wait for."""
+    """A mesh of this process alone."""
     from torch.distributed.device_mesh import init_device_mesh
 
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
@@ -65,7 +67,7 @@ def _race(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
     shard = functools.partial(DTensor.from_local, device_mesh=mesh, placements=[Shard(0)])
     params = {
         name: [nn.Parameter(value.clone() if name == _PLAIN else shard(value.clone())) for value in start]
-        for name in (_STOCK, _PLAIN, _OURS)
+        for name in (_STOCK, _PLAIN, _OURS, _SENDING)
     }
     steps = {name: (_torch if name == _STOCK else _fusestep)(own) for name, own in params.items()}
 
@@ -76,8 +78,10 @@ def _race(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
 
     results: dict[str, dict[str, Any]] = {}
     for name in steps:
-        for _ in range(_CHECKED_STEPS):
-            timed(name)
+        # The first step makes the plan. One rank needs no all-reduce, so one contender is made to launch it.
+        with mock.patch.object(meshes, "FEWEST_RANKS", 1 if name == _SENDING else meshes.FEWEST_RANKS):
+            for _ in range(_CHECKED_STEPS):
+                timed(name)
         update, expected = (_update(params[key], start) for key in (name, _STOCK))
         difference = float((update - expected).norm() / expected.norm())
         results[name] = {"difference": difference, "agrees": difference < 1e-3}
