@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import faulthandler
 import functools
 import math
 import multiprocessing
@@ -46,7 +47,9 @@ def launch(function, size, *arguments, backend="gloo", codes=None, **keywords):
                 if process.is_alive():
                     process.kill()
         errors = sorted(Path(folder).glob("error*"), key=lambda path: path.stat().st_mtime_ns)
-        assert not errors, "\n".join(f"{path.name}: {path.read_text()}" for path in errors[:1])
+        assert not errors, f"exit codes {found}\n" + "\n".join(
+            f"{path.name}: {path.read_text()}" for path in errors[:1]
+        )
         assert found == (codes or [0] * size), "None means that the time ran out"
 
 
@@ -62,6 +65,7 @@ def _main(rank, size, backend, folder, job):
     try:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         meshes.FEWEST_RANKS = 1 if backend == "nccl" else meshes.FEWEST_RANKS
+        faulthandler.enable()
         torch.set_num_threads(1)
         torch.manual_seed(0)
         warnings.simplefilter("error", fusestep.FusestepWarning)

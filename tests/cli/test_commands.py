@@ -140,6 +140,7 @@ def test_workloads_have_the_sizes_of_their_models():
 
 
 def test_bench_gives_json_and_text(fusestep, tiny, tmp_path):
+    fusestep("bench", "-w", "small", "--steps", 1, "--device", "cpu")  # a process's first step makes a few samples
     chosen = ["-w", "small-fresh", "-w", "functional", "-w", "rule", "--steps", 1, "--device", "cpu"]
     code, out, _ = fusestep("bench", *chosen, "--json", "--output", tmp_path / "out.json")
     results = json.loads(out)

@@ -1,6 +1,7 @@
 """The native probe, and with it the private parts of torch that it leans on."""
 
 import functools
+import random
 import sys
 
 import pytest
@@ -131,6 +132,32 @@ def test_without_the_c_interface_steps_work_and_say_so(monkeypatch):
     params = parameters("cpu")
     opt, reference = fusestep.AdamW(params), oracle(torch.optim.AdamW, params)
     with pytest.warns(fusestep.FusestepWarning, match="checks tensors in Python"):
+        opt.step()
+    reference.step()
+    assert_follows(opt, params, reference)
+
+
+def test_stale_bytes_are_not_taken_for_the_gradients_word():
+    """About one heap in a thousand has the new gradient's address lying in the record already."""
+    draw, alive, found = random.Random(0), [], set()
+    for _ in range(6000):
+        for _ in range(draw.randrange(6)):
+            (leaf := torch.zeros(draw.randrange(1, 60), requires_grad=True)).sum().backward()
+            alive.append(draw.choice([leaf, leaf.grad, leaf.view(-1), None]))
+        while len(alive) > draw.randrange(30):
+            alive.pop(draw.randrange(len(alive)))
+        pair = torch.zeros(5, dtype=torch.complex64)
+        found.add(probe._offsets([torch.zeros(3), pair.conj(), pair.conj().imag]))
+    assert len(found) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
+def test_a_loop_that_misreads_a_gradient_is_not_believed(monkeypatch):
+    params = parameters("cpu")
+    mistaken = probe._native()._replace(undefined=_torch.implementation_address(params[0].grad))
+    monkeypatch.setattr(probe, "_native", lambda: mistaken)
+    opt, reference = fusestep.AdamW(params), oracle(torch.optim.AdamW, params)
+    with pytest.warns(fusestep.FusestepWarning, match="in Python"):
         opt.step()
     reference.step()
     assert_follows(opt, params, reference)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -79,6 +80,16 @@ class Probe:
                 self.placements[index] = id(_torch.placement_of(item)) if shards.is_sharded(item) else 0
                 item = shards.local(item)
             self.addresses[index], self.fingerprints[index] = describe(item)
+
+    def first_look(self, state: Mapping[torch.Tensor, Any]) -> None:
+        """A look whose addresses are compared with torch's own answers. If they differ, Python does the looking."""
+        self.look(state)
+        usable = (self.fingerprints != UNUSABLE).tolist()
+        seen = itertools.compress(zip(self.addresses.tolist(), self.tensors(state), strict=True), usable)
+        if self._native and any(address != (ABSENT if item is None else item.data_ptr()) for address, item in seen):
+            _warn_of_python()
+            self._native = None
+            self.look(state)
 
     def tensors(self, state: Mapping[torch.Tensor, Any]) -> list[Any]:
         """The objects whose addresses a look gives."""
@@ -167,12 +178,7 @@ def _native() -> _Native | None:
         offsets = _offsets(samples)
         without_gradient = torch.zeros(1, device="cpu", requires_grad=True)
     if len(symbols) < len(found) or offsets is None:
-        warnings.warn(
-            f"fusestep cannot reach the C interface of torch {torch.__version__} here, so it checks tensors "
-            "in Python. The results are the same, but each step takes some microseconds more per tensor.",
-            FusestepWarning,
-            stacklevel=2,
-        )
+        _warn_of_python()
         return None
 
     for name in source.PYTHON_FUNCTIONS:
@@ -182,6 +188,15 @@ def _native() -> _Native | None:
     library = jit.Library(source.probe_source(offsets, plain, lazy), jit.host(), symbols)
     undefined = _word(_word(_torch.implementation_address(without_gradient) + offsets.autograd) + offsets.grad)
     return _Native(_Function(library.address("probe")), _Function(library.address("same_items")), undefined, library)
+
+
+def _warn_of_python() -> None:
+    warnings.warn(
+        f"fusestep cannot reach the C interface of torch {torch.__version__} here, so it checks tensors "
+        "in Python. The results are the same, but each step takes some microseconds more per tensor.",
+        FusestepWarning,
+        stacklevel=3,
+    )
 
 
 def _word(address: int) -> int:
@@ -208,6 +223,15 @@ def _offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
         leaf.requires_grad_().grad = torch.zeros(1, device="cpu")
         (autograd,) = (offset for offset, word in before.items() if not word and _word(fields(leaf) + offset) >> 16)
 
+        # Unused bytes of the record may hold an old address that is now the gradient's. Only its own word follows it.
+        record, gradients = _word(fields(leaf) + autograd), [torch.zeros(1, device="cpu") for _ in range(2)]
+
+        def follows(offset: int, gradient: torch.Tensor) -> bool:
+            leaf.grad = gradient
+            return _word(record + offset) == fields(gradient)
+
+        following = (offset for offset in range(0, _SEARCHED_BYTES, 8) if all(follows(offset, g) for g in gradients))
+
         at = layout.Offsets(
             type=find(samples, id, lambda tensor: id(type(tensor)), object.__basicsize__),
             handle=find(samples, id, fields, torch.Tensor.__basicsize__),
@@ -216,10 +240,10 @@ def _offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
             data=find(samples, storage, lambda tensor: tensor.untyped_storage().data_ptr(), _SEARCHED_BYTES),
             size=find(samples, storage, lambda tensor: tensor.untyped_storage().nbytes(), _SEARCHED_BYTES),
             autograd=autograd,
-            grad=find([leaf], lambda t: _word(fields(t) + autograd), lambda t: fields(t.grad), _SEARCHED_BYTES),
+            grad=next(following),
             python=find(samples, fields, id, _SEARCHED_BYTES),
         )
-    except (LookupError, ValueError):
+    except (LookupError, ValueError, StopIteration):
         return None
     # A digest stands for a tensor's form only if the form lies in the bytes that it covers.
     shaped = torch.empty(999, device="cpu").as_strided((1, 1, 1, 7, 11), (1, 1, 1, 13, 17), 19)

@@ -67,7 +67,7 @@ class Plan:
         self._locals = [shards.local(param) for param in self.params if shards.is_sharded(param)]
 
         self._probe = Probe(self.params, [member.keys for member in members])
-        self._probe.look(state := {member.param: member.history for member in members})
+        self._probe.first_look(state := {member.param: member.history for member in members})
         self._placements = Placements(self._probe, self.params, state) if self._locals else None
         found = self._probe.fingerprints
         # An absent gradient is expected to look like its parameter when it comes.
