@@ -24,6 +24,7 @@ from torch import nn
 
 import fusestep
 from fusestep.cli.bench.workloads import WORKLOADS
+from fusestep.kernels.cpu import jit
 from fusestep.kernels.matrix import stage
 from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.rules.muon import muon
@@ -105,6 +106,13 @@ def test_large_matrices_with_ragged_tiles_and_odd_rows(device, count, shapes):
     grads = [torch.randn(shape).to(device) for shape in (LARGE * 3 if device.type == "cuda" else shapes)]
     for grad, result in zip(grads, results(grads, ns_steps=count), strict=True):
         assert error(result, exact(grad, [JORDAN] * count) * gain(*grad.shape)) < 0.03
+
+
+def test_a_cpu_takes_bfloat16_only_with_matrix_units(own_precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    for features, dtype in (("+avx2,+amx-bf16", torch.bfloat16), ("+avx512bf16,-amx-bf16", torch.float32)):
+        monkeypatch.setattr(jit, "host", lambda features=features: jit.Target("x86_64", "any", features))
+        assert own_precision(torch.device("cpu")).dtype == dtype
 
 
 def test_float64_parameters_iterate_in_float64(device):
