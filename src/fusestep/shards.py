@@ -40,6 +40,11 @@ def placed_alike(a: Tensor, b: Tensor) -> bool:
     return a.placements == b.placements and a.device_mesh == b.device_mesh
 
 
+def is_partial(tensor: Tensor) -> bool:
+    """Whether it is a sum over ranks that has not been taken yet."""
+    return is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
 def describe(tensor: Tensor) -> str:
     if not is_sharded(tensor):
         return "a plain tensor"
@@ -70,9 +75,7 @@ def _box(
 ) -> Box | None:
     edges = []
     for axis, size in enumerate(shape):
-        held = torch.arange(size, device="cpu").view(
-            [-1 if size and i == axis else int(i != axis) for i in range(len(shape))]
-        )
+        held = torch.arange(size, device="cpu").view([size if i == axis else 1 for i in range(len(shape))])
         for placement, parts, index in zip(placements, mesh, at, strict=True):
             if getattr(placement, "dim", None) == axis:
                 held = _torch.split_by(placement, held, parts)[index]
@@ -108,6 +111,13 @@ def part_for(value: Tensor, live: Tensor) -> Tensor:
         own: Tensor = local(value)
         return own
     return value[box(live)].reshape(local(live).shape)
+
+
+def overwrite(live: Tensor, part: Tensor) -> None:
+    """Copy into this rank's part. A ``DTensor`` has a version of its own, which goes up too."""
+    local(live).copy_(part)
+    if is_sharded(live):
+        torch.autograd.graph.increment_version(live)
 
 
 def redistributed(value: DTensor, model: DTensor) -> Tensor:

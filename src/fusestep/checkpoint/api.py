@@ -76,10 +76,9 @@ def save(
     run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
     ranks = run.ranks()
     target = files.as_path(path, folder=ranks.sharded)
-    with files.blaming("save", target):
+    with files.blaming("save", target), ranks.together():
         if len(paths := set(ranks.gather(str(target)))) > 1:
             raise invalid("path", sorted(paths), "the ranks write one checkpoint, so give them all the same")
-    with files.blaming("save", target), ranks.together():
         native = _format(target) == "native"
         contents = run.capture(
             random=native if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra

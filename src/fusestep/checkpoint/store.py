@@ -70,11 +70,11 @@ def _write_together(path: Path, write: Callable[[], None], ranks: Ranks) -> None
 
 
 def open_folder(path: Path) -> FolderReader:
-    index.Index(path)  # so that what is no checkpoint is refused at once
+    opened = index.Index(path)  # first, so that what is no checkpoint is refused without the slow import
 
     from fusestep.checkpoint.folder.reader import FolderReader
 
-    return FolderReader(path)
+    return FolderReader(path, opened)
 
 
 def summary(path: Path) -> Contents:

@@ -122,10 +122,7 @@ def _wrapper_words(sample: torch.Tensor) -> list[int]:
 def _has_plain_grad(param: torch.Tensor) -> bool:
     """A subclass can make ``grad`` mean something else."""
     kind: Any = type(param)
-    transparent = (
-        kind in (torch.Tensor, _torch.dtensor_class())
-        or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
-    )
+    transparent = kind is torch.Tensor or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
     return transparent and kind.grad is torch.Tensor.grad
 
 

@@ -93,7 +93,7 @@ def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems
 
 def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
     """A gradient may have other placements on the same mesh, such as a partial sum. The step redistributes it."""
-    if shards.is_sharded(param) and any(placement.is_partial() for placement in param.placements):
+    if shards.is_partial(param):
         problems.add(InvalidTensor, name, f"parameter '{name}' is a partial sum; replicate or shard it")
     elif grad is None or (shards.placed_alike(param, grad) and grad.shape == param.shape):
         check_pair(name, shards.local(param), shards.local(grad), problems)

@@ -19,6 +19,8 @@ from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
 from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import Rule
 
+#: Options that torch does not have, with the values at which they change nothing.
+_ADDED = {"shrink": 0, **ADDED}
 _templates = ContextVar("templates", default=True)
 
 
@@ -81,12 +83,7 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
                 entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
             if count and entry:
                 entries[key] = entry
-        ours = {"rule", *SAVED_WORDS} | ({"shrink"} if _is_zero(group.get("shrink")) else set())
-        ours |= {
-            key
-            for key, default in ADDED.items()
-            if isinstance(value := group.get(key), str | None) and value == default
-        }
+        ours = {"rule", *SAVED_WORDS, *(key for key, default in _ADDED.items() if _is(group.get(key), default))}
         groups.append({key: value for key, value in group.items() if key not in ours})
     return {**saved, "state": entries, "param_groups": groups}
 
@@ -96,8 +93,8 @@ def _sendable(value: Tensor) -> Tensor:
     return shards.like(value, shards.local(value).int()) if value.dtype == torch.int16 else value
 
 
-def _is_zero(value: Any) -> bool:
-    return isinstance(value, int | float) and value == 0
+def _is(value: Any, default: Any) -> bool:
+    return isinstance(value, int | float | str | None) and value == default
 
 
 def _stands_alone(entry: Mapping[str, Any]) -> bool:

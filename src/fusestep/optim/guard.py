@@ -114,15 +114,9 @@ class Guard:
         return self.word("dynamic_scale").to(torch.float32)
 
     def clear_verdict(self) -> None:
-        """For a step with no gradients, which launches nothing."""
+        """For a step with no gradients here."""
         self.word("norm").zero_()
         self.word("skipped").zero_()
-
-    def idle_words(self) -> Tensor:
-        """A copy of the control words as ``clear_verdict`` would leave them."""
-        words = self.control.clone()
-        words[CONTROL.index("norm")] = words[CONTROL.index("skipped")] = 0
-        return words
 
     def saved(self) -> dict[str, int | float]:
         """What a state dict keeps, in its first group."""

@@ -73,6 +73,10 @@ def _unwrapped(names: Collection[str]) -> list[str]:
     return plain
 
 
+def names_by_id(saved_groups: Sequence[Mapping[str, Any]]) -> dict[Hashable, str]:
+    return {key: name for saved in saved_groups for key, name in zip(saved["params"], saved_names(saved), strict=False)}
+
+
 def saved_names(saved: Mapping[str, Any]) -> list[str]:
     """Distributed checkpointing uses names as ids, and leaves ``param_names`` in another order."""
     if all(isinstance(key, str) for key in saved["params"]):

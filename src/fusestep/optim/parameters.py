@@ -41,6 +41,4 @@ def replace_data(param: Tensor, value: Tensor) -> None:
         )
     with torch.no_grad():
         own, part = shards.local(param), shards.part_for(value, param)
-        own.copy_(part.clone() if any(overlaps([("parameter", own), ("value", part)])) else part)
-    if own is not param:
-        torch.autograd.graph.increment_version(param)
+        shards.overwrite(param, part.clone() if any(overlaps([("parameter", own), ("value", part)])) else part)

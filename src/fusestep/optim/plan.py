@@ -49,7 +49,6 @@ class Plan:
         taking_part = set(map(id, self.params))
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
         self.collective = Collective((param for listed in self._listed for param in listed), process_group)
-        self._reduces = bool(self.collective)
 
         count = len(members)
         #: Tensors that a kernel cannot use as they are, by position, with the strides of their copies.
@@ -118,12 +117,13 @@ class Plan:
         """Launch the step. Nothing here waits for a device, unless the CPU needs a GPU's share of the norm."""
         guard.measured = guard.measures
         updated = self.updated(operands)
-        if not updated and not self._reduces:
+        if not updated:
             guard.clear_verdict()
-            return
+            if not self.collective:
+                return
         copies = self._stage(operands) if self._staged else ()
         control = guard.control_on(self.batches[0].device)
-        idle = None if updated else guard.idle_words()
+        idle = None if updated else control.clone()
         # Every device decides for itself, from the same words and the same total.
         controls = [control, *(control.to(float64_home(batch.device), copy=True) for batch in self.batches[1:])]
         # On the CPU this is quickest while the parameters are in cache. A GPU should not wait for it.
@@ -133,7 +133,7 @@ class Plan:
         for batch, own in zip(self.batches, controls, strict=True):
             batch.bind(operands)
             sums.append(batch.measure(operands, own) if guard.measured else None)
-        shared = self._reduces and (guard.measured or has_scaler)
+        shared = bool(self.collective) and (guard.measured or has_scaler)
         if shared or (guard.measured and len(sums) > 1):
             total = _gathered(sums, control)
             if shared:

@@ -26,9 +26,8 @@ from fusestep.errors import DamagedCheckpoint, FusestepError
 class FolderReader:
     """``sketches`` has the contents of each rank that saved, with meta tensors. They share what was equal."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, opened: index.Index) -> None:
         self._folder = folder
-        opened = index.Index(folder)
         self._manifest, self._metadata = opened.manifest, opened.metadata()
         self.format = "distributed checkpoint" if self._manifest is None else "fusestep folder"
         self.version = None if self._manifest is None else self._manifest["version"]

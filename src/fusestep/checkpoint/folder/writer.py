@@ -24,7 +24,7 @@ from fusestep.checkpoint.team.digests import tensor_digest
 from fusestep.checkpoint.team.ranks import Ranks, while_all_live
 from fusestep.errors import CheckpointIOError, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
-from fusestep.optim.matching import saved_names
+from fusestep.optim.matching import names_by_id, saved_names
 
 
 class FolderWriter:
@@ -36,7 +36,7 @@ class FolderWriter:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         groups = contents.optimizer["param_groups"] if contents.optimizer else ()
-        self._labels = {key: name for g in groups for key, name in zip(g["params"], saved_names(g), strict=False)}
+        self._labels = names_by_id(groups)
         self._keys: dict[Hashable, str] = {}
         self._tensors: dict[str, Tensor] = {}
         #: The further names of tied weights.
@@ -127,7 +127,7 @@ class FolderWriter:
 
 
 def _problem(tensor: Tensor) -> str | None:
-    if shards.is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
+    if shards.is_partial(tensor):
         return "is a partial sum"
     if shards.is_sharded(tensor) and not shards.is_regular(tensor):
         return f"is {shards.describe(tensor)} whose part here is no box of it"

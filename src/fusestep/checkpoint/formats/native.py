@@ -19,7 +19,7 @@ from fusestep.checkpoint.formats import safetensors
 from fusestep.checkpoint.formats.base import Checksum, Reader, Span, Staging, Writer
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
-from fusestep.optim.matching import saved_names
+from fusestep.optim.matching import names_by_id
 
 VERSION = 1
 
@@ -34,7 +34,7 @@ class TensorNames:
 
     def __init__(self, contents: Contents) -> None:
         groups = contents.optimizer["param_groups"] if contents.optimizer else ()
-        self._labels = {key: name for g in groups for key, name in zip(g["params"], saved_names(g), strict=False)}
+        self._labels = names_by_id(groups)
         self._names: dict[Hashable, str] = {}
         self.tensors: dict[str, Tensor] = {}
         self.parts: dict[str, Hashable] = {}

@@ -180,9 +180,7 @@ def check_value(name: str, value: Any, live: Tensor, problems: Problems, what: s
 
 def copy_into(live: Tensor, value: Tensor) -> None:
     with torch.inference_mode(live.is_inference()), torch.no_grad():
-        shards.local(live).copy_(shards.part_for(value, live))
-        if shards.is_sharded(live):
-            torch.autograd.graph.increment_version(live)
+        shards.overwrite(live, shards.part_for(value, live))
 
 
 def same_bits(a: Any, b: Any) -> bool:

@@ -31,14 +31,19 @@ def kind_of(thing: Any) -> str:
 
 
 def state_of(thing: Any) -> Any:
+    with without_templates():
+        return listed_state(thing)
+
+
+def listed_state(thing: Any) -> Any:
+    """With an optimizer's templates for parameters that have no history."""
     if isinstance(thing, torch.Generator):
         return thing.get_state()
     if isinstance(thing, np.random.Generator):
         return thing.bit_generator.state
-    with without_templates():
-        return (
-            LiveOptimizer(thing, None).optimizer if isinstance(thing, torch.optim.Optimizer) else thing
-        ).state_dict()
+    if isinstance(thing, torch.optim.Optimizer):
+        return LiveOptimizer(thing, None).optimizer.state_dict()
+    return thing.state_dict()
 
 
 def set_state(thing: Any, state: Any) -> None:

@@ -69,8 +69,7 @@ class Run:
 
     def others(self) -> dict[str, Any]:
         """The scheduler, the scaler and the objects, by their titles."""
-        own = {name: thing for name in ("scheduler", "scaler") if (thing := getattr(self, name)) is not None}
-        return own | {f"objects[{name!r}]": thing for name, thing in self.objects.items()}
+        return _titled(self.scheduler, self.scaler, self.objects)
 
     def capture(self, *, random: bool, gradients: bool, step: Any, metric: Any, extra: Any) -> Contents:
         """The tensors are the live ones."""
@@ -108,6 +107,16 @@ class Run:
             random=randomness.capture() if random else None,
             step=counted_steps(parts.get("optimizer")) if step is None else _step(step),
         )
+
+
+def saved_others(contents: Contents) -> dict[str, Any]:
+    """Under the titles of ``Run.others``."""
+    return _titled(contents.scheduler, contents.scaler, contents.objects or {})
+
+
+def _titled(scheduler: Any, scaler: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
+    own = {name: thing for name, thing in (("scheduler", scheduler), ("scaler", scaler)) if thing is not None}
+    return own | {f"objects[{name!r}]": thing for name, thing in objects.items()}
 
 
 def _is_spread(thing: Any) -> bool:

@@ -16,7 +16,7 @@ from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.live import objects, randomness
 from fusestep.checkpoint.live.model import LiveModel, check_value, copy_into
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
-from fusestep.checkpoint.live.run import Run
+from fusestep.checkpoint.live.run import Run, saved_others
 from fusestep.checkpoint.live.stock import StockRestoration
 from fusestep.checkpoint.team.ranks import Ranks
 from fusestep.errors import CheckpointMismatch, FusestepError, FusestepWarning
@@ -59,10 +59,10 @@ class Transaction:
         if self._optimizer and self._state and not self._optimizer.is_fused:
             self._stock = StockRestoration(self._state, self._optimizer, contents.kinds.get("optimizer"))
 
-        saved = {"scheduler": contents.scheduler, "scaler": contents.scaler}
-        saved |= {f"objects[{name!r}]": state for name, state in (contents.objects or {}).items()}
-        others = run.others().items()
-        self._others = {title: (thing, saved[title]) for title, thing in others if self._has(title, saved.get(title))}
+        saved, others = saved_others(contents), run.others().items()
+        self._others = {
+            title: (thing, saved.get(title)) for title, thing in others if self._has(title, saved.get(title))
+        }
         if "scheduler" in self._others:
             objects.check_scheduler(run.scheduler, contents.scheduler, contents.kinds.get("scheduler"))
         for thing, state in self._others.values():
@@ -70,9 +70,8 @@ class Transaction:
                 objects.check_module(thing, state)
         self._runs_code = bool(self._model and self._weights and self._model.runs_code_to_load())
         if self._optimizer and self._state and (self._others or self._runs_code or ranks.size > 1):
-            self._optimizer.check(
-                self._state
-            )  # it checks itself as it loads, but these, or other ranks, come before it
+            # It checks itself as it loads, but these, or other ranks, come before it.
+            self._optimizer.check(self._state)
 
         resuming = self._state is not None
         self._random = self._wanted("random", random, resuming)

@@ -13,7 +13,7 @@ from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.live import objects
 from fusestep.checkpoint.live.model import LiveModel
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
-from fusestep.checkpoint.live.run import Run
+from fusestep.checkpoint.live.run import Run, saved_others
 from fusestep.checkpoint.team.partition import Names
 from fusestep.optim.history import MASTER_KEYS
 from fusestep.optim.matching import match, saved_names
@@ -45,8 +45,7 @@ class Targets:
         for entry, param in self._histories(sketch, named):
             for value in entry.values():
                 self._pair(value, param)
-        saved = {"scheduler": sketch.scheduler, "scaler": sketch.scaler}
-        saved |= {f"objects[{name!r}]": state for name, state in (sketch.objects or {}).items()}
+        saved = saved_others(sketch)
         for title, thing in self._run.others().items():
             self._pair_object(saved.get(title), thing)
         groups = sketch.optimizer and {key: value for key, value in sketch.optimizer.items() if key != "state"}
@@ -82,7 +81,7 @@ class Targets:
             model = LiveModel(thing)
             self._pair(model.respell(Contents(model=dict(saved))).model, model.entries)
         else:
-            self._pair(saved, _with_templates(thing))
+            self._pair(saved, objects.listed_state(thing))
 
     def _pair(self, saved: Any, live: Any) -> None:
         if isinstance(saved, Tensor):
@@ -98,8 +97,3 @@ class Targets:
             alike = isinstance(live, list | tuple) and len(live) == len(saved)
             for item, other in zip(saved, live if alike else [None] * len(saved), strict=True):
                 self._pair(item, other)
-
-
-def _with_templates(thing: Any) -> Any:
-    is_optimizer = isinstance(thing, torch.optim.Optimizer)
-    return LiveOptimizer(thing, None).optimizer.state_dict() if is_optimizer else objects.state_of(thing)

@@ -77,7 +77,7 @@ class MatrixBatch:
         self._batch.total(sums, message)
 
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
-        self._arrange(self._present(operands))
+        self._arrange(self._present(operands))  # a CUDA graph is captured before its first ``bind``
         batch, operands = self._batch, self._with_slots(operands)
         batch.decide(operands, control, sums)
         batch.update(operands, control, range(len(self.rows)))
