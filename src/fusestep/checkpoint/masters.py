@@ -9,19 +9,17 @@ import torch
 from torch import Tensor
 
 from fusestep import shards
-from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels.formats import EXACT
 from fusestep.optim import history
 
 
 def has_master(weight: Tensor, entry: Mapping[str, Any]) -> bool:
     """Whether the history holds precision beyond the weight's own."""
-    stored = WEIGHT_FORMATS.get(weight.dtype)
-    if stored is None or not stored.extras:
+    stored = EXACT.get(weight.dtype)
+    if stored is None or stored.master_key is None:
         return False
-    found = [(entry.get(key), dtype) for key, dtype in stored.extras]
-    return all(
-        isinstance(e, Tensor) and history.holds(e.dtype, dtype) and e.shape == weight.shape for e, dtype in found
-    )
+    extra = entry.get(stored.master_key)
+    return isinstance(extra, Tensor) and history.holds(extra.dtype, stored.dtypes[1]) and extra.shape == weight.shape
 
 
 def full_value(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
@@ -31,6 +29,6 @@ def full_value(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
 
 def split(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
     """A weight of ``dtype``, and the history that makes it ``value`` again."""
-    stored = WEIGHT_FORMATS[dtype]
+    stored = EXACT[dtype]
     weight, *extras = (shards.like(value, own) for own in stored.store(shards.local(value).to(stored.compute_dtype)))
-    return weight, {key: extra for (key, _), extra in zip(stored.extras, extras, strict=True)}
+    return weight, {stored.master_key: extras[0]} if stored.master_key else {}

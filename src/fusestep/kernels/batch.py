@@ -22,7 +22,8 @@ Elementwise = Callable[[Sequence[Tensor], Sequence[float], Sequence[Tensor]], No
 
 @dataclass(frozen=True)
 class Row:
-    """One parameter. Its tensors are dense, laid out alike, and hold ``size`` real elements each.
+    """One parameter. Its tensors are dense, laid out alike, and hold ``size`` real elements each,
+    or a scale for each block of them.
 
     ``tensors`` are positions in ``Operands.tensors``: the counter, the gradient, then those that the
     variant writes. ``numbers`` is where its group's numbers start in ``Operands.numbers``.
@@ -34,6 +35,8 @@ class Row:
     tensors: tuple[int, ...]
     #: What its gradient's squares count for in the norm. At 0 they are not read.
     share: float = 1.0
+    #: The number of its first element, from which a variant may draw noise.
+    first_number: int = 0
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""How a parameter's full-precision value is stored.
+"""How a parameter's value and its moments are stored.
 
 Each format is plain tensor code. It is recorded into the kernel around a rule, and also called directly.
 A master always rounds to the visible weight, so a user may overwrite weights by any route.
@@ -6,21 +6,47 @@ A master always rounds to the visible weight, so a user may overwrite weights by
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusestep.kernels import codes
+from fusestep.kernels.noise import high_bits
 
-@dataclass(frozen=True)
-class WeightFormat:
-    """``load`` maps the weight and the ``extras`` (state key and dtype) to the master; ``store`` maps back."""
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """``load`` maps tensors of ``dtypes`` to a value, and ``store`` maps back. If ``random``, it takes noise too."""
 
     compute_dtype: torch.dtype
-    extras: tuple[tuple[str, torch.dtype], ...]
+    dtypes: tuple[torch.dtype, ...]
     load: Callable[..., Tensor]
-    store: Callable[[Tensor], tuple[Tensor, ...]]
+    store: Callable[..., tuple[Tensor, ...]]
+    random: bool = False
+    #: The key in a history of a weight's second tensor.
+    master_key: str | None = None
+    #: Whether the tensors are codes and their blocks' scales.
+    packed: bool = False
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """How many elements each value of each tensor serves."""
+        return (1, codes.BLOCK) if self.packed else (1,) * len(self.dtypes)
+
+
+class Storage(NamedTuple):
+    """The formats of one parameter."""
+
+    weight: Format
+    state: tuple[Format, ...]
+
+    @property
+    def random(self) -> bool:
+        return any(stored.random for stored in (self.weight, *self.state))
 
 
 def _load_split(weight: Tensor, remainder: Tensor) -> Tensor:
@@ -32,10 +58,17 @@ def _load_split(weight: Tensor, remainder: Tensor) -> Tensor:
 
 
 def _store_split(master: Tensor) -> tuple[Tensor, ...]:
-    # Rounding would carry some NaNs, CUDA's among them, over into zero.
-    bits = torch.where(master.isnan(), 0x7FC00000, master.view(torch.int32))
-    weight = ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16)
-    return weight, bits.to(torch.int16)
+    bits = _bits_to_round(master)
+    return _high_half(bits + 0x8000), bits.to(torch.int16)
+
+
+def _bits_to_round(value: Tensor) -> Tensor:
+    """Rounding would carry some NaNs, CUDA's among them, over into zero."""
+    return torch.where(value.isnan(), 0x7FC00000, value.view(torch.int32))
+
+
+def _high_half(bits: Tensor) -> Tensor:
+    return (bits >> 16).to(torch.int16).view(torch.bfloat16)
 
 
 def _load_copy(weight: Tensor, copy: Tensor) -> Tensor:
@@ -47,14 +80,56 @@ def _store_copy(master: Tensor) -> tuple[Tensor, ...]:
     return master.to(torch.float16), master
 
 
-def _plain(dtype: torch.dtype) -> WeightFormat:
-    return WeightFormat(dtype, (), lambda weight: weight, lambda master: (master,))
+def _dither_bfloat16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+    return (_high_half(_bits_to_round(value) + high_bits(noise, 16)),)
 
 
-#: By the dtype of the parameter, or of its real part.
-WEIGHT_FORMATS = {
-    torch.float64: _plain(torch.float64),
-    torch.float32: _plain(torch.float32),
-    torch.bfloat16: WeightFormat(torch.float32, (("master_remainder", torch.int16),), _load_split, _store_split),
-    torch.float16: WeightFormat(torch.float32, (("master_copy", torch.float32),), _load_copy, _store_copy),
+def _dither_float16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+    # Subnormals are spaced like the numbers just above the smallest normal one, so they are rounded up there.
+    lift = torch.where(value.abs() < 2.0**-14, 2.0**-14, 0.0)
+    bits = (_bits_to_round(value.abs() + lift) + high_bits(noise, 13)) & -(1 << 13)
+    return ((bits.view(torch.float32) - lift).copysign(value).to(torch.float16),)
+
+
+def _rounded(dtype: torch.dtype, compute: torch.dtype = torch.float32) -> Format:
+    return Format(compute, (dtype,), lambda stored: stored.to(compute), lambda value: (value.to(dtype),))
+
+
+def _packed(signed: bool, never_zero: bool) -> Format:
+    load = functools.partial(codes.decode, signed=signed)
+    store = functools.partial(codes.encode, signed=signed, never_zero=never_zero)
+    return Format(torch.float32, (torch.int8, torch.bfloat16), load, store, random=True, packed=True)
+
+
+#: At full precision, by the dtype of the parameter or of its real part.
+EXACT = {
+    torch.float64: _rounded(torch.float64, torch.float64),
+    torch.float32: _rounded(torch.float32),
+    torch.bfloat16: Format(
+        torch.float32, (torch.bfloat16, torch.int16), _load_split, _store_split, master_key="master_remainder"
+    ),
+    torch.float16: Format(
+        torch.float32, (torch.float16, torch.float32), _load_copy, _store_copy, master_key="master_copy"
+    ),
 }
+STOCHASTIC = {
+    dtype: Format(torch.float32, (dtype,), Tensor.float, store, random=True)
+    for dtype, store in ((torch.bfloat16, _dither_bfloat16), (torch.float16, _dither_float16))
+}
+#: By the value of ``master_weights``, and then as ``EXACT``.
+WEIGHT_FORMATS = {
+    "exact": EXACT,
+    "nearest": EXACT | {dtype: _rounded(dtype) for dtype in STOCHASTIC},
+    "stochastic": EXACT | STOCHASTIC,
+}
+#: The keys under which any weight format keeps its extra precision.
+MASTER_KEYS = frozenset(stored.master_key for stored in EXACT.values() if stored.master_key)
+
+SIGNED = _packed(signed=True, never_zero=False)
+#: For state that may be negative, and that the update is divided by.
+DIVISOR = _packed(signed=True, never_zero=True)
+UNSIGNED = _packed(signed=False, never_zero=True)
+
+
+def exact_storage(dtype: torch.dtype, states: int) -> Storage:
+    return Storage(EXACT[dtype], (EXACT[EXACT[dtype].compute_dtype],) * states)

@@ -15,7 +15,7 @@ from fusestep.kernels.operators import ARITHMETIC, FLOATING, PREDICATES
 from fusestep.kernels.program import Builder, Value
 
 _NARROW = (torch.float16, torch.bfloat16)
-_DTYPES = (torch.bool, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64, *_NARROW)
+_DTYPES = (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64, *_NARROW)
 _ALIASES = {"detach", "alias"}
 #: Operators that take their result from one argument.
 _COPIES = {

@@ -114,6 +114,7 @@ ARITHMETIC: dict[str, Callable[..., Value]] = {
     "bitwise_not": lambda x: ~x,
     "__lshift__": _primitive("shl"),
     "__rshift__": _primitive("shr"),
+    "fusestep.block_max.default": _primitive("block_max"),
 }
 
 #: The same, for floating-point results only.

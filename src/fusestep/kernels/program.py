@@ -1,7 +1,8 @@
 """Straight-line programs of primitive elementwise instructions: what a back end compiles.
 
 A back end needs one entry for each name in ``PRIMITIVES``. Operands of an instruction share one
-dtype, except the condition of ``where``. bfloat16 never appears: it travels as int16.
+dtype, except the condition of ``where``. bfloat16 never appears: it travels as int16. ``block_max`` alone
+looks at other elements: it gives the largest of an element's block, and no operand of it is negative.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ LIBRARY_FUNCTIONS = (
 )
 PRIMITIVES = (
     *("add", "sub", "mul", "div", "abs", "sqrt", "floor", "ceil", "trunc", "round"),
-    *("and", "or", "xor", "shl", "shr", "where", "convert", "bitcast"),
+    *("and", "or", "xor", "shl", "shr", "where", "convert", "bitcast", "block_max"),
     *COMPARISONS,
     *LIBRARY_FUNCTIONS,
 )

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from fusestep.kernels import codes
 from fusestep.kernels.batch import Batch, Elementwise, Operands, float64_home
 from fusestep.kernels.program import PRIMITIVES, Instruction, Program
-from fusestep.kernels.stages import CONTROL, SETTINGS, decide
+from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
 
 _RENAMED = {
     "and": "bitwise_and",
@@ -19,8 +21,8 @@ _RENAMED = {
     "shr": "bitwise_right_shift",
 }
 OPS: dict[str, Callable[..., Tensor]] = {
-    op: getattr(torch, _RENAMED.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast")
-}
+    op: getattr(torch, _RENAMED.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast", "block_max")
+} | {"block_max": codes.block_max}
 #: Tensors are stepped in pieces, which bounds the memory of a program's intermediate values.
 _PIECE = 1 << 20
 
@@ -97,13 +99,22 @@ class ReferenceBatch(Batch):
     def update(self, operands: Operands, control: Tensor, rows: range) -> None:
         for index in filter(self._decided.__contains__, rows):
             (counter, *tensors), (count, coefficients) = self._tensors(operands, index), self._decided[index]
-            for pieces in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
-                results = evaluate(self.rows[index].variant.update, [*pieces, *coefficients])
-                # A result may be one of the inputs, so nothing is written until all are chosen.
-                chosen = [torch.where(self._go, new, old) for new, old in zip(results, pieces[1:], strict=True)]
-                for target, result in zip(pieces[1:], chosen, strict=True):
-                    target.copy_(result)
+            row = self.rows[index]
+            cut = (tensor.split(_PIECE // span) for tensor, span in zip(tensors, row.variant.spans, strict=True))
+            for start, pieces in zip(itertools.count(row.first_number, _PIECE), zip(*cut, strict=True)):
+                self._update_piece(row.variant, pieces, start, coefficients)
             counter.copy_(count)
+
+    def _update_piece(self, variant: Variant, pieces: Sequence[Tensor], start: int, coefficients: list[Tensor]) -> None:
+        size, spans = len(pieces[0]), variant.spans
+        inputs = [p if span == 1 else codes.for_each_element(p, size) for p, span in zip(pieces, spans, strict=True)]
+        if variant.numbered:
+            inputs.append(torch.arange(start, start + size, device=self.device).to(torch.int32))
+        results = evaluate(variant.update, [*inputs, *coefficients])
+        # A result may be one of the inputs, so nothing is written until all are chosen.
+        chosen = [torch.where(self._go, new, old) for new, old in zip(results, inputs[1:], strict=False)]
+        for target, result, span in zip(pieces[1:], chosen, spans[1:], strict=True):
+            target.copy_(result[::span])
 
     def _tensors(self, operands: Operands, index: int) -> list[Tensor]:
         """A row's counter, then its tensors made flat; or nothing, if it has no gradient."""

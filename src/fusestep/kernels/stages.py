@@ -7,6 +7,7 @@ verdict, and works out each tensor's coefficients. *Update* applies the rule to 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -14,7 +15,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels import noise
+from fusestep.kernels.formats import Format, Storage
 from fusestep.kernels.program import Program
 from fusestep.kernels.tracing import NUMBER, Input, trace
 
@@ -45,14 +47,16 @@ class Verdict(Generic[_T]):
 
 
 class Variant(NamedTuple):
-    """The programs for one rule, set of switches and pair of dtypes."""
+    """The programs for one rule, set of switches, storage and dtype of gradient."""
 
     #: (gradient; fixed scale, dynamic scale) -> the unscaled gradient's square
     square: Program
     #: (step, unscale, clip, sign, the rule's numbers) -> coefficients
     coefficients: Program
-    #: (gradient, weight, extras, state; coefficients) -> (weight, extras, state)
+    #: (gradient, weight, extras, state, the element's number if ``numbered``; coefficients) -> (weight, extras, state)
     update: Program
+    #: How many elements each value serves, for the gradient and each tensor that is written.
+    spans: tuple[int, ...]
 
     @property
     def number_count(self) -> int:
@@ -62,84 +66,82 @@ class Variant(NamedTuple):
     @property
     def stored_dtypes(self) -> list[torch.dtype]:
         """Those of the gradient and of each tensor that is written."""
-        return self.update.tensor_dtypes
+        return self.update.tensor_dtypes[: len(self.spans)]
+
+    @property
+    def numbered(self) -> bool:
+        """Whether it draws noise from each element's number, an int32 that wraps."""
+        return len(self.update.tensor_dtypes) > len(self.spans)
+
+    @property
+    def blocked(self) -> bool:
+        """Whether it must see whole blocks of elements at once."""
+        return max(self.spans) > 1
 
 
-#: (master, gradient, state, step, numbers) -> (master, *state)
-Update = Callable[[Tensor, Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
-#: (gradient, tensors that are written, step, numbers) -> their new values
+#: (gradient, values, step, numbers) -> the new values
 Body = Callable[[Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
-def trace_variant(
-    update: Update, states: int, numbers: int, weight_dtype: torch.dtype, grad_dtype: torch.dtype
-) -> Variant:
-    """Wrap ``update`` in the guard's arithmetic and the weight's storage format."""
-    stored = WEIGHT_FORMATS[weight_dtype]
-    compute, weights = stored.compute_dtype, _weight_dtypes(weight_dtype)
-
-    def body(grad: Tensor, held: Sequence[Tensor], step: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
-        master = stored.load(*held[: len(weights)]).clone()
-        master, *moments = (result.to(compute) for result in update(master, grad, held[len(weights) :], step, values))
-        return (*stored.store(master), *moments)
-
-    return _trace(body, [grad_dtype, *weights, *[compute] * states], numbers, compute)
+def trace_variant(body: Body, numbers: int, storage: Storage, grad_dtype: torch.dtype) -> Variant:
+    """Wrap ``body``, whose values are the master and the state, in the guard's arithmetic and the storage formats."""
+    return _trace(body, numbers, grad_dtype, [storage.weight, *storage.state])
 
 
-def trace_before(
-    update: Body, states: int, numbers: int, weight_dtype: torch.dtype, grad_dtype: torch.dtype, slot: torch.dtype
-) -> Variant:
-    """``update`` maps the gradient and the state to the state and a matrix stage's input, which goes to a ``slot``."""
-    compute = WEIGHT_FORMATS[weight_dtype].compute_dtype
+def trace_before(body: Body, numbers: int, storage: Storage, grad_dtype: torch.dtype, slot: torch.dtype) -> Variant:
+    """The values of ``body`` are the state and a matrix stage's input, which goes to a ``slot``."""
+    compute = storage.weight.compute_dtype
     limit = min(torch.finfo(slot).max, torch.finfo(compute).max)
 
-    def body(grad: Tensor, held: Sequence[Tensor], step: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
-        *moments, direction = (result.to(compute) for result in update(grad, held[:-1], step, values))
+    def store(direction: Tensor) -> tuple[Tensor, ...]:
         # What is finite must not round to infinity.
-        return (*moments, torch.where(direction.isfinite(), direction.clamp(-limit, limit), direction).to(slot))
+        return (torch.where(direction.isfinite(), direction.clamp(-limit, limit), direction).to(slot),)
 
-    return _trace(body, [grad_dtype, *[compute] * states, slot], numbers, compute)
-
-
-def trace_after(
-    update: Callable[[Tensor, Tensor, Tensor, Sequence[Tensor]], Tensor],
-    numbers: int,
-    weight_dtype: torch.dtype,
-    slot: torch.dtype,
-) -> Variant:
-    """``update`` maps the master and a matrix stage's result, which takes the gradient's place, to the master."""
-    stored = WEIGHT_FORMATS[weight_dtype]
-
-    def body(result: Tensor, held: Sequence[Tensor], step: Tensor, values: Sequence[Tensor]) -> Sequence[Tensor]:
-        return stored.store(update(stored.load(*held).clone(), result, step, values).to(stored.compute_dtype))
-
-    return _trace(body, [slot, *_weight_dtypes(weight_dtype)], numbers, stored.compute_dtype, guarded=False)
+    formats = [*storage.state, Format(compute, (slot,), torch.clone, store)]
+    return _trace(body, numbers, grad_dtype, formats, first_stream=1)
 
 
-def _weight_dtypes(dtype: torch.dtype) -> list[torch.dtype]:
-    return [dtype, *(extra for _, extra in WEIGHT_FORMATS[dtype].extras)]
+def trace_after(body: Body, numbers: int, storage: Storage, slot: torch.dtype) -> Variant:
+    """The one value of ``body`` is the master. A matrix stage's result takes the gradient's place."""
+    return _trace(body, numbers, slot, [storage.weight], guarded=False)
 
 
 def _trace(
-    body: Body, dtypes: Sequence[torch.dtype], numbers: int, compute: torch.dtype, guarded: bool = True
+    body: Body,
+    numbers: int,
+    grad_dtype: torch.dtype,
+    formats: Sequence[Format],
+    guarded: bool = True,
+    first_stream: int = 0,
 ) -> Variant:
-    """``dtypes`` are those of the gradient and of all that is written. If ``guarded``, the guard scales it."""
+    """If ``guarded``, the guard scales the gradient."""
+    compute, random = formats[0].compute_dtype, any(stored.random for stored in formats)
 
     def whole(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-        step, unscale, clip, sign, *values = rest[len(dtypes) - 1 :]
+        given = iter(rest)
+        values = [stored.load(*itertools.islice(given, len(stored.dtypes))).clone() for stored in formats]
+        element = next(given) if random else None
+        step, unscale, clip, sign, *own = given
         # Two multiplications: folding unscale into clip would change rounding and overflow.
         grad = grad.to(compute) * unscale * (clip * sign) if guarded else grad.to(compute)
-        return body(grad, rest[: len(dtypes) - 1], step, values)
+        drawn = None if element is None else noise.draw(step, element)
+        results: list[Tensor] = []
+        for index, (stored, value) in enumerate(zip(formats, body(grad, values, step, own), strict=True), first_stream):
+            value = torch.empty_like(grad).copy_(value)  # a rule may return one number for all elements
+            results += stored.store(value, *[noise.stream(drawn, index)] if drawn is not None and stored.random else [])
+        return results
 
+    dtypes = [grad_dtype, *(dtype for stored in formats for dtype in stored.dtypes), *[torch.int32] * random]
     coefficients, update = trace(whole, [*map(Input, dtypes), *[NUMBER] * (4 + numbers)]).split()
-    return Variant(square_program(dtypes[0], compute), coefficients, update)
+    spans = (1, *(span for stored in formats for span in stored.spans))
+    return Variant(square_program(grad_dtype, compute), coefficients, update, spans)
 
 
 @functools.cache
 def measuring_variant(grad_dtype: torch.dtype) -> Variant:
     """For a gradient that is measured and never applied."""
     coefficients, update = trace(lambda *_: (), [Input(grad_dtype), *[NUMBER] * 3]).split()
-    return Variant(square_program(grad_dtype, torch.float32), coefficients, update)
+    return Variant(square_program(grad_dtype, torch.float32), coefficients, update, (1,))
 
 
 @functools.cache

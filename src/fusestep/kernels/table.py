@@ -22,7 +22,7 @@ ABSENT = -1
 
 # The words of a row. Deciding writes STEP (the new count, or 0 to leave the row alone), GRADIENT and
 # the coefficients, which follow the addresses.
-VARIANT, SIZE, UPDATE_START, MEASURE_START, SHARE, NUMBERS, STEP, COUNTER, GRADIENT = range(9)
+VARIANT, SIZE, UPDATE_START, MEASURE_START, SHARE, NUMBERS, FIRST_NUMBER, STEP, COUNTER, GRADIENT = range(10)
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Table:
         grid[:, VARIANT] = [kinds[id(row.variant)] for row in rows]
         grid[:, SIZE] = [row.size for row in rows]
         grid[:, NUMBERS] = [row.numbers for row in rows]
+        grid[:, FIRST_NUMBER] = [row.first_number for row in rows]
         # An empty tensor has one block too, since a row's first block advances its counter.
         self.update_owners, grid[:, UPDATE_START] = _blocks(np.maximum(-(-grid[:, SIZE] // update_block), 1))
         shares = np.array([row.share for row in rows], dtype=np.float64)

@@ -23,6 +23,8 @@ from fusestep.optim.exchange import ExchangeStage
 from fusestep.optim.history import is_unset
 from fusestep.optim.members import Groups, Member
 from fusestep.optim.options import Recipe
+from fusestep.optim.storage import first_number
+from fusestep.rules.rule import SEED
 
 _Stages = dict[torch.device, list[tuple[Stage, Sequence[MatrixRow]]]]
 
@@ -55,9 +57,10 @@ class Batching:
         counter, *parts = range(self._tensor_count, self._tensor_count + len(member.keys))
         self._tensor_count += len(member.keys)
         written = (weight, *parts)
-        weights = len(written) - len(member.recipe.form.state) if after else 0
+        weights = len(member.storage.weight.dtypes) if after else 0
         size, share = own.numel() * (2 if own.is_complex() else 1), self._collective.share(member.param)
-        row = Row(variant, size, member.recipe.numbers, (counter, gradient, *written[weights:]), share)
+        first = first_number(member.param, int(member.values[SEED])) if member.storage.random else 0
+        row = Row(variant, size, member.recipe.numbers, (counter, gradient, *written[weights:]), share, first)
         if member.task is None:
             self._rows[own.device].append(row)
         else:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep import shards
 from fusestep.errors import DeviceMismatch, FusestepError, InvalidTensor, ShapeMismatch
-from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels.formats import EXACT
 from fusestep.kernels.probe import extent, is_strided, missing_bytes
 
 _K = TypeVar("_K")
@@ -64,7 +64,7 @@ def storage_problem(tensor: Tensor) -> str | None:
 def number_problem(tensor: Tensor) -> str | None:
     """``storage_problem``, and whether a step can compute with the dtype."""
     problem = storage_problem(tensor)
-    if problem is None and tensor.dtype.to_real() not in WEIGHT_FORMATS:
+    if problem is None and tensor.dtype.to_real() not in EXACT:
         return f"has dtype {tensor.dtype}; use float64, float32, bfloat16, float16 or a complex type"
     return problem
 

@@ -45,13 +45,14 @@ def _batch(batch: Batch | MatrixBatch, plan: Plan, measures: bool) -> list[str]:
     lines = [f"{batch.device}: {batch.description}; kernels: {'measure, ' * measures}decide, update"]
     for label, rows in kinds.items():
         first, second = rows[0]
-        grad, *written = (dtype.itemsize for v in (first.variant, *second) for dtype in v.stored_dtypes)
+        variants = (first.variant, *second)
+        grad, *written = (t.itemsize / span for v in variants for t, span in zip(v.stored_dtypes, v.spans, strict=True))
         slot = 2 * first.variant.stored_dtypes[-1].itemsize * len(second)  # listed twice: written, then read
         elements = sum(row.size for row, _ in rows)
         held, moved = grad + sum(written) - slot, grad * (1 + measures) + 2 * sum(written) - slot
         lines.append(
             f"  {label}: {len(rows):,} tensors, {elements:,} elements; "
-            f"{held} bytes held and {moved} moved for each, {moved * elements / 1e6:,.1f} MB a step"
+            f"{held:g} bytes held and {moved:g} moved for each, {moved * elements / 1e6:,.1f} MB a step"
         )
     stages = batch.stages if isinstance(batch, MatrixBatch) else ()
     return [*lines, *(f"  {line}" for stage in stages for line in stage.describe())]

@@ -12,12 +12,16 @@ from torch import Tensor
 
 from fusestep import shards
 from fusestep.kernels.batch import Numbers
-from fusestep.optim import history
+from fusestep.kernels.formats import MASTER_KEYS
+from fusestep.optim import history, packing
+from fusestep.optim.checks import Problems, is_dense
 from fusestep.optim.guard import SAVED_WORDS
-from fusestep.optim.members import Groups, distinct_parameters
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
+from fusestep.optim.matching import names_by_id
+from fusestep.optim.members import Groups, distinct_parameters, positions
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
+from fusestep.optim.storage import storage_of
 from fusestep.rules.orthogonalization import ADDED
-from fusestep.rules.rule import Rule
+from fusestep.rules.rule import SEED, Rule
 
 #: Options that torch does not have, with the values at which they change nothing.
 _ADDED = {"shrink": 0, **ADDED}
@@ -35,27 +39,28 @@ def without_templates() -> Iterator[None]:
 
 
 def export_state(
-    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_words: Mapping[str, float]
+    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_words: Mapping[str, float], portable: bool
 ) -> dict[str, Any]:
-    """torch's layout. Tensors of history are the live ones; counters are float64 copies on the CPU."""
-    recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(groups)]
-    ids: dict[int, int] = {}
-    for position, param in enumerate(param for group in groups for param in group["params"]):
-        ids.setdefault(id(param), position)
+    """torch's layout. Tensors of history are the live ones; counters are float64 copies on the CPU.
 
+    If ``portable``, a tensor that means something only to this rank or with its strides is a copy that does not.
+    """
+    recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(groups)]
+    ids = positions(groups)
     entries: dict[int, dict[str, Any]] = {}
     for _, param, index in distinct_parameters(groups):
-        entry = dict(state.get(param) or {})
+        entry = packing.gathered(state.get(param) or {})
         # Distributed checkpointing loads only into tensors that are already listed.
         if (entry or (param.requires_grad and _templates.get())) and history.can_hold(param):
             entry.setdefault("step", 0)
-            for part in history.parts_of(param, recipes[index], groups[index]):
-                if entry.get(part.key) is None and (_templates.get() or not _stands_alone(entry)):
-                    entry[part.key] = history.start_value(param, part)
-        if shards.is_sharded(param) and _templates.get():
-            entry |= {key: _sendable(entry[key]) for key in history.MASTER_KEYS & entry.keys()}
+            if _templates.get() or not _stands_alone(entry):
+                for part in history.parts_of(param, recipes[index], groups[index]):
+                    if entry.get(part.key) is None:
+                        entry[part.key] = history.start_value(param, part)
+                if storage_of(param, recipes[index]).random and entry.get(SEED) is None:
+                    entry[SEED] = history.new_seed(ids[id(param)])
         if entry:
-            entries[ids[id(param)]] = entry
+            entries[ids[id(param)]] = packing.spread(_portable(entry) if portable else entry)
     counts = _counts([entry.get("step", 0) for entry in entries.values()])
     for entry, count in zip(entries.values(), counts, strict=True):
         entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
@@ -70,13 +75,27 @@ def export_state(
     return {"state": entries, "param_groups": saved_groups}
 
 
+def listed_keys(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[str]:
+    """Those that a state dict lists for a trainable parameter."""
+    packed = not shards.is_sharded(param) and (param.is_contiguous() or not is_dense(param))
+    keys = [key for part in history.parts_of(param, recipe, group) for key in (part.keys if packed else [part.key])]
+    return ["step", *keys, *[SEED] * storage_of(param, recipe).random]
+
+
+def plain_history(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
+    """Only the count and the moments, and those in float32 at least."""
+    found = packing.unpacked(name, entry, problems)
+    return {key: _widened(value) for key, value in found.items() if key != SEED and key not in MASTER_KEYS}
+
+
 def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """One of our state dicts, less all that torch does not keep. It shares the tensors of ``saved``."""
+    """One of our state dicts, less all that torch does not keep. It may share the tensors of ``saved``."""
     entries = {}
     groups = []
+    problems, names = Problems(), names_by_id(saved["param_groups"])
     for group in saved["param_groups"]:
         for key in group["params"]:
-            entry = {name: v for name, v in saved["state"].get(key, {}).items() if name not in history.MASTER_KEYS}
+            entry = plain_history(names.get(key, str(key)), saved["state"].get(key, {}), problems)
             count = float(entry.pop("step", 0))
             if group.get("rule") not in [rule.name for rule in history.UNCOUNTED]:
                 exact = torch.float32 if count <= 2**24 else torch.float64
@@ -85,7 +104,26 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
                 entries[key] = entry
         ours = {"rule", *SAVED_WORDS, *(key for key, default in _ADDED.items() if _is(group.get(key), default))}
         groups.append({key: value for key, value in group.items() if key not in ours})
+    problems.raise_any()
     return {**saved, "state": entries, "param_groups": groups}
+
+
+def _portable(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Blocks follow a shard's own memory, so codes could not be cut up or laid out anew. Their numbers can."""
+    found = dict(entry)
+    for key, value in entry.items():
+        if isinstance(value, packing.Packed) and not packing.problem_of(value):
+            if shards.is_sharded(value.codes) or not value.codes.is_contiguous():
+                # Our own saves are bound for the host anyway, and the device may have no room.
+                found[key] = packing.unpack(value, device=None if _templates.get() else torch.device("cpu"))
+        elif key in MASTER_KEYS and shards.is_sharded(value) and _templates.get():
+            found[key] = _sendable(value)
+    return found
+
+
+def _widened(value: Any) -> Any:
+    narrow = isinstance(value, Tensor) and value.dtype == torch.bfloat16
+    return shards.like(value, shards.local(value).float()) if narrow else value
 
 
 def _sendable(value: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.checks import Problems
 from fusestep.optim.collective import check_process_group
 from fusestep.optim.explain import explain
-from fusestep.optim.export import export_state, torch_form, without_templates
+from fusestep.optim.export import export_state, listed_keys, torch_form, without_templates
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.matrices import check_matrix
 from fusestep.optim.members import distinct_parameters, find_members, parameter_name
@@ -50,8 +50,10 @@ class FusedOptimizer(BaseOptimizer):
         loss_scale: the factor that ``scale`` applies and the step removes, or ``"dynamic"``.
         nonfinite: ``"skip"`` or ``"raise"`` on a NaN or infinite gradient. ``None`` means ``"skip"`` if
             either option above is set, and otherwise no check.
-        master_weights: ``"exact"`` keeps float32 precision for bfloat16 and float16 parameters.
-        state_dtype: how moments are stored. float64 parameters have float64 moments.
+        master_weights: ``"exact"`` keeps float32 precision for bfloat16 and float16 parameters. ``"nearest"``
+            and ``"stochastic"`` keep no master, and round each update that way.
+        state_dtype: how moments are stored: ``torch.float32``, ``torch.bfloat16`` or ``torch.int8``. Small, complex
+            and float64 parameters keep them at full precision.
         process_group: ranks that hold other parameters, as the stages of a pipeline do, and that share the norm
             and the verdict. The meshes of ``DTensor`` parameters and a ``ZeroRedundancyOptimizer`` need none.
     """
@@ -228,7 +230,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
         recipe = read_group(group, index, self._rule, Numbers([]))
-        recipe.rule.variant(recipe.form, torch.float32, torch.float32)  # refuse a bad rule now, not at a step
+        recipe.rule.plain_variant(recipe.form)  # refuse a bad rule now, not at a step
 
     # Saving, loading and copying
 
@@ -236,21 +238,19 @@ class FusedOptimizer(BaseOptimizer):
         """torch's layout, with nothing rounded. As in torch, the moments are the live tensors."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
-        saved = export_state(self.param_groups, self._rule, self.state, self._guard.saved())
+        saved = export_state(self.param_groups, self._rule, self.state, self._guard.saved(), portable=True)
         for hook in state_dict_hooks(self, "state_dict_post"):
             saved = _or_else(hook(self, saved), saved)
         return saved
 
     def _history_keys(self, param: Tensor) -> list[str]:
-        """Those that ``state_dict`` lists for a trainable parameter."""
         group = next(group for group in self.param_groups if any(param is other for other in group["params"]))
-        parts = history.parts_of(param, read_group(group, None, self._rule, Numbers([])), group)
-        return ["step", *(part.key for part in parts)]
+        return listed_keys(param, read_group(group, None, self._rule, Numbers([])), group)
 
     def torch_state_dict(self) -> dict[str, Any]:
-        """A copy of the state as ``torch.optim`` would have saved it: no masters, loss scale or templates."""
+        """A copy of the state as ``torch.optim`` would have saved it: no masters, codes, loss scale or templates."""
         with without_templates():
-            saved = export_state(self.param_groups, self._rule, self.state, {})
+            saved = export_state(self.param_groups, self._rule, self.state, {}, portable=False)
         return copy.deepcopy(torch_form(saved))
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -269,6 +269,7 @@ class FusedOptimizer(BaseOptimizer):
         for group, restored in zip(self.param_groups, restoration.groups, strict=True):
             group.update(restored)
         self.state = history.Histories(dict, histories)
+        self._plan = None  # it holds the old seeds
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 

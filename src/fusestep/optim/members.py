@@ -11,13 +11,16 @@ from torch import Tensor
 
 from fusestep import shards
 from fusestep.errors import InvalidParameter, InvalidState, InvalidTensor
+from fusestep.kernels.formats import MASTER_KEYS, Storage
 from fusestep.kernels.matrix.task import Task
 from fusestep.kernels.stages import Variant
-from fusestep.optim import history
+from fusestep.optim import history, packing
 from fusestep.optim.checks import Problems, check_pair, overlaps, storage_problem
 from fusestep.optim.matrices import check_matrix, task_of
 from fusestep.optim.options import Recipe
+from fusestep.optim.storage import storage_of
 from fusestep.rules.matrix import MatrixRule
+from fusestep.rules.rule import SEED
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -29,25 +32,35 @@ class Member:
     name: str
     param: Tensor
     recipe: Recipe
+    storage: Storage
     parts: list[history.Part]
-    history: dict[str, Any]
+    #: Its history, with what is packed gathered.
+    values: dict[str, Any]
     #: What a matrix stage does with it, if anything.
     task: Task | None
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return ("step", *(part.key for part in self.parts))
+        """Those of the tensors that its kernel takes."""
+        return ("step", *(key for part in self.parts for key in part.keys))
+
+    @property
+    def history(self) -> dict[str, Any]:
+        return packing.spread(self.values)
 
     def label(self) -> str:
         """Its rule, state and dtypes, in words."""
         dtypes = dict.fromkeys(tensor.dtype for tensor in (self.param, self.param.grad) if tensor is not None)
         kinds = " with gradients in ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-        return f"{self.recipe.rule.name} on {kinds} ({', '.join(self.keys)})"
+        kinds += ", rounded stochastically" * self.storage.weight.random
+        narrow = {part.key for part in self.parts if part.dtype == torch.bfloat16}
+        keys = (f"{key} in bfloat16" if key in narrow else key for key in self.keys)
+        return f"{self.recipe.rule.name} on {kinds} ({', '.join(keys)})"
 
     def variants(self) -> tuple[Variant, ...]:
         """One, or those on both sides of its matrix stage."""
         rule, grad = self.recipe.rule, self.param if self.param.grad is None else self.param.grad
-        key = self.recipe.form, self.param.dtype.to_real(), grad.dtype.to_real()
+        key = self.recipe.form, self.storage, grad.dtype.to_real()
         if self.task is None:
             return (rule.variant(*key),)
         assert isinstance(rule, MatrixRule)
@@ -79,6 +92,14 @@ def distinct_parameters(groups: Groups) -> Iterator[tuple[str, Tensor, int]]:
     problems.raise_any()
 
 
+def positions(groups: Groups) -> dict[int, int]:
+    """Where each parameter first comes in all groups, by its ``id``. That is its key in a state dict, and its seed."""
+    found: dict[int, int] = {}
+    for position, param in enumerate(param for group in groups for param in group["params"]):
+        found.setdefault(id(param), position)
+    return found
+
+
 def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tensor, Any]) -> list[Member]:
     """Check every parameter that has a gradient, and prepare its history. Changes nothing.
 
@@ -101,7 +122,9 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
         if name in noted:
             continue
         parts = history.parts_of(param, recipe, groups[index])
-        member = Member(name, param, recipe, parts, dict(found), task_of(param, recipe))
+        member = Member(
+            name, param, recipe, storage_of(param, recipe), parts, packing.gathered(found), task_of(param, recipe)
+        )
         _check_history(member, noted)
         if name not in noted and (not idle or _is_ready(member)):
             members.append(member)
@@ -112,27 +135,30 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
     for member in members:
         member.variants()  # a rule that is refused should cost no allocation
     with torch.inference_mode(False), torch.no_grad():
-        history.place_counters((member.param, member.history) for member in members)
+        history.place_counters((member.param, member.values) for member in members)
+        places = positions(groups)
         for member in members:
-            _complete(member)
+            _complete(member, places[id(member.param)])
     return members
 
 
 def _check_history(member: Member, problems: Problems) -> None:
     for part in member.parts:
-        if member.history.get(part.key) is not None:
-            history.check_part(member.name, member.history[part.key], member.param, part, problems)
-    step = member.history.get("step")
+        if member.values.get(part.key) is not None:
+            history.check_part(member.name, member.values[part.key], member.param, part, problems)
+    step = member.values.get("step")
     if isinstance(step, Tensor) and (problem := storage_problem(step)):
         problems.add(InvalidTensor, member.name, f"history 'step' for '{member.name}' {problem}")
     elif step is not None and not history.is_counter(step, member.param) and member.param.grad is not None:
-        member.history["step"] = history.read_count(member.name, step, problems)
+        member.values["step"] = history.read_count(member.name, step, problems)
+    if member.storage.random and member.values.get(SEED) is not None:
+        member.values[SEED] = history.read_count(member.name, member.values[SEED], problems, SEED)
 
 
 def _is_ready(member: Member) -> bool:
-    if not history.is_counter(member.history.get("step"), member.param):
+    if not history.is_counter(member.values.get("step"), member.param):
         return False
-    return all(history.fits(member.history.get(part.key), member.param, part) for part in member.parts)
+    return all(history.fits(member.values.get(part.key), member.param, part) for part in member.parts)
 
 
 def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]:
@@ -140,8 +166,9 @@ def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]
     written = []
     for member in members:
         written.append(((member, "parameter"), shards.local(member.param)))
+        found = member.history
         for key in member.keys:
-            if isinstance(value := member.history.get(key), Tensor):
+            if isinstance(value := found.get(key), Tensor):
                 written.append(((member, f"history '{key}' of"), shards.local(value)))
     idle: set[int] = set()
     for pair in overlaps(written):
@@ -157,14 +184,17 @@ def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]
     return [member for member in members if id(member) not in idle]
 
 
-def _complete(member: Member) -> None:
-    """Start what is missing, and let what exists follow a parameter that was moved or cast."""
-    found, param = member.history, member.param
+def _complete(member: Member, position: int) -> None:
+    """Start what is missing, and let what exists follow a parameter that was moved or cast, and its group's storage."""
+    found, param = member.values, member.param
     for part in member.parts:
         value = found.get(part.key)
         if value is None:
             found[part.key] = history.start_value(param, part)
         elif not history.fits(value, param, part):
-            found[part.key] = history.placed(value, param, part)
-    for key in history.MASTER_KEYS.difference(member.keys):
+            found[part.key] = history.converted(value, param, part)
+    for key in MASTER_KEYS.difference(member.keys):
         found.pop(key, None)
+    seed = found.pop(SEED, None)
+    if member.storage.random:
+        found[SEED] = history.new_seed(position if seed is None else seed)

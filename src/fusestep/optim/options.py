@@ -12,13 +12,17 @@ from torch import Tensor
 
 from fusestep.errors import InvalidOption
 from fusestep.kernels.batch import Numbers
+from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.rules.matrix import MatrixRule
 from fusestep.rules.orthogonalization import Orthogonalization
-from fusestep.rules.rule import REQUIRED, Form, Keyword, Rule
+from fusestep.rules.rule import REQUIRED, Form, Keyword, Rule, State
 from fusestep.values import invalid, real_number
 
 #: The values that each storage option can take. The first is the default.
-STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {"master_weights": ("exact",), "state_dtype": (torch.float32,)}
+STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "master_weights": tuple(WEIGHT_FORMATS),
+    "state_dtype": (torch.float32, torch.bfloat16, torch.int8),
+}
 GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite", "process_group")
 
 
@@ -29,6 +33,10 @@ class Recipe(NamedTuple):
     form: Form
     numbers: int
     matrix: Orthogonalization | None
+    master_weights: str
+    state_dtype: torch.dtype
+    #: The state that ``state_dtype`` takes below float32.
+    narrow: tuple[State, ...]
 
 
 def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, numbers: Numbers) -> Recipe:
@@ -38,9 +46,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
         raise invalid("rule", rule, "decorate a function with @fusestep.rule", _where(index))
     if group.get("differentiable"):
         raise invalid("differentiable", True, "the step runs outside autograd; use torch.optim", _where(index))
-    for option, allowed in STORAGE_OPTIONS.items():
-        if group.get(option, allowed[0]) not in allowed:
-            raise invalid(option, group[option], f"use {' or '.join(map(repr, allowed))}", _where(index))
+    master_weights, state_dtype = [_read_storage(option, group, index) for option in STORAGE_OPTIONS]
 
     values = numbers.values
     first = len(values)
@@ -56,13 +62,26 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
             kinds.append(_read_keyword(keyword, value, index, numbers))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule.value(group, s.when))])
     matrix = rule.read_options(group, _where(index)) if isinstance(rule, MatrixRule) else None
-    return Recipe(rule, Form(tuple(kinds), state), first, matrix)
+    narrow = () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
+    return Recipe(rule, Form(tuple(kinds), state), first, matrix, master_weights, state_dtype, narrow)
 
 
 def settled_rate(group: Mapping[str, Any]) -> Any:
     """A group's ``lr``. A scheduler that decays it to zero can overshoot by a rounding error."""
     rate, initial = real_number(group["lr"]), real_number(group.get("initial_lr"))
     return 0.0 if rate is not None and initial is not None and -1e-6 * initial < rate < 0 else group["lr"]
+
+
+def _read_storage(option: str, group: Mapping[str, Any], index: int | None) -> Any:
+    allowed = STORAGE_OPTIONS[option]
+    value = group.get(option, allowed[0])
+    if not isinstance(value, str | torch.dtype) or value not in allowed:
+        raise invalid(option, value, f"use {' or '.join(map(repr, allowed))}", _where(index))
+    return value
+
+
+def _is_exact(state: State, rule: Rule, group: Mapping[str, Any]) -> bool:
+    return _is_on(rule.value(group, state.exact) if isinstance(state.exact, str) else state.exact)
 
 
 def _read_keyword(keyword: Keyword, value: Any, index: int | None, numbers: Numbers) -> Any:

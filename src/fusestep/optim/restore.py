@@ -23,15 +23,18 @@ from fusestep.errors import (
     UnknownParameter,
 )
 from fusestep.kernels.batch import Numbers
-from fusestep.optim import history
+from fusestep.kernels.formats import MASTER_KEYS
+from fusestep.optim import history, packing
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.guard import SAVED_WORDS
 from fusestep.optim.matching import Owner, match
 from fusestep.optim.matrices import check_matrix
 from fusestep.optim.members import Groups, distinct_parameters
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
+from fusestep.optim.packing import Packed
+from fusestep.optim.storage import storage_of
 from fusestep.rules.orthogonalization import ADDED
-from fusestep.rules.rule import Rule
+from fusestep.rules.rule import CODES, SEED, Rule
 from fusestep.values import real_number
 
 #: Keys of a live group that a state dict never overwrites.
@@ -47,7 +50,9 @@ class _Found:
     name: str
     param: Tensor
     count: int
+    seed: int | None
     parts: list[history.Part]
+    #: With what is packed gathered.
     entry: Mapping[str, Any]
 
 
@@ -87,7 +92,9 @@ class Restoration:
         name, param, index = owner
         if not isinstance(entry, Mapping):
             problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
-        elif param is not None and (foreign := _foreign_keys(entry, recipe.rule)):
+        elif twice := [key for key in entry if f"{key}{CODES}" in entry and entry[key] is not None]:
+            problems.add(InvalidState, name, f"history for '{name}' has '{twice[0]}' both packed and plain; keep one")
+        elif param is not None and (foreign := _foreign_keys(packing.gathered(entry), recipe.rule)):
             sign = f"has '{foreign[0]}', which the rule '{recipe.rule.name}' does not keep"
             problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")
         elif not (count := _count(name, entry, recipe.rule, problems)) and not _has_master(entry):
@@ -97,7 +104,10 @@ class Restoration:
         elif not history.can_hold(param):
             problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
         else:
-            found = _Found(name, param, count, history.parts_of(param, recipe, self.groups[index]), entry)
+            seeded = entry.get(SEED) is not None and storage_of(param, recipe).random
+            seed = history.read_count(name, entry[SEED], problems, SEED) if seeded else None
+            parts = history.parts_of(param, recipe, self.groups[index])
+            found = _Found(name, param, count, seed, parts, packing.gathered(entry))
             _check_entry(found, recipe, self.groups[index], problems)
             first = self._found.setdefault(id(param), found)
             if name not in problems and first.name not in problems and not _same_history(first, found):
@@ -110,20 +120,22 @@ class Restoration:
         narrowed = []
         with torch.inference_mode(False), torch.no_grad():
             for found in self._found.values():
-                keys = {"step", *(part.key for part in found.parts), *history.MASTER_KEYS}
+                keys = {"step", SEED, *(part.key for part in found.parts), *MASTER_KEYS}
                 entry = {key: copy.deepcopy(value) for key, value in found.entry.items() if key not in keys}
                 entry["step"] = found.count
                 for part in found.parts:
                     if (value := found.entry.get(part.key)) is not None:
-                        entry[part.key] = history.placed(value, found.param, part)
-                if any(_loses_precision(value, entry.get(key), key) for key, value in found.entry.items()):
+                        entry[part.key] = history.converted(value, found.param, part)
+                if found.seed is not None:
+                    entry[SEED] = history.new_seed(found.seed)
+                if _loses_precision(found, entry):
                     narrowed.append(found.name)
-                result[found.param] = entry
+                result[found.param] = packing.spread(entry)
             history.place_counters(result.items())
         if narrowed:
             warnings.warn(
-                f"the history of {len(narrowed)} parameters (first '{narrowed[0]}') was saved for another "
-                "dtype and loses precision here, so the run will not continue bit for bit",
+                f"the history of {len(narrowed)} parameters (first '{narrowed[0]}') was saved in another "
+                "format and loses precision here, so the run will not continue bit for bit",
                 FusestepWarning,
                 stacklevel=2,
             )
@@ -132,18 +144,29 @@ class Restoration:
 
 def _same_history(a: _Found, b: _Found) -> bool:
     pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.parts]
-    same = (
-        x is y or (x is not None and y is not None and torch.equal(shards.local(x).cpu(), shards.local(y).cpu()))
-        for x, y in pairs
-    )
+    same = (x is y or (x is not None and y is not None and _equal(x, y, a.param)) for x, y in pairs)
     return a.count == b.count and all(same)
 
 
-def _loses_precision(saved: Any, kept: Any, key: str) -> bool:
-    if key in history.MASTER_KEYS and kept is None:
+def _equal(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
+    """Whether they stand for the same numbers in this rank's part of the parameter."""
+    first, second = (shards.part_for(packing.unpack(v) if isinstance(v, Packed) else v, param) for v in (a, b))
+    return bool((first == second.to(first.device)).all())
+
+
+def _loses_precision(found: _Found, kept: Mapping[str, Any]) -> bool:
+    if any(found.entry.get(key) is not None and key not in kept for key in MASTER_KEYS):
         return True
-    is_number = isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())
-    return key != "step" and is_number and kept.dtype.itemsize < saved.dtype.itemsize
+    for part in found.parts:
+        saved = found.entry.get(part.key)
+        if saved is None or (isinstance(saved, Packed) and history.has_same_codes(saved, found.param, part)):
+            continue
+        if part.packing and not _equal(kept[part.key], saved, found.param):
+            return True
+        is_number = isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())
+        if is_number and part.dtype.itemsize < saved.dtype.itemsize:
+            return True
+    return False
 
 
 def is_state_dict(saved: Any) -> bool:
@@ -216,8 +239,9 @@ def _check_switches(live: Recipe, saved: Recipe, group: Mapping[str, Any], index
 
 
 def _foreign_keys(entry: Mapping[str, Any], rule: Rule) -> list[str]:
-    known = {"step", *history.MASTER_KEYS, *(state.name for state in rule.state)}
-    return [key for key, value in entry.items() if key not in known and isinstance(value, Tensor) and value.ndim]
+    known = {"step", SEED, *MASTER_KEYS, *(state.name for state in rule.state)}
+    arrays = [key for key, v in entry.items() if isinstance(v, Packed) or (isinstance(v, Tensor) and v.ndim)]
+    return [key for key in arrays if key not in known]
 
 
 def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) -> int:
@@ -233,7 +257,7 @@ def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) 
 
 def _has_master(entry: Mapping[str, Any]) -> bool:
     """float32 weights that were loaded into a narrower parameter leave one before its first step."""
-    masters = [shards.local(entry.get(key)) for key in history.MASTER_KEYS]
+    masters = [shards.local(entry.get(key)) for key in MASTER_KEYS]
     return any(isinstance(m, Tensor) and not storage_problem(m) and bool(m.any()) for m in masters)
 
 
@@ -255,16 +279,21 @@ def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], proble
             check_values(name, value, part, problems)
 
 
-def check_values(name: str, value: Tensor, part: history.Part, problems: Problems) -> None:
+def check_values(name: str, value: Tensor | Packed, part: history.Part, problems: Problems) -> None:
     """Note a value that no run can have produced, unless the parameter has a problem already."""
     if name not in problems and (fault := _impossible_value(shards.local(value), part)):
         problems.add(InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint")
 
 
-def _impossible_value(value: Tensor, part: history.Part) -> str | None:
+def _impossible_value(value: Tensor | Packed, part: history.Part) -> str | None:
+    if isinstance(value, Packed):
+        if bool(value.scales.signbit().any()):
+            return "a negative scale"
+        signs_matter = part.nonnegative and value.codes.dtype == torch.int8
+        value = shards.local(packing.unpack(value)) if signs_matter else value.scales
     if (value.dtype, part.dtype) == (torch.int32, torch.int16) and not torch.equal(value.short().int(), value):
         return "a value beyond int16"
-    if part.key in history.MASTER_KEYS or not value.numel():
+    if part.key in MASTER_KEYS or not value.numel():
         return None
     real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     real = real.float() if real.element_size() == 1 else real

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep.kernels.formats import Storage
 from fusestep.kernels.stages import Variant, trace_after, trace_before
 from fusestep.rules.orthogonalization import DEFAULTS, Orthogonalization
 from fusestep.rules.rule import Form, Rule, State
@@ -32,15 +33,14 @@ class MatrixRule(Rule):
         return Orthogonalization.read({key: group.get(key, default) for key, default in DEFAULTS.items()}, where)
 
     def halves(
-        self, form: Form, weight_dtype: torch.dtype, grad_dtype: torch.dtype, source: torch.dtype, result: torch.dtype
+        self, form: Form, storage: Storage, grad_dtype: torch.dtype, source: torch.dtype, result: torch.dtype
     ) -> tuple[Variant, Variant]:
         """The programs on both sides of a stage that takes ``source`` and gives ``result``."""
-        key = (form, weight_dtype, grad_dtype, source, result)
+        key = (form, storage, grad_dtype, source, result)
         if key not in self._halves:
-            counts = len(form.state), form.number_count
             self._halves[key] = (
-                trace_before(functools.partial(self._before, form), *counts, weight_dtype, grad_dtype, source),
-                trace_after(functools.partial(self._after, form), counts[1], weight_dtype, result),
+                trace_before(functools.partial(self._before, form), form.number_count, storage, grad_dtype, source),
+                trace_after(functools.partial(self._after, form), form.number_count, storage, result),
             )
         return self._halves[key]
 
@@ -49,7 +49,7 @@ class MatrixRule(Rule):
         return super()._update(form, *operands, **supplied)
 
     def _before(
-        self, form: Form, grad: Tensor, state: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
+        self, form: Form, grad: Tensor, values: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
     ) -> list[Tensor]:
         given: list[Tensor] = []
 
@@ -57,11 +57,14 @@ class MatrixRule(Rule):
             given.append(direction)
             return direction.clone()
 
-        return [*self._update(form, torch.zeros_like(grad), grad, state, step, numbers, orthogonalize=note)[1:], *given]
+        values = [torch.zeros_like(grad), *values[:-1]]
+        return [*self._update(form, grad, values, step, numbers, orthogonalize=note)[1:], *given]
 
-    def _after(self, form: Form, param: Tensor, result: Tensor, step: Tensor, numbers: Sequence[Tensor]) -> Tensor:
-        grad, *state = (torch.zeros_like(param) for _ in range(1 + len(form.state)))
-        return self._update(form, param, grad, state, step, numbers, orthogonalize=lambda _: result)[0]
+    def _after(
+        self, form: Form, result: Tensor, values: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
+    ) -> list[Tensor]:
+        grad, *state = (torch.zeros_like(result) for _ in range(1 + len(form.state)))
+        return self._update(form, grad, [*values, *state], step, numbers, orthogonalize=lambda _: result)[:1]
 
 
 def matrix_rule(

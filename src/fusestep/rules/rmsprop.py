@@ -10,9 +10,10 @@ from fusestep.rules.rule import NONNEGATIVE, State, rule
 
 @rule(
     state=[
-        State("square_avg", nonnegative=True),
+        # The variance is a difference of two of these. Rounded, it could vanish, and the update would leap.
+        State("square_avg", nonnegative=True, exact="centered"),
         State("momentum_buffer", when="momentum"),
-        State("grad_avg", when="centered"),
+        State("grad_avg", when="centered", exact=True),
     ],
     limits=dict.fromkeys(["alpha", "eps", "weight_decay", "momentum"], NONNEGATIVE),
 )

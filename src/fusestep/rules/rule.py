@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from fusestep.errors import FusestepError, InvalidRule
-from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels import formats
+from fusestep.kernels.divisors import divisors
+from fusestep.kernels.formats import Storage
 from fusestep.kernels.lowering import refusal
 from fusestep.kernels.stages import Variant, trace_variant
 
@@ -25,7 +27,11 @@ RESERVED_KEYWORDS = frozenset(
     | {"max_grad_norm", "loss_scale", "nonfinite", "master_weights", "state_dtype", "process_group"}
     | {"step_count", "dynamic_scale", "good_steps"}
 )
-RESERVED_STATE = frozenset({"step", *(key for stored in WEIGHT_FORMATS.values() for key, _ in stored.extras)})
+#: The key in a history of the number that sets a parameter's stochastic rounding apart from the others'.
+SEED = "rounding_seed"
+RESERVED_STATE = frozenset({"step", SEED, *formats.MASTER_KEYS})
+#: Packed state has two keys: its name with each of these.
+CODES, SCALES = ":codes", ":scales"
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,15 @@ class State:
 
     ``start`` is its first value, or the keyword that gives it. With ``when``, it exists only while that
     keyword is true or not zero, and the rule otherwise gets and returns ``None`` in its place.
-    ``nonnegative`` lets loading refuse a value that the rule cannot have produced.
+    ``nonnegative`` lets loading refuse a value that the rule cannot have produced, and doubles its range in 8 bits.
+    ``exact`` keeps it in float32 under every ``state_dtype``: always, or while the keyword that it names is true.
     """
 
     name: str
     start: float | str = 0.0
     when: str | None = None
     nonnegative: bool = False
+    exact: bool | str = False
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,8 @@ class Rule:
             if name not in self.supplied
         )
         self._check_declaration(list(parameters), limits)
-        self._variants: dict[tuple[Form, torch.dtype, torch.dtype], Variant] = {}
+        self._variants: dict[tuple[Form, Storage, torch.dtype], Variant] = {}
+        self._divisors: dict[Form, frozenset[State]] = {}
 
     def __call__(self, *tensors: Any, **keywords: Any) -> Any:
         """The plain function, for trying a rule out on ordinary tensors."""
@@ -123,24 +132,35 @@ class Rule:
         """A keyword's value in a group, or else its default."""
         return group[name] if name in group else next(k.default for k in self.keywords if k.name == name)
 
-    def variant(self, form: Form, weight_dtype: torch.dtype, grad_dtype: torch.dtype) -> Variant:
+    def variant(self, form: Form, storage: Storage, grad_dtype: torch.dtype) -> Variant:
         """The rule's programs, traced on first use."""
-        key = (form, weight_dtype, grad_dtype)
+        key = (form, storage, grad_dtype)
         if key not in self._variants:
             update = functools.partial(self._update, form)
-            self._variants[key] = trace_variant(update, len(form.state), form.number_count, weight_dtype, grad_dtype)
+            self._variants[key] = trace_variant(update, form.number_count, storage, grad_dtype)
         return self._variants[key]
+
+    def plain_variant(self, form: Form, grad_dtype: torch.dtype = torch.float32) -> Variant:
+        """With the weight and the state in float32."""
+        return self.variant(form, formats.exact_storage(torch.float32, len(form.state)), grad_dtype)
+
+    def divisors(self, form: Form) -> frozenset[State]:
+        """The state that the update is only divided by."""
+        if form not in self._divisors:
+            found = divisors(self.plain_variant(form).update)
+            self._divisors[form] = frozenset(state for i, state in enumerate(form.state, 2) if i in found)
+        return self._divisors[form]
 
     def _update(
         self,
         form: Form,
-        param: Tensor,
         grad: Tensor,
-        state: Sequence[Tensor],
+        values: Sequence[Tensor],
         step: Tensor,
         numbers: Sequence[Tensor],
         **keywords: Any,
     ) -> list[Tensor]:
+        param, *state = values
         supply = iter(numbers)
         if self.takes_step:
             keywords["step"] = step
@@ -175,11 +195,11 @@ class Rule:
         if variadic or len(positional) != 2 + len(names):
             expected = ", ".join(["param", "grad", *names, "*", "lr", "..."])
             raise self._refusal(f"must take ({expected}): its tensors in order, then keywords after the star")
-        if clash := sorted(keywords & RESERVED_KEYWORDS | set(names) & RESERVED_STATE):
+        if clash := sorted(keywords & RESERVED_KEYWORDS | {name for name in names if _is_reserved(name)}):
             raise self._refusal(f"uses the name `{clash[0]}`, which the optimizer keeps for itself; rename it")
         if len(set(names)) < len(names):
             raise self._refusal(f"declares a state twice in {names}; give each its own name")
-        mentioned = [*limits, *(key for s in self.state for key in (s.start, s.when) if isinstance(key, str))]
+        mentioned = [*limits, *(key for s in self.state for key in (s.start, s.when, s.exact) if isinstance(key, str))]
         if unknown := [key for key in mentioned if key not in keywords]:
             raise self._refusal(f"has no keyword `{unknown[0]}`, which its declaration mentions")
 
@@ -194,6 +214,10 @@ class Rule:
                 location = f"{file}:{traceback.tb_lineno}"
             traceback = traceback.tb_next
         return location
+
+
+def _is_reserved(name: str) -> bool:
+    return name in RESERVED_STATE or str(name).endswith((CODES, SCALES))
 
 
 @overload

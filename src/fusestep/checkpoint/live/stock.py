@@ -20,6 +20,7 @@ from fusestep.errors import (
     ShapeMismatch,
     UnknownParameter,
 )
+from fusestep.kernels.formats import MASTER_KEYS
 from fusestep.optim import history
 from fusestep.optim.checks import Problems
 from fusestep.optim.export import torch_form
@@ -44,7 +45,7 @@ class StockRestoration:
         for index, (ours, theirs) in enumerate(zip(live.groups, groups, strict=True)):
             self._check_kind(ours, theirs, index, saved_by)
         problems = Problems()
-        masters = {key for key, entry in saved["state"].items() if history.MASTER_KEYS & entry.keys()}
+        masters = {key for key, entry in saved["state"].items() if MASTER_KEYS & entry.keys()}
         if any("rule" in group for group in groups):
             for key, entry in saved["state"].items():
                 history.read_count(str(key), entry.get("step", 0), problems)
@@ -130,7 +131,7 @@ class StockRestoration:
                 history.check_part(name, value, param, part, problems)
                 if value.is_floating_point() and self._keeps_shapes():
                     check_values(name, value, part, problems)
-                copies[key] = None if name in problems else history.placed(value, param, part)
+                copies[key] = None if name in problems else history.placed(value, param, value.dtype)
                 if value.is_floating_point() and value.element_size() > param.element_size():
                     self._narrowed[name] = None
             else:

@@ -20,7 +20,7 @@ from fusestep.checkpoint.live.run import Run, saved_others
 from fusestep.checkpoint.live.stock import StockRestoration
 from fusestep.checkpoint.team.ranks import Ranks
 from fusestep.errors import CheckpointMismatch, FusestepError, FusestepWarning
-from fusestep.kernels.formats import WEIGHT_FORMATS
+from fusestep.kernels.formats import EXACT, MASTER_KEYS
 from fusestep.optim import history
 from fusestep.optim.checks import Problems
 from fusestep.optim.matching import match, saved_names
@@ -97,7 +97,7 @@ class Transaction:
             copy_into(self._targets[name], value)
         if self._optimizer and self._state is None:  # what was left of the old weights is no part of the new
             for name in self._weights.keys() & self._targets.keys():
-                for key in history.MASTER_KEYS:
+                for key in MASTER_KEYS:
                     self._optimizer.core.state.get(self._targets[name], {}).pop(key, None)
         for param, extras in self._masters.items():
             assert self._optimizer is not None
@@ -169,27 +169,31 @@ class Transaction:
             for name, value in values.items()
             if name in self._targets and isinstance(value, Tensor) and value.dtype != self._targets[name].dtype
             if value.shape == self._targets[name].shape
-            if value.dtype in WEIGHT_FORMATS and self._targets[name].dtype in WEIGHT_FORMATS
+            if value.dtype in EXACT and self._targets[name].dtype in EXACT
         }
         if not changed:
             return {}
         entries = self._saved_histories()
         groups = self._optimizer.groups if self._optimizer else []
-        trained = {param for group in groups for param in group["params"]}
+        trained = {param: group for group in groups for param in group["params"]}
         result, narrowed = {}, []
         for name, values in changed.items():
             param, entry = self._targets[name], entries.get(name, {})
             value = values[name] = masters.full_value(values[name], entry)
-            for key in history.MASTER_KEYS:
+            for key in MASTER_KEYS:
                 entry.pop(key, None)
             if param not in trained or not (param.requires_grad or entry):
                 continue
             held = param.dtype
-            if self._optimizer and self._optimizer.is_fused:
+            if (
+                self._optimizer
+                and self._optimizer.is_fused
+                and trained[param].get("master_weights", "exact") == "exact"
+            ):
                 values[name], extras = masters.split(value, param.dtype)
                 with torch.inference_mode(False):
-                    result[param] = {k: history.placed(v, param, history.Part(k, v.dtype)) for k, v in extras.items()}
-                held = WEIGHT_FORMATS[param.dtype].compute_dtype
+                    result[param] = {k: history.placed(v, param, v.dtype) for k, v in extras.items()}
+                held = EXACT[param.dtype].compute_dtype
             if torch.promote_types(value.dtype, held) != held:
                 narrowed.append(name)
         if narrowed and self._state is not None:
@@ -223,7 +227,7 @@ class Transaction:
             if name not in problems:
                 dtype = (param.grad_dtype or value.dtype) if param.is_leaf else param.dtype
                 with torch.inference_mode(False):
-                    placed[param] = history.placed(value, param, history.Part("grad", dtype))
+                    placed[param] = history.placed(value, param, dtype)
         problems.raise_any()
         return placed
 

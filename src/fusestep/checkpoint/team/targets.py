@@ -15,9 +15,10 @@ from fusestep.checkpoint.live.model import LiveModel
 from fusestep.checkpoint.live.optimizer import LiveOptimizer
 from fusestep.checkpoint.live.run import Run, saved_others
 from fusestep.checkpoint.team.partition import Names
-from fusestep.optim.history import MASTER_KEYS
+from fusestep.kernels.formats import MASTER_KEYS
 from fusestep.optim.matching import match, saved_names
 from fusestep.optim.restore import unpack
+from fusestep.rules.rule import CODES
 
 
 class Targets:
@@ -43,8 +44,8 @@ class Targets:
             for name in named.keys() & (part or {}).keys():
                 self._pair((part or {})[name], named[name])
         for entry, param in self._histories(sketch, named):
-            for value in entry.values():
-                self._pair(value, param)
+            for key, value in entry.items():
+                self._pair(value, None if str(key).endswith(CODES) else param)  # their blocks are those of the whole
         saved = saved_others(sketch)
         for title, thing in self._run.others().items():
             self._pair_object(saved.get(title), thing)

@@ -14,6 +14,7 @@ from fusestep.kernels.program import COMPARISONS, LIBRARY_FUNCTIONS, Instruction
 
 TYPES = {
     torch.bool: "i1",
+    torch.int8: "i8",
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
@@ -54,6 +55,8 @@ class Emitter:
         self.target = target
         self.lines: list[str] = []
         self._declarations: dict[str, None] = {}
+        #: Which lanes hold an element, where not all do.
+        self.inside: Register | None = None
 
     def text(self) -> str:
         return "\n".join([*self.lines, *self._declarations, ""])
@@ -96,6 +99,16 @@ class Emitter:
         shuffle = f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
         return self.value(shuffle, value.dtype, lanes)
 
+    def counting(self, first: Register, lanes: int) -> Register:
+        """An int32, and those that follow it."""
+        if lanes == 1:
+            return first
+        return self.value(f"add {self.widen(first, lanes)}, {_integers(range(lanes))}", torch.int32, lanes)
+
+    def copy(self, target: str, source: str, size: str) -> None:
+        self._declarations["declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"] = None
+        self.add(f"  call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, i64 {size}, i1 false)")
+
     def call(self, function: str, result: torch.dtype, lanes: int, *arguments: Register) -> Register:
         kind = vector_type(result, lanes)
         self._declarations[f"declare {kind} @{function}({', '.join(a.type for a in arguments)})"] = None
@@ -115,6 +128,10 @@ class Emitter:
 
         if op in LIBRARY_FUNCTIONS:
             return self._library(op, operands)
+        if op == "block_max":  # a block is one vector
+            if self.inside:
+                first = self.value(f"select {self.inside}, {first}, {first.type} zeroinitializer", dtype, lanes)
+            return self.call(f"llvm.vector.reduce.smax.v{lanes}{TYPES[dtype]}", dtype, 1, first)
         if op in _INTRINSICS and floating:
             suffix = f"{f'v{lanes}' if lanes > 1 else ''}f{dtype.itemsize * 8}"
             return self.call(f"llvm.{_INTRINSICS[op]}.{suffix}", dtype, lanes, first)
@@ -149,16 +166,23 @@ class Emitter:
 
     def _vector_math(self, function: str, operands: list[Register]) -> Register:
         def shuffle(first: Register, second: Register, picks: range) -> Register:
-            mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+            mask = f"<{len(picks)} x i32> {_integers(picks)}"
             return self.value(f"shufflevector {first}, {second}, {mask}", first.dtype, len(picks))
 
         width = vector_math.LANES
-        assert operands[0].lanes == 2 * width
-        low, high = (
+        parts = [
             self.call(function, torch.float32, width, *(shuffle(x, x, range(at, at + width)) for x in operands))
-            for at in (0, width)
-        )
-        return shuffle(low, high, range(2 * width))
+            for at in range(0, operands[0].lanes, width)
+        ]
+        while len(parts) > 1:
+            parts = [
+                shuffle(low, high, range(2 * low.lanes)) for low, high in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        return parts[0]
+
+
+def _integers(values: range) -> str:
+    return f"<{', '.join(f'i32 {value}' for value in values)}>"
 
 
 def _literal(instruction: Instruction) -> str:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
-from fusestep.kernels import table
+from fusestep.kernels import codes, table
 from fusestep.kernels.cpu.half import without_half
 from fusestep.kernels.cpu.jit import Target
-from fusestep.kernels.cpu.ops import Emitter, Register, vector_type
+from fusestep.kernels.cpu.ops import TYPES, Emitter, Register, vector_type
 from fusestep.kernels.program import Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
 
@@ -53,6 +54,13 @@ def scalars_source(program: Program, target: Target) -> str:
     source = _Source(target)
     source.scalars(program)
     return source.text()
+
+
+class _Tensor(NamedTuple):
+    base: str
+    dtype: torch.dtype
+    #: How many elements each of its values serves.
+    span: int
 
 
 class _Source(Emitter):
@@ -119,26 +127,72 @@ class _Source(Emitter):
                             self.store(value, row, layout.coefficients + i)
 
     def update(self, layout: table.Layout) -> None:
-        with self._function("update"), self._blocks() as block:
-            row, start, stop = self._block_of_row(layout, block, table.UPDATE_START)
-            step = self.load(row, table.STEP, _I64)
-            with self._if(f"icmp ne {step}, 0"):
-                with self._if(f"icmp eq i64 {start}, 0"):
-                    self.store(step, self.load_pointer(row, table.COUNTER), 0)
-                for variant in self._variants(layout, row):
-                    tensors = [self.load_pointer(row, table.GRADIENT + i) for i in range(len(variant.stored_dtypes))]
-                    count = len(variant.coefficients.outputs)
-                    coefficients = [self.load(row, layout.coefficients + i, _F64) for i in range(count)]
-                    self._map(variant.update, tensors, coefficients, tensors[1:], start, stop)
+        # Room for one block of each tensor, where a blocked variant's last elements are worked on.
+        rooms = max((len(variant.spans) for variant in layout.variants if variant.blocked), default=0)
+        with self._function("update"):
+            scratch = [self.name(f"alloca {vector_type(_F64, codes.BLOCK)}") for _ in range(rooms)]
+            with self._blocks() as block:
+                row, start, stop = self._block_of_row(layout, block, table.UPDATE_START)
+                step = self.load(row, table.STEP, _I64)
+                with self._if(f"icmp ne {step}, 0"):
+                    with self._if(f"icmp eq i64 {start}, 0"):
+                        self.store(step, self.load_pointer(row, table.COUNTER), 0)
+                    for variant in self._variants(layout, row):
+                        self._update_range(variant, row, layout.coefficients, start, stop, scratch)
+
+    def _update_range(self, variant: Variant, row: str, word: int, start: str, stop: str, scratch: list[str]) -> None:
+        """The row's coefficients start at ``word``."""
+        program = self._native(variant.update)
+        tensors = [
+            _Tensor(self.load_pointer(row, table.GRADIENT + i), dtype, span)
+            for i, (dtype, span) in enumerate(zip(program.tensor_dtypes, variant.spans, strict=False))
+        ]
+        coefficients = [self.load(row, word + i, _F64) for i in range(len(variant.coefficients.outputs))]
+        first = self.load(row, table.FIRST_NUMBER, _I64)
+
+        def others(index: str, lanes: int) -> list[Register]:
+            number = self.value(f"trunc i64 {self.name(f'add {first}, {index}')} to i32", torch.int32)
+            return [self.counting(number, lanes), *coefficients] if variant.numbered else coefficients
+
+        if not variant.blocked:
+            for index, lanes in self._elements(start, stop, _LANES):
+                self._map(program, tensors, others(index, lanes), tensors[1:], index, lanes)
+            return
+        middle = self._end_of_vectors(start, stop, codes.BLOCK)
+        with self._for(start, middle, codes.BLOCK) as index:
+            self._map(program, tensors, others(index, codes.BLOCK), tensors[1:], index, codes.BLOCK)
+        with self._if(f"icmp slt i64 {middle}, {stop}"), self._padded(tensors, scratch, middle, stop) as copies:
+            self._map(program, copies, others(middle, codes.BLOCK), copies[1:], "0", codes.BLOCK)
+
+    @contextmanager
+    def _padded(self, tensors: list[_Tensor], scratch: list[str], start: str, stop: str) -> Iterator[list[_Tensor]]:
+        """Copies of less than a block's elements, filled up with zeros. All but the first are copied back."""
+        count = self.name(f"sub i64 {stop}, {start}")
+        moves = []
+        for tensor, room in zip(tensors, scratch, strict=False):
+            source = self.name(f"getelementptr {TYPES[tensor.dtype]}, ptr {tensor.base}, i64 {self._at(tensor, start)}")
+            size = self.name(f"mul i64 {count if tensor.span == 1 else 1}, {tensor.dtype.itemsize}")
+            self.store(Register("zeroinitializer", tensor.dtype, codes.BLOCK), room, 0)
+            self.copy(room, source, size)
+            moves.append((source, room, size))
+        lanes = self.counting(Register("0", torch.int32), codes.BLOCK)
+        limit = self.widen(self.value(f"trunc i64 {count} to i32", torch.int32), codes.BLOCK)
+        self.inside = self.value(f"icmp slt {lanes}, {limit.name}", torch.bool, codes.BLOCK)
+        yield [tensor._replace(base=room) for tensor, room in zip(tensors, scratch, strict=False)]
+        self.inside = None
+        for move in moves[1:]:
+            self.copy(*move)
 
     def elementwise(self, program: Program) -> None:
-        reads = len(program.tensor_dtypes)
+        program, reads = self._native(program), len(program.tensor_dtypes)
         with self._function("elementwise"), self._blocks() as block:
             words = itertools.count(CONTEXT_WORDS)
             size = self.load("%context", next(words), _I64)
-            tensors = [self.load_pointer("%context", next(words)) for _ in range(reads + len(program.outputs))]
+            dtypes = (*program.tensor_dtypes, *program.output_dtypes)
+            tensors = [_Tensor(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
             numbers = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
-            self._map(program, tensors[:reads], numbers, tensors[reads:], *self._range(block, size))
+            for index, lanes in self._elements(*self._range(block, size), _LANES):
+                self._map(program, tensors[:reads], numbers, tensors[reads:], index, lanes)
 
     def scalars(self, program: Program) -> None:
         with self._function("scalars"):
@@ -147,16 +201,20 @@ class _Source(Emitter):
                 self.store(result, "%context", i)
 
     def _map(
-        self, program: Program, reads: list[str], coefficients: list[Register], writes: list[str], start: str, stop: str
+        self,
+        program: Program,
+        reads: list[_Tensor],
+        others: list[Register],
+        writes: list[_Tensor],
+        index: str,
+        lanes: int,
     ) -> None:
-        program = self._native(program)
-        for index, lanes in self._elements(start, stop, _LANES):
-            values = [
-                self._stream(at, index, spec.dtype, lanes, _UPDATE_AHEAD)
-                for at, spec in zip(reads, program.inputs, strict=False)
-            ]
-            for at, result in zip(writes, self.run(program, values + coefficients), strict=True):
-                self.store(self.widen(result, lanes), at, index)
+        values = [self._stream(t.base, self._at(t, index), t.dtype, lanes // t.span, _UPDATE_AHEAD) for t in reads]
+        for tensor, result in zip(writes, self.run(program, values + others), strict=True):
+            self.store(self.widen(result, lanes // tensor.span), tensor.base, self._at(tensor, index))
+
+    def _at(self, tensor: _Tensor, index: str) -> str:
+        return index if tensor.span == 1 else self.name(f"udiv i64 {index}, {tensor.span}")
 
     def _stream(self, base: str, index: str, dtype: torch.dtype, lanes: int, ahead: int) -> Register:
         """A load from a tensor. The processor's own prefetcher stops at each page boundary."""
@@ -208,11 +266,14 @@ class _Source(Emitter):
 
     def _elements(self, start: str, stop: str, lanes: int) -> Iterator[tuple[str, int]]:
         """The index and width inside a loop over whole vectors, then inside one over what is left."""
-        whole = self.name(f"and i64 {self.name(f'sub i64 {stop}, {start}')}, {-lanes}")
-        middle = self.name(f"add i64 {start}, {whole}")
+        middle = self._end_of_vectors(start, stop, lanes)
         for first, last, width in ((start, middle, lanes), (middle, stop, 1)):
             with self._for(first, last, width) as index:
                 yield index, width
+
+    def _end_of_vectors(self, start: str, stop: str, lanes: int) -> str:
+        whole = self.name(f"and i64 {self.name(f'sub i64 {stop}, {start}')}, {-lanes}")
+        return self.name(f"add i64 {start}, {whole}")
 
     @contextmanager
     def _function(self, name: str) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep.kernels.batch import Batch, Elementwise, Operands, Row
 from fusestep.kernels.cuda import runtime
 from fusestep.kernels.cuda.algebra import TritonAlgebra
-from fusestep.kernels.cuda.source import Tiling, elementwise_source, step_source
+from fusestep.kernels.cuda.source import PACKED_TILING, Tiling, elementwise_source, step_source
 from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.kernels.program import Program
 from fusestep.kernels.table import Table
@@ -23,12 +23,11 @@ _source = functools.cache(step_source)
 class CudaBatch(Batch):
     description = "Triton"
     launches_repeat = True
-    tiling = Tiling()
 
     def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
         super().__init__(device, rows, number_count)
         runtime.refuse_capture()
-        tiling = self.tiling
+        self.tiling = tiling = PACKED_TILING if any(row.variant.blocked for row in rows) else Tiling()
         self._table = table = Table(rows, number_count, tiling.update_block, tiling.measure_block)
         words = torch.empty_like(table.words, device=device)
         self._numbers, self._rows = words.view(torch.float64), words[table.first_row :]
@@ -52,7 +51,7 @@ class CudaBatch(Batch):
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
-        tiling = cls.tiling
+        tiling = Tiling()
         kernel = runtime.load(elementwise_source(program, tiling))["fusestep_elementwise"]
         launch = runtime.compile_kernel(kernel, tiling.update_warps, device, [1 << 40] * len(kernel.arg_names))
 

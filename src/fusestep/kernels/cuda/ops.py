@@ -12,6 +12,7 @@ from fusestep.kernels.program import LIBRARY_FUNCTIONS, Instruction, Program
 
 TYPES = {
     torch.bool: "tl.int1",
+    torch.int8: "tl.int8",
     torch.int16: "tl.int16",
     torch.int32: "tl.int32",
     torch.int64: "tl.int64",
@@ -30,6 +31,7 @@ OPS = {
     "round": "libdevice.rint({0})",
     "convert": "{0}.to({type})",
     "bitcast": "{0}.to({type}, bitcast=True)",
+    "block_max": "tl.max({0}, 1, keep_dims=True)",
 }
 #: Triton's plain forms are approximate in float32.
 _FLOAT32_OPS = {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({all})"}
@@ -41,6 +43,8 @@ class Emitter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._depth = 0
+        #: Which lanes hold an element, where not all do.
+        self.inside: str | None = None
 
     def text(self) -> str:
         return "\n".join(self.lines) + "\n"
@@ -67,6 +71,8 @@ class Emitter:
         op, kind = instruction.op, TYPES[instruction.dtype]
         if op == "const":
             return self.name(_constant(instruction))
+        if op == "block_max" and self.inside:
+            operands = [self.name(f"tl.where({self.inside}, {operands[0]}, 0)")]
         template = _FLOAT32_OPS.get(op, OPS[op]) if instruction.dtype == torch.float32 else OPS[op]
         return self.name(template.format(*operands, all=", ".join(operands), type=kind))
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from fusestep.kernels import table
+from fusestep.kernels import codes, table
 from fusestep.kernels.cuda.ops import TYPES, Emitter
 from fusestep.kernels.program import Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
@@ -31,6 +32,10 @@ class Tiling:
     vector: int = 4
 
 
+#: For packed state. With fewer bytes to an element, a thread needs more elements to keep the memory busy.
+PACKED_TILING = Tiling(update_block=2048, vector=8)
+
+
 def step_source(layout: table.Layout, tiling: Tiling) -> str:
     source = _Source(tiling)
     source.measure(layout)
@@ -45,6 +50,23 @@ def elementwise_source(program: Program, tiling: Tiling) -> str:
     source = _Source(tiling)
     source.elementwise(program)
     return source.text()
+
+
+class _Access(NamedTuple):
+    """The names of a tile of pointers, and of the mask that it needs."""
+
+    pointers: str
+    mask: str | None
+
+    def load(self, idle: int) -> str:
+        return f"tl.load({self.pointers}, mask={self.mask}, other={idle})" if self.mask else f"tl.load({self.pointers})"
+
+    def store(self, value: str) -> str:
+        return f"tl.store({self.pointers}, {value}, mask={self.mask})"
+
+
+#: The name of the elements' offsets from the program's first, and an access for each tensor.
+_Tiles = Iterator[tuple[str, list[_Access]]]
 
 
 class _Source(Emitter):
@@ -68,8 +90,8 @@ class _Source(Emitter):
                 for variant in self._variants(layout):
                     dtype = variant.square.inputs[0].dtype
                     narrow = self.tiling.measure_warps * 32 * 8
-                    for (pointer,), mask in self._accesses(["address"], [dtype], size, narrow, vector=8):
-                        value = self.name(f"tl.load({pointer}{mask and mask + ', other=0'})")
+                    for _, (access,) in self._accesses(["address"], [dtype], [1], size, narrow, vector=8):
+                        value = self.name(access.load(idle=0))
                         self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
             self.add(f"tl.store(sums + block, total * tl.load(row + {table.SHARE}).to(tl.float64, bitcast=True))")
 
@@ -127,12 +149,15 @@ class _Source(Emitter):
             # Read before any branch, so that these loads do not wait for one another.
             self.add(f"step = tl.load(row + {table.STEP})")
             addresses = [self.name(f"tl.load(row + {i})") for i in range(table.GRADIENT, layout.coefficients)]
+            if any(variant.numbered for variant in layout.variants):
+                self.add(f"first_number = (tl.load(row + {table.FIRST_NUMBER}) + start).to(tl.int32)")
             with self.block("if step != 0"):
                 for variant in self._variants(layout):
                     words = range(layout.coefficients, layout.coefficients + len(variant.coefficients.outputs))
                     coefficients = [self.name(f"tl.load(row + {i}).to(tl.float64, bitcast=True)") for i in words]
-                    for pointers, mask in self._update_accesses(addresses, variant.stored_dtypes):
-                        self._map(variant.update, pointers, coefficients, pointers[1:], mask)
+                    for offsets, accesses in self._update_accesses(addresses, variant.stored_dtypes, variant.spans):
+                        elements = [self.name(f"first_number + {offsets}")] if variant.numbered else []
+                        self._map(variant.update, accesses, elements + coefficients, accesses[1:])
                 with self.block("if start == 0"):
                     self.add(f"tl.store(tl.load(row + {table.COUNTER}).to(tl.pointer_type(tl.int64)), step)")
 
@@ -144,14 +169,14 @@ class _Source(Emitter):
             size, *words = (self.name(f"{name}.to(tl.int64)") for name in names)
             self.add(f"start = tl.program_id(0).to(tl.int64) * {self.tiling.update_block}", f"left = {size} - start")
             numbers = [self.name(f"{word}.to(tl.float64, bitcast=True)") for word in words[len(dtypes) :]]
-            for pointers, mask in self._update_accesses(words, dtypes):
-                self._map(program, pointers[:reads], numbers, pointers[reads:], mask)
+            for _, accesses in self._update_accesses(words, dtypes, [1] * len(dtypes)):
+                self._map(program, accesses[:reads], numbers, accesses[reads:])
 
-    def _map(self, program: Program, reads: list[str], coefficients: list[str], writes: list[str], mask: str) -> None:
+    def _map(self, program: Program, reads: list[_Access], others: list[str], writes: list[_Access]) -> None:
         # Idle lanes hold ones, which keep division and roots off their slow paths.
-        values = [self.name(f"tl.load({pointer}{mask and mask + ', other=1'})") for pointer in reads]
-        for pointer, result in zip(writes, self.run(program, values + coefficients), strict=True):
-            self.add(f"tl.store({pointer}, {result}{mask})")
+        values = [self.name(access.load(idle=1)) for access in reads]
+        for access, result in zip(writes, self.run(program, values + others), strict=True):
+            self.add(access.store(result))
 
     def _find_block(self, layout: table.Layout, first_word: int, size: int) -> None:
         self.add(
@@ -162,28 +187,55 @@ class _Source(Emitter):
             f"kind = tl.load(row + {table.VARIANT})",
         )
 
-    def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype]) -> Iterator[tuple[list[str], str]]:
+    def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype], spans: Sequence[int]) -> _Tiles:
         size, threads = self.tiling.update_block, self.tiling.update_warps * 32
-        return self._accesses(addresses[: len(dtypes)], dtypes, size, threads, self.tiling.vector)
+        # Tensors whose accesses differed in length would have to pass through shared memory.
+        vector = max(4, min(self.tiling.vector, 16 // max(dtype.itemsize for dtype in dtypes)))
+        return self._accesses(addresses[: len(dtypes)], dtypes, spans, size, threads, vector)
 
     def _accesses(
-        self, addresses: Sequence[str], dtypes: Sequence[torch.dtype], size: int, narrow: int, vector: int
-    ) -> Iterator[tuple[list[str], str]]:
-        """Pointers and a mask argument: first for a whole, aligned block, then for any other.
+        self,
+        addresses: Sequence[str],
+        dtypes: Sequence[torch.dtype],
+        spans: Sequence[int],
+        size: int,
+        narrow: int,
+        vector: int,
+    ) -> _Tiles:
+        """First for a whole, aligned block, then for any other.
 
         The second is a loop, ``narrow`` elements at a time. Unrolled, its many addresses would set the
         register count, and so the occupancy, of the first too.
         """
-        alignments = [min(16, vector * dtype.itemsize) for dtype in dtypes]
+        alignments = [min(16, (vector if n == 1 else 1) * t.itemsize) for t, n in zip(dtypes, spans, strict=True)]
         odd = " | ".join(f"({a} & {n - 1})" for a, n in zip(addresses, alignments, strict=True))
         typed = [f"{a}.to(tl.pointer_type({TYPES[dtype]}))" for a, dtype in zip(addresses, dtypes, strict=True)]
         with self.block(f"if (left >= {size}) & (({odd}) == 0)"):
-            aligned = (f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True))
-            yield [self.name(f"{base} + start + tl.arange(0, {size})") for base in aligned], ""
+            aligned = [f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True)]
+            yield self._tile(aligned, spans, "0", size, None)
         with self.block("else"):
             count = self.name(f"tl.minimum(left, {size}).to(tl.int32)")
-            with self._strided(count, narrow) as (index, inside):
-                yield [self.name(f"{base} + start + {index}") for base in typed], f", mask={inside}"
+            with self._loop(count, narrow) as first:
+                yield self._tile(typed, spans, first, narrow, count)
+        self.inside = None
+
+    def _tile(
+        self, bases: Sequence[str], spans: Sequence[int], first: str, size: int, count: str | None
+    ) -> tuple[str, list[_Access]]:
+        """Where elements share scales, the tile has a row for each scale."""
+        if max(spans) == 1:
+            offsets = {1: self.name(f"{first} + tl.arange(0, {size})")}
+        else:
+            rows = self.name(f"{first} // {codes.BLOCK} + tl.arange(0, {size // codes.BLOCK})[:, None]")
+            offsets = {
+                1: self.name(f"{rows} * {codes.BLOCK} + tl.arange(0, {codes.BLOCK})[None, :]"),
+                codes.BLOCK: rows,
+            }
+        masks = {span: count and self.name(f"{at} * {span} < {count}") for span, at in offsets.items()}
+        self.inside = masks[1]
+        starts = {1: "start", codes.BLOCK: f"start // {codes.BLOCK}"}
+        pairs = zip(bases, spans, strict=True)
+        return offsets[1], [_Access(self.name(f"{base} + {starts[n]} + {offsets[n]}"), masks[n]) for base, n in pairs]
 
     def _variants(self, layout: table.Layout) -> Iterator[Variant]:
         """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
@@ -197,11 +249,16 @@ class _Source(Emitter):
     @contextmanager
     def _strided(self, count: str, width: int) -> Iterator[tuple[str, str]]:
         """A loop over ``count`` items, ``width`` at a time: their indices, and which of them exist."""
-        first = self.name("tl.full((), 0, tl.int32)")
-        with self.block(f"while {first} < {count}"):
+        with self._loop(count, width) as first:
             index = self.name(f"{first} + tl.arange(0, {width})")
             yield index, self.name(f"{index} < {count}")
-            self.add(f"{first} += {width}")
+
+    @contextmanager
+    def _loop(self, count: str, stride: int) -> Iterator[str]:
+        first = self.name("tl.full((), 0, tl.int32)")
+        with self.block(f"while {first} < {count}"):
+            yield first
+            self.add(f"{first} += {stride}")
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:

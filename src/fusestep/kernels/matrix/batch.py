@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,8 +50,8 @@ class MatrixBatch:
         self._starts = np.cumsum([0, *(len(own) for _, own in stages)]).tolist()
         before, after = [], []
         for slot, (row, variant, weights) in enumerate(self.matrices, tensor_count):
-            before.append(Row(row.variant, row.size, row.numbers, (*row.tensors, slot), row.share))
-            after.append(Row(variant, row.size, row.numbers, (row.tensors[0], slot, *weights), share=0.0))
+            before.append(replace(row, tensors=(*row.tensors, slot)))
+            after.append(replace(row, variant=variant, tensors=(row.tensors[0], slot, *weights), share=0.0))
         self._batch = backend(device, [*rows, *before, *after], number_count)
         for stage in self.stages:
             self._batch.hold(stage.workspace)

@@ -16,8 +16,10 @@ from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
 from fusestep.checkpoint.formats.oam.layout import Section
 from fusestep.checkpoint.formats.oam.optimizers import ADVICE, Record
 from fusestep.errors import UnsupportedContent
-from fusestep.optim import history
+from fusestep.kernels.formats import MASTER_KEYS
+from fusestep.optim import history, packing
 from fusestep.optim.checks import Problems, storage_problem
+from fusestep.rules.rule import SEED
 
 
 class _Data(NamedTuple):
@@ -166,7 +168,7 @@ def _record(contents: Contents, histories: Mapping[str, Mapping[str, Any]]) -> R
 
 
 def _has_tensors(entry: Mapping[str, Any]) -> bool:
-    return any(isinstance(value, Tensor) for key, value in entry.items() if key not in history.MASTER_KEYS)
+    return any(isinstance(value, Tensor) for key, value in entry.items() if key not in (SEED, *MASTER_KEYS))
 
 
 def _optimizer_section(
@@ -177,8 +179,10 @@ def _optimizer_section(
     pieces: list[bytes | _Data] = [layout.OPTIMIZER.pack(record.kind.encode(), *record[1:], elements)]
     problems, zero = Problems(), torch.zeros((), device="cpu")
     for key, (name, entry) in itertools.product(keys, histories.items()):
-        value: Any = entry.get(key) if record.steps else zero.expand(tensors[name].shape)
+        value: Any = packing.gathered(entry).get(key) if record.steps else zero.expand(tensors[name].shape)
         history.check_part(name, value, tensors[name], history.Part(key, torch.float32), problems)
+        if isinstance(value, packing.Packed) and name not in problems:
+            value = packing.unpack(value, device=zero.device)
         pieces.append(_Data(value, torch.float32))
     problems.raise_any()
     return pieces

@@ -1,0 +1,61 @@
+"""Values in 8 bits, with one scale for each block, as plain tensor code.
+
+A value's *level* is its float32 exponent and first three mantissa bits. A block's scale is its highest level,
+kept as a bfloat16, and a code counts levels up to that. So the grid is logarithmic and never moves: a new scale
+rounds nothing again, and every value that a code stands for is a bfloat16. Code 0 is zero.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fusestep.kernels.noise import high_bits
+
+#: Elements that share a scale. They are neighbours in memory.
+BLOCK = 32
+_DROPPED = 20
+_QUIET_NAN = 0x7FC00000
+
+
+def for_each_element(per_block: Tensor, count: int) -> Tensor:
+    return per_block[:, None].expand(-1, BLOCK).reshape(-1)[:count]
+
+
+def _block_max(levels: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(levels, (0, -len(levels) % BLOCK))
+    return for_each_element(padded.view(-1, BLOCK).amax(1), len(levels)).clone()
+
+
+# An operator of its own, so that a recording shows it as one.
+_library = torch.library.Library("fusestep", "FRAGMENT")
+_library.define("block_max(Tensor self) -> Tensor")
+_library.impl("block_max", _block_max, "CompositeExplicitAutograd")
+#: For each of a flat tensor's integers, none of them negative, the largest in its block.
+block_max = torch.ops.fusestep.block_max.default
+
+
+def decode(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
+    """``codes`` are int8, whether signed or not, and each has its own copy of the scale."""
+    base = _base(scales.view(torch.int16).to(torch.int32) >> (_DROPPED - 16), signed) << _DROPPED
+    wide = codes.to(torch.int32) if signed else codes.to(torch.int32) & 0xFF
+    # Widening has carried a sign up to the highest bit.
+    bits = (wide << _DROPPED) & (-(2**31) | 0x7F << _DROPPED) if signed else wide << _DROPPED
+    return torch.where((wide & 0x7F if signed else wide) == 0, 0, bits + base).view(torch.float32)
+
+
+def encode(value: Tensor, noise: Tensor, *, signed: bool, never_zero: bool) -> tuple[Tensor, Tensor]:
+    """What lies below its block's lowest level becomes zero, or with ``never_zero`` that level."""
+    bits = value.view(torch.int32)
+    magnitude = (bits & 0x7FFFFFFF).clamp(max=_QUIET_NAN)
+    level = (magnitude + high_bits(noise, _DROPPED)) >> _DROPPED
+    top = block_max(level)
+    code = level - _base(top, signed)
+    code = torch.maximum(code, magnitude.clamp(max=1)) if never_zero else code.clamp(min=0)
+    code = code | ((bits >> 24) & 0x80) if signed else code
+    return code.to(torch.int8), (top << (_DROPPED - 16)).to(torch.int16).view(torch.bfloat16)
+
+
+def _base(top: Tensor, signed: bool) -> Tensor:
+    """The level that code 0 would have."""
+    return (top - (0x7F if signed else 0xFF)).clamp(min=0)

@@ -1,0 +1,42 @@
+"""The random bits of stochastic rounding, as plain tensor code.
+
+They are a function of the step and the element's number alone, so that a resumed run, and each replica of a
+parameter, rounds alike. The key of a step is uniform and every other operation is a bijection, so over the steps
+each element's bits are uniform too.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+#: Bits under which stochastic rounding is rounding to nearest.
+HALF = -(2**31)
+_MULTIPLIERS = (0x2C9277B5, 0x5F356495, 0x6C078965)
+
+
+def first_number(seed: int, offset: int) -> int:
+    """The number of a tensor's first element. ``offset`` is where a shard starts in its whole."""
+    return (seed * 0x9E3779B9 + offset) % 2**32
+
+
+def draw(step: Tensor, element: Tensor) -> Tensor:
+    """32 bits for each element."""
+    key = step.to(torch.int64).to(torch.int32)
+    for multiplier in _MULTIPLIERS:
+        key = _folded(key * multiplier)
+    return _folded((element + key) * _MULTIPLIERS[0])
+
+
+def stream(drawn: Tensor, index: int) -> Tensor:
+    """Other bits for each value that one element stores. Only the high ones are well mixed."""
+    multiplier = pow(_MULTIPLIERS[1], index + 1, 2**32)
+    return drawn * (multiplier - 2**32 * (multiplier >> 31))
+
+
+def high_bits(bits: Tensor, count: int) -> Tensor:
+    return (bits >> (32 - count)) & ((1 << count) - 1)
+
+
+def _folded(bits: Tensor) -> Tensor:
+    return bits ^ high_bits(bits, 16)
