@@ -35,6 +35,11 @@ def device(request, monkeypatch):
     return use_backend(request.param, monkeypatch)
 
 
+@pytest.fixture
+def narrow_small_tensors(monkeypatch):
+    monkeypatch.setattr("fusestep.optim.storage.FEWEST_NARROW", 8)
+
+
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
     """accelerate keeps its precision and device in process-wide state."""

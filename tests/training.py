@@ -47,6 +47,11 @@ OURS = {
 }
 
 
+def narrowed(build, **storage):
+    """One of ``OURS``, with these options in its one group."""
+    return lambda params: build([{"params": params, **storage}])
+
+
 class Training:
     def __init__(self, optimizer=OURS["AdamW"], dtype=torch.float32, device="cpu", seed=0):
         torch.manual_seed(seed)

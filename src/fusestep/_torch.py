@@ -336,3 +336,9 @@ def zero_redundancy_group() -> Any:
 def unflattening_optimizer() -> Any:
     """The optimizer in whose ``state`` distributed checkpointing is looking up which keys a flat state dict has."""
     return _calling_scope("torch.distributed.checkpoint.state_dict", "_unflatten_optim_state_dict").get("optim")
+
+
+def is_flattening() -> bool:
+    """Whether distributed checkpointing is asking for a state dict that it will flatten."""
+    info = _calling_scope("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict").get("info")
+    return bool(getattr(info, "flatten_optimizer_state_dict", False))

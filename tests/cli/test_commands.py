@@ -14,7 +14,7 @@ import torch
 from harness import on_real_devices, python
 
 import fusestep as library
-from fusestep.cli.bench import checkpoints, contenders, muon, run, steps, workloads
+from fusestep.cli.bench import checkpoints, contenders, finetuning, muon, run, steps, workloads
 from fusestep.cli.demo import train
 from fusestep.cli.demo.model import Size
 from fusestep.cli.demo.text import read_text
@@ -61,14 +61,15 @@ def test_demo_learns_with_muon(place, fusestep, monkeypatch):
     assert code == 0 and losses[-1] < 0.8 * losses[0] and "One Muon step" in out
 
 
-def test_the_loss_curves_are_drawn(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("study", "label"), [("muon", "fusestep Muon"), ("memory", "bfloat16 stochastic")])
+def test_the_loss_curves_are_drawn(study, label, tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     for place in train.SIZES:
         monkeypatch.setitem(train.SIZES, place, Size(layers=2, width=16, heads=2, context=16, batch=8, lr=0.05))
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "plot.svg"), "--text", __file__, "--steps", "10"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "muon_curves.py"), run_name="__main__")
-    _, theirs, ours = map(float, re.findall(r": (\S+)", capsys.readouterr().out))
-    assert ours == pytest.approx(theirs, rel=0.02) and "fusestep Muon" in (tmp_path / "plot.svg").read_text()
+    monkeypatch.setattr(sys, "argv", ["", study, str(tmp_path / "plot.svg"), "--text", __file__, "--steps", "10"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "curves.py"), run_name="__main__")
+    *_, theirs, ours = map(float, re.findall(r": (\S+)", capsys.readouterr().out))
+    assert ours == pytest.approx(theirs, rel=0.02) and label in (tmp_path / "plot.svg").read_text()
 
 
 def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
@@ -98,6 +99,18 @@ def test_bench_times_whole_steps(fusestep, monkeypatch):
     monkeypatch.setattr(steps, "REPLAYS", 10)
     code, out, _ = fusestep("bench", "-w", "capture", "--steps", 1, "--device", "cpu")
     assert code == 0 and "fusestep, captured" in out and "over 10 replays" in out
+
+
+def test_bench_times_fine_tuning(fusestep, monkeypatch, tiny):
+    pytest.importorskip("transformers")
+    setup = finetuning.Setup("A small Llama", finetuning._sizes(1, 64, 96, 100), torch.float32, ((2, 8),))
+    monkeypatch.setitem(finetuning.SETUPS, "cpu", setup)
+    code, out, _ = fusestep("bench", "-w", "finetune", "-w", "gpt2-8bit", "--steps", 1, "--device", "cpu", "--json")
+    results = json.loads(out)
+    full, lora = (row["contenders"] for row in results["finetune"]["rows"])
+    assert code == 0 and full["fusestep, 8-bit"]["peak_bytes"] < full["torch"]["peak_bytes"]
+    assert lora["fusestep"]["loss"] == pytest.approx(lora["torch"]["loss"], rel=1e-5)
+    assert results["rows"][0]["contenders"]["fusestep"]["peak_bytes_per_parameter"] < 9
 
 
 def test_text_comes_from_visible_files_or_the_standard_library(tmp_path):
@@ -153,10 +166,10 @@ def test_bench_gives_json_and_text(fusestep, tiny, tmp_path):
 
 
 def test_bench_fails_if_a_contender_is_wrong(fusestep, tiny, monkeypatch):
-    def wrong(params, clip):
+    def wrong(params, clip, **storage):
         return contenders._stepper(torch.optim.SGD(params), params, clip)
 
-    monkeypatch.setattr(contenders, "_fusestep", wrong)
+    monkeypatch.setattr(contenders, "ours", wrong)
     code, out, err = fusestep("bench", "-w", "gpt2-unclipped", "--steps", 1)
     assert code == 1 and "WRONG" in out and "fusestep on gpt2-unclipped" in err
 

@@ -697,3 +697,14 @@ def test_on_a_gpu_a_replay_is_one_graph_in_a_shared_pool(place):
     calls = collections.Counter(event.name for event in profile.events())
     assert calls["cudaGraphLaunch"] == 1 and not [name for name in calls if "LaunchKernel" in name]
     assert "fusestep_update" in gpu_kernels(lambda: step(x))
+
+
+@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.int8])
+def test_each_replay_draws_new_rounding_noise(place, state_dtype, narrow_small_tensors):
+    def drive(bench, step):
+        results = [step(bench.x().bfloat16()) for _ in range(8)]
+        bench.opt.load_state_dict(bench.opt.state_dict())
+        return results + [step(bench.x().bfloat16()) for _ in range(4)]
+
+    storage = {"state_dtype": state_dtype, "master_weights": "stochastic"}
+    assert compare(place, drive=drive, model=lambda: nn.Linear(6, 9).bfloat16(), **storage).replays >= 8

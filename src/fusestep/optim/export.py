@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusestep import shards
+from fusestep._torch import is_flattening
 from fusestep.kernels.batch import Numbers
 from fusestep.kernels.formats import MASTER_KEYS
 from fusestep.optim import history, packing
@@ -67,7 +68,10 @@ def export_state(
 
     saved_groups = []
     for group, recipe in zip(groups, recipes, strict=True):
-        saved = {key: value for key, value in group.items() if key not in (*STORAGE_OPTIONS, *GUARD_OPTIONS)}
+        unsaved = group.keys() & (*STORAGE_OPTIONS, *GUARD_OPTIONS)
+        saved = {key: value for key, value in group.items() if key not in unsaved}
+        if unsaved and is_flattening():  # to undo that, torch looks up every key of the live group
+            saved |= dict.fromkeys(unsaved)
         saved["params"] = [ids[id(param)] for param in group["params"]]
         saved["rule"] = recipe.rule.name
         saved_groups.append(saved)

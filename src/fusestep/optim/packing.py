@@ -66,7 +66,8 @@ def problem_of(packed: Packed) -> str | None:
     own = shards.local(packed.codes)
     if own.dtype not in (torch.int8, torch.uint8) or not is_dense(own):
         return f"has codes of {own.dtype} with the strides {own.stride()}; they were dense int8 or uint8"
-    if packed.scales.dtype != torch.bfloat16 or packed.scales.shape != (count := scale_count(own.numel()),):
+    count = scale_count(own.numel())
+    if packed.scales.dtype != torch.bfloat16 or packed.scales.shape != (count,):
         found = f"{packed.scales.dtype} and shape {tuple(packed.scales.shape)}"
         return f"has scales of {found}; its codes need {count:,} of torch.bfloat16"
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -15,9 +16,12 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 import fusestep
 from fusestep import functional
 from fusestep._torch import copy_each
+from fusestep.cli.bench.workloads import Workload
 
 OPTIONS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 MAX_NORM = 1.0
+#: The tolerance of those that round their state or their weights.
+_ROUGHLY = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,35 +33,43 @@ class Stepper:
     norm: Callable[[], Tensor | None] = lambda: None
 
 
+#: Takes the parameters, and whether to clip.
+Build = Callable[[Sequence[Tensor], bool], Stepper]
+
+
 @dataclass(frozen=True)
 class Contender:
     """``tolerance`` bounds its update's relative distance from the baseline's."""
 
     name: str
-    build: Callable[[Sequence[Tensor], bool], Stepper]
+    build: Build
     tolerance: float = 1e-3
 
 
-def contenders(contest: str, device: torch.device) -> list[Contender]:
+def contenders(workload: Workload, device: torch.device) -> list[Contender]:
     """The baseline, then ours, then the peers that are installed and run on ``device``."""
-    if contest == "signum":  # a momentum near zero can take either sign
+    if workload.contest == "signum":  # a momentum near zero can take either sign
         return [Contender("compiled", _compiled_signum), Contender("fusestep", _fused_signum, tolerance=1e-2)]
-    if contest == "functional":
-        return [Contender("torch", _torch), Contender("fusestep", _functional)]
-    found = [Contender("torch", _torch), Contender("fusestep", _fusestep)]
-    # Both round their state or their weights, so they follow only roughly.
-    if importlib.util.find_spec("optimi"):
-        found.append(Contender("optimi", _peer("optimi", "AdamW"), tolerance=0.1))
-    if importlib.util.find_spec("flashoptim") and device.type == "cuda":
-        found.append(Contender("flashoptim", _peer("flashoptim", "FlashAdamW"), tolerance=0.1))
-    return found
+    if workload.contest == "functional":
+        return [Contender("torch", stock), Contender("fusestep", _functional)]
+    storage: dict[str, Any] = {"state_dtype": workload.state_dtype, "master_weights": workload.master_weights}
+    exact = storage == {"state_dtype": torch.float32, "master_weights": "exact"}
+    peers = {"torchao": _torchao} if workload.state_dtype == torch.int8 else {"optimi": _peer("optimi", "AdamW")}
+    if device.type == "cuda":
+        peers = {"flashoptim": _peer("flashoptim", "FlashAdamW"), **peers}
+    return [
+        Contender("torch", stock),
+        Contender("fusestep", functools.partial(ours, **storage), 1e-3 if exact else _ROUGHLY),
+        *(Contender(name, build, _ROUGHLY) for name, build in peers.items() if importlib.util.find_spec(name)),
+    ]
 
 
 def _stepper(opt: torch.optim.Optimizer, weights: Sequence[Tensor], clip: bool) -> Stepper:
     norm: list[Tensor | None] = [None]
 
     def step(lr: float) -> None:
-        opt.param_groups[0]["lr"] = lr
+        group = opt.param_groups[0]
+        group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
         if clip:
             norm[0] = clip_grad_norm_(weights, MAX_NORM)
         opt.step()
@@ -69,11 +81,11 @@ def _fused(opt: fusestep.FusedOptimizer, params: Sequence[Tensor]) -> Stepper:
     return Stepper(_stepper(opt, params, clip=False).step, lambda i: opt.master(params[i]), lambda: opt.grad_norm)
 
 
-def _fusestep(params: Sequence[Tensor], clip: bool) -> Stepper:
-    return _fused(fusestep.AdamW(params, max_grad_norm=MAX_NORM if clip else None, **OPTIONS), params)
+def ours(params: Sequence[Tensor], clip: bool, **storage: Any) -> Stepper:
+    return _fused(fusestep.AdamW(params, max_grad_norm=MAX_NORM if clip else None, **OPTIONS, **storage), params)
 
 
-def _torch(params: Sequence[Tensor], clip: bool) -> Stepper:
+def stock(params: Sequence[Tensor], clip: bool) -> Stepper:
     if params[0].dtype == torch.float32:
         return _stepper(torch.optim.AdamW(params, fused=True, **OPTIONS), params, clip)
 
@@ -81,7 +93,7 @@ def _torch(params: Sequence[Tensor], clip: bool) -> Stepper:
     wide = [torch.empty_like(master) for master in masters]
     for master, grad in zip(masters, wide, strict=True):
         master.grad = grad
-    inner = _torch(masters, clip)
+    inner = stock(masters, clip)
 
     @torch.no_grad()
     def step(lr: float) -> None:
@@ -92,7 +104,7 @@ def _torch(params: Sequence[Tensor], clip: bool) -> Stepper:
     return Stepper(step, inner.weight, inner.norm)
 
 
-def _peer(module: str, name: str) -> Callable[[Sequence[Tensor], bool], Stepper]:
+def _peer(module: str, name: str) -> Build:
     def build(params: Sequence[Tensor], clip: bool) -> Stepper:
         options = dict(OPTIONS)
         if module == "flashoptim" and params[0].dtype == torch.float32:
@@ -100,6 +112,12 @@ def _peer(module: str, name: str) -> Callable[[Sequence[Tensor], bool], Stepper]
         return _stepper(getattr(importlib.import_module(module), name)(params, **options), params, clip)
 
     return build
+
+
+def _torchao(params: Sequence[Tensor], clip: bool) -> Stepper:
+    """It keeps no master, so it rounds bfloat16 weights stochastically."""
+    kind = importlib.import_module("torchao.optim").AdamW8bit
+    return _stepper(kind(params, bf16_stochastic_round=True, **OPTIONS), params, clip)
 
 
 @fusestep.rule(state=["momentum"])

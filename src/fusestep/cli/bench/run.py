@@ -37,7 +37,7 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
                 "parameters": workload.size,
             }
             log.print(f"{workload.title}, {row['dtype']} ...")
-            entrants = contenders(workload.contest, device)
+            entrants = contenders(workload, device)
             gc.collect()
             meter = machine.BandwidthMeter(device)
             needed, free = workload.size * (14 + 13 * len(entrants)), machine.free_memory(device)

@@ -8,14 +8,20 @@ from typing import Any
 
 from rich.console import Console
 
-from fusestep.cli.bench import checkpoints, muon, report, sharded, steps
+from fusestep.cli.bench import checkpoints, finetuning, muon, report, sharded, steps
 from fusestep.cli.bench.run import run_benchmark
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import UsageError
 
 #: Each has ``run`` and ``show``. Its results go under its name.
-STUDIES: dict[str, ModuleType] = {"muon": muon, "sharded": sharded, "capture": steps, "checkpoint": checkpoints}
+STUDIES: dict[str, ModuleType] = {
+    "muon": muon,
+    "sharded": sharded,
+    "capture": steps,
+    "finetune": finetuning,
+    "checkpoint": checkpoints,
+}
 NAMES = (*WORKLOADS, *STUDIES)
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import random
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+
+from fusestep.kernels.codes import BLOCK
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -23,11 +25,15 @@ class Workload:
     fresh: bool = False
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
     contest: Literal["adamw", "signum", "functional"] = "adamw"
+    state_dtype: torch.dtype = torch.float32
+    master_weights: str = "exact"
 
-    def bytes_moved(self, dtype: torch.dtype) -> int:
+    def bytes_moved(self, dtype: torch.dtype) -> float:
         """The gradient is read once, or twice to clip. The master and each moment are read and written."""
+        master = 4 if self.master_weights == "exact" else dtype.itemsize
+        moment = self.state_dtype.itemsize + (2 / BLOCK if self.state_dtype == torch.int8 else 0)
         moments = 1 if self.contest == "signum" else 2
-        return self.size * (dtype.itemsize * (1 + self.clip) + 8 * (1 + moments))
+        return self.size * (dtype.itemsize * (1 + self.clip) + 2 * (master + moments * moment))
 
     @property
     def size(self) -> int:
@@ -60,13 +66,22 @@ def _small() -> Shapes:
     return tuple((draw.randint(256, 4096),) for _ in range(1000))
 
 
+def _narrow(title: str, shapes: Shapes, device: str, state_dtype: torch.dtype, master_weights: str) -> Workload:
+    storage: dict[str, Any] = {"state_dtype": state_dtype, "master_weights": master_weights}
+    return Workload(title, shapes, (device,), dtypes=(torch.bfloat16,), **storage)
+
+
 _FLOAT32 = (torch.float32,)
 #: ``devices`` are those on which a workload runs by default.
 WORKLOADS = {
     "llama": Workload("Llama 1.1B", _llama(), ("cuda",)),
     "llama-unclipped": Workload("Llama 1.1B, no clipping", _llama(), ("cuda",), clip=False, dtypes=_FLOAT32),
+    "llama-16bit": _narrow("Llama 1.1B, bfloat16 moments", _llama(), "cuda", torch.bfloat16, "exact"),
+    "llama-8bit": _narrow("Llama 1.1B, 8-bit moments", _llama(), "cuda", torch.int8, "exact"),
+    "llama-8bit-stochastic": _narrow("Llama 1.1B, 8-bit, stochastic", _llama(), "cuda", torch.int8, "stochastic"),
     "gpt2": Workload("GPT-2 124M", _gpt2(), ("cuda", "cpu")),
     "gpt2-unclipped": Workload("GPT-2 124M, no clipping", _gpt2(), ("cpu",), clip=False, dtypes=_FLOAT32),
+    "gpt2-8bit": _narrow("GPT-2 124M, 8-bit moments", _gpt2(), "cpu", torch.int8, "exact"),
     "lora": Workload("LoRA", _lora(), ("cuda",)),
     "lora-fresh": Workload("LoRA, fresh gradients", _lora(), ("cuda",), fresh=True),
     "rule": Workload("Custom rule, Llama 1.1B", _llama(), ("cuda",), dtypes=_FLOAT32, contest="signum"),

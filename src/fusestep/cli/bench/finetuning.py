@@ -1,0 +1,153 @@
+"""What the faster step is worth: tokens a second for a full fine-tune of a Llama, and for a LoRA one."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+import importlib.util
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import Tensor, nn
+
+from fusestep.cli.bench import contenders, machine
+from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.settings import Settings
+from fusestep.cli.support import wall_time
+
+_RANK = 16
+_RATE = 2e-5
+#: The last of these steps gives the loss that is compared.
+_CHECKED_STEPS = 4
+#: Steps are timed in runs with no wait between them, as in training.
+_RUN = 3
+_MOST_RUNS = 7
+
+
+@dataclass(frozen=True)
+class Setup:
+    """``batches`` are counts of sequences and of their tokens."""
+
+    title: str
+    sizes: Mapping[str, int]
+    dtype: torch.dtype
+    batches: tuple[tuple[int, int], ...]
+
+
+def _sizes(layers: int, width: int, hidden: int, vocabulary: int) -> dict[str, int]:
+    heads = {"num_attention_heads": width // 64, "num_key_value_heads": max(width // 512, 1)}
+    shape = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": hidden}
+    return {**heads, **shape, "vocab_size": vocabulary}
+
+
+SETUPS = {
+    "cuda": Setup("Llama 1.1B", _sizes(22, 2048, 5632, 32000), torch.bfloat16, ((2, 1024), (8, 1024))),
+    "cpu": Setup("Llama 19M", _sizes(4, 512, 1408, 8000), torch.float32, ((1, 128),)),
+}
+
+
+class _Adapted(nn.Module):
+    """A frozen linear layer with float32 adapters, as peft makes them."""
+
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, _RANK, bias=False, device=base.weight.device)
+        self.up = nn.Linear(_RANK, base.out_features, bias=False, device=base.weight.device)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.base(x) + self.up(self.down(x.float())).to(x.dtype)
+        return result
+
+
+def _adapt(model: Any) -> None:
+    model.requires_grad_(False)
+    for parent in list(model.model.layers.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, _Adapted(child))
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    if not importlib.util.find_spec("transformers"):
+        return {"skipped": "needs transformers", "rows": []}
+    import transformers
+
+    setup, device = SETUPS[settings.device.type], settings.device
+    if device.type == "cuda" and (machine.free_memory(device) or 0) < 70e9:
+        return {"skipped": "needs 70 GB", "rows": []}
+    torch.manual_seed(0)
+    with device:
+        config: Any = transformers.LlamaConfig.from_dict({"use_cache": False, **setup.sizes})
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
+    plain = {"torch": contenders.stock, "fusestep": contenders.ours}
+    small = functools.partial(contenders.ours, state_dtype=torch.int8, master_weights="stochastic")
+    rows = [_race("full", model, plain | {"fusestep, 8-bit": small}, batch, settings) for batch in setup.batches]
+    _adapt(model)
+    return {"model": setup.title, "rows": rows + [_race("LoRA", model, plain, b, settings) for b in setup.batches]}
+
+
+def _race(
+    kind: str, model: nn.Module, entrants: Mapping[str, Any], batch: tuple[int, int], settings: Settings
+) -> dict[str, Any]:
+    title, device = f"{kind}, {batch[0]} x {batch[1]:,} tokens", settings.device
+    settings.log.print(f"{title} ...")
+    tokens = torch.randint(SETUPS[device.type].sizes["vocab_size"], batch, device=device)
+    steps: dict[str, Callable[[], Tensor]] = {}
+    results: dict[str, dict[str, Any]] = {}
+
+    def enter(name: str) -> None:
+        steps[name] = _training_step(copy.deepcopy(model), entrants[name], tokens)
+        results[name] = {"loss": [float(steps[name]()) for _ in range(_CHECKED_STEPS)][-1]}
+
+    for name in entrants:
+        gc.collect()
+        peak = machine.peak_memory(functools.partial(enter, name), device)
+        results[name] |= {
+            "peak_bytes": peak,
+            "agrees": abs(results[name]["loss"] / results["torch"]["loss"] - 1) < 0.03,
+        }
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(min(settings.steps, _MOST_RUNS)):
+        for name, step in steps.items():
+            times[name].append(wall_time(functools.partial(_repeat, step), device) / _RUN)
+    for name, taken in times.items():
+        results[name]["tokens_per_second"] = tokens.numel() / statistics.median(taken)
+    return {"title": title, "contenders": results}
+
+
+def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) -> Callable[[], Tensor]:
+    params = [param for param in model.parameters() if param.requires_grad]
+    stepper = build(params, True)
+
+    def step() -> Tensor:
+        loss: Tensor = model(input_ids=tokens, labels=tokens).loss
+        torch.autograd.backward(loss)
+        stepper.step(_RATE)
+        for param in params:
+            param.grad = None
+        return loss.detach()
+
+    return step
+
+
+def _repeat(step: Callable[[], Tensor]) -> None:
+    for _ in range(_RUN):
+        step()
+
+
+def show(results: Mapping[str, Any], console: Console) -> None:
+    console.print(f"\nFine-tuning {results.get('model') or 'skipped: ' + results['skipped']}.")
+    lines = [
+        [row["title"] * (name == "torch"), name, f"{rate:,.0f}", f"{rate / base:.2f}x", f"{r['peak_bytes'] / 1e9:.2f}"]
+        for row in results["rows"]
+        for name, r in row["contenders"].items()
+        for base, rate in [(row["contenders"]["torch"]["tokens_per_second"], r["tokens_per_second"])]
+    ]
+    console.print(grid(["training", "optimizer", "tokens/s", "speed-up", "peak GB"], lines, words=2))
