@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 from harness import needs_triton, python
 
@@ -10,17 +11,20 @@ from fusestep.kernels.cuda import ops
 from fusestep.kernels.program import PRIMITIVES
 
 COMPILE = """
-import torch, triton, fusestep
+import sys, torch, triton, fusestep
 from triton.backends.compiler import GPUTarget
 from fusestep.kernels.cuda import runtime, source
 
-params = [torch.nn.Parameter(torch.ones(3, dtype=t)) for t in (torch.float32, torch.bfloat16, torch.half, torch.double)]
+dtypes = torch.float32, torch.bfloat16, torch.half, torch.double
+params = [torch.nn.Parameter(torch.ones(4096, dtype=dtype)) for dtype in dtypes]
 for param in params:
     param.grad = torch.ones_like(param)
 from fusestep.rules.sgd import sgd
-opt = fusestep.AdamW([{"params": params[:3]}, {"params": params[3:], "rule": sgd, "momentum": 0.9}])
+narrow = sys.argv[1] == "narrow"
+storage = {"state_dtype": torch.int8, "master_weights": "stochastic"} if narrow else {}
+opt = fusestep.AdamW([{"params": params[:3], **storage}, {"params": params[3:], "rule": sgd, "momentum": 0.9}])
 opt.step()
-tiling = source.Tiling()
+tiling = source.ROUNDING_TILING if narrow else source.Tiling()
 kernels = runtime.load(source.step_source(opt._plan.batches[0]._table.layout, tiling))
 signature = dict(numbers="*fp64", rows="*i64", owners="*i32", control="*fp64", sums="*fp64")
 signature |= dict(sum_count="i32", row_count="i32", first_block="i32")
@@ -32,8 +36,9 @@ for stage in ("measure", "decide", "update"):
 
 
 @needs_triton
-def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(tmp_path):
-    measure, decide, update, _ = python(COMPILE, TRITON_CACHE_DIR=str(tmp_path)).split("=====")
+@pytest.mark.parametrize("storage", ["wide", "narrow"])
+def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(storage, tmp_path):
+    measure, decide, update, _ = python(COMPILE, storage, TRITON_CACHE_DIR=str(tmp_path)).split("=====")
     assert all(".target sm_90" in ptx and "atom." not in ptx for ptx in (measure, decide, update))
     assert "ld.global.v4" in measure and "ld.global.v4" in update and "st.global.v4" in update
     assert "div.rn.f32" in update and "sqrt.rn.f32" in update

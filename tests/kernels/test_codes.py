@@ -61,7 +61,7 @@ def test_the_ends_of_float32_are_kept():
 )
 def test_stochastic_rounding_is_unbiased(stored, number, low, high):
     count = 1 << 16
-    bits = noise.stream(noise.draw(torch.tensor(7.0), torch.arange(count, dtype=torch.int32)), 0)
+    bits = noise.draw(torch.tensor(7.0), torch.arange(count, dtype=torch.int32))
     found = stored.load(*stored.store(torch.full((count,), number), bits)).double()
     assert set(found.tolist()) == {low, high}
     assert abs(found.mean() - number) < 2 * (high - low) / count**0.5  # four standard deviations
@@ -75,13 +75,13 @@ def test_stochastic_rounding_leaves_every_16_bit_value_alone(dtype):
         assert torch.where(values.isnan(), found.isnan(), found.view(torch.int16) == values.view(torch.int16)).all()
 
 
-def test_noise_is_uncorrelated_across_elements_steps_streams_and_parameters():
-    def uniform(step=1, seed=0, index=0):
+def test_noise_is_uncorrelated_across_elements_steps_and_parameters():
+    def uniform(step=1, seed=0):
         elements = (torch.arange(1 << 18) + noise.first_number(seed, 0)).to(torch.int32)
-        return noise.high_bits(noise.stream(noise.draw(torch.tensor(float(step)), elements), index), 16) / 2**16 - 0.5
+        return noise.high_bits(noise.draw(torch.tensor(float(step)), elements), 16) / 2**16 - 0.5
 
     first = uniform()
-    others = [uniform(step=2), uniform(seed=1), uniform(index=1), uniform(index=2), *map(first.roll, (1, 2, 32, 512))]
+    others = [uniform(step=2), uniform(seed=1), *map(first.roll, (1, 2, 32, 512))]
     assert all(abs((first * other).mean() * 12) < 0.01 for other in others)
     # Like independent numbers, a matrix of them has no direction in which errors would pile up.
     assert torch.linalg.matrix_norm(first.view(512, 512), 2) < 1.05 * 2 * (512 / 12) ** 0.5

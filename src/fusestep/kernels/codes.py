@@ -15,6 +15,7 @@ from fusestep.kernels.noise import high_bits
 #: Elements that share a scale. They are neighbours in memory.
 BLOCK = 32
 _DROPPED = 20
+_LEVEL = 1 << _DROPPED
 _QUIET_NAN = 0x7FC00000
 
 
@@ -35,27 +36,31 @@ _library.impl("block_max", _block_max, "CompositeExplicitAutograd")
 block_max = torch.ops.fusestep.block_max.default
 
 
+# These two work on levels in their places among a float's bits. Shifting them down and up again costs a GPU more.
+
+
 def decode(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
     """``codes`` are int8, whether signed or not, and each has its own copy of the scale."""
-    base = _base(scales.view(torch.int16).to(torch.int32) >> (_DROPPED - 16), signed) << _DROPPED
-    wide = codes.to(torch.int32) if signed else codes.to(torch.int32) & 0xFF
-    # Widening has carried a sign up to the highest bit.
-    bits = (wide << _DROPPED) & (-(2**31) | 0x7F << _DROPPED) if signed else wide << _DROPPED
-    return torch.where((wide & 0x7F if signed else wide) == 0, 0, bits + base).view(torch.float32)
+    base = _base(scales.float().view(torch.int32), signed)
+    # Widening carries a sign up to the highest bit.
+    kept = -(2**31) | 0x7F * _LEVEL if signed else 0xFF * _LEVEL
+    value = (((codes.to(torch.int32) << _DROPPED) & kept) + base).view(torch.float32)
+    return torch.where(value.abs() == base.view(torch.float32), 0, value)
 
 
 def encode(value: Tensor, noise: Tensor, *, signed: bool, never_zero: bool) -> tuple[Tensor, Tensor]:
     """What lies below its block's lowest level becomes zero, or with ``never_zero`` that level."""
     bits = value.view(torch.int32)
     magnitude = (bits & 0x7FFFFFFF).clamp(max=_QUIET_NAN)
-    level = (magnitude + high_bits(noise, _DROPPED)) >> _DROPPED
-    top = block_max(level)
+    level = magnitude + high_bits(noise, _DROPPED)
+    top = block_max(level) & -_LEVEL
     code = level - _base(top, signed)
-    code = torch.maximum(code, magnitude.clamp(max=1)) if never_zero else code.clamp(min=0)
-    code = code | ((bits >> 24) & 0x80) if signed else code
-    return code.to(torch.int8), (top << (_DROPPED - 16)).to(torch.int16).view(torch.bfloat16)
+    code = torch.maximum(code, (magnitude + (_LEVEL - 1)).clamp(max=_LEVEL)) if never_zero else code.clamp(min=0)
+    high_byte = code << (24 - _DROPPED)
+    high_byte = high_byte | (bits & -(2**31)) if signed else high_byte
+    return (high_byte >> 24).to(torch.int8), (top >> 16).to(torch.int16).view(torch.bfloat16)
 
 
 def _base(top: Tensor, signed: bool) -> Tensor:
     """The level that code 0 would have."""
-    return (top - (0x7F if signed else 0xFF)).clamp(min=0)
+    return ((top & -_LEVEL) - (0x7F if signed else 0xFF) * _LEVEL).clamp(min=0)

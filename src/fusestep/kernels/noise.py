@@ -21,17 +21,11 @@ def first_number(seed: int, offset: int) -> int:
 
 
 def draw(step: Tensor, element: Tensor) -> Tensor:
-    """32 bits for each element."""
+    """32 bits for each element, of which the high ones are well mixed. All that an element stores shares them."""
     key = step.to(torch.int64).to(torch.int32)
     for multiplier in _MULTIPLIERS:
         key = _folded(key * multiplier)
-    return _folded((element + key) * _MULTIPLIERS[0])
-
-
-def stream(drawn: Tensor, index: int) -> Tensor:
-    """Other bits for each value that one element stores. Only the high ones are well mixed."""
-    multiplier = pow(_MULTIPLIERS[1], index + 1, 2**32)
-    return drawn * (multiplier - 2**32 * (multiplier >> 31))
+    return _folded((element + key) * _MULTIPLIERS[0]) * _MULTIPLIERS[1]
 
 
 def high_bits(bits: Tensor, count: int) -> Tensor:

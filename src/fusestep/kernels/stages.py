@@ -98,7 +98,7 @@ def trace_before(body: Body, numbers: int, storage: Storage, grad_dtype: torch.d
         return (torch.where(direction.isfinite(), direction.clamp(-limit, limit), direction).to(slot),)
 
     formats = [*storage.state, Format(compute, (slot,), torch.clone, store)]
-    return _trace(body, numbers, grad_dtype, formats, first_stream=1)
+    return _trace(body, numbers, grad_dtype, formats)
 
 
 def trace_after(body: Body, numbers: int, storage: Storage, slot: torch.dtype) -> Variant:
@@ -107,12 +107,7 @@ def trace_after(body: Body, numbers: int, storage: Storage, slot: torch.dtype) -
 
 
 def _trace(
-    body: Body,
-    numbers: int,
-    grad_dtype: torch.dtype,
-    formats: Sequence[Format],
-    guarded: bool = True,
-    first_stream: int = 0,
+    body: Body, numbers: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
 ) -> Variant:
     """If ``guarded``, the guard scales the gradient."""
     compute, random = formats[0].compute_dtype, any(stored.random for stored in formats)
@@ -124,11 +119,11 @@ def _trace(
         step, unscale, clip, sign, *own = given
         # Two multiplications: folding unscale into clip would change rounding and overflow.
         grad = grad.to(compute) * unscale * (clip * sign) if guarded else grad.to(compute)
-        drawn = None if element is None else noise.draw(step, element)
+        drawn = [] if element is None else [noise.draw(step, element)]
         results: list[Tensor] = []
-        for index, (stored, value) in enumerate(zip(formats, body(grad, values, step, own), strict=True), first_stream):
+        for stored, value in zip(formats, body(grad, values, step, own), strict=True):
             value = torch.empty_like(grad).copy_(value)  # a rule may return one number for all elements
-            results += stored.store(value, *[noise.stream(drawn, index)] if drawn is not None and stored.random else [])
+            results += stored.store(value, *drawn * stored.random)
         return results
 
     dtypes = [grad_dtype, *(dtype for stored in formats for dtype in stored.dtypes), *[torch.int32] * random]

@@ -82,7 +82,8 @@ class Table:
     def fill(self, operands: Operands) -> bool:
         """Returns whether the rows changed too."""
         self._numbers[:] = operands.numbers.values
-        self._gradients[:] = operands.addresses[self._gradient_sources]
+        # With no temporary: after a backward pass, the first large malloc tidies up all that was freed.
+        operands.addresses.take(self._gradient_sources, out=self._gradients, mode="clip")
         if self._filled and not operands.moved:
             return False
         self.array[self._targets] = operands.addresses[self._sources]

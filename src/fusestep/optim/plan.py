@@ -72,9 +72,10 @@ class Plan:
         # An absent gradient is expected to look like its parameter when it comes.
         self._fingerprints = found.copy()
         self._fingerprints[:count] = np.where(found[:count] == NONE, found[count : 2 * count], found[:count])
-        self._fingerprint_bytes = self._fingerprints.tobytes()
-        self._written_addresses = self._probe.addresses[count:]
-        self._address_bytes = self._written_addresses.tobytes()
+        # A bytearray compares itself with an array's memory where that lies.
+        self._fingerprint_bytes = bytearray(self._fingerprints.data)
+        self._seen_fingerprints, self._written_addresses = found.data, self._probe.addresses[count:].data
+        self._address_bytes = bytearray(self._written_addresses)
         self._some_absent = False
         with torch.inference_mode(False):
             batching = Batching(groups, recipes, members, self.collective)
@@ -96,9 +97,9 @@ class Plan:
             return None
         probe = self._probe
         probe.look(state)
-        if self._written_addresses.tobytes() != self._address_bytes:
+        if self._address_bytes != self._written_addresses:
             return None
-        self._some_absent = probe.fingerprints.tobytes() != self._fingerprint_bytes
+        self._some_absent = self._fingerprint_bytes != self._seen_fingerprints
         if self._some_absent:
             changed = np.flatnonzero(probe.fingerprints != self._fingerprints)
             if changed[-1] >= len(self.params) or (probe.fingerprints[changed] != NONE).any():

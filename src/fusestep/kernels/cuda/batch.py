@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep.kernels.batch import Batch, Elementwise, Operands, Row
 from fusestep.kernels.cuda import runtime
 from fusestep.kernels.cuda.algebra import TritonAlgebra
-from fusestep.kernels.cuda.source import PACKED_TILING, Tiling, elementwise_source, step_source
+from fusestep.kernels.cuda.source import ROUNDING_TILING, Tiling, elementwise_source, step_source
 from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.kernels.program import Program
 from fusestep.kernels.table import Table
@@ -27,7 +27,7 @@ class CudaBatch(Batch):
     def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
         super().__init__(device, rows, number_count)
         runtime.refuse_capture()
-        self.tiling = tiling = PACKED_TILING if any(row.variant.blocked for row in rows) else Tiling()
+        self.tiling = tiling = ROUNDING_TILING if any(row.variant.numbered for row in rows) else Tiling()
         self._table = table = Table(rows, number_count, tiling.update_block, tiling.measure_block)
         words = torch.empty_like(table.words, device=device)
         self._numbers, self._rows = words.view(torch.float64), words[table.first_row :]

@@ -36,17 +36,19 @@ def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequ
     """Compile and load now. Launches go to the current stream and skip Triton's argument analysis."""
     with torch.cuda.device(device):
         compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS, **options)
-        compiled[(1, 1, 1)]  # indexing loads the module
+        run = compiled.run  # which loads the module
     index = device.index
 
     def launch(programs: int, *arguments: Any) -> None:
+        if torch.cuda.current_device() != index:
+            with torch.cuda.device(index):
+                return launch(programs, *arguments)
         # Given an address, Triton need not ask the driver where a tensor lives.
         words = [value.data_ptr() if type(value) is Tensor else value for value in arguments]
-        if torch.cuda.current_device() == index:
-            compiled[(programs, 1, 1)](*words, stream=current_stream(index))
-        else:
-            with torch.cuda.device(index):
-                compiled[(programs, 1, 1)](*words, stream=current_stream(index))
+        # The launcher's own arguments, as torch.compile passes them. The last three would serve Triton's profiler.
+        run(
+            programs, 1, 1, current_stream(index), compiled.function, compiled.packed_metadata, None, None, None, *words
+        )
 
     return launch
 

@@ -21,9 +21,11 @@ from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
 
 @dataclass(frozen=True)
 class Tiling:
-    """Elements and warps for each program. A block has at least one element for each thread."""
+    """Elements and warps for each program. A tile has at least one element for each thread."""
 
     update_block: int = 1024
+    #: A program takes its block in tiles of this size.
+    update_tile: int = 1024
     update_warps: int = 4
     measure_block: int = 8192
     measure_warps: int = 4
@@ -32,8 +34,11 @@ class Tiling:
     vector: int = 4
 
 
-#: For packed state. With fewer bytes to an element, a thread needs more elements to keep the memory busy.
-PACKED_TILING = Tiling(update_block=2048, vector=8)
+#: For rules that round stochastically. With few bytes and much arithmetic to an element, finding the tensors must be
+#: shared by many tiles, and loads must run ahead. One warp needs no barrier to pass on a block's scale.
+ROUNDING_TILING = Tiling(update_block=4096, update_tile=256, update_warps=1, vector=8)
+#: Elements at a time in a block that is not whole or not aligned.
+_UPDATE_NARROW = 128
 
 
 def step_source(layout: table.Layout, tiling: Tiling) -> str:
@@ -52,13 +57,26 @@ def elementwise_source(program: Program, tiling: Tiling) -> str:
     return source.text()
 
 
+class _Walk(NamedTuple):
+    """How a program takes its block: by tiles if those are whole and aligned, or else ``narrow`` at a time."""
+
+    block: int
+    tile: int
+    narrow: int
+    vector: int
+
+
 class _Access(NamedTuple):
     """The names of a tile of pointers, and of the mask that it needs."""
 
     pointers: str
     mask: str | None
+    #: The name of the tile's values, if they are loaded already.
+    value: str | None = None
 
     def load(self, idle: int) -> str:
+        if self.value:
+            return self.value
         return f"tl.load({self.pointers}, mask={self.mask}, other={idle})" if self.mask else f"tl.load({self.pointers})"
 
     def store(self, value: str) -> str:
@@ -90,7 +108,7 @@ class _Source(Emitter):
                 for variant in self._variants(layout):
                     dtype = variant.square.inputs[0].dtype
                     narrow = self.tiling.measure_warps * 32 * 8
-                    for _, (access,) in self._accesses(["address"], [dtype], [1], size, narrow, vector=8):
+                    for _, (access,) in self._accesses(["address"], [dtype], [1], _Walk(size, size, narrow, 8)):
                         value = self.name(access.load(idle=0))
                         self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
             self.add(f"tl.store(sums + block, total * tl.load(row + {table.SHARE}).to(tl.float64, bitcast=True))")
@@ -188,36 +206,48 @@ class _Source(Emitter):
         )
 
     def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype], spans: Sequence[int]) -> _Tiles:
-        size, threads = self.tiling.update_block, self.tiling.update_warps * 32
+        tiling = self.tiling
         # Tensors whose accesses differed in length would have to pass through shared memory.
-        vector = max(4, min(self.tiling.vector, 16 // max(dtype.itemsize for dtype in dtypes)))
-        return self._accesses(addresses[: len(dtypes)], dtypes, spans, size, threads, vector)
+        vector = max(4, min(tiling.vector, 16 // max(dtype.itemsize for dtype in dtypes)))
+        return self._accesses(
+            addresses[: len(dtypes)],
+            dtypes,
+            spans,
+            _Walk(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector),
+        )
 
     def _accesses(
-        self,
-        addresses: Sequence[str],
-        dtypes: Sequence[torch.dtype],
-        spans: Sequence[int],
-        size: int,
-        narrow: int,
-        vector: int,
+        self, addresses: Sequence[str], dtypes: Sequence[torch.dtype], spans: Sequence[int], walk: _Walk
     ) -> _Tiles:
-        """First for a whole, aligned block, then for any other.
+        """First for a block of whole, aligned tiles, then for any other.
 
-        The second is a loop, ``narrow`` elements at a time. Unrolled, its many addresses would set the
-        register count, and so the occupancy, of the first too.
+        The second is a narrow loop. Unrolled, its many addresses would set the register count, and so the
+        occupancy, of the first too.
         """
-        alignments = [min(16, (vector if n == 1 else 1) * t.itemsize) for t, n in zip(dtypes, spans, strict=True)]
+        alignments = [min(16, (walk.vector if n == 1 else 1) * t.itemsize) for t, n in zip(dtypes, spans, strict=True)]
         odd = " | ".join(f"({a} & {n - 1})" for a, n in zip(addresses, alignments, strict=True))
         typed = [f"{a}.to(tl.pointer_type({TYPES[dtype]}))" for a, dtype in zip(addresses, dtypes, strict=True)]
-        with self.block(f"if (left >= {size}) & (({odd}) == 0)"):
-            aligned = [f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True)]
-            yield self._tile(aligned, spans, "0", size, None)
-        with self.block("else"):
-            count = self.name(f"tl.minimum(left, {size}).to(tl.int32)")
-            with self._loop(count, narrow) as first:
-                yield self._tile(typed, spans, first, narrow, count)
+        aligned = [f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True)]
+        count = self.name(f"tl.minimum(left, {walk.block}).to(tl.int32)")
+        with self.block(f"if (({odd} | ({count} & {walk.tile - 1})) == 0) & ({count} > 0)"):
+            if walk.tile == walk.block:
+                yield self._tile(aligned, spans, "0", walk.tile, None)
+            else:
+                yield from self._tiles_ahead(aligned, spans, walk.tile, count)
+        with self.block("else"), self._loop(count, walk.narrow) as first:
+            yield self._tile(typed, spans, first, walk.narrow, count)
         self.inside = None
+
+    def _tiles_ahead(self, bases: Sequence[str], spans: Sequence[int], size: int, count: str) -> _Tiles:
+        """A loop over whole tiles, in which each is loaded while the one before it is worked on."""
+        coming = [self.name(access.load(idle=0)) for access in self._tile(bases, spans, "0", size, None)[1]]
+        with self._loop(count, size) as first:
+            values = [self.name(name) for name in coming]
+            ahead = self.name(f"{first} + {size}")
+            for name, access in zip(coming, self._tile(bases, spans, ahead, size, None)[1], strict=True):
+                self.add(f"{name} = tl.load({access.pointers}, mask={ahead} < {count})")
+            offsets, accesses = self._tile(bases, spans, first, size, None)
+            yield offsets, [access._replace(value=value) for access, value in zip(accesses, values, strict=True)]
 
     def _tile(
         self, bases: Sequence[str], spans: Sequence[int], first: str, size: int, count: str | None
