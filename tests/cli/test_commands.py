@@ -72,6 +72,15 @@ def test_the_loss_curves_are_drawn(study, label, tmp_path, monkeypatch, capsys):
     assert ours == pytest.approx(theirs, rel=0.02) and label in (tmp_path / "plot.svg").read_text()
 
 
+def test_the_chart_shows_a_benchmarks_times(fusestep, tiny, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    fusestep("bench", "-w", "llama-8bit", "--steps", 1, "--device", "cpu", "--output", results := tmp_path / "out.json")
+    monkeypatch.setattr(sys, "argv", ["", str(results), str(tmp_path / "chart.svg")])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "chart.py"), run_name="__main__")
+    ms = json.loads(results.read_text())["rows"][0]["contenders"]["fusestep"]["ms"]
+    assert all(text in (tmp_path / "chart.svg").read_text() for text in (f">{ms:.1f}<", "8-bit moments"))
+
+
 def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
     monkeypatch.setitem(muon.JOBS, "cpu", {"tiny": ((8, 24), (24, 8), (24, 8))})
     code, out, _ = fusestep("bench", "-w", "muon", "--steps", 1, "--device", "cpu")

@@ -67,7 +67,7 @@ def bench(
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
     folder: Annotated[Path | None, typer.Option(help="Where checkpoints are timed. Needs 8 GB.")] = None,
 ) -> None:
-    """Time AdamW, Muon, DTensors, whole training steps and checkpoints on this machine, beside torch."""
+    """Time AdamW, Muon, DTensors, whole steps, fine-tuning and checkpoints on this machine, beside torch."""
     settings = Settings(choose_device(device), steps, folder, _console(stderr=True))
     if folder is not None and not folder.is_dir():
         raise UsageError(f"there is no folder {folder}")

@@ -92,7 +92,6 @@ class _Writer:
     def call(self, operation: Operation) -> str:
         operator, given = operator_of(operation), dict(operation.arguments)
         words = []
-        skipped = False
         for argument in schema_arguments(operator):
             if isinstance(bounds := given.get("range"), Slot) and argument.name in ("start", "end", "step"):
                 word = f"ranges[{bounds.index}].{argument.name}"
@@ -102,8 +101,7 @@ class _Writer:
                 word = self.constant(argument.default)
             else:
                 word = self.operand(given[argument.name])
-            skipped |= argument.keyword_only
-            words.append(f"{argument.name}={word}" if skipped else word)
+            words.append(f"{argument.name}={word}" if argument.keyword_only else word)
         return f"{self.constant(direct_call(operator))}({', '.join(words)})"
 
     def operand(self, value: Any) -> str:

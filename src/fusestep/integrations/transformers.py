@@ -10,6 +10,7 @@ import transformers
 
 import fusestep
 from fusestep.errors import InvalidOption
+from fusestep.optim.wrappers import unwrapped
 from fusestep.values import invalid
 
 __all__ = ["Trainer"]
@@ -74,9 +75,7 @@ class _Handover(transformers.TrainerCallback):
         self._steps_before = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer = kwargs["optimizer"]
-        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper hides our attributes
-            optimizer = optimizer.optimizer
+        optimizer = unwrapped(kwargs["optimizer"])
         if not isinstance(optimizer, fusestep.FusedOptimizer):
             raise invalid(
                 "optimizers",

@@ -84,8 +84,7 @@ def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems
     elif grad.is_complex() != param.is_complex():
         problems.add(InvalidTensor, name, f"the gradient of '{name}' is {grad.dtype}, but it is {param.dtype}")
     elif grad.shape != param.shape:
-        shapes = f"has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}"
-        problems.add(ShapeMismatch, name, f"the gradient of '{name}' {shapes}; was it resized after backward?")
+        _note_shapes(name, param, grad, problems)
     elif grad.device != param.device:
         places = f"is on {grad.device}, but the parameter is on {param.device}"
         problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; move them together")
@@ -101,12 +100,16 @@ def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems:
         places = f"is {shards.describe(grad)}, but the parameter is {shards.describe(param)}"
         problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; put them on one mesh")
     elif grad.shape != param.shape:
-        shapes = f"has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}"
-        problems.add(ShapeMismatch, name, f"the gradient of '{name}' {shapes}")
+        _note_shapes(name, param, grad, problems)
     elif problem := number_problem(own := shards.local(grad)):
         problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
     else:
         check_pair(name, shards.local(param), own.new_empty(()).expand(shards.local(param).shape), problems)
+
+
+def _note_shapes(name: str, param: Tensor, grad: Tensor, problems: Problems) -> None:
+    shapes = f"has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}"
+    problems.add(ShapeMismatch, name, f"the gradient of '{name}' {shapes}; was it resized after backward?")
 
 
 def check_strict(

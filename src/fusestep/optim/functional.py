@@ -243,6 +243,6 @@ def _kernel(
     backend: type[Batch], device: torch.device, form: Form, grad_dtype: torch.dtype, first: bool
 ) -> tuple[Callable[[Sequence[float]], list[float]], Callable[..., None]]:
     """The count is on the host, so the coefficients are worked out there."""
-    variant = adam.plain_variant(form, grad_dtype)
+    variant = adam._plain_variant(form, grad_dtype)
     zeros = dict.fromkeys(range(2, 2 + len(form.state)), 0.0) if first else {}
     return compile_scalars(variant.coefficients), backend.elementwise(variant.update.with_constants(zeros), device)

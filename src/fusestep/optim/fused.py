@@ -76,12 +76,12 @@ class FusedOptimizer(BaseOptimizer):
     ) -> None:
         if not isinstance(rule, Rule):
             raise invalid("rule", rule, "decorate a function with @fusestep.rule")
-        known = [*(keyword.name for keyword in rule.keywords), *rule.options, *_COMMON_OPTIONS]
+        known = [*(keyword.name for keyword in rule.keywords), *rule._options, *_COMMON_OPTIONS]
         for option in options.keys() - known:
             raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
         storage = {"master_weights": master_weights, "state_dtype": state_dtype}
         defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
-        defaults |= {**rule.options, **options}
+        defaults |= {**rule._options, **options}
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Numbers([]))
         check_process_group(process_group)
@@ -206,7 +206,7 @@ class FusedOptimizer(BaseOptimizer):
         if isinstance(rule, Rule) and rule is not self._rule:
             # Another rule's keywords may share names with ours, but not meanings. Only a gap is filled.
             gaps = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"} & self._given
-            group = {k.name: k.default for k in rule.keywords if k.name not in gaps} | {**rule.options, **group}
+            group = {k.name: k.default for k in rule.keywords if k.name not in gaps} | {**rule._options, **group}
         self._check_group(self.defaults | group, index)
 
         if not isinstance(group["params"], Tensor | set) and isinstance(group["params"], Iterable):
@@ -230,7 +230,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
         recipe = read_group(group, index, self._rule, Numbers([]))
-        recipe.rule.plain_variant(recipe.form)  # refuse a bad rule now, not at a step
+        recipe.rule._plain_variant(recipe.form)  # refuse a bad rule now, not at a step
 
     # Saving, loading and copying
 

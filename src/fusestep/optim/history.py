@@ -77,7 +77,7 @@ def parts_of(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[Pa
 
     parts = [Part(weight.master_key, held(weight.dtypes[1]))] if weight.master_key else []
     for state, stored in zip(recipe.form.state, moments, strict=True):
-        start = recipe.rule.value(group, state.start) if isinstance(state.start, str) else state.start
+        start = recipe.rule._value(group, state.start) if isinstance(state.start, str) else state.start
         dtype = held(stored.compute_dtype if stored.packed else stored.dtypes[0])
         parts.append(Part(state.name, dtype, start, state.nonnegative, stored if stored.packed else None))
     return parts

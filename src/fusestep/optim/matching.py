@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusestep.errors import GroupMismatch
+from fusestep.errors import AliasPlacement, GroupMismatch
 from fusestep.optim.checks import Problems
+from fusestep.optim.history import is_unset
 from fusestep.optim.members import Groups, parameter_name
 
 
@@ -54,6 +55,18 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
             )
     problems.raise_any()
     return dict(owners)
+
+
+def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, problems: Problems) -> list[Owner]:
+    """Those who get the history under ``key``, or one without a parameter if nobody does."""
+    listed = owners.get(key, [Owner(str(key), None, 0)])
+    # One name of a tie is enough, as ``named_parameters`` gives only the first.
+    present = [owner for owner in listed if owner.param is not None] or listed[:1]
+    if len({(p.shape, p.device) for _, p, _ in present if p is not None and not is_unset(p)}) > 1:
+        for name, _, _ in present:
+            tie = f"was saved tied with {', '.join(repr(other.name) for other in present if other.name != name)}"
+            problems.add(AliasPlacement, name, f"'{name}' {tie}, but differs in shape or device; tie them")
+    return present
 
 
 def across_wrappers(saved: Collection[str], live: Collection[str]) -> dict[str, str]:

@@ -62,7 +62,7 @@ class Member:
         rule, grad = self.recipe.rule, self.param if self.param.grad is None else self.param.grad
         key = self.recipe.form, self.storage, grad.dtype.to_real()
         if self.task is None:
-            return (rule.variant(*key),)
+            return (rule._variant(*key),)
         assert isinstance(rule, MatrixRule)
         return rule.halves(*key, self.task.source_dtype, self.task.dtype)
 

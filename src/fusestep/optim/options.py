@@ -60,7 +60,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
         else:
             value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
             kinds.append(_read_keyword(keyword, value, index, numbers))
-    state = tuple([s for s in rule.state if s.when is None or _is_on(rule.value(group, s.when))])
+    state = tuple([s for s in rule.state if s.when is None or _is_on(rule._value(group, s.when))])
     matrix = rule.read_options(group, _where(index)) if isinstance(rule, MatrixRule) else None
     narrow = () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
     return Recipe(rule, Form(tuple(kinds), state), first, matrix, master_weights, state_dtype, narrow)
@@ -81,7 +81,7 @@ def _read_storage(option: str, group: Mapping[str, Any], index: int | None) -> A
 
 
 def _is_exact(state: State, rule: Rule, group: Mapping[str, Any]) -> bool:
-    return _is_on(rule.value(group, state.exact) if isinstance(state.exact, str) else state.exact)
+    return _is_on(rule._value(group, state.exact) if isinstance(state.exact, str) else state.exact)
 
 
 def _read_keyword(keyword: Keyword, value: Any, index: int | None, numbers: Numbers) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -27,11 +26,12 @@ from fusestep.kernels.formats import MASTER_KEYS
 from fusestep.optim import history, packing
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.guard import SAVED_WORDS
-from fusestep.optim.matching import Owner, match
+from fusestep.optim.matching import Owner, match, present_owners
 from fusestep.optim.matrices import check_matrix
 from fusestep.optim.members import Groups, distinct_parameters
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
 from fusestep.optim.packing import Packed
+from fusestep.optim.saved_values import check_values, loses_precision, same_numbers
 from fusestep.optim.storage import storage_of
 from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import CODES, SEED, Rule
@@ -72,14 +72,7 @@ class Restoration:
         owners = match(groups, saved_groups)
         self._found: dict[int, _Found] = {}
         for key, entry in entries.items():
-            listed = owners.get(key, [Owner(str(key), None, 0)])
-            # One name of a tie is enough, as ``named_parameters`` gives only the first.
-            present = [owner for owner in listed if owner.param is not None] or listed[:1]
-            if len({(p.shape, p.device) for _, p, _ in present if p is not None and history.can_hold(p)}) > 1:
-                for name, _, _ in present:
-                    tie = f"was saved tied with {', '.join(repr(o.name) for o in present if o.name != name)}"
-                    problems.add(AliasPlacement, name, f"'{name}' {tie}, but differs in shape or device; tie them")
-            for owner in present:
+            for owner in present_owners(owners, key, problems):
                 self._take(owner, entry, recipes[owner.group], problems)
         problems.raise_any()
 
@@ -128,7 +121,7 @@ class Restoration:
                         entry[part.key] = history.converted(value, found.param, part)
                 if found.seed is not None:
                     entry[SEED] = history.new_seed(found.seed)
-                if _loses_precision(found, entry):
+                if loses_precision(found.entry, entry, found.param, found.parts):
                     narrowed.append(found.name)
                 result[found.param] = packing.spread(entry)
             history.place_counters(result.items())
@@ -144,29 +137,8 @@ class Restoration:
 
 def _same_history(a: _Found, b: _Found) -> bool:
     pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.parts]
-    same = (x is y or (x is not None and y is not None and _equal(x, y, a.param)) for x, y in pairs)
+    same = (x is y or (x is not None and y is not None and same_numbers(x, y, a.param)) for x, y in pairs)
     return a.count == b.count and all(same)
-
-
-def _equal(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
-    """Whether they stand for the same numbers in this rank's part of the parameter."""
-    first, second = (shards.part_for(packing.unpack(v) if isinstance(v, Packed) else v, param) for v in (a, b))
-    return bool((first == second.to(first.device)).all())
-
-
-def _loses_precision(found: _Found, kept: Mapping[str, Any]) -> bool:
-    if any(found.entry.get(key) is not None and key not in kept for key in MASTER_KEYS):
-        return True
-    for part in found.parts:
-        saved = found.entry.get(part.key)
-        if saved is None or (isinstance(saved, Packed) and history.has_same_codes(saved, found.param, part)):
-            continue
-        if part.packing and not _equal(kept[part.key], saved, found.param):
-            return True
-        is_number = isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())
-        if is_number and part.dtype.itemsize < saved.dtype.itemsize:
-            return True
-    return False
 
 
 def is_state_dict(saved: Any) -> bool:
@@ -197,7 +169,7 @@ def _is_group(group: Any) -> bool:
 def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
     rule: Rule = live.get("rule", default_rule)
     # A group that names its rule needs no other proof; torch's groups are known by their keys.
-    known = [*(keyword.name for keyword in rule.keywords), *rule.options]
+    known = [*(keyword.name for keyword in rule.keywords), *rule._options]
     missing = [name for name in known if name not in saved and name not in _OPTIONAL]
     if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
         sign = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
@@ -231,7 +203,7 @@ def copy_like(value: Any, live: Any) -> Any:
 def _check_switches(live: Recipe, saved: Recipe, group: Mapping[str, Any], index: int) -> None:
     """A switch that adds state, such as ``amsgrad``, is the constructor's to set. A number is not."""
     for state in set(live.form.state).symmetric_difference(saved.form.state):
-        if state.when is not None and isinstance(value := live.rule.value(group, state.when), bool):
+        if state.when is not None and isinstance(value := live.rule._value(group, state.when), bool):
             raise InvalidState(
                 f"group {index} was saved with {state.when}={not value}, but has {value} here; "
                 f"build the optimizer with {state.when}={not value}"
@@ -271,38 +243,12 @@ def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], proble
             continue
         if state.when is None:
             problems.add(GroupMismatch, name, f"{lack}; is it another optimizer's?")
-        elif recipe.rule.value(group, state.when) is True:
+        elif recipe.rule._value(group, state.when) is True:
             problems.add(InvalidState, name, f"{lack}, which {state.when}=True needs")
     for part in found.parts:
         if (value := found.entry.get(part.key)) is not None:
             history.check_part(name, value, found.param, part, problems)
             check_values(name, value, part, problems)
-
-
-def check_values(name: str, value: Tensor | Packed, part: history.Part, problems: Problems) -> None:
-    """Note a value that no run can have produced, unless the parameter has a problem already."""
-    if name not in problems and (fault := _impossible_value(shards.local(value), part)):
-        problems.add(InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint")
-
-
-def _impossible_value(value: Tensor | Packed, part: history.Part) -> str | None:
-    if isinstance(value, Packed):
-        if bool(value.scales.signbit().any()):
-            return "a negative scale"
-        signs_matter = part.nonnegative and value.codes.dtype == torch.int8
-        value = shards.local(packing.unpack(value)) if signs_matter else value.scales
-    if (value.dtype, part.dtype) == (torch.int32, torch.int16) and not torch.equal(value.short().int(), value):
-        return "a value beyond int16"
-    if part.key in MASTER_KEYS or not value.numel():
-        return None
-    real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-    real = real.float() if real.element_size() == 1 else real
-    lowest, highest = torch.stack(real.detach().aminmax()).tolist()  # NaN if any element is
-    if math.isnan(lowest):
-        return "NaN"
-    if part.nonnegative:  # a square can overflow in a run that is otherwise healthy
-        return "a negative value" if lowest < 0 else None
-    return "infinity" if math.inf in (-lowest, highest) and math.isfinite(part.start) else None
 
 
 def _guard_words(saved: Mapping[str, Any]) -> dict[str, float]:

@@ -29,7 +29,7 @@ def _narrow(state: State, recipe: Recipe) -> Format:
         return formats.STOCHASTIC[torch.bfloat16]
     if state.nonnegative:
         return formats.UNSIGNED
-    return formats.DIVISOR if state in recipe.rule.divisors(recipe.form) else formats.SIGNED
+    return formats.DIVISOR if state in recipe.rule._divisors(recipe.form) else formats.SIGNED
 
 
 def first_number(param: Tensor, seed: int) -> int:

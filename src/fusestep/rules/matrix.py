@@ -22,8 +22,8 @@ class MatrixRule(Rule):
     nor state. For a tensor that is no matrix, the call changes nothing and the rule is an ordinary one.
     """
 
-    supplied = ("step", "orthogonalize")
-    options = DEFAULTS
+    _supplied = ("step", "orthogonalize")
+    _options = DEFAULTS
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -90,9 +90,9 @@ class Rule:
     """``function(param, grad, *state, **keywords)`` returns the new parameter, then the new state."""
 
     #: Keywords that the optimizer supplies.
-    supplied: ClassVar[tuple[str, ...]] = ("step",)
+    _supplied: ClassVar[tuple[str, ...]] = ("step",)
     #: Options of a group that are no keywords of the function, with their defaults.
-    options: ClassVar[Mapping[str, Any]] = {}
+    _options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(
         self, function: Callable[..., Any], state: Sequence[State], limits: Mapping[str, tuple[float, float]]
@@ -111,11 +111,11 @@ class Rule:
         self.keywords = tuple(
             Keyword(name, default, *limits.get(name, _FINITE))
             for name, default in named.items()
-            if name not in self.supplied
+            if name not in self._supplied
         )
         self._check_declaration(list(parameters), limits)
         self._variants: dict[tuple[Form, Storage, torch.dtype], Variant] = {}
-        self._divisors: dict[Form, frozenset[State]] = {}
+        self._known_divisors: dict[Form, frozenset[State]] = {}
 
     def __call__(self, *tensors: Any, **keywords: Any) -> Any:
         """The plain function, for trying a rule out on ordinary tensors."""
@@ -128,11 +128,11 @@ class Rule:
         """Pickled by name and never copied, like the function that it stands for."""
         return str(self.function.__qualname__)
 
-    def value(self, group: Mapping[str, Any], name: str) -> Any:
+    def _value(self, group: Mapping[str, Any], name: str) -> Any:
         """A keyword's value in a group, or else its default."""
         return group[name] if name in group else next(k.default for k in self.keywords if k.name == name)
 
-    def variant(self, form: Form, storage: Storage, grad_dtype: torch.dtype) -> Variant:
+    def _variant(self, form: Form, storage: Storage, grad_dtype: torch.dtype) -> Variant:
         """The rule's programs, traced on first use."""
         key = (form, storage, grad_dtype)
         if key not in self._variants:
@@ -140,16 +140,16 @@ class Rule:
             self._variants[key] = trace_variant(update, form.number_count, storage, grad_dtype)
         return self._variants[key]
 
-    def plain_variant(self, form: Form, grad_dtype: torch.dtype = torch.float32) -> Variant:
+    def _plain_variant(self, form: Form, grad_dtype: torch.dtype = torch.float32) -> Variant:
         """With the weight and the state in float32."""
-        return self.variant(form, formats.exact_storage(torch.float32, len(form.state)), grad_dtype)
+        return self._variant(form, formats.exact_storage(torch.float32, len(form.state)), grad_dtype)
 
-    def divisors(self, form: Form) -> frozenset[State]:
+    def _divisors(self, form: Form) -> frozenset[State]:
         """The state that the update is only divided by."""
-        if form not in self._divisors:
-            found = divisors(self.plain_variant(form).update)
-            self._divisors[form] = frozenset(state for i, state in enumerate(form.state, 2) if i in found)
-        return self._divisors[form]
+        if form not in self._known_divisors:
+            found = divisors(self._plain_variant(form).update)
+            self._known_divisors[form] = frozenset(state for i, state in enumerate(form.state, 2) if i in found)
+        return self._known_divisors[form]
 
     def _update(
         self,

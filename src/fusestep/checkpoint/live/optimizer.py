@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fusestep._torch import is_zero_redundancy, state_dict_hooks
+from fusestep._torch import state_dict_hooks
 from fusestep.checkpoint import names
 from fusestep.checkpoint.contents import Contents, identity, is_optimizer_state
 from fusestep.checkpoint.live.model import LiveModel, same_bits
@@ -20,6 +20,7 @@ from fusestep.optim.export import without_templates
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.history import is_unset
 from fusestep.optim.matching import saved_names
+from fusestep.optim.wrappers import innermost, unwrapped
 
 #: Under this key, a history on its way to a stock optimizer carries the shape of the parameter that it was saved for.
 SHAPE = "fusestep.shape"
@@ -30,13 +31,12 @@ class LiveOptimizer:
     """``groups`` are copies of the optimizer's. Given a model, they have its names."""
 
     def __init__(self, optimizer: Optimizer, model: LiveModel | None) -> None:
-        self.optimizer = self.core = optimizer
-        while isinstance(inner := getattr(self.core, "optimizer", None), Optimizer):  # as accelerate wraps it
-            self.core = inner
+        self.optimizer, outer = optimizer, unwrapped(optimizer)
+        self.core: Optimizer = innermost(optimizer)
         #: A ``ZeroRedundancyOptimizer`` has the rates that schedulers set, and its local optimizer has the history.
-        self._outer = self.core if is_zero_redundancy(self.core) else None
+        self._outer = None if outer is self.core else outer
         if self._outer is not None:
-            self.optimizer = self.core = optimizer = cast(Any, self._outer).optim
+            self.optimizer = optimizer = self.core
             _copy_options(self._outer, optimizer)
         self.is_fused = isinstance(self.core, FusedOptimizer)
         #: Whether other ranks have an optimizer for other parameters.

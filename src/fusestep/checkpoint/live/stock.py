@@ -12,7 +12,6 @@ from torch import Tensor
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.live.optimizer import SHAPE, LiveOptimizer
 from fusestep.errors import (
-    AliasPlacement,
     FusestepWarning,
     GroupMismatch,
     InvalidState,
@@ -24,8 +23,9 @@ from fusestep.kernels.formats import MASTER_KEYS
 from fusestep.optim import history
 from fusestep.optim.checks import Problems
 from fusestep.optim.export import torch_form
-from fusestep.optim.matching import Owner, match
-from fusestep.optim.restore import check_values, copy_like, unpack
+from fusestep.optim.matching import match, present_owners
+from fusestep.optim.restore import copy_like, unpack
+from fusestep.optim.saved_values import check_values
 
 #: How the live optimizer runs is its own affair.
 _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -57,11 +57,7 @@ class StockRestoration:
         self._narrowed = {owner.name: None for key, listed in owners.items() if key in masters for owner in listed}
         self._histories: dict[Tensor, dict[str, Any]] = {}
         for key, entry in entries.items():
-            listed = owners.get(key, [Owner(str(key), None, 0)])
-            present = [owner for owner in listed if owner.param is not None] or listed[:1]
-            if len({(p.shape, p.device) for _, p, _ in present if p is not None and not history.is_unset(p)}) > 1:
-                name = present[0].name
-                problems.add(AliasPlacement, name, f"{name!r} was saved tied, but differs in shape or device; tie it")
+            present = present_owners(owners, key, problems)
             for name, param, _ in present if entry else ():
                 self._take(name, param, entry, problems)
         problems.raise_any()

@@ -9,22 +9,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 
 from fusestep.kernels import codes, table
 from fusestep.kernels.cpu.half import without_half
 from fusestep.kernels.cpu.jit import Target
-from fusestep.kernels.cpu.ops import TYPES, Emitter, Register, vector_type
+from fusestep.kernels.cpu.loops import LoopEmitter, Stream
+from fusestep.kernels.cpu.ops import Register, vector_type
 from fusestep.kernels.program import Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
 
 BLOCK = 1 << 16
 #: Elements in one pass of a loop: a cache line of float32.
 _LANES = 16
-#: How many bytes ahead each pass prefetches.
-_MEASURE_AHEAD, _UPDATE_AHEAD = 1024, 512
+#: How many bytes ahead measuring prefetches.
+_MEASURE_AHEAD = 1024
 
 # The words of the context. The counter that threads contend for has a cache line to itself.
 NUMBERS, ROWS, ROW_COUNT, OWNERS, BLOCK_COUNT, CONTROL_WORDS, SUMS, SUM_COUNT = range(8)
@@ -56,14 +56,7 @@ def scalars_source(program: Program, target: Target) -> str:
     return source.text()
 
 
-class _Tensor(NamedTuple):
-    base: str
-    dtype: torch.dtype
-    #: How many elements each of its values serves.
-    span: int
-
-
-class _Source(Emitter):
+class _Source(LoopEmitter):
     def measure(self, layout: table.Layout) -> None:
         with self._function("measure"):
             fixed = self.load(self.load_pointer("%context", NUMBERS), SETTINGS.index("fixed_scale"), _F64)
@@ -144,7 +137,7 @@ class _Source(Emitter):
         """The row's coefficients start at ``word``."""
         program = self._native(variant.update)
         tensors = [
-            _Tensor(self.load_pointer(row, table.GRADIENT + i), dtype, span)
+            Stream(self.load_pointer(row, table.GRADIENT + i), dtype, span)
             for i, (dtype, span) in enumerate(zip(program.tensor_dtypes, variant.spans, strict=False))
         ]
         coefficients = [self.load(row, word + i, _F64) for i in range(len(variant.coefficients.outputs))]
@@ -164,32 +157,13 @@ class _Source(Emitter):
         with self._if(f"icmp slt i64 {middle}, {stop}"), self._padded(tensors, scratch, middle, stop) as copies:
             self._map(program, copies, others(middle, codes.BLOCK), copies[1:], "0", codes.BLOCK)
 
-    @contextmanager
-    def _padded(self, tensors: list[_Tensor], scratch: list[str], start: str, stop: str) -> Iterator[list[_Tensor]]:
-        """Copies of less than a block's elements, filled up with zeros. All but the first are copied back."""
-        count = self.name(f"sub i64 {stop}, {start}")
-        moves = []
-        for tensor, room in zip(tensors, scratch, strict=False):
-            source = self.name(f"getelementptr {TYPES[tensor.dtype]}, ptr {tensor.base}, i64 {self._at(tensor, start)}")
-            size = self.name(f"mul i64 {count if tensor.span == 1 else 1}, {tensor.dtype.itemsize}")
-            self.store(Register("zeroinitializer", tensor.dtype, codes.BLOCK), room, 0)
-            self.copy(room, source, size)
-            moves.append((source, room, size))
-        lanes = self.counting(Register("0", torch.int32), codes.BLOCK)
-        limit = self.widen(self.value(f"trunc i64 {count} to i32", torch.int32), codes.BLOCK)
-        self.inside = self.value(f"icmp slt {lanes}, {limit.name}", torch.bool, codes.BLOCK)
-        yield [tensor._replace(base=room) for tensor, room in zip(tensors, scratch, strict=False)]
-        self.inside = None
-        for move in moves[1:]:
-            self.copy(*move)
-
     def elementwise(self, program: Program) -> None:
         program, reads = self._native(program), len(program.tensor_dtypes)
         with self._function("elementwise"), self._blocks() as block:
             words = itertools.count(CONTEXT_WORDS)
             size = self.load("%context", next(words), _I64)
             dtypes = (*program.tensor_dtypes, *program.output_dtypes)
-            tensors = [_Tensor(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
+            tensors = [Stream(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
             numbers = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
             for index, lanes in self._elements(*self._range(block, size), _LANES):
                 self._map(program, tensors[:reads], numbers, tensors[reads:], index, lanes)
@@ -199,28 +173,6 @@ class _Source(Emitter):
             inputs = [self.load("%context", i, _F64) for i in range(len(program.inputs))]
             for i, result in enumerate(self.run(self._native(program), inputs), len(inputs)):
                 self.store(result, "%context", i)
-
-    def _map(
-        self,
-        program: Program,
-        reads: list[_Tensor],
-        others: list[Register],
-        writes: list[_Tensor],
-        index: str,
-        lanes: int,
-    ) -> None:
-        values = [self._stream(t.base, self._at(t, index), t.dtype, lanes // t.span, _UPDATE_AHEAD) for t in reads]
-        for tensor, result in zip(writes, self.run(program, values + others), strict=True):
-            self.store(self.widen(result, lanes // tensor.span), tensor.base, self._at(tensor, index))
-
-    def _at(self, tensor: _Tensor, index: str) -> str:
-        return index if tensor.span == 1 else self.name(f"udiv i64 {index}, {tensor.span}")
-
-    def _stream(self, base: str, index: str, dtype: torch.dtype, lanes: int, ahead: int) -> Register:
-        """A load from a tensor. The processor's own prefetcher stops at each page boundary."""
-        for line in range(0, lanes * dtype.itemsize if lanes > 1 else 0, 64):
-            self.prefetch(base, index, dtype, ahead + line)
-        return self.load(base, index, dtype, lanes)
 
     def _prefetch_gradient(self, block: str) -> None:
         """The start of a gradient that comes soon. Small ones end before the usual prefetch catches up."""
@@ -264,41 +216,6 @@ class _Source(Emitter):
             with self._if(f"icmp eq {kind}, {index}"):
                 yield variant
 
-    def _elements(self, start: str, stop: str, lanes: int) -> Iterator[tuple[str, int]]:
-        """The index and width inside a loop over whole vectors, then inside one over what is left."""
-        middle = self._end_of_vectors(start, stop, lanes)
-        for first, last, width in ((start, middle, lanes), (middle, stop, 1)):
-            with self._for(first, last, width) as index:
-                yield index, width
-
-    def _end_of_vectors(self, start: str, stop: str, lanes: int) -> str:
-        whole = self.name(f"and i64 {self.name(f'sub i64 {stop}, {start}')}, {-lanes}")
-        return self.name(f"add i64 {start}, {whole}")
-
-    @contextmanager
-    def _function(self, name: str) -> Iterator[None]:
-        self.add(f"define void @{name}(ptr %context) nounwind {{", "entry:")
-        yield
-        self.add("  ret void", "}")
-
-    @contextmanager
-    def _if(self, condition: str) -> Iterator[None]:
-        label = self._label()
-        self.add(f"  br i1 {self.name(condition)}, label %{label}.then, label %{label}.end", f"{label}.then:")
-        yield
-        self.add(f"  br label %{label}.end", f"{label}.end:")
-
-    @contextmanager
-    def _for(self, start: str, stop: str, stride: int) -> Iterator[str]:
-        label = self._label()
-        index = f"%{label}.index"
-        self.add(f"  br label %{label}.enter", f"{label}.enter:", f"  br label %{label}.test", f"{label}.test:")
-        self.add(f"  {index} = phi i64 [{start}, %{label}.enter], [%{label}.moved, %{label}.next]")
-        with self._if(f"icmp slt i64 {index}, {stop}"):
-            yield index
-            self.add(f"  br label %{label}.next", f"{label}.next:")
-            self.add(f"  %{label}.moved = add i64 {index}, {stride}", f"  br label %{label}.test", f"{label}.none:")
-
     @contextmanager
     def _blocks(self, backwards: bool = False) -> Iterator[str]:
         label = self._label()
@@ -309,6 +226,3 @@ class _Source(Emitter):
         with self._if(f"icmp slt i64 {taken}, {count.name}"):
             yield self.name(f"sub i64 {self.name(f'sub {count}, 1')}, {taken}") if backwards else taken
             self.add(f"  br label %{label}.take", f"{label}.none:")
-
-    def _label(self) -> str:
-        return f"b{len(self.lines)}"

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
-from fusestep.kernels import codes, table
-from fusestep.kernels.cuda.ops import TYPES, Emitter
+from fusestep.kernels import table
+from fusestep.kernels.cuda.tiles import Access, TileEmitter, Tiles, Walk
 from fusestep.kernels.program import Program
 from fusestep.kernels.stages import CONTROL, SETTINGS, Variant, decide
 
@@ -57,37 +56,7 @@ def elementwise_source(program: Program, tiling: Tiling) -> str:
     return source.text()
 
 
-class _Walk(NamedTuple):
-    """How a program takes its block: by tiles if those are whole and aligned, or else ``narrow`` at a time."""
-
-    block: int
-    tile: int
-    narrow: int
-    vector: int
-
-
-class _Access(NamedTuple):
-    """The names of a tile of pointers, and of the mask that it needs."""
-
-    pointers: str
-    mask: str | None
-    #: The name of the tile's values, if they are loaded already.
-    value: str | None = None
-
-    def load(self, idle: int) -> str:
-        if self.value:
-            return self.value
-        return f"tl.load({self.pointers}, mask={self.mask}, other={idle})" if self.mask else f"tl.load({self.pointers})"
-
-    def store(self, value: str) -> str:
-        return f"tl.store({self.pointers}, {value}, mask={self.mask})"
-
-
-#: The name of the elements' offsets from the program's first, and an access for each tensor.
-_Tiles = Iterator[tuple[str, list[_Access]]]
-
-
-class _Source(Emitter):
+class _Source(TileEmitter):
     def __init__(self, tiling: Tiling) -> None:
         super().__init__()
         self.tiling = tiling
@@ -108,7 +77,7 @@ class _Source(Emitter):
                 for variant in self._variants(layout):
                     dtype = variant.square.inputs[0].dtype
                     narrow = self.tiling.measure_warps * 32 * 8
-                    for _, (access,) in self._accesses(["address"], [dtype], [1], _Walk(size, size, narrow, 8)):
+                    for _, (access,) in self.accesses(["address"], [dtype], [1], Walk(size, size, narrow, 8)):
                         value = self.name(access.load(idle=0))
                         self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
             self.add(f"tl.store(sums + block, total * tl.load(row + {table.SHARE}).to(tl.float64, bitcast=True))")
@@ -190,7 +159,7 @@ class _Source(Emitter):
             for _, accesses in self._update_accesses(words, dtypes, [1] * len(dtypes)):
                 self._map(program, accesses[:reads], numbers, accesses[reads:])
 
-    def _map(self, program: Program, reads: list[_Access], others: list[str], writes: list[_Access]) -> None:
+    def _map(self, program: Program, reads: list[Access], others: list[str], writes: list[Access]) -> None:
         # Idle lanes hold ones, which keep division and roots off their slow paths.
         values = [self.name(access.load(idle=1)) for access in reads]
         for access, result in zip(writes, self.run(program, values + others), strict=True):
@@ -205,67 +174,12 @@ class _Source(Emitter):
             f"kind = tl.load(row + {table.VARIANT})",
         )
 
-    def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype], spans: Sequence[int]) -> _Tiles:
+    def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype], spans: Sequence[int]) -> Tiles:
         tiling = self.tiling
         # Tensors whose accesses differed in length would have to pass through shared memory.
         vector = max(4, min(tiling.vector, 16 // max(dtype.itemsize for dtype in dtypes)))
-        return self._accesses(
-            addresses[: len(dtypes)],
-            dtypes,
-            spans,
-            _Walk(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector),
-        )
-
-    def _accesses(
-        self, addresses: Sequence[str], dtypes: Sequence[torch.dtype], spans: Sequence[int], walk: _Walk
-    ) -> _Tiles:
-        """First for a block of whole, aligned tiles, then for any other.
-
-        The second is a narrow loop. Unrolled, its many addresses would set the register count, and so the
-        occupancy, of the first too.
-        """
-        alignments = [min(16, (walk.vector if n == 1 else 1) * t.itemsize) for t, n in zip(dtypes, spans, strict=True)]
-        odd = " | ".join(f"({a} & {n - 1})" for a, n in zip(addresses, alignments, strict=True))
-        typed = [f"{a}.to(tl.pointer_type({TYPES[dtype]}))" for a, dtype in zip(addresses, dtypes, strict=True)]
-        aligned = [f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True)]
-        count = self.name(f"tl.minimum(left, {walk.block}).to(tl.int32)")
-        with self.block(f"if (({odd} | ({count} & {walk.tile - 1})) == 0) & ({count} > 0)"):
-            if walk.tile == walk.block:
-                yield self._tile(aligned, spans, "0", walk.tile, None)
-            else:
-                yield from self._tiles_ahead(aligned, spans, walk.tile, count)
-        with self.block("else"), self._loop(count, walk.narrow) as first:
-            yield self._tile(typed, spans, first, walk.narrow, count)
-        self.inside = None
-
-    def _tiles_ahead(self, bases: Sequence[str], spans: Sequence[int], size: int, count: str) -> _Tiles:
-        """A loop over whole tiles, in which each is loaded while the one before it is worked on."""
-        coming = [self.name(access.load(idle=0)) for access in self._tile(bases, spans, "0", size, None)[1]]
-        with self._loop(count, size) as first:
-            values = [self.name(name) for name in coming]
-            ahead = self.name(f"{first} + {size}")
-            for name, access in zip(coming, self._tile(bases, spans, ahead, size, None)[1], strict=True):
-                self.add(f"{name} = tl.load({access.pointers}, mask={ahead} < {count})")
-            offsets, accesses = self._tile(bases, spans, first, size, None)
-            yield offsets, [access._replace(value=value) for access, value in zip(accesses, values, strict=True)]
-
-    def _tile(
-        self, bases: Sequence[str], spans: Sequence[int], first: str, size: int, count: str | None
-    ) -> tuple[str, list[_Access]]:
-        """Where elements share scales, the tile has a row for each scale."""
-        if max(spans) == 1:
-            offsets = {1: self.name(f"{first} + tl.arange(0, {size})")}
-        else:
-            rows = self.name(f"{first} // {codes.BLOCK} + tl.arange(0, {size // codes.BLOCK})[:, None]")
-            offsets = {
-                1: self.name(f"{rows} * {codes.BLOCK} + tl.arange(0, {codes.BLOCK})[None, :]"),
-                codes.BLOCK: rows,
-            }
-        masks = {span: count and self.name(f"{at} * {span} < {count}") for span, at in offsets.items()}
-        self.inside = masks[1]
-        starts = {1: "start", codes.BLOCK: f"start // {codes.BLOCK}"}
-        pairs = zip(bases, spans, strict=True)
-        return offsets[1], [_Access(self.name(f"{base} + {starts[n]} + {offsets[n]}"), masks[n]) for base, n in pairs]
+        walk = Walk(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector)
+        return self.accesses(addresses[: len(dtypes)], dtypes, spans, walk)
 
     def _variants(self, layout: table.Layout) -> Iterator[Variant]:
         """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
@@ -279,16 +193,9 @@ class _Source(Emitter):
     @contextmanager
     def _strided(self, count: str, width: int) -> Iterator[tuple[str, str]]:
         """A loop over ``count`` items, ``width`` at a time: their indices, and which of them exist."""
-        with self._loop(count, width) as first:
+        with self.loop(count, width) as first:
             index = self.name(f"{first} + tl.arange(0, {width})")
             yield index, self.name(f"{index} < {count}")
-
-    @contextmanager
-    def _loop(self, count: str, stride: int) -> Iterator[str]:
-        first = self.name("tl.full((), 0, tl.int32)")
-        with self.block(f"while {first} < {count}"):
-            yield first
-            self.add(f"{first} += {stride}")
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:

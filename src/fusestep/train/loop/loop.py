@@ -6,13 +6,14 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, cast
+from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._torch import is_zero_redundancy
 from fusestep.errors import InvalidOption
-from fusestep.optim.base import BaseOptimizer
+from fusestep.optim.base import NoOpOptimizer
+from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.wrappers import innermost
 from fusestep.train.loop.callback import Boundary, Callback, Every
 from fusestep.train.loop.logs import ProgressBar
 from fusestep.train.loop.metrics import Metrics, scalar
@@ -171,12 +172,10 @@ class Loop:
         if self._position:
             self._position.taken += 1
         self._metrics.count(steps=1)
-        core = getattr(self._optimizer, "optimizer", self._optimizer)  # as accelerate wraps it
-        core = cast(Any, core).optim if is_zero_redundancy(core) else core
-        if isinstance(core, BaseOptimizer):
-            guarded: Any = core
-            self._metrics.add("skipped", guarded.skipped)
-            if (norm := guarded.grad_norm) is not None:
+        core = innermost(self._optimizer)
+        if isinstance(core, FusedOptimizer | NoOpOptimizer):
+            self._metrics.add("skipped", core.skipped)
+            if (norm := core.grad_norm) is not None:
                 self._metrics.add("grad_norm", norm)
 
     def _boundary(self, at: Boundary) -> None:
