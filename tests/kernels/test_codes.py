@@ -32,8 +32,9 @@ def test_a_value_becomes_the_nearest_level_in_its_blocks_range(kind):
     for block in values.split(32):
         levels = [nearest_level(number) for number in block.tolist()]
         lowest = levels_below(max(map(abs, levels)), 254 if kind == "unsigned" else 126)
-        small = 0 if kind == "signed" else lowest
-        expected += [level if abs(level) >= lowest or not level else math.copysign(small, level) for level in levels]
+        for number, level in zip(block.tolist(), levels, strict=True):
+            vanishes = abs(number) <= (lowest / 2 if kind == "signed" else 0)
+            expected.append(0 if vanishes else math.copysign(max(abs(level), lowest), level))
     packed = packing.pack(values, KINDS[kind])
     assert packing.unpack(packed).tolist() == expected and packed.scales.shape == (32,)
     assert packing.unpack(packing.pack(packing.unpack(packed), KINDS[kind])).tolist() == expected
@@ -65,6 +66,22 @@ def test_stochastic_rounding_is_unbiased(stored, number, low, high):
     found = stored.load(*stored.store(torch.full((count,), number), bits)).double()
     assert set(found.tolist()) == {low, high}
     assert abs(found.mean() - number) < 2 * (high - low) / count**0.5  # four standard deviations
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.97])
+def test_a_first_moment_below_its_blocks_range_is_right_on_average(share):
+    lowest, count = levels_below(1.0, 126), 1 << 16
+    values = torch.full((count,), -share * lowest).index_fill_(0, torch.arange(0, count, 32), 1)
+    bits = noise.draw(torch.tensor(7.0), torch.arange(count, dtype=torch.int32))
+    found = formats.SIGNED.load(*formats.SIGNED.store(values, bits))[values < 0] / -lowest
+    assert set(found.tolist()) == {0, 1} and found.mean() == pytest.approx(
+        share, abs=4 * (share * (1 - share) / count) ** 0.5
+    )
+
+
+def test_stochastic_float16_overflows_only_where_nearest_does():
+    (found,) = formats.STOCHASTIC[torch.float16].store(torch.tensor([-65519.0, 65536]), torch.tensor(-1).int())
+    assert found.tolist() == [-65504, math.inf]
 
 
 @pytest.mark.parametrize("dtype", formats.STOCHASTIC)

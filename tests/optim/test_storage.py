@@ -104,15 +104,33 @@ def test_a_narrow_second_moment_does_not_stall(state_dtype):
     assert moments(opt)["exp_avg"].abs().max() < 1e-30
 
 
+def test_a_first_moment_beside_an_outlier_grows_from_zero():
+    (param,) = params = parameters("cpu", [16384])
+    opt = fusestep.SGD(params, momentum=0.99, state_dtype=torch.int8)
+    param.grad.zero_()[::32] = 1
+    for _ in range(300):
+        opt.step()
+    param.grad.clamp_(min=1e-3)
+    for _ in range(500):
+        opt.step()
+    assert moments(opt)["momentum_buffer"].view(-1, 32)[:, 1:].mean() == pytest.approx(0.1, rel=0.03)
+
+
 @fusestep.rule(state=["mean", "square"])
 def undeclared(param, grad, mean, square, *, lr):
     mean, square = mean.lerp(grad, 0.1), square.lerp(grad * grad, 0.01)
     return param - lr * mean * (square + 1e-30).rsqrt(), mean, square
 
 
+half_exact = fusestep.rule(state=["mean", fusestep.State("square", exact=True)])(undeclared.function)
+
+
 @pytest.mark.parametrize(
     "build",
-    [functools.partial(fusestep.Adam, eps=1e-30), functools.partial(fusestep.FusedOptimizer, rule=undeclared, lr=1e-3)],
+    [
+        functools.partial(fusestep.Adam, eps=1e-30),
+        *(functools.partial(fusestep.FusedOptimizer, rule=rule, lr=1e-3) for rule in (undeclared, half_exact)),
+    ],
 )
 def test_gradients_over_eight_decades_in_one_block_move_no_weight_too_far(build):
     longest = []
@@ -137,17 +155,20 @@ def test_only_what_the_update_is_divided_by_is_kept_from_zero():
     params = parameters("cpu", [4096])
     custom = fusestep.FusedOptimizer(params, undeclared, lr=0.1, state_dtype=torch.int8)
     assert kinds(custom) == [formats.SIGNED, formats.DIVISOR]
+    powerball = fusestep.rule(state="m")(lambda p, g, m, *, lr: (p - lr * m.sign() * m.abs() ** 0.3, m.lerp(g, 0.1)))
+    assert kinds(fusestep.FusedOptimizer(params, powerball, lr=0.1, state_dtype=torch.int8)) == [formats.SIGNED]
     assert kinds(fusestep.Adan(params, state_dtype=torch.int8)).count(formats.SIGNED) == 3
 
 
 def test_exact_state_stays_float32():
-    @fusestep.rule(state=[fusestep.State("average", exact=True), "rate"])
-    def averaged(param, grad, average, rate, *, lr):
-        return param - lr * grad, average.lerp(param, 0.1), lr
+    @fusestep.rule(state=[fusestep.State("average", exact=True), "rate", fusestep.State("least", start=math.inf)])
+    def averaged(param, grad, average, rate, least, *, lr):
+        return param - lr * grad, average.lerp(param, 0.1), lr, least.minimum(grad)
 
     (param,) = params = parameters("cpu", [4099])
     (opt := fusestep.FusedOptimizer(params, averaged, lr=0.25, state_dtype=torch.int8)).step()
     assert opt.state[param]["average"].dtype == torch.float32 and (moments(opt)["rate"] == 0.25).all()
+    assert torch.equal(opt.state[param]["least"], param.grad)
     (opt := fusestep.RMSprop(params, centered=True, momentum=0.9, state_dtype=torch.int8)).step()
     assert {"square_avg", "grad_avg", "momentum_buffer:codes"} <= opt.state[param].keys()
 
@@ -238,6 +259,24 @@ def test_groups_have_their_own_storage_and_may_change_it():
     torch.testing.assert_close(moments(opt, 1)["exp_avg_sq"], before[1], rtol=0.2, atol=0)
 
 
+def test_a_moment_or_a_seed_that_is_put_in_the_history_is_used():
+    first, second = params = [torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16)) for _ in range(2)]
+    take_steps(opt := fusestep.SGD(params, lr=0.0, momentum=0.9, **SMALLEST), params, 2)
+    opt.zero_grad(set_to_none=False)
+    for param in params:
+        opt.state[param]["momentum_buffer"] = torch.ones(4096)
+    opt.step()
+    assert (
+        set(moments(opt)["momentum_buffer"].tolist()) == {0.875, 0.9375} and "momentum_buffer" not in opt.state[first]
+    )
+    opt.state[second]["momentum_buffer:codes"].copy_(opt.state[first]["momentum_buffer:codes"])
+    opt.state[second]["momentum_buffer:scales"].copy_(opt.state[first]["momentum_buffer:scales"])
+    opt.state[second]["rounding_seed"] = torch.tensor(0)
+    opt.learning_rate = 0.01
+    opt.step()
+    assert torch.equal(first, second) and len(first.unique()) > 1
+
+
 def test_codes_follow_a_parameter_that_is_laid_out_anew():
     (param,) = params = parameters("cpu", [(16, 32, 3, 3)])
     take_steps(opt := fusestep.SGD(params, momentum=0.5, state_dtype=torch.int8), params, 1)
@@ -271,7 +310,7 @@ def test_damaged_codes_reach_no_kernel(key, change, message):
     with pytest.raises(fusestep.FusestepError, match=message):
         opt.load_state_dict(saved)
     assert snapshot(opt) == before
-    opt.state[param] = saved["state"][0]
+    opt.state[param][key] = saved["state"][0][key]
     with pytest.raises(fusestep.FusestepError, match=message):
         opt.step()
     assert [bits(param)] == before[0]

@@ -7,6 +7,8 @@ rounds nothing again, and every value that a code stands for is a bfloat16. Code
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,11 @@ from fusestep.kernels.noise import high_bits
 BLOCK = 32
 _DROPPED = 20
 _LEVEL = 1 << _DROPPED
-_QUIET_NAN = 0x7FC00000
+_QUIET_NAN, _ONE = 0x7FC00000, 0x3F800000
+#: The bits of 2^-103. Its product with a chance is no subnormal, which some CPUs are very slow to make.
+_TINY = 24 << 23
+
+Underflow = Literal["up", "down", "stochastic"]
 
 
 def for_each_element(per_block: Tensor, count: int) -> Tensor:
@@ -48,15 +54,22 @@ def decode(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
     return torch.where(value.abs() == base.view(torch.float32), 0, value)
 
 
-def encode(value: Tensor, noise: Tensor, *, signed: bool, never_zero: bool) -> tuple[Tensor, Tensor]:
-    """What lies below its block's lowest level becomes zero, or with ``never_zero`` that level."""
+def encode(value: Tensor, noise: Tensor, *, signed: bool, underflow: Underflow) -> tuple[Tensor, Tensor]:
+    """What lies below its block's lowest level is rounded to that or to zero, as ``underflow`` says."""
     bits = value.view(torch.int32)
     magnitude = (bits & 0x7FFFFFFF).clamp(max=_QUIET_NAN)
     level = magnitude + high_bits(noise, _DROPPED)
     top = block_max(level) & -_LEVEL
-    code = level - _base(top, signed)
-    code = torch.maximum(code, (magnitude + (_LEVEL - 1)).clamp(max=_LEVEL)) if never_zero else code.clamp(min=0)
-    high_byte = code << (24 - _DROPPED)
+    base = _base(top, signed)
+    if underflow == "up":
+        least = (magnitude + (_LEVEL - 1)).clamp(max=_LEVEL)
+    elif underflow == "down":
+        least = torch.zeros_like(level)
+    else:  # high noise rounds up here too, so this agrees with the rounding of the level
+        chance = 2 - (high_bits(noise, 23) + _ONE).view(torch.float32)
+        lowest = (base + _LEVEL).clamp(min=_TINY).view(torch.float32)
+        least = (chance * lowest < value.abs()).to(torch.int32) * _LEVEL
+    high_byte = torch.maximum(level - base, least) << (24 - _DROPPED)
     high_byte = high_byte | (bits & -(2**31)) if signed else high_byte
     return (high_byte >> 24).to(torch.int8), (top >> 16).to(torch.int16).view(torch.bfloat16)
 

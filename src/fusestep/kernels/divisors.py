@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusestep.kernels.program import COMPARISONS, Instruction, Program
+from fusestep.kernels.program import Instruction, Program
 
 #: The operand of each primitive whose fall to zero can make the result leap.
 _DIVIDES = {"div": 1, "atan2": 1, "pow": 0, "log": 0, "log2": 0, "log10": 0}
@@ -26,7 +26,9 @@ def divisors(program: Program) -> frozenset[int]:
 
 def _apply(instruction: Instruction, operands: list[_Reach]) -> _Reach:
     result = _Reach()
-    for position, (above, below) in enumerate(() if instruction.op in COMPARISONS else operands):
+    for position, (above, below) in enumerate(operands):
+        if (instruction.op, position) == ("where", 0):  # a condition only chooses
+            continue
         if position == _DIVIDES.get(instruction.op):
             above, below = frozenset(), above | below
         result = _Reach(result.above | above, result.below | below)

@@ -85,6 +85,7 @@ def _dither_bfloat16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
 
 
 def _dither_float16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+    value = torch.where(value.abs() < 65520, value.clamp(-65504, 65504), value)  # finite wherever nearest is
     # Subnormals are spaced like the numbers just above the smallest normal one, so they are rounded up there.
     lift = torch.where(value.abs() < 2.0**-14, 2.0**-14, 0.0)
     bits = (_bits_to_round(value.abs() + lift) + high_bits(noise, 13)) & -(1 << 13)
@@ -95,9 +96,9 @@ def _rounded(dtype: torch.dtype, compute: torch.dtype = torch.float32) -> Format
     return Format(compute, (dtype,), lambda stored: stored.to(compute), lambda value: (value.to(dtype),))
 
 
-def _packed(signed: bool, never_zero: bool) -> Format:
+def _packed(signed: bool, underflow: codes.Underflow) -> Format:
     load = functools.partial(codes.decode, signed=signed)
-    store = functools.partial(codes.encode, signed=signed, never_zero=never_zero)
+    store = functools.partial(codes.encode, signed=signed, underflow=underflow)
     return Format(torch.float32, (torch.int8, torch.bfloat16), load, store, random=True, packed=True)
 
 
@@ -125,10 +126,13 @@ WEIGHT_FORMATS = {
 #: The keys under which any weight format keeps its extra precision.
 MASTER_KEYS = frozenset(stored.master_key for stored in EXACT.values() if stored.master_key)
 
-SIGNED = _packed(signed=True, never_zero=False)
+#: Always rounded down, a moment at zero could never gather small gradients.
+SIGNED = _packed(signed=True, underflow="stochastic")
 #: For state that may be negative, and that the update is divided by.
-DIVISOR = _packed(signed=True, never_zero=True)
-UNSIGNED = _packed(signed=False, never_zero=True)
+DIVISOR = _packed(signed=True, underflow="up")
+UNSIGNED = _packed(signed=False, underflow="up")
+#: For state beside a divisor in float32, which has no lowest code to hold back what is rounded up.
+DAMPED = _packed(signed=True, underflow="down")
 
 
 def exact_storage(dtype: torch.dtype, states: int) -> Storage:

@@ -24,7 +24,7 @@ OPS: dict[str, Callable[..., Tensor]] = {
     op: getattr(torch, _RENAMED.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast", "block_max")
 } | {"block_max": codes.block_max}
 #: Tensors are stepped in pieces, which bounds the memory of a program's intermediate values.
-_PIECE = 1 << 20
+PIECE = 1 << 20
 
 
 def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -59,7 +59,7 @@ class ReferenceBatch(Batch):
         def run(reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor]) -> None:
             scalars = torch.tensor(numbers, dtype=torch.float64, device="cpu").unbind()
             tensors = map(flat, (*reads, *writes), (*program.tensor_dtypes, *program.output_dtypes))
-            for pieces in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
+            for pieces in zip(*(tensor.split(PIECE) for tensor in tensors), strict=True):
                 results = evaluate(program, [*pieces[: len(reads)], *scalars])
                 for target, result in zip(pieces[len(reads) :], results, strict=True):
                     target.copy_(result)
@@ -77,7 +77,7 @@ class ReferenceBatch(Batch):
         sums = [torch.zeros_like(scales[0])]
         for index, row in enumerate(self.rows):
             if row.share and (tensors := self._tensors(operands, index)):
-                for piece in tensors[1].split(_PIECE):
+                for piece in tensors[1].split(PIECE):
                     (squares,) = evaluate(row.variant.square, [piece.to(control.device), *scales])
                     sums.append(squares.sum() * row.share)
         return torch.stack(sums)
@@ -100,8 +100,8 @@ class ReferenceBatch(Batch):
         for index in filter(self._decided.__contains__, rows):
             (counter, *tensors), (count, coefficients) = self._tensors(operands, index), self._decided[index]
             row = self.rows[index]
-            cut = (tensor.split(_PIECE // span) for tensor, span in zip(tensors, row.variant.spans, strict=True))
-            for start, pieces in zip(itertools.count(row.first_number, _PIECE), zip(*cut, strict=True)):
+            cut = (tensor.split(PIECE // span) for tensor, span in zip(tensors, row.variant.spans, strict=True))
+            for start, pieces in zip(itertools.count(row.first_number, PIECE), zip(*cut, strict=True)):
                 self._update_piece(row.variant, pieces, start, coefficients)
             counter.copy_(count)
 

@@ -55,7 +55,7 @@ class Batching:
     def _add(self, member: Member, gradient: int, weight: int) -> None:
         own, (variant, *after) = shards.local(member.param), member.variants()
         counter, *parts = range(self._tensor_count, self._tensor_count + len(member.keys))
-        self._tensor_count += len(member.keys)
+        self._tensor_count += len(member.watched)
         written = (weight, *parts)
         weights = len(member.storage.weight.dtypes) if after else 0
         size, share = own.numel() * (2 if own.is_complex() else 1), self._collective.share(member.param)

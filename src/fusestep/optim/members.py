@@ -45,6 +45,11 @@ class Member:
         return ("step", *(key for part in self.parts for key in part.keys))
 
     @property
+    def watched(self) -> tuple[str, ...]:
+        """``keys``, then the others under which a new value must be noticed."""
+        return (*self.keys, *(part.key for part in self.parts if part.packing), *[SEED] * self.storage.random)
+
+    @property
     def history(self) -> dict[str, Any]:
         return packing.spread(self.values)
 

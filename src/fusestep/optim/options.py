@@ -81,6 +81,8 @@ def _read_storage(option: str, group: Mapping[str, Any], index: int | None) -> A
 
 
 def _is_exact(state: State, rule: Rule, group: Mapping[str, Any]) -> bool:
+    if isinstance(state.start, float) and not math.isfinite(state.start):  # it would be its whole block's scale
+        return True
     return _is_on(rule._value(group, state.exact) if isinstance(state.exact, str) else state.exact)
 
 

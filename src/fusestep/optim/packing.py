@@ -12,12 +12,9 @@ from fusestep import shards
 from fusestep.errors import InvalidState
 from fusestep.kernels import codes, formats, noise
 from fusestep.kernels.formats import Format
-from fusestep.kernels.reference import flat
+from fusestep.kernels.reference import PIECE, flat
 from fusestep.optim.checks import Problems, is_dense, storage_problem
 from fusestep.rules.rule import CODES, SCALES
-
-#: Tensors are converted in pieces, which bounds the memory of the intermediate values.
-_PIECE = 1 << 20
 
 
 class Packed(NamedTuple):
@@ -39,12 +36,16 @@ def scale_count(size: int) -> int:
 
 
 def gathered(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a history, with each pair of codes and scales as one value under the state's name."""
+    """A copy of a history, with each pair of codes and scales as one value under the state's name.
+
+    Where numbers have been put under that name, they replace the pair.
+    """
     found = dict(entry)
     for key in entry:
         if isinstance(key, str) and key in found and key.endswith((CODES, SCALES)):
             name = key.rpartition(":")[0]
-            found[name] = Packed(found.pop(name + CODES, None), found.pop(name + SCALES, None))
+            packed = Packed(found.pop(name + CODES, None), found.pop(name + SCALES, None))
+            found[name] = packed if found.get(name) is None else found[name]
     return found
 
 
@@ -110,8 +111,8 @@ def unpacked(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[st
 
 def _pieces(value: Tensor, packed: Packed) -> zip[tuple[Tensor, Tensor, Tensor]]:
     return zip(
-        flat(value, value.dtype).split(_PIECE),
-        flat(packed.codes, torch.int8).split(_PIECE),
-        packed.scales.split(_PIECE // codes.BLOCK),
+        flat(value, value.dtype).split(PIECE),
+        flat(packed.codes, torch.int8).split(PIECE),
+        packed.scales.split(PIECE // codes.BLOCK),
         strict=True,
     )

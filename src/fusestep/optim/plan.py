@@ -65,7 +65,7 @@ class Plan:
         #: A local tensor has a version of its own.
         self._locals = [shards.local(param) for param in self.params if shards.is_sharded(param)]
 
-        self._probe = Probe(self.params, [member.keys for member in members])
+        self._probe = Probe(self.params, [member.watched for member in members])
         self._probe.first_look(state := {member.param: member.history for member in members})
         self._placements = Placements(self._probe, self.params, state) if self._locals else None
         found = self._probe.fingerprints

@@ -86,7 +86,10 @@ class Restoration:
         if not isinstance(entry, Mapping):
             problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
         elif twice := [key for key in entry if f"{key}{CODES}" in entry and entry[key] is not None]:
-            problems.add(InvalidState, name, f"history for '{name}' has '{twice[0]}' both packed and plain; keep one")
+            cause = (
+                "as torch's set_state_dict leaves it where the storage differs; use fusestep.load or load_state_dict"
+            )
+            problems.add(InvalidState, name, f"history for '{name}' has '{twice[0]}' both packed and plain, {cause}")
         elif param is not None and (foreign := _foreign_keys(packing.gathered(entry), recipe.rule)):
             sign = f"has '{foreign[0]}', which the rule '{recipe.rule.name}' does not keep"
             problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")

@@ -29,7 +29,10 @@ def _narrow(state: State, recipe: Recipe) -> Format:
         return formats.STOCHASTIC[torch.bfloat16]
     if state.nonnegative:
         return formats.UNSIGNED
-    return formats.DIVISOR if state in recipe.rule._divisors(recipe.form) else formats.SIGNED
+    divisors = recipe.rule._divisors(recipe.form)
+    if state in divisors:
+        return formats.DIVISOR
+    return formats.SIGNED if divisors.issubset(recipe.narrow) else formats.DAMPED
 
 
 def first_number(param: Tensor, seed: int) -> int:
