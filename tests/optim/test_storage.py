@@ -143,7 +143,7 @@ def test_gradients_over_eight_decades_in_one_block_move_no_weight_too_far(build)
             opt.step()
             moves.append((param.detach() - before).abs().max())
         longest.append(max(moves))
-        assert list(moments(opt).values())[-1].min() > 0
+        assert moments(opt).get("square", moments(opt).get("exp_avg_sq")).min() > 0
     assert longest[1] < 1.5 * longest[0]
 
 
