@@ -214,3 +214,25 @@ def test_explain_gives_back_end_kernels_and_bytes():
     opt.step()
     for fact in ("LLVM", "measure, decide, update", "14 bytes held and 28 moved", "16 bytes held and 32 moved", "gaps"):
         assert fact in opt.explain()
+
+
+def test_a_norm_that_was_started_early_is_dropped_if_the_history_has_changed(device):
+    """A GPU measures while the histories are checked."""
+    params = parameters(device)
+    opt = fusestep.AdamW(params, max_grad_norm=1.0)
+    reference = oracle(torch.optim.AdamW, params, max_grad_norm=1.0)
+    for change in (None, "refused", "replaced", None):
+        new_gradients(params)
+        history, before = opt.state.get(params[1]), snapshot(opt)
+        if change == "refused":
+            kept, history["exp_avg"] = history["exp_avg"], history["exp_avg"][:2]
+            norm = opt.grad_norm
+            with pytest.raises(fusestep.ShapeMismatch):
+                opt.step()
+            history["exp_avg"] = kept
+            assert snapshot(opt) == before and opt.grad_norm == norm
+        elif change == "replaced":
+            history["exp_avg"] = history["exp_avg"].clone()
+        opt.step()
+        assert float(opt.grad_norm) == pytest.approx(float(reference.step()), rel=1e-6)
+    assert_follows(opt, params, reference)

@@ -60,6 +60,8 @@ class Operands:
     list_tensors: Callable[[], list[Tensor | None]]
     #: Whether any address but a gradient's may differ from the last step's.
     moved: bool = False
+    #: The partial sums of the norm, if the step's one batch has been bound and measured already.
+    sums: Tensor | None = None
 
     @functools.cached_property
     def tensors(self) -> list[Tensor | None]:

@@ -1,4 +1,4 @@
-"""Read the addresses of many tensors, and notice any change in their form, in one native call.
+"""Read the addresses of many tensors, and notice any change in their form, in native code.
 
 A step must look at every tensor before a kernel gets its address. Through Python's accessors that
 takes longer than the kernels themselves do on small tensors. So a compiled loop asks torch's stable C
@@ -64,15 +64,29 @@ class Probe:
         self._context_address = self._context.ctypes.data
 
     def look(self, state: Mapping[torch.Tensor, Any]) -> None:
+        self.look_at_histories(state)
+        self.look_at_gradients(state)
+
+    def look_at_gradients(self, state: Mapping[torch.Tensor, Any]) -> None:
+        """And at the parameters. The other words stay as they were."""
         if self._native is None:
-            self.fingerprints[:] = ASK_PYTHON
+            self.fingerprints[: 2 * len(self._params)] = ASK_PYTHON
+        if self._native is None or self._native.gradients(state, self._keys, self._context_address):
+            self._look_in_python(state)
+
+    def look_at_histories(self, state: Mapping[torch.Tensor, Any]) -> None:
+        if self._native is None:
+            self.fingerprints[2 * len(self._params) :] = ASK_PYTHON
         else:
-            left = self._native.probe(state, self._keys, self._context_address)
+            left = self._native.histories(state, self._keys, self._context_address)
             if left < 0:
                 ordered = {param: state.get(param) for param in self._params}
-                left = self._native.probe(ordered, self._keys, self._context_address)
+                left = self._native.histories(ordered, self._keys, self._context_address)
             if not left:
                 return
+        self._look_in_python(state)
+
+    def _look_in_python(self, state: Mapping[torch.Tensor, Any]) -> None:
         objects = self.objects(state)
         for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
             item = objects[index]
@@ -158,7 +172,8 @@ def missing_bytes(tensor: torch.Tensor) -> int:
 
 
 class _Native(NamedTuple):
-    probe: Callable[[Any, Any, int], int]
+    gradients: Callable[[Any, Any, int], int]
+    histories: Callable[[Any, Any, int], int]
     same_items: Callable[[Any, Any, int], int]
     #: What torch stores in place of a missing gradient.
     undefined: int
@@ -184,7 +199,8 @@ def _native() -> _Native | None:
     lazy = (_torch.dispatch_bits(samples[1]) | _torch.dispatch_bits(samples[2])) & ~plain
     library = jit.Library(source.probe_source(offsets, plain, lazy), jit.host(), symbols)
     undefined = _word(_word(_torch.implementation_address(without_gradient) + offsets.autograd) + offsets.grad)
-    return _Native(_Function(library.address("probe")), _Function(library.address("same_items")), undefined, library)
+    gradients, histories, same = (_Function(library.address(name)) for name in ("gradients", "histories", "same_items"))
+    return _Native(gradients, histories, same, undefined, library)
 
 
 def _warn_of_python() -> None:

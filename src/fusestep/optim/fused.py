@@ -119,7 +119,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def _update(self) -> None:
         try:
-            plan, operands = self._prepare()
+            plan, operands = self._prepare(self._guard)
             plan.run(operands, self._guard, "found_inf" in self.__dict__)
             if self._guard.nonfinite == "raise" and self.skipped:
                 raise NonFiniteGradient._among(zip(plan.names, operands.tensors, strict=False), bool(plan.collective))
@@ -129,12 +129,12 @@ class FusedOptimizer(BaseOptimizer):
             self.__dict__.pop("found_inf", None)
             raise
 
-    def _prepare(self) -> tuple[Plan, Operands]:
-        """Check everything, and change nothing that the user can see unless all is well."""
+    def _prepare(self, guard: Guard | None = None) -> tuple[Plan, Operands]:
+        """Check everything, and change nothing that the user can see unless all is well. See ``Plan.gather``."""
         numbers = self._guard.settings(self.__dict__.get("grad_scale"), self.__dict__.get("found_inf"))
         groups = self.param_groups
         recipes = [read_group(group, index, self._rule, numbers) for index, group in enumerate(groups)]
-        operands = self._plan and self._plan.gather(groups, recipes, self.state, numbers)
+        operands = self._plan and self._plan.gather(groups, recipes, self.state, numbers, guard)
         if not operands:
             members = find_members(groups, recipes, self.state)
             self._plan = Plan(groups, recipes, members, numbers, self._process_group)

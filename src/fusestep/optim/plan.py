@@ -82,11 +82,22 @@ class Plan:
             self.batches = batching.batches(len(numbers.values))
         self._split = list(batching.split)
         self._split_trained = trained(self._split)
+        one_batch = len(self.batches) == 1 and self.batches[0].launches_repeat
+        #: Whether a step is nothing but launches on one device.
+        self.only_launches = one_batch and not self._staged and not self.collective
 
     def gather(
-        self, groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tensor, Any], numbers: Numbers
+        self,
+        groups: Groups,
+        recipes: Sequence[Recipe],
+        state: Mapping[Tensor, Any],
+        numbers: Numbers,
+        guard: Guard | None = None,
     ) -> Operands | None:
-        """This step's operands, or ``None`` if anything but a number or a gradient's address has changed."""
+        """This step's operands, or ``None`` if anything but a number or a gradient's address has changed.
+
+        Given the ``guard``, a GPU starts on the norm while the histories are checked. That writes only scratch memory.
+        """
         if recipes != self._recipes:
             return None
         if not all(same_items(group["params"], listed) for group, listed in zip(groups, self._listed, strict=True)):
@@ -96,17 +107,35 @@ class Plan:
         if self._split and trained(self._split) != self._split_trained:
             return None
         probe = self._probe
-        probe.look(state)
+        operands = Operands(probe.addresses, numbers, lambda: probe.tensors(state))
+        if guard is None or not guard.measures or not self.only_launches or self._placements:
+            probe.look(state)
+            holds = self._is_as_planned() and (not self._placements or self._placements.hold(state))
+            return operands if holds else None
+
+        probe.look_at_gradients(state)
+        if not self._is_as_planned():
+            return None
+        (batch,) = self.batches
+        if self.updated(operands):
+            batch.bind(operands)
+            operands.sums = batch.measure(operands, guard.control_on(batch.device))
+        probe.look_at_histories(state)
+        if self._is_as_planned():
+            return operands
+        if operands.sums is not None:
+            batch.finish()
+        return None
+
+    def _is_as_planned(self) -> bool:
+        """Whether all that the probe last saw is, but for the gradients' addresses and absence."""
         if self._address_bytes != self._written_addresses:
-            return None
+            return False
         self._some_absent = self._fingerprint_bytes != self._seen_fingerprints
-        if self._some_absent:
-            changed = np.flatnonzero(probe.fingerprints != self._fingerprints)
-            if changed[-1] >= len(self.params) or (probe.fingerprints[changed] != NONE).any():
-                return None
-        if self._placements and not self._placements.hold(state):
-            return None
-        return Operands(probe.addresses, numbers, lambda: probe.tensors(state))
+        if not self._some_absent:
+            return True
+        changed = np.flatnonzero(self._probe.fingerprints != self._fingerprints)
+        return bool(changed[-1] < len(self.params) and (self._probe.fingerprints[changed] == NONE).all())
 
     def updated(self, operands: Operands) -> list[Tensor]:
         """The parameters that have a gradient in this step."""
@@ -132,8 +161,9 @@ class Plan:
             self._raise_versions(updated)
         sums: list[Tensor | None] = []
         for batch, own in zip(self.batches, controls, strict=True):
-            batch.bind(operands)
-            sums.append(batch.measure(operands, own) if guard.measured else None)
+            if operands.sums is None:
+                batch.bind(operands)
+            sums.append(batch.measure(operands, own) if guard.measured and operands.sums is None else operands.sums)
         shared = bool(self.collective) and (guard.measured or has_scaler)
         if shared or (guard.measured and len(sums) > 1):
             total = _gathered(sums, control)

@@ -59,9 +59,7 @@ class Step(Hooks):
     def launches(self) -> Launches | None:
         """Check a step over the present gradients. ``None`` if it is more than the same launches each time."""
         plan, operands = self.optimizer._prepare()
-        alone = len(plan.batches) == 1 and plan.batches[0].launches_repeat and not plan.staged_names
-        alone = alone and not plan.collective
-        if not alone or operands.numbers.on_device or not plan.updated(operands):
+        if not plan.only_launches or operands.numbers.on_device or not plan.updated(operands):
             return None
         return Launches(self.optimizer, plan, operands)
 

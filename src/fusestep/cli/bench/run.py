@@ -84,6 +84,7 @@ class _Race:
         results: dict[str, dict[str, Any]] = {}
         baseline = None
         for contender in entrants:
+            gc.collect()  # or another's garbage, freed meanwhile, would count against this one's peak
             peak = machine.peak_memory(functools.partial(self._enter, contender), self.device)
             stepper = self.entries[-1][1]
             update = _sample([_ends(stepper.weight(i)) for i in range(len(self.grads))]) - start

@@ -15,9 +15,15 @@ from fusestep.kernels.cuda.algebra import TritonAlgebra
 from fusestep.kernels.cuda.source import ROUNDING_TILING, Tiling, elementwise_source, step_source
 from fusestep.kernels.matrix.algebra import Algebra
 from fusestep.kernels.program import Program
-from fusestep.kernels.table import Table
+from fusestep.kernels.table import Layout, Table
 
 _source = functools.cache(step_source)
+
+
+def _register_limit(layout: Layout, tiling: Tiling) -> dict[str, int]:
+    """128 lets 16 warps share a multiprocessor. A rule with more tensors than AdamW's would spill in its main loop."""
+    few = max(len(variant.spans) for variant in layout.variants) <= 7
+    return {"maxnreg": 128} if few and tiling is ROUNDING_TILING and torch.version.hip is None else {}
 
 
 class CudaBatch(Batch):
@@ -43,8 +49,9 @@ class CudaBatch(Batch):
         kernels = runtime.load(_source(table.layout, tiling))
         examples = self._arguments(self._update_owners, self._sums, self._sums)
         warps = {"measure": tiling.measure_warps, "decide": tiling.decide_warps, "update": tiling.update_warps}
+        options = {"update": _register_limit(table.layout, tiling)}
         self._measure, self._decide, self._update = (
-            runtime.compile_kernel(kernels[f"fusestep_{stage}"], count, device, examples)
+            runtime.compile_kernel(kernels[f"fusestep_{stage}"], count, device, examples, **options.get(stage, {}))
             for stage, count in warps.items()
         )
         self._total: runtime.Launch | None = None

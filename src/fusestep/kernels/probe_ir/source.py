@@ -1,4 +1,4 @@
-"""The whole module: what it calls, its helpers, and its two entry points."""
+"""The whole module: what it calls, its helpers, and its entry points."""
 
 from __future__ import annotations
 
@@ -76,22 +76,15 @@ define internal i64 @mix(i64 %hash, i64 %word) {
 
 
 _PROBE = f"""
-; Returns how many tensors are left for Python, or -1 if the state is in another order. It goes
-; backwards, so that the parameters are in cache when their gradients are looked up.
-define i64 @probe(ptr %state, ptr %keys, ptr %context) {{
+; Returns how many of these tensors are left for Python. It goes backwards, so that the parameters
+; are in cache when their gradients are looked up.
+define internal i64 @look_at_range(ptr %context, i64 %first, i64 %stop) {{
 entry:
-  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
-  %tensors = call i64 @number(ptr %context, i64 {TENSORS})
-  %in_order = call i1 @find_histories(ptr %state, ptr %context, i64 %parameters)
-  br i1 %in_order, label %start, label %done
-start:
-  call void @collect(ptr %keys, ptr %context, i64 %parameters)
-  call void @warm_wrappers(ptr %context, i64 %parameters, i64 %tensors)
   br label %test
 test:
-  %end = phi i64 [%tensors, %start], [%index, %body]
-  %left = phi i64 [0, %start], [%left.next, %body]
-  %more = icmp sgt i64 %end, 0
+  %end = phi i64 [%stop, %entry], [%index, %body]
+  %left = phi i64 [0, %entry], [%left.next, %body]
+  %more = icmp sgt i64 %end, %first
   br i1 %more, label %body, label %done
 body:
   %index = sub i64 %end, 1
@@ -102,8 +95,32 @@ body:
   %left.next = add i64 %left, %one
   br label %test
 done:
-  %result = phi i64 [-1, %entry], [%left, %test]
-  ret i64 %result
+  ret i64 %left
+}}
+
+; The parameters too.
+define i64 @gradients(ptr %state, ptr %keys, ptr %context) {{
+  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
+  %stop = mul i64 %parameters, 2
+  %left = call i64 @look_at_range(ptr %context, i64 0, i64 %stop)
+  ret i64 %left
+}}
+
+; Returns -1 if the state is in another order.
+define i64 @histories(ptr %state, ptr %keys, ptr %context) {{
+entry:
+  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
+  %tensors = call i64 @number(ptr %context, i64 {TENSORS})
+  %in_order = call i1 @find_histories(ptr %state, ptr %context, i64 %parameters)
+  br i1 %in_order, label %start, label %done
+start:
+  call void @collect(ptr %keys, ptr %context, i64 %parameters)
+  call void @warm_wrappers(ptr %context, i64 %parameters, i64 %tensors)
+  %first = mul i64 %parameters, 2
+  %left = call i64 @look_at_range(ptr %context, i64 %first, i64 %tensors)
+  ret i64 %left
+done:
+  ret i64 -1
 }}
 """
 
