@@ -45,9 +45,9 @@ def main() -> None:
             if ms is not None:
                 label = None if position else name
                 bar = axes.bar(position + 0.3 * offset, baseline / ms, 0.28, color=COLORS[name], label=label)
-                axes.bar_label(bar, [f"{ms:.1f}"], fontsize=9)
+                axes.bar_label(bar, [f"{ms:.1f} ms"], fontsize=7.5)
     axes.set_xticks(range(len(rows)), list(rows))
-    axes.set(ylabel="speed-up over torch", title=f"One clipped AdamW step on {results['device']}. Labels are ms.")
+    axes.set(ylabel="speed-up over torch", title=f"One clipped AdamW step on {results['device']}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(

@@ -78,7 +78,7 @@ def test_the_chart_shows_a_benchmarks_times(fusestep, tiny, tmp_path, monkeypatc
     monkeypatch.setattr(sys, "argv", ["", str(results), str(tmp_path / "chart.svg")])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "chart.py"), run_name="__main__")
     ms = json.loads(results.read_text())["rows"][0]["contenders"]["fusestep"]["ms"]
-    assert all(text in (tmp_path / "chart.svg").read_text() for text in (f">{ms:.1f}<", "8-bit moments"))
+    assert all(text in (tmp_path / "chart.svg").read_text() for text in (f">{ms:.1f} ms<", "8-bit moments"))
 
 
 def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
