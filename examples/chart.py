@@ -18,7 +18,7 @@ LABELS = {
     ("llama-8bit", "bfloat16"): "Llama 1.1B\n8-bit moments",
     ("llama-8bit-stochastic", "bfloat16"): "Llama 1.1B, 8-bit,\nno masters",
     ("gpt2", "bfloat16"): "GPT-2 124M\nbfloat16",
-    ("lora-fresh", "float32"): "LoRA\nfloat32",
+    ("lora-fresh", "float32"): "LoRA, float32,\nfresh gradients",
 }
 COLORS = {"torch, fused": "#999999", "the fastest other peer": "#e69f00", "fusestep": "#005a9e"}
 

@@ -13,6 +13,7 @@ from harness import bits, new_gradients, on_real_devices, parameters
 from training import OURS, Training, frozen, narrowed
 
 import fusestep
+from fusestep.checkpoint import conversion
 
 pytestmark = pytest.mark.usefixtures("narrow_small_tensors")
 SMALLEST = {"state_dtype": torch.int8, "master_weights": "stochastic"}
@@ -138,6 +139,16 @@ def test_a_state_dict_survives_torch_save(tmp_path):
     torch.save(first.optimizer.state_dict(), tmp_path / "state.pt")
     second.optimizer.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
     assert frozen(second.optimizer.state_dict()) == frozen(first.optimizer.state_dict())
+
+
+def test_converting_codes_to_a_pickle_keeps_them_and_warns(tmp_path):
+    first, second = training(**SMALLEST).run(2), training(seed=1, **SMALLEST)
+    fusestep.save(tmp_path / "run.safetensors", **first.parts)
+    with pytest.warns(fusestep.FusestepWarning, match="torch's optimizers cannot read"):
+        conversion.convert(tmp_path / "run.safetensors", tmp_path / "run.pt", False, False)
+    conversion.convert(tmp_path / "run.pt", tmp_path / "back.safetensors", False, False)
+    fusestep.load(tmp_path / "back.safetensors", **second.parts)
+    assert second.state() == first.state()
 
 
 def test_packed_version_1_means_what_the_manual_says():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 from fusestep.checkpoint import files, formats, names, store
 from fusestep.checkpoint.api import has_dynamic_scale
 from fusestep.checkpoint.contents import Contents
-from fusestep.errors import CheckpointMismatch, UnsupportedFormat
+from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedFormat
+from fusestep.rules.rule import CODES
 
 
 def convert(source: Path, target: Path, weights_only: bool, positional: bool) -> tuple[tuple[str, ...], list[str]]:
@@ -30,4 +32,16 @@ def convert(source: Path, target: Path, weights_only: bool, positional: bool) ->
         if positional:
             contents = names.to_positional(contents)
     formats.write(target, formats.writer(target, contents))
+    if formats.format_of(target) == "torch" and _has_codes(contents):
+        warnings.warn(
+            "its 8-bit moments stay packed, which torch's optimizers cannot read; "
+            "give those the state with fusestep.load",
+            FusestepWarning,
+            stacklevel=2,
+        )
     return contents.parts, left
+
+
+def _has_codes(contents: Contents) -> bool:
+    entries = contents.optimizer["state"].values() if contents.optimizer else ()
+    return any(str(key).endswith(CODES) for entry in entries for key in entry)

@@ -143,7 +143,10 @@ def _repeat(step: Callable[[], Tensor]) -> None:
 
 
 def show(results: Mapping[str, Any], console: Console) -> None:
-    console.print(f"\nFine-tuning {results.get('model') or 'skipped: ' + results['skipped']}.")
+    if "skipped" in results:
+        console.print(f"\nFine-tuning: skipped, {results['skipped']}.")
+        return
+    console.print(f"\nFine-tuning {results['model']}.")
     lines = [
         [row["title"] * (name == "torch"), name, f"{rate:,.0f}", f"{rate / base:.2f}x", f"{r['peak_bytes'] / 1e9:.2f}"]
         for row in results["rows"]
