@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 
@@ -13,6 +14,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="fusestep-tests-")
 os.environ["FUSESTEP_CACHE_DIR"] = _cache.name
+# A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from harness import BACKENDS, use_backend  # noqa: E402
 

@@ -80,6 +80,17 @@ def test_nothing_is_lost_through_a_torch_file(fusestep):
     assert torch.load("b.pt", weights_only=True).keys() == first.model.state_dict().keys()
 
 
+@pytest.mark.filterwarnings("always::fusestep.FusestepWarning")
+def test_a_warning_is_one_plain_line(fusestep):
+    model = nn.Linear(64, 64)
+    opt = library.AdamW(model.named_parameters(), state_dtype=torch.int8)
+    model(torch.randn(64)).sum().backward()
+    opt.step()
+    library.save("a.safetensors", model=model, optimizer=opt)
+    code, _, err = fusestep("convert", "a.safetensors", "b.pt")
+    assert code == 0 and err.startswith("fusestep: warning: its 8-bit moments") and err.count("\n") == 1
+
+
 @pytest.mark.parametrize("target", ["b.safetensors", "b.oam"])
 def test_a_training_script_s_torch_file_converts(target, fusestep):
     def build():

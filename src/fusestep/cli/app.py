@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -122,9 +123,20 @@ def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
+def _tell(message: str) -> None:
+    print("fusestep:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
+    """Leaves out the place in the source, which means nothing to someone who typed a command."""
+    _tell(f"warning: {message}")
+
+
 def main() -> None:
     try:
-        app(prog_name="fusestep")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="fusestep")
     except (UsageError, FusestepError, OSError, torch.OutOfMemoryError) as error:
-        print("fusestep:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        _tell(str(error))
         sys.exit(1)
