@@ -108,9 +108,13 @@ def test_large_matrices_with_ragged_tiles_and_odd_rows(device, count, shapes):
         assert error(result, exact(grad, [JORDAN] * count) * gain(*grad.shape)) < 0.03
 
 
-def test_a_cpu_takes_bfloat16_only_with_matrix_units(own_precision, monkeypatch):
+def test_a_cpu_takes_bfloat16_only_with_instructions_for_it(own_precision, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    for features, dtype in (("+avx2,+amx-bf16", torch.bfloat16), ("+avx512bf16,-amx-bf16", torch.float32)):
+    for features, dtype in (
+        ("+avx2,+amx-bf16", torch.bfloat16),
+        ("+avx512bf16,-amx-bf16", torch.bfloat16),
+        ("+avx512f,-avx512bf16,-amx-bf16", torch.float32),
+    ):
         monkeypatch.setattr(jit, "host", lambda features=features: jit.Target("x86_64", "any", features))
         assert own_precision(torch.device("cpu")).dtype == dtype
 

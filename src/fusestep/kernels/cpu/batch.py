@@ -45,9 +45,10 @@ class CpuBatch(Batch):
 
     @classmethod
     def algebra(cls, device: torch.device) -> Algebra:
-        """Without matrix units, products in bfloat16 are no faster than in float32, and often far slower."""
-        has_units = "+amx-bf16" in jit.host().features.split(",") and torch.backends.mkldnn.is_available()
-        return Algebra(torch.bfloat16 if has_units else torch.float32)
+        """Without instructions for them, products in bfloat16 are far slower than in float32."""
+        features = jit.host().features.split(",")
+        is_native = ("+amx-bf16" in features or "+avx512bf16" in features) and torch.backends.mkldnn.is_available()
+        return Algebra(torch.bfloat16 if is_native else torch.float32)
 
     def bind(self, operands: Operands) -> None:
         self._table.fill(operands)
