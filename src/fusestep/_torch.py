@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -90,6 +91,14 @@ class below_autograd:
         for guard in reversed(self._guards):
             guard.__exit__(*error)
         torch._C._set_grad_enabled(self._grad)
+
+
+def prepare_dispatch_modes() -> None:
+    """Import now what torch would within a mode's first operator.
+
+    The import leaves a reference cycle that holds every calling frame, and so their tensors, until a collection.
+    """
+    importlib.import_module("torch._dynamo")
 
 
 def dispatch_modes() -> list[Any]:

@@ -1,6 +1,7 @@
 """A user's rule: what it gets, and what it is told when it cannot be fused."""
 
 import copy
+import gc
 import io
 import itertools
 import math
@@ -246,3 +247,26 @@ def test_literals_do_not_follow_a_narrow_default_dtype():
     finally:
         torch.set_default_dtype(torch.float32)
     assert param == 1.001
+
+
+def test_a_rule_is_steady_whenever_its_garbage_is_collected():
+    calls = itertools.count()
+
+    @fusestep.rule()
+    def littering(param, grad, *, lr):
+        cycle = [lr * grad]
+        cycle.append(cycle)
+        result = param - cycle[0]
+        del cycle
+        if next(calls) % 2:
+            gc.collect(0)
+        return result
+
+    param = torch.nn.Parameter(torch.ones(3))
+    param.grad = torch.ones(3)
+    gc.disable()
+    try:
+        FusedOptimizer([param], littering, lr=0.25).step()
+    finally:
+        gc.enable()
+    assert param.tolist() == [0.75] * 3

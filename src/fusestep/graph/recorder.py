@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusestep._torch import SchemaArgument, TorchDispatchMode, dispatch_modes, schema_arguments, without_modes
+from fusestep._torch import (
+    SchemaArgument,
+    TorchDispatchMode,
+    dispatch_modes,
+    prepare_dispatch_modes,
+    schema_arguments,
+    without_modes,
+)
 from fusestep.errors import RecordingError
 from fusestep.graph.ir import Dimension, Drop, Hooks, Init, Opaque, Operation, Scalar, SliceRange, Status, TensorRef
 
@@ -68,7 +75,7 @@ def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
         result = fn(*args)
     dead = {key for key, tensor in recorder.made.items() if tensor() is None}
     del result
-    return _end_lives(recorder.operations, dead)
+    return end_lives(recorder.operations, dead)
 
 
 def is_recording() -> bool:
@@ -104,6 +111,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        prepare_dispatch_modes()
         self.operations: list[Operation] = []
         self.made: dict[int, weakref.ref[torch.Tensor]] = {}
 
@@ -189,7 +197,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def _end_lives(operations: list[Operation], dead: set[int]) -> tuple[Operation, ...]:
+def end_lives(operations: list[Operation], dead: set[int]) -> tuple[Operation, ...]:
     """Walk backwards, so that the first mention met of a dead tensor is its last."""
     backwards: list[Operation] = []
     for operation in reversed(operations):

@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fusestep.errors import GraphMismatch
-from fusestep.graph import Graph, Init, Operation, Scalar, record, tensor_id
-from fusestep.graph.recorder import calling_line
+from fusestep.graph import Graph, Init, Operation, Scalar, tensor_id
+from fusestep.graph.recorder import Recorder, calling_line, end_lives
 from fusestep.kernels.lowering import HOST_READ, lower, refusal, storage_dtype
 from fusestep.kernels.program import Builder, Program
 
@@ -62,14 +62,13 @@ def _record(
 ) -> tuple[tuple[Operation, ...], list[int], list[int]]:
     """The operations, and the ids of the arguments and of the results."""
     samples = [torch.ones(() if s.uniform else (length,), dtype=s.dtype, device="cpu") for s in inputs]
-    results: list[torch.Tensor] = []
-
-    def call() -> None:
-        with torch.device("cpu"), _RuleMode():
-            # Cloning gives a result that is merely an argument an operation of its own.
-            results.extend(result.clone() for result in function(*samples))
-
-    return record(call), list(map(tensor_id, samples)), list(map(tensor_id, results))
+    recorder = Recorder()
+    with recorder, torch.device("cpu"), _RuleMode():
+        # Cloning gives a result that is merely an argument an operation of its own.
+        results = [tensor_id(result.clone()) for result in function(*samples)]
+    # Only the results survive. What else Python still holds depends on when its garbage collector ran.
+    operations = end_lives(recorder.operations, recorder.made.keys() - results)
+    return operations, list(map(tensor_id, samples)), results
 
 
 def _check_steady(graph: Graph, first: Sequence[Operation], second: Sequence[Operation]) -> None:
