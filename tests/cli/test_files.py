@@ -42,6 +42,16 @@ def test_inspect_reports_contents_and_values_that_are_not_finite(fusestep):
     assert code == 0 and "AdamW" in out and "2 non-finite" in out and "first.weight" not in out
 
 
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD"])
+def test_inspect_names_the_optimizer_where_the_file_has_no_class(kind, fusestep):
+    model = nn.Linear(3, 3)
+    library.save("a.oam", model=model, optimizer=getattr(library, kind)(model.named_parameters()))
+    for name in ("b.safetensors", "c.pt"):
+        assert fusestep("convert", "a.oam", name)[0] == 0
+    for name in ("a.oam", "b.safetensors", "c.pt"):
+        assert json.loads(fusestep("inspect", name, "--json")[1])["parts"]["optimizer"]["kind"] == kind.lower()
+
+
 @pytest.mark.parametrize("suffix", [".safetensors", ".oam", ".pt"])
 @pytest.mark.parametrize("damage", ["flip", "cut"])
 def test_damage_gives_a_non_zero_exit_and_no_output_file(suffix, damage, fusestep, tmp_path):

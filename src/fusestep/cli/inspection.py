@@ -69,8 +69,14 @@ def _describe(contents: Contents) -> dict[str, Any]:
 
 def _kind(contents: Contents, part: str) -> str | None:
     groups = contents.optimizer["param_groups"] if part == "optimizer" and contents.optimizer else []
-    rules = dict.fromkeys(str(group["rule"]) for group in groups if "rule" in group)
+    rules = dict.fromkeys(_rule(group) for group in groups if "rule" in group)
     return contents.kinds.get(part) or ", ".join(rules) or None
+
+
+def _rule(group: Mapping[str, Any]) -> str:
+    """Adam and AdamW share one rule, and differ in a switch."""
+    name = str(group["rule"])
+    return "adamw" if name == "adam" and group.get("decoupled_weight_decay") is True else name
 
 
 def _nonfinite(tensor: Tensor) -> int:
