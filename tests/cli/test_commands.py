@@ -122,6 +122,27 @@ def test_bench_times_fine_tuning(fusestep, monkeypatch, tiny):
     assert results["rows"][0]["contenders"]["fusestep"]["peak_bytes_per_parameter"] < 9
 
 
+@pytest.mark.parametrize("masters", ["stochastic", "nearest"])
+def test_a_stochastic_fine_tune_is_checked_against_its_own_kind_of_rounding(masters, fusestep, monkeypatch):
+    pytest.importorskip("transformers")
+    sizes = finetuning._sizes(1, 128, 256, 100) | {"initializer_range": 0.5}  # most updates are below the spacing
+    monkeypatch.setitem(finetuning.SETUPS, "cpu", finetuning.Setup("Coarse", sizes, torch.bfloat16, ((2, 16),)))
+    monkeypatch.setattr(finetuning, "_RATE", 2e-4)
+
+    def ours(params, clip, original=contenders.ours, **storage):
+        return original(params, clip, **(storage and storage | {"master_weights": masters}))
+
+    monkeypatch.setattr(contenders, "ours", ours)
+    code, out, err = fusestep("bench", "-w", "finetune", "--steps", 1, "--device", "cpu", "--json")
+    full = json.loads(out)["finetune"]["rows"][0]["contenders"]
+    small = full["fusestep, 8-bit"]
+    assert small["reference_loss"] < 0.97 * full["torch"]["loss"] and full["fusestep"]["agrees"]
+    if masters == "stochastic":
+        assert code == 0 and small["loss"] == pytest.approx(small["reference_loss"], rel=0.01)
+    else:
+        assert code == 1 and "8-bit on full" in err
+
+
 def test_text_comes_from_visible_files_or_the_standard_library(tmp_path):
     for name, content in {"b/two": b"2" * 1500, "a": b"1" * 1500, ".git/x": b"x", ".hidden": b"x"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

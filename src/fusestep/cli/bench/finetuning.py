@@ -7,7 +7,7 @@ import functools
 import gc
 import importlib.util
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ _CHECKED_STEPS = 4
 #: Steps are timed in runs with no wait between them, as in training.
 _RUN = 3
 _MOST_RUNS = 7
+_STOCHASTIC = "fusestep, 8-bit"
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def run(settings: Settings) -> dict[str, Any]:
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
     plain = {"torch": contenders.stock, "fusestep": contenders.ours}
     small = functools.partial(contenders.ours, state_dtype=torch.int8, master_weights="stochastic")
-    rows = [_race("full", model, plain | {"fusestep, 8-bit": small}, batch, settings) for batch in setup.batches]
+    rows = [_race("full", model, plain | {_STOCHASTIC: small}, batch, settings) for batch in setup.batches]
     _adapt(model)
     return {"model": setup.title, "rows": rows + [_race("LoRA", model, plain, b, settings) for b in setup.batches]}
 
@@ -104,14 +105,21 @@ def _race(
 
     def enter(name: str) -> None:
         steps[name] = _training_step(copy.deepcopy(model), entrants[name], tokens)
-        results[name] = {"loss": [float(steps[name]()) for _ in range(_CHECKED_STEPS)][-1]}
+        results[name] = {"loss": _checked_loss(steps[name])}
 
+    # Weights that are rounded to nearest hide the first small updates from the forward pass, and stochastic ones
+    # do not. So the two have different losses, and each needs a reference that rounds as it does.
+    references = {}
+    if _STOCHASTIC in entrants:
+        references[_STOCHASTIC] = _checked_loss(_training_step(copy.deepcopy(model), _stock_stochastic, tokens))
     for name in entrants:
         gc.collect()
         peak = machine.peak_memory(functools.partial(enter, name), device)
+        reference = references.get(name, results["torch"]["loss"])
         results[name] |= {
             "peak_bytes": peak,
-            "agrees": abs(results[name]["loss"] / results["torch"]["loss"] - 1) < 0.03,
+            "reference_loss": reference,
+            "agrees": abs(results[name]["loss"] / reference - 1) < 0.03,
         }
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(min(settings.steps, _MOST_RUNS)):
@@ -120,6 +128,26 @@ def _race(
     for name, taken in times.items():
         results[name]["tokens_per_second"] = tokens.numel() / statistics.median(taken)
     return {"title": title, "contenders": results}
+
+
+def _stock_stochastic(params: Sequence[Tensor], clip: bool) -> contenders.Stepper:
+    """torch's step, whose float32 masters are rounded stochastically into bfloat16 weights."""
+    stock = contenders.stock(params, clip)
+    if params[0].dtype != torch.bfloat16:
+        return stock
+
+    @torch.no_grad()
+    def step(lr: float) -> None:
+        stock.step(lr)
+        for index, param in enumerate(params):
+            bits = stock.weight(index).view(torch.int32)
+            param.copy_(((bits + torch.randint_like(bits, 1 << 16)) & -(1 << 16)).view(torch.float32))
+
+    return contenders.Stepper(step, stock.weight)
+
+
+def _checked_loss(step: Callable[[], Tensor]) -> float:
+    return [float(step()) for _ in range(_CHECKED_STEPS)][-1]
 
 
 def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) -> Callable[[], Tensor]:
