@@ -27,6 +27,12 @@ def tiny(monkeypatch):
         monkeypatch.setitem(workloads.WORKLOADS, name, dataclasses.replace(workload, shapes=shapes))
 
 
+@pytest.fixture
+def warm(fusestep, tiny):
+    """A process's first step makes a few sample tensors, which would show in a tiny workload's peak memory."""
+    fusestep("bench", "-w", "small", "--steps", 1, "--device", "cpu")
+
+
 def test_demo_learns_a_text_in_any_encoding(fusestep, tmp_path):
     (tmp_path / "[bold].txt").write_text("Größe \x1b[2J 大小 [/red]\r\n" * 200, encoding="utf-16")
     code, out, _ = fusestep("demo", tmp_path / "[bold].txt", "--seconds", 2)
@@ -110,7 +116,7 @@ def test_bench_times_whole_steps(fusestep, monkeypatch):
     assert code == 0 and "fusestep, captured" in out and "over 10 replays" in out
 
 
-def test_bench_times_fine_tuning(fusestep, monkeypatch, tiny):
+def test_bench_times_fine_tuning(fusestep, monkeypatch, warm):
     pytest.importorskip("transformers")
     setup = finetuning.Setup("A small Llama", finetuning._sizes(1, 64, 96, 100), torch.float32, ((2, 8),))
     monkeypatch.setitem(finetuning.SETUPS, "cpu", setup)
@@ -182,8 +188,7 @@ def test_workloads_have_the_sizes_of_their_models():
     assert [gpt2.bytes_moved(dtype) / gpt2.size for dtype in gpt2.dtypes] == [32, 28]
 
 
-def test_bench_gives_json_and_text(fusestep, tiny, tmp_path):
-    fusestep("bench", "-w", "small", "--steps", 1, "--device", "cpu")  # a process's first step makes a few samples
+def test_bench_gives_json_and_text(fusestep, warm, tmp_path):
     chosen = ["-w", "small-fresh", "-w", "functional", "-w", "rule", "--steps", 1, "--device", "cpu"]
     code, out, _ = fusestep("bench", *chosen, "--json", "--output", tmp_path / "out.json")
     results = json.loads(out)
