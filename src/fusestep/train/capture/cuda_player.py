@@ -22,6 +22,7 @@ from fusestep._torch import below_autograd, copy_each
 from fusestep.graph.ir import Opaque, TensorRef
 from fusestep.graph.recorder import tensor_id
 from fusestep.optim.replayed import Launches, Step, lending
+from fusestep.train.capture.cuda_stream import capture_stream
 from fusestep.train.capture.host_player import finish
 from fusestep.train.capture.script import Code, Script, Values, resolve
 from fusestep.train.capture.tracer import Unreplayable
@@ -233,7 +234,7 @@ class _Builder:
         try:
             self.close()
             # A capture starts by zeroing the random offset on its own stream, which would race with the first replay.
-            _capture_stream(self._device).synchronize()
+            capture_stream(self._device).stream.synchronize()
         except RuntimeError as failure:
             error = error or failure
         if isinstance(error, RuntimeError):
@@ -254,33 +255,32 @@ class _Builder:
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[None]:
-        graph, pool, collecting = torch.cuda.CUDAGraph(), self._arena.pool(), gc.isenabled()
+        graph, side = torch.cuda.CUDAGraph(), capture_stream(self._device)
         for generator in self._generators:
             graph.register_generator_state(generator)
-        with torch.cuda.stream(_capture_stream(self._device)), warnings.catch_warnings():
+        with _without_collection(), torch.cuda.stream(side.stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as one of only views is
+            side.claim_workspaces()
             # Other threads, such as a data loader's, may go on using CUDA.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            gc.disable()  # freeing an old graph would spoil this one
+            graph.capture_begin(self._arena.pool(), capture_error_mode="thread_local")
             try:
                 yield
             finally:
-                if collecting:
-                    gc.enable()
                 graph.capture_end()
         self._arena.graphs.add(graph)
         self.actions.append(lambda values, scalars: graph.replay())
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream for good, so it should not get it from a graph's pool."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        square = torch.zeros(16, 16, device=device)
-        torch.addmm(square[0], square @ square, square)
-    stream.synchronize()
-    return stream
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing an old graph would spoil a capture, and could take its pool or its workspaces away."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _needs(part: Code | Opaque) -> Sequence[int]:
