@@ -107,6 +107,23 @@ def test_gradients_are_left_as_the_body_leaves_them(clear, rate, autocast, place
     assert compare(place, define).replays == 5
 
 
+def test_fourier_transforms_outlive_the_cache_of_their_plans(place):
+    def define(bench):
+        model, opt = bench.model, bench.opt
+        return lambda x: learn(opt, torch.fft.irfft(torch.fft.rfft(model(x), 4099)[:, :99]).square().mean())
+
+    def drive(bench, step):
+        results = repeat(bench, step)
+        if place == "cuda":
+            torch.cuda.synchronize()
+            torch.backends.cuda.cufft_plan_cache.clear()
+        results += repeat(bench, step)
+        assert place == "cpu" or torch.backends.cuda.cufft_plan_cache.size  # so no graph runs the old plans
+        return results
+
+    assert compare(place, define, drive).replays == 13
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

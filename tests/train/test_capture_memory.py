@@ -53,6 +53,10 @@ def survive(*pairs):
     assert all(other.eq(7).all() for other in others)
 
 
+for _ in range(32):  # every stream that torch hands out gets a workspace from the ordinary pool
+    with torch.cuda.stream(torch.cuda.Stream()):
+        square = torch.ones(16, 16, device=place)
+        torch.addmm(square[0], square @ square, square)
 first = Pair(torch.bfloat16)
 survive(first)
 second, third = Pair(torch.float32), Pair(torch.bfloat16)

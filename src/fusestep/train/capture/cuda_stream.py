@@ -3,7 +3,8 @@
 torch gives cuBLAS a workspace for each thread and stream, and a graph holds its bare address. torch frees it without
 regard to those graphs: ``torch.compile`` does for all streams when it records one of its own, and some releases do
 for a stream when any graph from it dies. So the workspaces come from a pool that lasts for good and serves nothing
-else. A freed one stays mapped there, and can become only the next workspace.
+else. A freed one stays mapped there, and can become only the next workspace. The stream is ours alone, since a
+product that other code ran on it would leave a workspace outside that pool.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import torch
 class CaptureStream:
     def __init__(self, device: torch.device) -> None:
         with torch.cuda.device(device):
-            self.stream, self._pool = torch.cuda.Stream(), torch.cuda.MemPool()
+            self._pool, self.stream = torch.cuda.MemPool(), _own_stream()
 
     def claim_workspaces(self) -> None:
         """Call it right before each capture, with the garbage collector off. It replaces any that were freed."""
@@ -30,3 +31,18 @@ class CaptureStream:
 @functools.cache
 def capture_stream(device: torch.device) -> CaptureStream:
     return CaptureStream(device)
+
+
+def _own_stream() -> torch.cuda.Stream:
+    """A new one on the current device. ``torch.cuda.Stream`` would hand out the same 32 in turn."""
+    try:
+        from cuda.bindings import driver  # which torch's CUDA wheels for Linux bring along
+    except ImportError:
+        driver = None
+    if driver is None or torch.version.hip:
+        return torch.cuda.Stream(priority=-1)  # another 32, on which little but communication runs
+    torch.cuda.synchronize()  # makes the device's context current in this thread
+    status, handle = driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"no stream could be created ({status.name})")
+    return torch.cuda.ExternalStream(int(handle))

@@ -148,7 +148,7 @@ class Script:
                 changing = any(flow.origin[flow.root[ref.id]] != Origin.CONSTANT for ref in on_host)
                 mixed = 0 < len(on_host) < len(refs)
                 copies = any(ref.shape or ref in operation.results for ref in on_host) or _may_copy(operation)
-                if changing or (mixed and copies) or flow.has_formula(operation):
+                if changing or (mixed and copies) or flow.has_formula(operation) or _uses_a_plan(operation):
                     kind = "host"
             kinds.append((operation, kind))
         return kinds
@@ -184,6 +184,11 @@ def _into_place(cast: Operation) -> Operation:
 def _may_copy(operation: Operation) -> bool:
     """Arithmetic passes a scalar of the CPU to its kernel by value. Other operators may copy it over."""
     return torch.Tag.pointwise not in getattr(operator_of(operation), "tags", ()) or "where" in operation.operator
+
+
+def _uses_a_plan(operation: Operation) -> bool:
+    """cuFFT's tables belong to torch's cache of plans, which may drop them while a CUDA graph points to them."""
+    return operation.operator.startswith("aten._fft_")
 
 
 def _only_accelerator(recording: Recording) -> torch.device | None:
