@@ -128,6 +128,15 @@ def test_bench_times_fine_tuning(fusestep, monkeypatch, warm):
     assert results["rows"][0]["contenders"]["fusestep"]["peak_bytes_per_parameter"] < 9
 
 
+def test_bench_fails_a_fine_tune_that_learns_nothing(fusestep, monkeypatch):
+    pytest.importorskip("transformers")
+    setup = finetuning.Setup("A small Llama", finetuning._sizes(1, 64, 96, 100), torch.float32, ((2, 8),))
+    monkeypatch.setitem(finetuning.SETUPS, "cpu", setup)
+    monkeypatch.setattr(contenders, "ours", lambda *_, **storage: contenders.Stepper(lambda lr: None, None))
+    code, _, err = fusestep("bench", "-w", "finetune", "--steps", 1, "--device", "cpu")
+    assert code == 1 and all(row in err for row in ("fusestep on full", "8-bit on full", "fusestep on LoRA"))
+
+
 @pytest.mark.parametrize("masters", ["stochastic", "nearest"])
 def test_a_stochastic_fine_tune_is_checked_against_its_own_kind_of_rounding(masters, fusestep, monkeypatch):
     pytest.importorskip("transformers")

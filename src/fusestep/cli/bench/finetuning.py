@@ -105,22 +105,21 @@ def _race(
 
     def enter(name: str) -> None:
         steps[name] = _training_step(copy.deepcopy(model), entrants[name], tokens)
-        results[name] = {"loss": _checked_loss(steps[name])}
+        results[name] = dict(zip(("first_loss", "loss"), _losses(steps[name]), strict=True))
 
     # Weights that are rounded to nearest hide the first small updates from the forward pass, and stochastic ones
     # do not. So the two have different losses, and each needs a reference that rounds as it does.
     references = {}
     if _STOCHASTIC in entrants:
-        references[_STOCHASTIC] = _checked_loss(_training_step(copy.deepcopy(model), _stock_stochastic, tokens))
+        references[_STOCHASTIC] = _losses(_training_step(copy.deepcopy(model), _stock_stochastic, tokens))[1]
     for name in entrants:
         gc.collect()
         peak = machine.peak_memory(functools.partial(enter, name), device)
         reference = references.get(name, results["torch"]["loss"])
-        results[name] |= {
-            "peak_bytes": peak,
-            "reference_loss": reference,
-            "agrees": abs(results[name]["loss"] / reference - 1) < 0.03,
-        }
+        # LoRA's loss falls so little that a share of the loss alone would pass a step that did nothing.
+        allowed = min(0.03 * reference, 0.25 * abs(results["torch"]["first_loss"] - reference))
+        agrees = abs(results[name]["loss"] - reference) < allowed
+        results[name] |= {"peak_bytes": peak, "reference_loss": reference, "agrees": agrees}
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(min(settings.steps, _MOST_RUNS)):
         for name, step in steps.items():
@@ -146,8 +145,9 @@ def _stock_stochastic(params: Sequence[Tensor], clip: bool) -> contenders.Steppe
     return contenders.Stepper(step, stock.weight)
 
 
-def _checked_loss(step: Callable[[], Tensor]) -> float:
-    return [float(step()) for _ in range(_CHECKED_STEPS)][-1]
+def _losses(step: Callable[[], Tensor]) -> tuple[float, float]:
+    first, *_, last = (float(step()) for _ in range(_CHECKED_STEPS))
+    return first, last
 
 
 def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) -> Callable[[], Tensor]:
