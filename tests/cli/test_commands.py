@@ -116,6 +116,19 @@ def test_bench_times_whole_steps(fusestep, monkeypatch):
     assert code == 0 and "fusestep, captured" in out and "over 10 replays" in out
 
 
+def test_bench_fails_a_whole_step_that_learns_nothing(fusestep, monkeypatch):
+    monkeypatch.setitem(steps.JOBS, "cpu", steps.JOBS["cpu"][:1])
+    monkeypatch.setattr(steps, "REPLAYS", 0)
+    monkeypatch.setitem(
+        steps.CONTENDERS["cpu"], "idle", lambda model, loss: torch.no_grad()(functools.partial(loss, model))
+    )
+    code, out, err = fusestep("bench", "-w", "capture", "--steps", 1, "--device", "cpu", "--json")
+    found = json.loads(out)["capture"]["rows"][0]["contenders"]
+    assert found["idle"]["loss"] == pytest.approx(found["torch"]["loss"], rel=0.02)
+    assert [name for name, result in found.items() if not result["agrees"]] == ["idle"]
+    assert code == 1 and "idle on MLP" in err
+
+
 def test_bench_times_fine_tuning(fusestep, monkeypatch, warm):
     pytest.importorskip("transformers")
     setup = finetuning.Setup("A small Llama", finetuning._sizes(1, 64, 96, 100), torch.float32, ((2, 8),))

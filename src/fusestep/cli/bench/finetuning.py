@@ -15,7 +15,7 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from fusestep.cli.bench import contenders, machine
+from fusestep.cli.bench import contenders, losses, machine
 from fusestep.cli.bench.report import grid
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.support import wall_time
@@ -24,6 +24,7 @@ _RANK = 16
 _RATE = 2e-5
 #: The last of these steps gives the loss that is compared.
 _CHECKED_STEPS = 4
+_TOLERANCE = 0.03
 #: Steps are timed in runs with no wait between them, as in training.
 _RUN = 3
 _MOST_RUNS = 7
@@ -101,25 +102,24 @@ def _race(
     settings.log.print(f"{title} ...")
     tokens = torch.randint(SETUPS[device.type].sizes["vocab_size"], batch, device=device)
     steps: dict[str, Callable[[], Tensor]] = {}
+    found: dict[str, losses.Losses] = {}
     results: dict[str, dict[str, Any]] = {}
 
     def enter(name: str) -> None:
         steps[name] = _training_step(copy.deepcopy(model), entrants[name], tokens)
-        results[name] = dict(zip(("first_loss", "loss"), _losses(steps[name]), strict=True))
+        found[name] = losses.train(steps[name], _CHECKED_STEPS)
 
     # Weights that are rounded to nearest hide the first small updates from the forward pass, and stochastic ones
     # do not. So the two have different losses, and each needs a reference that rounds as it does.
     references = {}
     if _STOCHASTIC in entrants:
-        references[_STOCHASTIC] = _losses(_training_step(copy.deepcopy(model), _stock_stochastic, tokens))[1]
+        references[_STOCHASTIC] = losses.train(
+            _training_step(copy.deepcopy(model), _stock_stochastic, tokens), _CHECKED_STEPS
+        )
     for name in entrants:
         gc.collect()
         peak = machine.peak_memory(functools.partial(enter, name), device)
-        reference = references.get(name, results["torch"]["loss"])
-        # LoRA's loss falls so little that a share of the loss alone would pass a step that did nothing.
-        allowed = min(0.03 * reference, 0.25 * abs(results["torch"]["first_loss"] - reference))
-        agrees = abs(results[name]["loss"] - reference) < allowed
-        results[name] |= {"peak_bytes": peak, "reference_loss": reference, "agrees": agrees}
+        results[name] = {"peak_bytes": peak} | found[name].judge(references.get(name, found["torch"]), _TOLERANCE)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(min(settings.steps, _MOST_RUNS)):
         for name, step in steps.items():
@@ -143,11 +143,6 @@ def _stock_stochastic(params: Sequence[Tensor], clip: bool) -> contenders.Steppe
             param.copy_(((bits + torch.randint_like(bits, 1 << 16)) & -(1 << 16)).view(torch.float32))
 
     return contenders.Stepper(step, stock.weight)
-
-
-def _losses(step: Callable[[], Tensor]) -> tuple[float, float]:
-    first, *_, last = (float(step()) for _ in range(_CHECKED_STEPS))
-    return first, last
 
 
 def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) -> Callable[[], Tensor]:

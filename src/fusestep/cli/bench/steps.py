@@ -19,7 +19,7 @@ from rich.console import Console
 from torch import Tensor, nn
 
 import fusestep
-from fusestep.cli.bench import machine
+from fusestep.cli.bench import losses, machine
 from fusestep.cli.bench.report import grid
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.demo.model import ByteGPT
@@ -30,7 +30,9 @@ Step = Callable[..., Tensor]
 
 #: By then every contender has reached its steady state: the last of these calls is its first fast one.
 _WARM_CALLS = 4
-_CHECKED_CALLS = 8
+_CHECKED_CALLS = 9
+#: Dropout draws differently under some contenders.
+_TOLERANCE = 0.02
 #: Steps are timed in runs with no wait between them, as in training.
 _RUN = {"cpu": 5, "cuda": 20}
 REPLAYS = 10_000
@@ -173,16 +175,19 @@ def _race(job: Job, settings: Settings, endure: bool) -> dict[str, Any]:
     def timed(step: Step, calls: int) -> float:
         return wall_time(lambda: [step(*batch) for _ in range(calls)], device)
 
+    def warm(name: str) -> None:
+        found[name] = losses.train(functools.partial(steps[name], *batch), _WARM_CALLS)
+
     steps: dict[str, Step] = {}
+    found: dict[str, losses.Losses] = {}
     results: dict[str, dict[str, Any]] = {}
     for name, build in CONTENDERS[device.type].items():
         torch.manual_seed(1)
         steps[name] = step = build(copy.deepcopy(model).to(device), job.loss)
-        ready = timed(step, _WARM_CALLS)
-        timed(step, _CHECKED_CALLS)
-        results[name] = {"ready_s": ready, "loss": float(step(*batch))}
-        # Dropout draws differently under some of them.
-        results[name]["agrees"] = abs(results[name]["loss"] / results["torch"]["loss"] - 1) < 0.02
+        ready = wall_time(functools.partial(warm, name), device)
+        later = losses.train(functools.partial(step, *batch), _CHECKED_CALLS)
+        found[name] = losses.Losses(found[name].first, later.last)
+        results[name] = {"ready_s": ready} | found[name].judge(found["torch"], _TOLERANCE)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(settings.steps):
         for name, step in steps.items():
