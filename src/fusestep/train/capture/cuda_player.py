@@ -22,7 +22,7 @@ from fusestep._torch import below_autograd, copy_each
 from fusestep.graph.ir import Opaque, TensorRef
 from fusestep.graph.recorder import tensor_id
 from fusestep.optim.replayed import Launches, Step, lending
-from fusestep.train.capture.cuda_stream import capture_stream
+from fusestep.train.capture.cuda_stream import TURN, capture_stream
 from fusestep.train.capture.host_player import finish
 from fusestep.train.capture.script import Code, Script, Values, resolve
 from fusestep.train.capture.tracer import Unreplayable
@@ -153,7 +153,7 @@ class CudaPlayer:
                 (id(home), key) for home, key in moves if script.flow.root[key] not in script.flow.written_later
             )
 
-        with below_autograd(), _Builder(self._arena, self._device, generators_of(script)) as builder:
+        with TURN, below_autograd(), _Builder(self._arena, self._device, generators_of(script)) as builder:
             for index, part in enumerate(script.parts):
                 if isinstance(part, Opaque):
                     settle(places := next(homes))
@@ -268,7 +268,7 @@ class _Builder:
             finally:
                 graph.capture_end()
         self._arena.graphs.add(graph)
-        self.actions.append(lambda values, scalars: graph.replay())
+        self.actions.append(lambda values, scalars: side.replay(graph))
 
 
 @contextlib.contextmanager

@@ -5,19 +5,27 @@ regard to those graphs: ``torch.compile`` does for all streams when it records o
 for a stream when any graph from it dies. So the workspaces come from a pool that lasts for good and serves nothing
 else. A freed one stays mapped there, and can become only the next workspace. The stream is ours alone, since a
 product that other code ran on it would leave a workspace outside that pool.
+
+All graphs on a device thus share their workspaces, and they share torch's record of the random offset too. So
+their replays take turns, whichever streams they are on.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 
 import torch
+
+#: One thread at a time captures graphs or launches one.
+TURN = threading.RLock()
 
 
 class CaptureStream:
     def __init__(self, device: torch.device) -> None:
         with torch.cuda.device(device):
             self._pool, self.stream = torch.cuda.MemPool(), _own_stream()
+        self._replayed = torch.cuda.Event()
 
     def claim_workspaces(self) -> None:
         """Call it right before each capture, with the garbage collector off. It replaces any that were freed."""
@@ -26,6 +34,14 @@ class CaptureStream:
             square = torch.zeros(16, 16, device=device)
             with torch.cuda.use_mem_pool(self._pool, device):
                 torch.addmm(square[0], square @ square, square)  # one product by cuBLAS, and one by cuBLASLt
+
+    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """On the current stream, after the last replay on any stream. The host does not wait for the device."""
+        stream = torch.cuda.current_stream(self.stream.device_index)
+        with TURN:
+            self._replayed.wait(stream)
+            graph.replay()
+            self._replayed.record(stream)
 
 
 @functools.cache
