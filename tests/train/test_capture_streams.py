@@ -1,7 +1,14 @@
-"""Steps that are replayed on different streams, or by different threads, do not disturb each other."""
+"""A captured step and the work on other streams or in other threads do not disturb each other."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from harness import python
+
+import fusestep
+from fusestep.train.capture.waits import warns
 
 # A race for a workspace can spoil a process's CUDA context, so this runs in one of its own.
 CODE = """
@@ -12,6 +19,7 @@ import fusestep
 
 place, case = sys.argv[1:]
 STEPS = 20
+FIRST = 0 if case == "threads" else 3  # threads record side by side too
 
 
 def build(seed, captured):
@@ -28,7 +36,7 @@ def build(seed, captured):
         opt.step()
 
     step = fusestep.capture(model, opt, strict=True)(step) if captured else step
-    for _ in range(3):
+    for _ in range(FIRST):
         step()
     return model, step
 
@@ -66,7 +74,7 @@ def weights(captured, drive):
     torch.cuda.synchronize()
     drive(steps)
     torch.cuda.synchronize()
-    assert not captured or all(step.stats.replays == STEPS for step in steps)
+    assert not captured or all(step.stats.replays == FIRST + STEPS - 3 for step in steps)
     return [param for model in models for param in model.parameters()]
 
 
@@ -79,3 +87,60 @@ print(sum(not torch.equal(*pair) for pair in zip(eager, replayed, strict=True)),
 @pytest.mark.parametrize("case", ["products", "random", "threads"])
 def test_steps_side_by_side_give_the_weights_of_eager_ones(case):
     assert python(CODE, "cuda", case).strip() == "0 differ"
+
+
+def elsewhere(action):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(action).result()
+
+
+@torch.library.custom_op("fusestep_tests::beside_a_read", mutates_args=())
+def beside_a_read(x: torch.Tensor, here: bool) -> torch.Tensor:
+    def read():
+        return torch.ones((), device=x.device).item()
+
+    return x * (read() if here else elsewhere(read))
+
+
+def captured(prepare):
+    model = torch.nn.Linear(4, 4, device="cuda")
+    opt = fusestep.AdamW(model.parameters())
+
+    @fusestep.capture(model, opt, strict=True)
+    def step(x):
+        opt.zero_grad()
+        model(prepare(x)).square().mean().backward()
+        opt.step()
+
+    for _ in range(5):
+        step(torch.eye(4, device="cuda"))
+    return step
+
+
+@pytest.mark.gpu
+def test_another_thread_may_wait_for_the_gpu_at_any_time():
+    assert captured(lambda x: beside_a_read(x, False)).stats.replays == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prepare", [torch.linalg.eigvalsh, lambda x: beside_a_read(x, True)], ids=["torch", "custom"])
+def test_an_operator_that_waits_for_the_gpu_is_refused(prepare):
+    with pytest.raises(fusestep.RecordingError, match="one of its operators waits for the GPU"):
+        captured(prepare)
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
+def test_only_this_threads_warnings_count_and_unrelated_ones_pass():
+    text = "An output with one or more elements was resized"
+
+    def resize():
+        torch.ops.aten.add.out(torch.ones(2), torch.ones(2), out=torch.ones(3))
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        assert warns(resize, text) and warns(resize, text)
+        assert not warns(lambda: elsewhere(lambda: warnings.warn(text, stacklevel=1)), text)
+        assert not warns(lambda: warnings.warn("unrelated", stacklevel=1), text)
+    assert [str(warning.message) for warning in shown] == ["unrelated"]
+    with pytest.raises(IndexError):
+        warns([].pop, text)

@@ -17,7 +17,7 @@ import threading
 
 import torch
 
-#: One thread at a time captures graphs or launches one.
+#: One thread at a time tries a recording, captures graphs or launches one.
 TURN = threading.RLock()
 
 

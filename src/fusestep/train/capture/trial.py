@@ -6,8 +6,8 @@ The replay goes as far as the first fused step and is then undone, so weights an
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,13 +17,16 @@ from torch import Tensor
 from fusestep._torch import below_autograd
 from fusestep.graph.ir import Slot, TensorRef
 from fusestep.train.capture import nesting
+from fusestep.train.capture.cuda_stream import TURN
 from fusestep.train.capture.script import Code, Script, Values
 from fusestep.train.capture.tracer import RESEEDS, Recording
+from fusestep.train.capture.waits import waits
 from fusestep.train.capture.watch import value_key
 
 #: Some GPU kernels add in an order that varies, and 16-bit rounding magnifies the difference.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-2}
 _UNSEEN = "a recording misses part of it, such as a raw kernel launch"
+_WAITS = "one of its operators waits for the GPU"
 
 
 class Trial:
@@ -43,12 +46,11 @@ class Trial:
         self._results: dict[int, Tensor] = {}
         self._generators = _generators(script)
         self._written = [values[key] for key in script.flow.written_inputs(i for i in script.live if i < stop)]
-        with below_autograd(), self._undone():
+        with TURN, below_autograd(), self._undone():
             try:
                 self._replay(dict(values), scalars)
             except (RuntimeError, IndexError) as error:
-                waits = "synchronizing" in str(error)
-                self.failure = "one of its operators waits for the GPU" if waits else f"its replay failed: {error}"
+                self.failure = _WAITS if "synchronizing" in str(error) else f"its replay failed: {error}"
 
     def at_step(self, grads: Sequence[Tensor | None]) -> None:
         """The body has come as far as the replay did."""
@@ -78,8 +80,11 @@ class Trial:
             if not isinstance(part, Code):
                 grads = dict(part.arguments)["grads"]
                 break
-            with _no_waiting() if part.kind == "device" else contextlib.nullcontext():
+            if part.kind != "device":
                 script.run(part, values, scalars)
+            elif waits(functools.partial(script.run, part, values, scalars)):
+                self.failure = _WAITS
+                return
 
         def keep(ref: TensorRef) -> Tensor:
             return values[ref.id].clone() if flow.root[ref.id] in flow.input_roots else values[ref.id]
@@ -165,16 +170,3 @@ def _norms(a: Tensor, b: Tensor) -> Tensor:
     wide = torch.complex128 if a.is_complex() else torch.float32 if a.is_cuda and a.itemsize <= 4 else torch.float64
     a, b = (tensor.to(wide).nan_to_num(0.0, 0.0, 0.0) for tensor in (a, b))
     return torch.stack([torch.linalg.vector_norm(a - b), torch.linalg.vector_norm(b)]).double()
-
-
-@contextlib.contextmanager
-def _no_waiting() -> Iterator[None]:
-    """A wait would break the capture of a CUDA graph, and leave CUDA's state in doubt."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,54 @@
+"""Find out whether code waits for the GPU, which would break a capture and leave CUDA's state in doubt.
+
+torch's switch for this holds for the whole process. Set to raise, it would fail any other thread that reads a
+tensor meanwhile. So it is set to warn, and only this thread's warnings count.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_WAIT = "called a synchronizing CUDA operation"
+
+
+def waits(action: Callable[[], object]) -> bool:
+    """Run ``action``. One thread at a time may call this."""
+    before = torch.cuda.get_sync_debug_mode()
+    try:
+        _set_mode(max(before, 1))
+        return warns(action, _WAIT)
+    finally:
+        _set_mode(before)
+
+
+def warns(action: Callable[[], object], text: str) -> bool:
+    """Run ``action``, and say whether it gave a warning that starts with ``text``. No thread's is shown."""
+    threads, show = set(), warnings.showwarning
+
+    def note(message: Warning | str, *rest: Any, **named: Any) -> None:
+        if str(message).startswith(text):
+            threads.add(threading.get_ident())
+        else:
+            show(message, *rest, **named)
+
+    def run(element: float) -> float:
+        action()
+        return element
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", text)
+        warnings.showwarning = note
+        # A warning from ``torch.ops`` reaches Python only inside one of torch's own bindings, such as this one.
+        torch.zeros(1, device="cpu").apply_(run)
+    return threading.get_ident() in threads
+
+
+def _set_mode(mode: int) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(mode)
