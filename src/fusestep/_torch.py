@@ -234,6 +234,12 @@ def current_stream(device_index: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(device_index))
 
 
+def stop_allocating_to(pool: tuple[int, int], device_index: int) -> None:
+    """End a capture's claim on a GPU's allocator, unless torch has done so."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
 def cpu_allocations(action: Callable[[], object]) -> list[int]:
     """The bytes of each tensor allocation (positive) and release (negative) during ``action``, in order."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop

@@ -130,17 +130,18 @@ def test_an_operator_that_waits_for_the_gpu_is_refused(prepare):
     assert torch.cuda.get_sync_debug_mode() == 0
 
 
-def test_only_this_threads_warnings_count_and_unrelated_ones_pass():
+def test_only_this_threads_warnings_count_and_only_those_of_others_are_shown():
     text = "An output with one or more elements was resized"
 
     def resize():
         torch.ops.aten.add.out(torch.ones(2), torch.ones(2), out=torch.ones(3))
 
     with warnings.catch_warnings(record=True) as shown:
-        warnings.simplefilter("always")
+        warnings.simplefilter("error")
         assert warns(resize, text) and warns(resize, text)
         assert not warns(lambda: elsewhere(lambda: warnings.warn(text, stacklevel=1)), text)
-        assert not warns(lambda: warnings.warn("unrelated", stacklevel=1), text)
+        assert not warns(resize, "another text")
+        assert not warns(lambda: elsewhere(lambda: warnings.warn("unrelated", stacklevel=1)), text)
     assert [str(warning.message) for warning in shown] == ["unrelated"]
     with pytest.raises(IndexError):
         warns([].pop, text)

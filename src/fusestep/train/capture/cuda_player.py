@@ -262,11 +262,16 @@ class _Builder:
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as one of only views is
             side.claim_workspaces()
             # Other threads, such as a data loader's, may go on using CUDA.
-            graph.capture_begin(self._arena.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(pool := self._arena.pool(), capture_error_mode="thread_local")
             try:
                 yield
             finally:
-                graph.capture_end()
+                try:
+                    graph.capture_end()
+                except RuntimeError:
+                    self._arena.graphs.clear()  # so that the next graph gets a new pool
+                    side.recover(graph, pool, self._generators)
+                    raise
         self._arena.graphs.add(graph)
         self.actions.append(lambda values, scalars: side.replay(graph))
 

@@ -14,8 +14,11 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Sequence
 
 import torch
+
+from fusestep._torch import stop_allocating_to
 
 #: One thread at a time tries a recording, captures graphs or launches one.
 TURN = threading.RLock()
@@ -26,6 +29,7 @@ class CaptureStream:
         with torch.cuda.device(device):
             self._pool, self.stream = torch.cuda.MemPool(), _own_stream()
         self._replayed = torch.cuda.Event()
+        self._broken: list[torch.cuda.CUDAGraph] = []
 
     def claim_workspaces(self) -> None:
         """Call it right before each capture, with the garbage collector off. It replaces any that were freed."""
@@ -40,8 +44,23 @@ class CaptureStream:
         stream = torch.cuda.current_stream(self.stream.device_index)
         with TURN:
             self._replayed.wait(stream)
-            graph.replay()
-            self._replayed.record(stream)
+            try:
+                graph.replay()
+            finally:
+                self._replayed.record(stream)
+
+    def recover(
+        self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int], generators: Sequence[torch.Generator]
+    ) -> None:
+        """After CUDA has rejected a capture, torch 2.11 acts as if it went on, and so refuses every random draw."""
+        self._broken.append(graph)  # the allocator of pinned memory keeps its address
+        stop_allocating_to(pool, self.stream.device_index)
+        empty = torch.cuda.CUDAGraph()
+        for generator in generators:
+            empty.register_generator_state(generator)
+        with torch.cuda.stream(self.stream):
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
 
 
 @functools.cache

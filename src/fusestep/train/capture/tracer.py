@@ -32,7 +32,7 @@ RETURN, READ = "return", "read"
 #: Stands in ``RETURN`` for a gradient that the step left alone.
 UNTOUCHED = "untouched"
 
-RESEEDS = "it sets the random state, as activation checkpointing with dropout does"
+RESEEDS = "it sets the random state, as activation checkpointing with dropout does, or another thread draws from it"
 
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
 #: These read the tensors among their later arguments on the host, or the tensors in a list.

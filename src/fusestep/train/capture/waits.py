@@ -1,4 +1,4 @@
-"""Find out whether code waits for the GPU, which would break a capture and leave CUDA's state in doubt.
+"""Find out whether code waits for the GPU, which would break a capture.
 
 torch's switch for this holds for the whole process. Set to raise, it would fail any other thread that reads a
 tensor meanwhile. So it is set to warn, and only this thread's warnings count.
@@ -27,13 +27,13 @@ def waits(action: Callable[[], object]) -> bool:
 
 
 def warns(action: Callable[[], object], text: str) -> bool:
-    """Run ``action``, and say whether it gave a warning that starts with ``text``. No thread's is shown."""
-    threads, show = set(), warnings.showwarning
+    """Run ``action`` without showing its warnings, and say whether one starts with ``text``."""
+    owner, show, given = threading.get_ident(), warnings.showwarning, []
 
     def note(message: Warning | str, *rest: Any, **named: Any) -> None:
-        if str(message).startswith(text):
-            threads.add(threading.get_ident())
-        else:
+        if threading.get_ident() == owner:
+            given.append(str(message))
+        elif not str(message).startswith(text):
             show(message, *rest, **named)
 
     def run(element: float) -> float:
@@ -41,11 +41,11 @@ def warns(action: Callable[[], object], text: str) -> bool:
         return element
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("always", text)
+        warnings.simplefilter("always")
         warnings.showwarning = note
         # A warning from ``torch.ops`` reaches Python only inside one of torch's own bindings, such as this one.
         torch.zeros(1, device="cpu").apply_(run)
-    return threading.get_ident() in threads
+    return any(message.startswith(text) for message in given)
 
 
 def _set_mode(mode: int) -> None:
