@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fusestep
-from fusestep import meshes
+from fusestep.sharding import meshes
 
 LIMIT = 150  # seconds
 

@@ -40,7 +40,7 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def narrow_small_tensors(monkeypatch):
-    monkeypatch.setattr("fusestep.optim.storage.FEWEST_NARROW", 8)
+    monkeypatch.setattr("fusestep.optim.state.storage.FEWEST_NARROW", 8)
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from fusestep.kernels import backends
-from fusestep.kernels.reference import ReferenceBatch
+from fusestep.backends import selection
+from fusestep.backends.plain_torch import ReferenceBatch
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -29,10 +29,10 @@ else:
 
 def use_backend(name, monkeypatch):
     if name.endswith("reference"):
-        monkeypatch.setattr(backends, "backend_for", lambda device: ReferenceBatch)
+        monkeypatch.setattr(selection, "backend_for", lambda device: ReferenceBatch)
     if name == "triton-interpreter":
         batch = _interpreted(monkeypatch)
-        monkeypatch.setattr(backends, "backend_for", lambda device: batch)
+        monkeypatch.setattr(selection, "backend_for", lambda device: batch)
     return torch.device("cuda:0" if name.startswith("cuda") else "cpu")
 
 
@@ -42,7 +42,7 @@ def _interpreted(monkeypatch):
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    from fusestep.kernels.cuda import batch, runtime
+    from fusestep.backends.cuda import launch, runtime
 
     def binary_op(self, left, right, op, original=InterpreterBuilder.binary_op):
         """The interpreter labels a comparison with its operands' type, and then broadcasts it as such."""
@@ -74,7 +74,7 @@ def _interpreted(monkeypatch):
     monkeypatch.setattr(runtime, "compile_kernel", compile_kernel)
     monkeypatch.setattr(runtime, "has_descriptors", lambda device: True)
     monkeypatch.setattr(runtime, "upload", lambda words, device: words)
-    return batch.CudaBatch
+    return launch.CudaBatch
 
 
 class _NumpyLibdevice:

@@ -1,6 +1,6 @@
 """The optimizer step for PyTorch: fused, guarded and exactly resumable."""
 
-from fusestep import callbacks, functional, graph
+from fusestep import _old_names, callbacks, functional, graph
 from fusestep.checkpoint.api import CheckpointInfo, load, save
 from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import (
@@ -33,13 +33,15 @@ from fusestep.errors import (
     UnsupportedFormat,
 )
 from fusestep.optim.base import NoOpOptimizer
+from fusestep.optim.builtin import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.muon import Muon
-from fusestep.optim.named import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
-from fusestep.optim.parameters import replace_data, set_requires_grad
+from fusestep.optim.param_edits import replace_data, set_requires_grad
 from fusestep.rules.rule import Rule, State, rule
 from fusestep.train.capture.step import CapturedStep, CaptureStats, capture
 from fusestep.train.loop.loop import Loop
+
+_old_names.register()
 
 __version__ = "0.1.0"
 

@@ -24,9 +24,9 @@ from training import frozen
 
 import fusestep
 from fusestep.checkpoint import conversion, store, tree
-from fusestep.checkpoint.folder import index
+from fusestep.checkpoint.formats.dcp import index
 from fusestep.cli import inspection
-from fusestep.optim.export import without_templates
+from fusestep.optim.state.export import without_templates
 
 FIXTURE = Path(__file__).parent / "fixtures" / "folder-v1"
 GUARD = {"lr": 0.01, "max_grad_norm": 1.0}

@@ -10,8 +10,9 @@ from harness import bits, gpu_kernels, new_gradients, no_waiting, parameters, sn
 from training import OURS, narrowed
 
 import fusestep
-from fusestep.kernels import formats, reference
-from fusestep.optim import storage
+from fusestep.backends import plain_torch
+from fusestep.compiler import formats
+from fusestep.optim.state import storage
 
 SHAPES = ((7,), (67, 65), (4096,))
 SMALLEST = {"state_dtype": torch.int8, "master_weights": "stochastic"}
@@ -47,7 +48,7 @@ def test_every_back_end_gives_the_same_bits(dtype, master_weights, state_dtype, 
         take_steps(opt, params, 3)
         return snapshot(opt)
 
-    monkeypatch.setitem(reference.OPS, "sqrt", lambda x: x.double().sqrt().to(x.dtype))  # torch's can be an ulp off
+    monkeypatch.setitem(plain_torch.OPS, "sqrt", lambda x: x.double().sqrt().to(x.dtype))  # torch's can be an ulp off
     found = outcome(device)
     monkeypatch.undo()
     assert found == outcome(use_backend("cpu", monkeypatch))

@@ -12,13 +12,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fusestep.checkpoint import files, formats, names, store
+from fusestep.checkpoint.adapters.run import Run
+from fusestep.checkpoint.adapters.transaction import Transaction
 from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.checkpoint.files import PathLike
-from fusestep.checkpoint.live.run import Run
-from fusestep.checkpoint.live.transaction import Transaction
-from fusestep.checkpoint.team.ranks import Ranks
 from fusestep.errors import FusestepWarning, UnsupportedFormat
-from fusestep.values import invalid
+from fusestep.validation import invalid
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

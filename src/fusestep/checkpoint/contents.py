@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from fusestep import shards
 from fusestep.errors import DamagedCheckpoint
-from fusestep.optim.restore import is_state_dict
+from fusestep.optim.state.restore import is_state_dict
+from fusestep.sharding import shards
 
 #: The fields of ``Contents`` that a user saves and restores. The others describe these.
 PARTS = ("model", "optimizer", "scheduler", "scaler", "objects", "random", "gradients", "extra")

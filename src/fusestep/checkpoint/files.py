@@ -22,7 +22,7 @@ from fusestep.errors import (
     DamagedCheckpoint,
     UnsupportedFormat,
 )
-from fusestep.values import invalid
+from fusestep.validation import invalid
 
 if sys.platform != "win32":
     import fcntl

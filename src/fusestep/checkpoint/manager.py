@@ -19,14 +19,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from fusestep import shards
 from fusestep.checkpoint import files, names, store
+from fusestep.checkpoint.adapters.run import Run
 from fusestep.checkpoint.api import CheckpointInfo, restore
 from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.checkpoint.files import PathLike
-from fusestep.checkpoint.folder import index
-from fusestep.checkpoint.live.run import Run
-from fusestep.checkpoint.team.ranks import Ranks
+from fusestep.checkpoint.formats.dcp import index
 from fusestep.errors import (
     CheckpointError,
     DamagedCheckpoint,
@@ -36,7 +35,8 @@ from fusestep.errors import (
     UnsupportedFormat,
 )
 from fusestep.optim.checks import storage_problem
-from fusestep.values import invalid
+from fusestep.sharding import shards
+from fusestep.validation import invalid
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep import shards
-from fusestep.kernels.formats import EXACT
-from fusestep.optim import history
+from fusestep.compiler.formats import EXACT
+from fusestep.optim.state.spec import holds, master
+from fusestep.sharding import shards
 
 
 def has_master(weight: Tensor, entry: Mapping[str, Any]) -> bool:
@@ -19,12 +19,12 @@ def has_master(weight: Tensor, entry: Mapping[str, Any]) -> bool:
     if stored is None or stored.master_key is None:
         return False
     extra = entry.get(stored.master_key)
-    return isinstance(extra, Tensor) and history.holds(extra.dtype, stored.dtypes[1]) and extra.shape == weight.shape
+    return isinstance(extra, Tensor) and holds(extra.dtype, stored.dtypes[1]) and extra.shape == weight.shape
 
 
 def full_value(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
     """The master if there is one, and otherwise the weight itself."""
-    return history.master(weight, entry) if has_master(weight, entry) else weight
+    return master(weight, entry) if has_master(weight, entry) else weight
 
 
 def split(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:

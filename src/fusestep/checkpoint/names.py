@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusestep.checkpoint.contents import Contents, identity
 from fusestep.errors import UnsupportedContent
-from fusestep.optim.matching import across_wrappers, saved_names
+from fusestep.optim.state.matching import across_wrappers, saved_names
 
 _NORM_BUFFERS = ("running_mean", "running_var")
 

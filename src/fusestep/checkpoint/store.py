@@ -11,18 +11,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep.checkpoint import files, formats, tree
+from fusestep.checkpoint.adapters.run import Run, counted_steps
+from fusestep.checkpoint.adapters.shard_targets import Targets
 from fusestep.checkpoint.contents import Contents
-from fusestep.checkpoint.folder import index
+from fusestep.checkpoint.distributed import partition, replicas
+from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
 from fusestep.checkpoint.formats.base import refuse_damage
+from fusestep.checkpoint.formats.dcp import index
 from fusestep.checkpoint.formats.native import NativeReader
-from fusestep.checkpoint.live.run import Run, counted_steps
-from fusestep.checkpoint.team import partition, replicas
-from fusestep.checkpoint.team.ranks import Ranks, is_distributed
-from fusestep.checkpoint.team.targets import Targets
 from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedContent
 
 if TYPE_CHECKING:
-    from fusestep.checkpoint.folder.reader import FolderReader
+    from fusestep.checkpoint.formats.dcp.reader import FolderReader
 
 #: Does the writing. It is given the same ranks, though perhaps in another group.
 Write = Callable[[Ranks], None]
@@ -45,7 +45,7 @@ def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False
                 writer = formats.writer(path, contents)
                 return lambda ranks: _write_together(path, lambda: formats.write(path, writer), ranks)
 
-            from fusestep.checkpoint.folder.writer import FolderWriter  # which takes a second to import
+            from fusestep.checkpoint.formats.dcp.writer import FolderWriter  # which takes a second to import
 
             folder = FolderWriter(contents)
 
@@ -72,7 +72,7 @@ def _write_together(path: Path, write: Callable[[], None], ranks: Ranks) -> None
 def open_folder(path: Path) -> FolderReader:
     opened = index.Index(path)  # first, so that what is no checkpoint is refused without the slow import
 
-    from fusestep.checkpoint.folder.reader import FolderReader
+    from fusestep.checkpoint.formats.dcp.reader import FolderReader
 
     return FolderReader(path, opened)
 

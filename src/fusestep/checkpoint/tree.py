@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import shards
 from fusestep.checkpoint.contents import identity
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent
-from fusestep.optim.history import is_unset
+from fusestep.optim.state.spec import is_unset
+from fusestep.sharding import shards
 
 #: How deeply containers may nest.
 MAX_DEPTH = 64

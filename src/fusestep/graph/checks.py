@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusestep._torch import SchemaArgument, find_operator, result_types, schema_arguments
+from fusestep._compat.operators import SchemaArgument, find_operator, result_types, schema_arguments
 from fusestep.errors import InvalidGraph
 from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Scalar, SliceRange, Slot, TensorRef
 from fusestep.graph.recorder import SLICES

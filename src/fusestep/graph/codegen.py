@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fusestep._torch import SchemaArgument, direct_call, find_operator, result_types, schema_arguments
+from fusestep._compat.operators import SchemaArgument, direct_call, find_operator, result_types, schema_arguments
 from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Slot, TensorRef
 from fusestep.graph.recorder import tensors_in
 

@@ -14,14 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusestep._torch import (
-    SchemaArgument,
-    TorchDispatchMode,
-    dispatch_modes,
-    prepare_dispatch_modes,
-    schema_arguments,
-    without_modes,
-)
+from fusestep._compat.dispatch import TorchDispatchMode, dispatch_modes, prepare_dispatch_modes, without_modes
+from fusestep._compat.operators import SchemaArgument, schema_arguments
 from fusestep.errors import RecordingError
 from fusestep.graph.ir import Dimension, Drop, Hooks, Init, Opaque, Operation, Scalar, SliceRange, Status, TensorRef
 
@@ -47,7 +41,7 @@ _PLUMBING = tuple(
     folder + os.sep
     for folder in (
         os.path.dirname(torch.__file__),
-        *(os.path.join(_PACKAGE, d) for d in ("graph", "kernels", "optim", "train")),
+        *(os.path.join(_PACKAGE, d) for d in ("graph", "compiler", "tensor_check", "backends", "optim", "train")),
     )
 )
 

@@ -9,7 +9,7 @@ from typing import NewType
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusestep._torch import below_autograd
+from fusestep._compat.dispatch import below_autograd
 from fusestep.errors import InvalidBindings, InvalidGraph, UnknownGraph
 from fusestep.graph.codegen import generate
 from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, SliceRange, Slot, TensorRef

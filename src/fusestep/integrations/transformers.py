@@ -11,7 +11,7 @@ import transformers
 import fusestep
 from fusestep.errors import InvalidOption
 from fusestep.optim.wrappers import unwrapped
-from fusestep.values import invalid
+from fusestep.validation import invalid
 
 __all__ = ["Trainer"]
 

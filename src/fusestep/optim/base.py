@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fusestep.errors import GroupMismatch, InvalidOption, InvalidParameter, UnknownParameter
-from fusestep.optim import history
 from fusestep.optim.options import settled_rate
-from fusestep.optim.restore import unpack
-from fusestep.values import invalid, real_number
+from fusestep.optim.state.restore import unpack
+from fusestep.optim.state.spec import Histories, master
+from fusestep.validation import invalid, real_number
 
 _T = TypeVar("_T")
 _ids = itertools.count(1)
@@ -24,7 +24,7 @@ _ids = itertools.count(1)
 class BaseOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
-        self.state = history.Histories(dict)
+        self.state = Histories(dict)
         self._id = next(_ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         """A copy of the parameter's value at the precision that the step keeps: float32, or float64."""
         if not any(param is other for group in self.param_groups for other in group["params"]):
             raise UnknownParameter("this tensor is not one of the optimizer's parameters")
-        return history.master(param, self.state.get(param, {}))
+        return master(param, self.state.get(param, {}))
 
     def _rated_groups(self) -> list[dict[str, Any]]:
         groups = [group for group in self.param_groups if "lr" in group]

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import shards
+from fusestep.compiler.formats import EXACT
 from fusestep.errors import DeviceMismatch, FusestepError, InvalidTensor, ShapeMismatch
-from fusestep.kernels.formats import EXACT
-from fusestep.kernels.probe import extent, is_strided, missing_bytes
+from fusestep.sharding import shards
+from fusestep.tensor_check.scanner import extent, is_strided, missing_bytes
 
 _K = TypeVar("_K")
 

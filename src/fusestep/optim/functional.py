@@ -12,21 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep._torch import hide_from_compile
+from fusestep._compat.optimizer import hide_from_compile
+from fusestep.backends import selection
+from fusestep.backends.backend import Batch, Numbers
+from fusestep.backends.cpu.standalone import compile_scalars
+from fusestep.compiler.passes import clip_factor
 from fusestep.errors import InvalidState, InvalidTensor, NonFiniteGradient, StepOverflow
 from fusestep.graph.recorder import refuse_recording
-from fusestep.kernels import backends
-from fusestep.kernels.batch import Batch, Numbers
-from fusestep.kernels.cpu.single import compile_scalars
-from fusestep.kernels.stages import clip_factor
 from fusestep.optim.checks import Problems, check_strict
 from fusestep.optim.guard import check_max_grad_norm, check_scale
-from fusestep.optim.history import LAST_STEP
-from fusestep.optim.norm import total_squares
 from fusestep.optim.options import read_group
+from fusestep.optim.state.spec import LAST_STEP
+from fusestep.optim.step.norm import total_squares
 from fusestep.rules.adam import adam
 from fusestep.rules.rule import Form
-from fusestep.values import invalid
+from fusestep.validation import invalid
 
 _FLOAT32 = (torch.float32,)
 _GRADIENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -229,7 +229,7 @@ def _update(entry: Entry, options: AdamWOptions, control: StepControl, clip: flo
     param, grad, state = entry
     if control.skip_update or not param.numel():
         return AdamWUpdate(param, state, False)
-    backend = backends.backend_for(param.device)
+    backend = selection.backend_for(param.device)
     coefficients, launch = _kernel(backend, param.device, options._form, grad.dtype, state is None)
     step = 1 if state is None else state.step + 1
     results = [torch.empty_like(param) for _ in range(1 + len(options._form.state))]

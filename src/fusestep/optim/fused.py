@@ -10,25 +10,26 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 import torch
 from torch import Tensor
 
-from fusestep._torch import optimizer_step, state_dict_hooks, zero_redundancy_group
+from fusestep._compat.distributed import zero_redundancy_group
+from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
+from fusestep.backends.backend import Numbers, Operands
 from fusestep.errors import InvalidParameter, NonFiniteGradient
 from fusestep.graph.recorder import is_recording
-from fusestep.kernels.batch import Numbers, Operands
-from fusestep.optim import history
 from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.checks import Problems
-from fusestep.optim.collective import check_process_group
-from fusestep.optim.explain import explain
-from fusestep.optim.export import export_state, listed_keys, torch_form, without_templates
+from fusestep.optim.distributed.collective import check_process_group
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.matrices import check_matrix
-from fusestep.optim.members import distinct_parameters, find_members, parameter_name
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
-from fusestep.optim.plan import Plan
-from fusestep.optim.replayed import record_step
-from fusestep.optim.restore import Restoration
+from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
+from fusestep.optim.state.restore import Restoration
+from fusestep.optim.state.spec import Histories
+from fusestep.optim.step.explain import explain
+from fusestep.optim.step.params import distinct_parameters, find_members, parameter_name
+from fusestep.optim.step.plan import Plan
+from fusestep.optim.step.recorded import record_step
 from fusestep.rules.rule import REQUIRED, Rule
-from fusestep.values import invalid
+from fusestep.validation import invalid
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -268,7 +269,7 @@ class FusedOptimizer(BaseOptimizer):
         self._guard.restore(restoration.guard_words)
         for group, restored in zip(self.param_groups, restoration.groups, strict=True):
             group.update(restored)
-        self.state = history.Histories(dict, histories)
+        self.state = Histories(dict, histories)
         self._plan = None  # it holds the old seeds
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fusestep.backends.backend import Numbers, float64_home
+from fusestep.compiler.passes import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
 from fusestep.errors import FusestepWarning
-from fusestep.kernels.batch import Numbers, float64_home
-from fusestep.kernels.stages import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
-from fusestep.values import invalid, real_number
+from fusestep.validation import invalid, real_number
 
 LossScale = float | Literal["dynamic"] | None
 NonFinite = Literal["skip", "raise"] | None

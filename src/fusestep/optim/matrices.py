@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fusestep import meshes, shards
+from fusestep.backends import selection
+from fusestep.backends.matrix.task import Task
+from fusestep.backends.matrix_ops import Algebra
 from fusestep.errors import InvalidTensor
-from fusestep.kernels import backends
-from fusestep.kernels.matrix.algebra import Algebra
-from fusestep.kernels.matrix.task import Task
 from fusestep.optim.checks import Problems, dense_strides
 from fusestep.optim.options import Recipe
+from fusestep.sharding import meshes, shards
 
 
 def check_matrix(name: str, param: Tensor, recipe: Recipe, problems: Problems, prefix: str = "") -> None:
@@ -48,7 +48,7 @@ def algebra_for(param: Tensor, split: bool) -> Algebra:
         device = meshes.carrier(meshes.spanning_group(param.device_mesh), device)
         if device.type == "cpu":  # ranks must agree on the precision, though their CPUs may differ
             return Algebra(torch.float32)
-    return backends.backend_for(device).algebra(device)
+    return selection.backend_for(device).algebra(device)
 
 
 def _can_be_gathered(param: Tensor) -> bool:

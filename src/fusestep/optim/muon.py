@@ -10,14 +10,14 @@ from typing import Any, Literal, Self, Unpack
 import torch
 from torch import nn
 
+from fusestep.optim.builtin import CommonExtras, Number, arguments
 from fusestep.optim.fused import FusedOptimizer, Params
-from fusestep.optim.members import distinct_parameters
-from fusestep.optim.named import CommonExtras, Number, arguments
-from fusestep.optim.roles import assign_roles
+from fusestep.optim.muon_groups import assign_roles
+from fusestep.optim.step.params import distinct_parameters
 from fusestep.rules.adam import adam
 from fusestep.rules.muon import muon
 from fusestep.rules.orthogonalization import JORDAN
-from fusestep.values import invalid
+from fusestep.validation import invalid
 
 _ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 _ASSIGN = "use assign={...}"

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.backends.backend import Numbers
+from fusestep.compiler.formats import WEIGHT_FORMATS
 from fusestep.errors import InvalidOption
-from fusestep.kernels.batch import Numbers
-from fusestep.kernels.formats import WEIGHT_FORMATS
 from fusestep.rules.matrix import MatrixRule
 from fusestep.rules.orthogonalization import Orthogonalization
 from fusestep.rules.rule import REQUIRED, Form, Keyword, Rule, State
-from fusestep.values import invalid, real_number
+from fusestep.validation import invalid, real_number
 
 #: The values that each storage option can take. The first is the default.
 STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._torch import is_zero_redundancy
+from fusestep._compat.distributed import is_zero_redundancy
 
 
 def unwrapped(optimizer: Any) -> Any:

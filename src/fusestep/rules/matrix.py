@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.kernels.formats import Storage
-from fusestep.kernels.stages import Variant, trace_after, trace_before
+from fusestep.compiler.formats import Storage
+from fusestep.compiler.passes import Variant, trace_after, trace_before
 from fusestep.rules.orthogonalization import DEFAULTS, Orthogonalization
 from fusestep.rules.rule import Form, Rule, State
 

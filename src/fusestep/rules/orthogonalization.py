@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.kernels.matrix.schedule import LARGEST_SINGULAR_VALUE
-from fusestep.kernels.matrix.task import Geometry, Iteration, Quintic, Task
-from fusestep.values import invalid, real_number
+from fusestep.backends.matrix.schedule import LARGEST_SINGULAR_VALUE
+from fusestep.backends.matrix.task import Geometry, Iteration, Quintic, Task
+from fusestep.validation import invalid, real_number
 
 JORDAN: Quintic = (3.4445, -4.775, 2.0315)
 #: Amsel, Persson, Musco and Gower, "The Polar Express" (2025). All but the last have the paper's margin of 1.01.

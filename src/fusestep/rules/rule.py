@@ -12,12 +12,12 @@ from typing import Any, ClassVar, NamedTuple, overload
 import torch
 from torch import Tensor
 
+from fusestep.compiler import formats
+from fusestep.compiler.divisors import divisors
+from fusestep.compiler.formats import Storage
+from fusestep.compiler.lowering import refusal
+from fusestep.compiler.passes import Variant, trace_variant
 from fusestep.errors import FusestepError, InvalidRule
-from fusestep.kernels import formats
-from fusestep.kernels.divisors import divisors
-from fusestep.kernels.formats import Storage
-from fusestep.kernels.lowering import refusal
-from fusestep.kernels.stages import Variant, trace_variant
 
 REQUIRED: Any = inspect.Parameter.empty
 

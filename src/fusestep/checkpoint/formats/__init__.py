@@ -7,7 +7,7 @@ from typing import Literal
 
 from fusestep.checkpoint import files
 from fusestep.checkpoint.contents import Contents
-from fusestep.checkpoint.formats import native, oam, pickled
+from fusestep.checkpoint.formats import native, oam, torch_save
 from fusestep.checkpoint.formats.base import Reader, Writer, refuse_damage
 from fusestep.errors import UnsupportedFormat
 
@@ -18,12 +18,12 @@ SUFFIXES |= dict.fromkeys([".pt", ".pth", ".bin", ".ckpt", ".tar"], "torch")
 _READERS: dict[Format, type[Reader]] = {
     "native": native.NativeReader,
     "oam": oam.OamReader,
-    "torch": pickled.TorchReader,
+    "torch": torch_save.TorchReader,
 }
 _WRITERS: dict[Format, type[Writer]] = {
     "native": native.NativeWriter,
     "oam": oam.OamWriter,
-    "torch": pickled.TorchWriter,
+    "torch": torch_save.TorchWriter,
 }
 
 

@@ -19,7 +19,7 @@ from fusestep.checkpoint.formats import safetensors
 from fusestep.checkpoint.formats.base import Checksum, Reader, Span, Staging, Writer
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
-from fusestep.optim.matching import names_by_id
+from fusestep.optim.state.matching import names_by_id
 
 VERSION = 1
 

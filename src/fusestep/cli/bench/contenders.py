@@ -15,7 +15,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import fusestep
 from fusestep import functional
-from fusestep._torch import copy_each
+from fusestep._compat.operators import copy_each
 from fusestep.cli.bench.workloads import Workload
 
 OPTIONS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 import fusestep
-from fusestep._torch import cpu_allocations
+from fusestep._compat.profiler import cpu_allocations
+from fusestep._llvm import jit
 from fusestep.cli.support import wall_time
-from fusestep.kernels.cpu import jit
 
 
 def describe(device: torch.device) -> dict[str, Any]:

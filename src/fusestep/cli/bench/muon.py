@@ -15,14 +15,14 @@ from rich.console import Console
 from torch import Tensor
 
 import fusestep
+from fusestep.backends import selection
+from fusestep.backends.matrix.launch import MatrixBatch
+from fusestep.backends.matrix_ops import Algebra
 from fusestep.cli.bench import machine
 from fusestep.cli.bench.report import grid
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS, Shapes
 from fusestep.cli.support import wall_time
-from fusestep.kernels import backends
-from fusestep.kernels.matrix.algebra import Algebra
-from fusestep.kernels.matrix.batch import MatrixBatch
 from fusestep.rules.orthogonalization import JORDAN
 
 _LR, _MOMENTUM, _DECAY = 0.02, 0.95, 0.1
@@ -86,7 +86,7 @@ def run(settings: Settings) -> dict[str, Any]:
 def _symmetric_speed_ups(settings: Settings) -> dict[int, float]:
     """Of ``X @ X.mT`` over the library's full product, by the side of the result, where a back end has its own."""
     device, found = settings.device, {}
-    ours = backends.backend_for(device).algebra(device)
+    ours = selection.backend_for(device).algebra(device)
     for side in filter(lambda side: ours.symmetric_tile(side, ours.dtype), (256, 512, 1024, 2048, 4096)):
         stack = torch.randn(4096**2 // side**2, side, 3 * side, device=device).div_(side).to(ours.dtype)
         target = stack.new_empty(len(stack), side, side)
@@ -150,7 +150,7 @@ def _agreement(optimizer: torch.optim.Optimizer, baseline: torch.optim.Optimizer
 def _large_product(device: torch.device) -> tuple[Callable[[], object], int]:
     """The best that the device does in our precision, kept up for long enough to meet its power limit."""
     side, repeats = (8192, 16) if device.type == "cuda" else (1024, 1)
-    dtype = backends.backend_for(device).algebra(device).dtype
+    dtype = selection.backend_for(device).algebra(device).dtype
     left, right, target = (torch.randn(side, side, device=device).to(dtype) for _ in range(3))
     return _repeated(lambda: torch.mm(left, right, out=target), repeats), 2 * side**3 * repeats
 

@@ -15,11 +15,11 @@ from rich.console import Console
 from torch import Tensor, nn
 
 import fusestep
-from fusestep import meshes, shards
 from fusestep.cli.bench.report import grid
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import wall_time
+from fusestep.sharding import meshes, shards
 
 _OURS, _PLAIN, _STOCK = "fusestep, DTensors", "fusestep, plain tensors", "torch, DTensors"
 _SENDING = "fusestep, DTensors, all-reduce"

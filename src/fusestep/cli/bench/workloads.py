@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from fusestep.kernels.codes import BLOCK
+from fusestep.compiler.codes import BLOCK
 
 Shapes = tuple[tuple[int, ...], ...]
 

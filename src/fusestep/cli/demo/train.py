@@ -17,6 +17,7 @@ from rich.console import Console
 from torch import Tensor
 
 import fusestep
+from fusestep._llvm import cache
 from fusestep.callbacks import Callback, Checkpoints
 from fusestep.cli.demo import optimizers
 from fusestep.cli.demo.comparison import compare
@@ -24,7 +25,6 @@ from fusestep.cli.demo.model import ByteGPT, Size
 from fusestep.cli.demo.optimizers import Kind
 from fusestep.cli.demo.text import Text
 from fusestep.cli.support import UsageError, wall_time
-from fusestep.kernels.cpu import cache
 
 SIZES = {
     "cpu": Size(layers=3, width=128, heads=4, context=64, batch=12, lr=3e-3),

@@ -18,15 +18,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._torch import below_autograd, copy_each
+from fusestep._compat.dispatch import below_autograd
+from fusestep._compat.operators import copy_each
 from fusestep.graph.ir import Opaque, TensorRef
 from fusestep.graph.recorder import tensor_id
-from fusestep.optim.replayed import Launches, Step, lending
+from fusestep.optim.step.recorded import Launches, Step, lending
 from fusestep.train.capture.cuda_stream import TURN, capture_stream
 from fusestep.train.capture.host_player import finish
-from fusestep.train.capture.script import Code, Script, Values, resolve
+from fusestep.train.capture.segments import Code, Script, Values, resolve
 from fusestep.train.capture.tracer import Unreplayable
-from fusestep.train.capture.trial import generators_of
+from fusestep.train.capture.verify import generators_of
 
 Action = Callable[[Values, Sequence[Any]], object]
 

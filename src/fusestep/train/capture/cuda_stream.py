@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusestep._torch import stop_allocating_to
+from fusestep._compat.cuda import stop_allocating_to
 
 #: One thread at a time tries a recording, captures graphs or launches one.
 TURN = threading.RLock()

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusestep._torch import below_autograd
-from fusestep.train.capture.script import Code, Script, Values, resolve
+from fusestep._compat.dispatch import below_autograd
+from fusestep.train.capture.segments import Code, Script, Values, resolve
 
 
 class HostPlayer:

@@ -15,19 +15,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fusestep._torch import dispatch_modes, hide_from_compile
+from fusestep._compat.dispatch import dispatch_modes
+from fusestep._compat.optimizer import hide_from_compile
 from fusestep.errors import FusestepWarning, InvalidOption, RecordingError
 from fusestep.optim.base import BaseOptimizer
+from fusestep.train.capture.cache_key import Call, Surroundings
 from fusestep.train.capture.cuda_player import Arena, CudaPlayer
 from fusestep.train.capture.host_player import HostPlayer
 from fusestep.train.capture.numbers import recall
-from fusestep.train.capture.script import Script, Values
-from fusestep.train.capture.situation import Call, Surroundings
+from fusestep.train.capture.python_state import Unwatched
+from fusestep.train.capture.segments import Script, Values
+from fusestep.train.capture.side_effects import Options
 from fusestep.train.capture.tracer import Tracer, Unreplayable
-from fusestep.train.capture.trial import Trial, disagreement
-from fusestep.train.capture.vigil import Options
-from fusestep.train.capture.watch import Unwatched
-from fusestep.values import invalid
+from fusestep.train.capture.verify import Trial, disagreement
+from fusestep.validation import invalid
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

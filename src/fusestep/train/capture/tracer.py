@@ -14,18 +14,19 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from fusestep._torch import step_hooks, without_modes
+from fusestep._compat.dispatch import without_modes
+from fusestep._compat.optimizer import step_hooks
 from fusestep.graph.codegen import returns_number
 from fusestep.graph.ir import Hooks, Init, Operation, Scalar, Status, TensorRef
 from fusestep.graph.recorder import Recorder, calling_line, tensor_id, tensors_in
 from fusestep.graph.relative import Bindings, Graph
-from fusestep.kernels.probe import is_strided
-from fusestep.optim.replayed import Step
-from fusestep.train.capture import arithmetic, nesting
+from fusestep.optim.step.recorded import Step
+from fusestep.tensor_check.scanner import is_strided
+from fusestep.train.capture import arithmetic, pytree
+from fusestep.train.capture.cache_key import Call
 from fusestep.train.capture.numbers import Formula, Number, numbers_in
-from fusestep.train.capture.situation import Call
-from fusestep.train.capture.vigil import Options, RandomStream
-from fusestep.train.capture.watch import value_key
+from fusestep.train.capture.python_state import value_key
+from fusestep.train.capture.side_effects import Options, RandomStream
 
 #: Two operations that only a recording of a step has: the last one, and a read that no operator shows.
 RETURN, READ = "return", "read"
@@ -112,20 +113,20 @@ class Tracer(Recorder):
         before = [None if grad is None else tensor_id(grad) for grad in incoming]
         incoming = grad = None  # type: ignore[assignment]  # so that ``zero_grad`` frees them
         stand_ins = iter(self._stand_ins(call))
-        args, kwargs = nesting.replace_leaves((call.args, call.kwargs), lambda leaf: next(stand_ins))
+        args, kwargs = pytree.replace_leaves((call.args, call.kwargs), lambda leaf: next(stand_ins))
         given: list[Any] = []
-        form = nesting.flatten((args, kwargs), given)
+        form = pytree.flatten((args, kwargs), given)
 
         with _Functions(self), self:
             result = function(*args, **kwargs)
 
         after: list[Any] = []
-        if nesting.flatten((args, kwargs), after) != form or any(a is not b for a, b in zip(given, after, strict=True)):
+        if pytree.flatten((args, kwargs), after) != form or any(a is not b for a, b in zip(given, after, strict=True)):
             self.object("it changes a container among its arguments; work on a copy", where=False)
         if not self._random.is_unbroken():
             self.object(RESEEDS, where=False)
         self._note_return(result, before)
-        return nesting.replace_leaves(result, _plain)
+        return pytree.replace_leaves(result, _plain)
 
     def recording(self) -> Recording:
         if self.objection:
@@ -249,7 +250,7 @@ class Tracer(Recorder):
 
     def _note_return(self, result: Any, before: list[int | None]) -> None:
         leaves: list[Any] = []
-        self._structure = nesting.flatten(result, leaves)
+        self._structure = pytree.flatten(result, leaves)
         for leaf in leaves:
             if isinstance(leaf, Tensor) and leaf.requires_grad and not self._ran_backward:
                 self.object("it returns a tensor that requires gradients, and calls no backward", where=False)
@@ -258,7 +259,7 @@ class Tracer(Recorder):
                     f"it returns a {type(leaf).__name__}; return tensors, in containers if need be", where=False
                 )
         try:
-            nesting.rebuild(self._structure, map(_plain, leaves))
+            pytree.rebuild(self._structure, map(_plain, leaves))
         except Exception as error:
             self.object(f"its result cannot be rebuilt from its items ({error}); use a dict or a tuple", where=False)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from fusestep.values import invalid
+from fusestep.validation import invalid
 
 if TYPE_CHECKING:
     from fusestep.train.loop.loop import Loop

@@ -14,7 +14,7 @@ from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import FusestepWarning
 from fusestep.train.loop.callback import Callback, Every, check_every
 from fusestep.train.loop.loop import Loop
-from fusestep.values import invalid, real_number
+from fusestep.validation import invalid, real_number
 
 
 class Validation(Callback):

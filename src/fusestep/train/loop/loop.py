@@ -19,7 +19,7 @@ from fusestep.train.loop.logs import ProgressBar
 from fusestep.train.loop.metrics import Metrics, scalar
 from fusestep.train.loop.position import END, Position
 from fusestep.train.loop.signals import Interruption
-from fusestep.values import invalid, real_number
+from fusestep.validation import invalid, real_number
 
 
 class Loop:

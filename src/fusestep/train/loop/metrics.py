@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.values import invalid, real_number
+from fusestep.validation import invalid, real_number
 
 
 class Metrics:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusestep.checkpoint.live import objects, randomness
+from fusestep.checkpoint.adapters import objects, randomness
 from fusestep.errors import CheckpointMismatch, InvalidOption
 
 #: What ``next`` gives at the end of an epoch.

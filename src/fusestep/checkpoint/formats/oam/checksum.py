@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusestep.kernels.cpu import jit
+from fusestep._llvm import jit
 
 START = 0xCBF29CE484222325
 

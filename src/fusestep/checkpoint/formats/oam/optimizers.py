@@ -14,7 +14,7 @@ from fusestep.checkpoint.contents import Contents
 from fusestep.errors import UnsupportedContent
 from fusestep.optim.options import settled_rate
 from fusestep.rules.orthogonalization import JORDAN
-from fusestep.values import real_number
+from fusestep.validation import real_number
 
 #: The keys of each kind's arrays, in the order of the file.
 ARRAYS = {

@@ -15,10 +15,11 @@ from fusestep.checkpoint.formats.base import Staging, Writer
 from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
 from fusestep.checkpoint.formats.oam.layout import Section
 from fusestep.checkpoint.formats.oam.optimizers import ADVICE, Record
+from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.errors import UnsupportedContent
-from fusestep.kernels.formats import MASTER_KEYS
-from fusestep.optim import history, packing
 from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.state import packing
+from fusestep.optim.state.spec import Part, check_part, read_count
 from fusestep.rules.rule import SEED
 
 
@@ -150,7 +151,7 @@ def _record(contents: Contents, histories: Mapping[str, Mapping[str, Any]]) -> R
     groups = [group for group in contents.optimizer["param_groups"] if group["params"]]
     counted = any("step" in entry for entry in histories.values()) or any("betas" in group for group in groups)
     counts = {
-        name: history.read_count(name, entry.get("step", 0), problems) if counted else uncounted
+        name: read_count(name, entry.get("step", 0), problems) if counted else uncounted
         for name, entry in histories.items()
     }
     problems.raise_any()
@@ -180,7 +181,7 @@ def _optimizer_section(
     problems, zero = Problems(), torch.zeros((), device="cpu")
     for key, (name, entry) in itertools.product(keys, histories.items()):
         value: Any = packing.gathered(entry).get(key) if record.steps else zero.expand(tensors[name].shape)
-        history.check_part(name, value, tensors[name], history.Part(key, torch.float32), problems)
+        check_part(name, value, tensors[name], Part(key, torch.float32), problems)
         if isinstance(value, packing.Packed) and name not in problems:
             value = packing.unpack(value, device=zero.device)
         pieces.append(_Data(value, torch.float32))

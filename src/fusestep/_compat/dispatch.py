@@ -1,0 +1,61 @@
+"""The dispatcher's modes and guards, which recording and replaying need."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+
+__all__ = ["TorchDispatchMode"]
+
+
+class below_autograd:
+    """Operators run as a dispatch mode saw them: after autocast and autograd, and with no change of versions."""
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(True)  # the CPU's LSTM keeps its workspace only then
+        self._guards = torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+        torch._C._set_grad_enabled(self._grad)
+
+
+def prepare_dispatch_modes() -> None:
+    """Import now what torch would within a mode's first operator.
+
+    The import leaves a reference cycle that holds every calling frame, and so their tensors, until a collection.
+    """
+    importlib.import_module("torch._dynamo")
+
+
+def dispatch_modes() -> list[Any]:
+    """Those that are active in this thread, or in the one whose backward pass it runs."""
+    return _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def global_switches() -> tuple[Any, ...]:
+    """The settings of this thread and process that decide which operators and kernels run."""
+    native = torch._C
+    return (
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
+        *[torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
+        *(native._get_deterministic_algorithms(), native._get_cudnn_deterministic(), native._get_cudnn_enabled()),
+        *(native._get_fp32_precision_getter("cuda", "matmul"), native._get_fp32_precision_getter("cuda", "conv")),
+        *(native._get_flash_sdp_enabled(), native._get_mem_efficient_sdp_enabled(), native._get_cudnn_sdp_enabled()),
+        torch.is_anomaly_enabled(),
+    )

@@ -1,0 +1,31 @@
+"""The tables, hooks and wrappers of ``nn.Module``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+#: Where a module keeps its tensors, its children, and the hooks of a training step.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+
+
+def wraps_a_module(module: torch.nn.Module) -> str | None:
+    """The attribute under which a wrapper of ``torch.compile`` or of data parallelism keeps the real module."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def loads_by_copying(module: torch.nn.Module) -> bool:
+    """Whether ``load_state_dict`` does no more for this module itself than copy into its tensors."""
+    kind = type(module)
+    methods = (kind._load_from_state_dict, kind.load_state_dict)
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return not hooks and all(method.__module__.startswith("torch.nn.modules.") for method in methods)

@@ -1,0 +1,68 @@
+"""The schemas of torch's operators, and calling an operator without its Python wrapper."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+
+@dataclass(frozen=True)
+class SchemaArgument:
+    """What an operator's schema says of one argument."""
+
+    name: str
+    type: str
+    default: Any
+    written: bool
+    viewed: bool
+    keyword_only: bool
+
+
+@functools.cache
+def schema_arguments(operator: Any) -> tuple[SchemaArgument, ...]:
+    """The arguments of an operator overload, in order."""
+    # The schemas of batch norm do not admit to changing the running statistics.
+    name = operator.name()
+    unsaid = ("running_mean", "running_var") if "batch_norm" in name and "backward" not in name else ()
+    return tuple(
+        SchemaArgument(
+            name=argument.name,
+            type=str(argument.type),
+            default=argument.default_value,
+            written=(argument.alias_info is not None and argument.alias_info.is_write) or argument.name in unsaid,
+            viewed=argument.alias_info is not None and not argument.alias_info.is_write,
+            keyword_only=argument.kwarg_only,
+        )
+        for argument in operator._schema.arguments
+    )
+
+
+def result_types(operator: Any) -> tuple[str, ...]:
+    return tuple(str(result.type) for result in operator._schema.returns)
+
+
+@functools.lru_cache(maxsize=4096)
+def find_operator(name: str) -> Any:
+    """The overload called ``namespace.name.overload``, if the dispatcher has one. TorchScript's own are left out."""
+    parts = name.split(".")
+    found: Any
+    try:
+        found = functools.reduce(getattr, parts, torch.ops) if all(map(str.isidentifier, parts)) else None
+    except (AttributeError, RuntimeError):
+        return None
+    known = isinstance(found, torch._ops.OpOverload) and str(found) == name
+    return found if known and torch._C._dispatch_has_kernel(found.name()) else None
+
+
+def direct_call(operator: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return cast(Callable[..., Any], operator._op)
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """torch's multi-tensor copy."""
+    torch._foreach_copy_(list(targets), list(sources))

@@ -1,0 +1,62 @@
+"""The hooks of ``torch.optim.Optimizer``, and hiding a step from ``torch.compile``."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._C._autograd import _profiler_enabled
+from torch._C._dynamo import eval_frame as _eval_frame
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+    own: list[dict[int, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+
+
+def hide_from_compile(function: _F) -> _F:
+    """Like ``torch.compiler.disable``, but nearly free, and without importing the compiler, when none runs."""
+    hidden = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        compiling = torch.compiler.is_compiling() or _eval_frame.get_eval_frame_callback()
+        return (hidden if compiling else function)(*args, **kwargs)
+
+    return cast(_F, call)
+
+
+def optimizer_step(function: _F) -> _F:
+    """Give a ``step`` method torch's hooks and profiler label, and hide it from ``torch.compile``.
+
+    torch's wrapper costs a good part of a small fused step, so it runs only when it has work to do.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(function)
+
+    @functools.wraps(function)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or _profiler_enabled()
+        )
+        # A subclass with a step of its own has torch's wrapper around that one already.
+        if watched and getattr(type(self).step, "__code__", None) is not observed.__code__:
+            return observed(self, *args, **kwargs)
+        return function(self, *args, **kwargs)
+
+    step.hooked = True  # type: ignore[attr-defined]
+    return cast(_F, hide_from_compile(step))
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, stage: str) -> Iterable[Callable[..., Any]]:
+    """The hooks of ``state_dict_pre``, ``state_dict_post``, ``load_state_dict_pre`` or ``..._post``."""
+    return list(getattr(optimizer, f"_optimizer_{stage}_hooks").values())

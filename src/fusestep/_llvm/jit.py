@@ -1,0 +1,83 @@
+"""Compile LLVM IR for this CPU and load it into the process."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from fusestep._llvm import cache
+from fusestep.backends.cpu import vector_math
+
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Target:
+    """The processor that code is made for."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def has_avx(self) -> bool:
+        return "+avx" in self.features.split(",")
+
+    @property
+    def has_half(self) -> bool:
+        """Whether it converts float16 in hardware."""
+        return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
+
+
+@functools.cache
+def host() -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems list none; the CPU's name then implies them
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+class Library:
+    """Loaded machine code. Its addresses are valid while this object lives."""
+
+    def __init__(self, source: str, target: Target, symbols: Mapping[str, int] | None = None) -> None:
+        key = "\n".join([llvmlite.__version__, str(llvm.llvm_version_info), repr(target), source])
+        with _lock:
+            code = cache.fetch(key, lambda: _compile(source, target))
+            for name, address in {**vector_math.symbols(), **(symbols or {})}.items():
+                llvm.add_symbol(name, address)
+            empty = llvm.parse_assembly("")
+            empty.triple = target.triple
+            self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))
+
+
+def _machine(target: Target) -> Any:
+    kind = llvm.Target.from_triple(target.triple)
+    return kind.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
+
+
+def _compile(source: str, target: Target) -> bytes:
+    machine = _machine(target)
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # The vectors are explicit already; these passes would only add compile time.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))

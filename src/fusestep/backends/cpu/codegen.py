@@ -1,0 +1,229 @@
+"""The three stages of a step as LLVM IR.
+
+Each is ``void stage(context)``. Every thread runs ``measure`` and ``update``, taking blocks from a shared
+counter. A block has a partial sum of its own, so the norm does not depend on who took which.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fusestep._llvm.jit import Target
+from fusestep.backends import table
+from fusestep.backends.cpu.half import without_half
+from fusestep.backends.cpu.loops import LoopEmitter, Stream
+from fusestep.backends.cpu.ops import Register, vector_type
+from fusestep.compiler import codes
+from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
+from fusestep.compiler.program import Program
+
+BLOCK = 1 << 16
+#: Elements in one pass of a loop: a cache line of float32.
+_LANES = 16
+#: How many bytes ahead measuring prefetches.
+_MEASURE_AHEAD = 1024
+
+# The words of the context. The counter that threads contend for has a cache line to itself.
+NUMBERS, ROWS, ROW_COUNT, OWNERS, BLOCK_COUNT, CONTROL_WORDS, SUMS, SUM_COUNT = range(8)
+NEXT_BLOCK = 16
+CONTEXT_WORDS = 24
+
+_I64, _F64 = torch.int64, torch.float64
+
+
+def step_source(layout: table.Layout, target: Target) -> str:
+    source = _Source(target)
+    source.measure(layout)
+    source.decide(layout)
+    source.update(layout)
+    return source.text()
+
+
+def elementwise_source(program: Program, target: Target) -> str:
+    """``elementwise``: after the context come the size, the addresses read and written, and the numbers."""
+    source = _Source(target)
+    source.elementwise(program)
+    return source.text()
+
+
+def scalars_source(program: Program, target: Target) -> str:
+    """``scalars``: its context is the inputs, then room for the results, all float64."""
+    source = _Source(target)
+    source.scalars(program)
+    return source.text()
+
+
+class _Source(LoopEmitter):
+    def measure(self, layout: table.Layout) -> None:
+        with self._function("measure"):
+            fixed = self.load(self.load_pointer("%context", NUMBERS), SETTINGS.index("fixed_scale"), _F64)
+            control = self.load_pointer("%context", CONTROL_WORDS)
+            scales = [fixed, self.load(control, CONTROL.index("dynamic_scale"), _F64)]
+            sums = self.load_pointer("%context", SUMS)
+            # Several vectors of sums at once, to hide the latency of the additions.
+            lanes = _LANES * 2
+            totals = {n: self.name(f"alloca {vector_type(_F64, n)}") for n in (lanes, 1)}
+            # Backwards, so that the gradients which the update wants first are still in cache.
+            with self._blocks(backwards=True) as block:
+                self._prefetch_gradient(block)
+                row, start, stop = self._block_of_row(layout, block, table.MEASURE_START)
+                address = self._gradient(self._owner(block))
+                for count, total in totals.items():
+                    self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
+                with self._if(f"icmp ne {address}, {table.ABSENT}"):
+                    for variant in self._variants(layout, row):
+                        program = self._native(variant.square)
+                        gradient = self.name(f"inttoptr {address} to ptr")
+                        for index, count in self._elements(start, stop, lanes):
+                            value = self._stream(gradient, index, program.inputs[0].dtype, count, _MEASURE_AHEAD)
+                            self._accumulate(totals[count], self.run(program, [value, *scales])[0])
+                wide, tail = (self.load(total, 0, _F64, count) for count, total in totals.items())
+                reduce = f"llvm.vector.reduce.fadd.v{lanes}f64"
+                squares, share = self.call(reduce, _F64, 1, tail, wide), self.load(row, table.SHARE, _F64)
+                self.store(self.value(f"fmul {squares}, {share.name}", _F64), sums, block)
+
+    def decide(self, layout: table.Layout) -> None:
+        with self._function("decide"):
+            numbers, control, sums = (self.load_pointer("%context", i) for i in (NUMBERS, CONTROL_WORDS, SUMS))
+            total = self.name("alloca double")
+            self.add(f"  store double 0.0, ptr {total}")
+            with self._for("0", self.load("%context", SUM_COUNT, _I64).name, 1) as index:
+                self._accumulate(total, self.load(sums, index, _F64))
+            verdict = decide(
+                self.run,
+                self.load(total, 0, _F64),
+                [self.load(numbers, i, _F64) for i in range(len(SETTINGS))],
+                [self.load(control, i, _F64) for i in range(len(CONTROL))],
+            )
+            for position, word in enumerate(verdict.control):
+                self.store(word, control, position)
+
+            go = self.name(f"fcmp oeq {verdict.skipped}, 0.0")
+            with self._for("0", self.load("%context", ROW_COUNT, _I64).name, 1) as index:
+                row = self._row(layout, index)
+                self.store(Register("0", _I64), row, table.STEP)
+                address = self._gradient(index)
+                self.store(address, row, table.GRADIENT)
+                present = self.name(f"icmp ne {address}, {table.ABSENT}")
+                with self._if(f"and i1 {go}, {present}"):
+                    count = self.load(self.load_pointer(row, table.COUNTER), 0, _I64)
+                    step = self.value(f"add {count}, 1", _I64)
+                    self.store(step, row, table.STEP)
+                    shared = [self.value(f"sitofp {step} to double", _F64), verdict.unscale, verdict.clip]
+                    group = self.name(f"getelementptr double, ptr {numbers}, {self.load(row, table.NUMBERS, _I64)}")
+                    for variant in self._variants(layout, row):
+                        own = [self.load(group, i, _F64) for i in range(variant.number_count)]
+                        for i, value in enumerate(self.run(self._native(variant.coefficients), shared + own)):
+                            self.store(value, row, layout.coefficients + i)
+
+    def update(self, layout: table.Layout) -> None:
+        # Room for one block of each tensor, where a blocked variant's last elements are worked on.
+        rooms = max((len(variant.spans) for variant in layout.variants if variant.blocked), default=0)
+        with self._function("update"):
+            scratch = [self.name(f"alloca {vector_type(_F64, codes.BLOCK)}") for _ in range(rooms)]
+            with self._blocks() as block:
+                row, start, stop = self._block_of_row(layout, block, table.UPDATE_START)
+                step = self.load(row, table.STEP, _I64)
+                with self._if(f"icmp ne {step}, 0"):
+                    with self._if(f"icmp eq i64 {start}, 0"):
+                        self.store(step, self.load_pointer(row, table.COUNTER), 0)
+                    for variant in self._variants(layout, row):
+                        self._update_range(variant, row, layout.coefficients, start, stop, scratch)
+
+    def _update_range(self, variant: Variant, row: str, word: int, start: str, stop: str, scratch: list[str]) -> None:
+        """The row's coefficients start at ``word``."""
+        program = self._native(variant.update)
+        tensors = [
+            Stream(self.load_pointer(row, table.GRADIENT + i), dtype, span)
+            for i, (dtype, span) in enumerate(zip(program.tensor_dtypes, variant.spans, strict=False))
+        ]
+        coefficients = [self.load(row, word + i, _F64) for i in range(len(variant.coefficients.outputs))]
+        first = self.load(row, table.FIRST_NUMBER, _I64)
+
+        def others(index: str, lanes: int) -> list[Register]:
+            number = self.value(f"trunc i64 {self.name(f'add {first}, {index}')} to i32", torch.int32)
+            return [self.counting(number, lanes), *coefficients] if variant.numbered else coefficients
+
+        if not variant.blocked:
+            for index, lanes in self._elements(start, stop, _LANES):
+                self._map(program, tensors, others(index, lanes), tensors[1:], index, lanes)
+            return
+        middle = self._end_of_vectors(start, stop, codes.BLOCK)
+        with self._for(start, middle, codes.BLOCK) as index:
+            self._map(program, tensors, others(index, codes.BLOCK), tensors[1:], index, codes.BLOCK)
+        with self._if(f"icmp slt i64 {middle}, {stop}"), self._padded(tensors, scratch, middle, stop) as copies:
+            self._map(program, copies, others(middle, codes.BLOCK), copies[1:], "0", codes.BLOCK)
+
+    def elementwise(self, program: Program) -> None:
+        program, reads = self._native(program), len(program.tensor_dtypes)
+        with self._function("elementwise"), self._blocks() as block:
+            words = itertools.count(CONTEXT_WORDS)
+            size = self.load("%context", next(words), _I64)
+            dtypes = (*program.tensor_dtypes, *program.output_dtypes)
+            tensors = [Stream(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
+            numbers = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
+            for index, lanes in self._elements(*self._range(block, size), _LANES):
+                self._map(program, tensors[:reads], numbers, tensors[reads:], index, lanes)
+
+    def scalars(self, program: Program) -> None:
+        with self._function("scalars"):
+            inputs = [self.load("%context", i, _F64) for i in range(len(program.inputs))]
+            for i, result in enumerate(self.run(self._native(program), inputs), len(inputs)):
+                self.store(result, "%context", i)
+
+    def _prefetch_gradient(self, block: str) -> None:
+        """The start of a gradient that comes soon. Small ones end before the usual prefetch catches up."""
+        with self._if(f"icmp sge i64 {block}, 2"):
+            address = self._gradient(self._owner(self.name(f"sub i64 {block}, 2")))
+            gradient = self.name(f"inttoptr {address} to ptr")
+            for distance in range(0, _MEASURE_AHEAD, 64):
+                self.prefetch(gradient, "0", torch.int16, distance)
+
+    def _native(self, program: Program) -> Program:
+        return program if self.target.has_half else without_half(program)
+
+    def _accumulate(self, total: str, value: Register) -> None:
+        old = self.load(total, 0, _F64, value.lanes)
+        self.store(self.value(f"fadd {old}, {value.name}", _F64, value.lanes), total, 0)
+
+    def _row(self, layout: table.Layout, index: str) -> str:
+        offset = self.name(f"mul i64 {index}, {layout.width}")
+        return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', ROWS)}, i64 {offset}")
+
+    def _owner(self, block: str) -> str:
+        return self.name(f"sext {self.load(self.load_pointer('%context', OWNERS), block, torch.int32)} to i64")
+
+    def _gradient(self, index: str) -> Register:
+        return self.load(self.load_pointer("%context", ROWS), self.name(f"sub i64 -1, {index}"), _I64)
+
+    def _block_of_row(self, layout: table.Layout, block: str, first_word: int) -> tuple[str, str, str]:
+        """The row that owns a block, and the block's range of elements."""
+        row = self._row(layout, self._owner(block))
+        own = self.name(f"sub i64 {block}, {self.load(row, first_word, _I64).name}")
+        return row, *self._range(own, self.load(row, table.SIZE, _I64))
+
+    def _range(self, block: str, size: Register) -> tuple[str, str]:
+        start = self.name(f"mul i64 {block}, {BLOCK}")
+        return start, self.call("llvm.smin.i64", _I64, 1, self.value(f"add i64 {start}, {BLOCK}", _I64), size).name
+
+    def _variants(self, layout: table.Layout, row: str) -> Iterator[Variant]:
+        """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
+        kind = self.load(row, table.VARIANT, _I64)
+        for index, variant in enumerate(layout.variants):
+            with self._if(f"icmp eq {kind}, {index}"):
+                yield variant
+
+    @contextmanager
+    def _blocks(self, backwards: bool = False) -> Iterator[str]:
+        label = self._label()
+        count = self.load("%context", BLOCK_COUNT, _I64)
+        counter = self.name(f"getelementptr i64, ptr %context, i64 {NEXT_BLOCK}")
+        self.add(f"  br label %{label}.take", f"{label}.take:")
+        taken = self.name(f"atomicrmw add ptr {counter}, i64 1 monotonic")
+        with self._if(f"icmp slt i64 {taken}, {count.name}"):
+            yield self.name(f"sub i64 {self.name(f'sub {count}, 1')}, {taken}") if backwards else taken
+            self.add(f"  br label %{label}.take", f"{label}.none:")

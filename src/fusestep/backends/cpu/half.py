@@ -1,0 +1,51 @@
+"""float16 conversions in integer arithmetic.
+
+For a CPU with no such instructions, LLVM calls helpers that the process may lack, and the call crashes.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from fusestep.compiler.program import Builder, Instruction, Program, Value
+
+_REBIAS = (127 - 15) << 23
+
+
+def without_half(program: Program) -> Program:
+    """The same program, with every float16 value held as int16."""
+    builder = Builder()
+
+    def held(dtype: torch.dtype) -> torch.dtype:
+        return torch.int16 if dtype == torch.float16 else dtype
+
+    def apply(step: Instruction, operands: list[Value]) -> Value:
+        source = program.instructions[step.operands[0]].dtype if operands else None
+        if step.op == "const" and step.dtype == torch.float16:
+            return _narrow(builder.const(step.constant, torch.float32))
+        if step.op == "convert" and torch.float16 in (source, step.dtype):
+            return _widen(operands[0]) if source == torch.float16 else _narrow(operands[0])
+        if step.op == "bitcast":
+            return operands[0].bitcast(held(step.dtype))
+        return builder.apply(step.op, held(step.dtype), *operands) if operands else builder.copy(step, [])
+
+    inputs = [builder.input(held(spec.dtype), spec.uniform) for spec in program.inputs]
+    return builder.finish(program.run(inputs, apply))
+
+
+def _widen(half: Value) -> Value:
+    bits = half.to(torch.int32)
+    magnitude = bits & 0x7FFF
+    subnormal = (magnitude.to(torch.float32) * 2.0**-24).bitcast(torch.int32)
+    normal = (magnitude > 0x7BFF).select((magnitude << 13) | 0x7F800000, (magnitude << 13) + _REBIAS)
+    return ((magnitude < 0x400).select(subnormal, normal) | ((bits & 0x8000) << 16)).bitcast(torch.float32)
+
+
+def _narrow(single: Value) -> Value:
+    bits = single.bitcast(torch.int32)
+    magnitude = bits & 0x7FFFFFFF
+    # Next to 0.5, float32 has the spacing of float16's subnormals, so the addition does the rounding.
+    subnormal = (single.call("abs") + 0.5).bitcast(torch.int32) - 0x3F000000
+    normal = (magnitude - _REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    finite = (magnitude < 0x38800000).select(subnormal, (normal > 0x7C00).select(0x7C00, normal))
+    return (single.is_nan().select(0x7E00, finite) | ((bits >> 16) & 0x8000)).to(torch.int16)

@@ -1,0 +1,81 @@
+"""Launch the compiled stages over the CPU's parameters."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep._llvm import jit
+from fusestep.backends.backend import Batch, Elementwise, Operands, Row
+from fusestep.backends.cpu import codegen, standalone, threads
+from fusestep.backends.matrix_ops import Algebra
+from fusestep.backends.table import Layout, Table
+from fusestep.compiler.program import Program
+
+
+@functools.cache
+def _library(layout: Layout, target: jit.Target) -> jit.Library:
+    return jit.Library(codegen.step_source(layout, target), target)
+
+
+class CpuBatch(Batch):
+    def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
+        super().__init__(device, rows, number_count)
+        target = jit.host()
+        self.description = f"LLVM for {target.cpu}, on {threads.description()}"
+        self._table = table = Table(rows, number_count, codegen.BLOCK, codegen.BLOCK)
+        library = _library(table.layout, target)
+        self._stages = {name: library.address(name) for name in ("measure", "decide", "update")}
+        self._ends = [0, *itertools.accumulate(row.size for row in rows)]
+        self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
+
+        self._context = context = np.zeros(codegen.CONTEXT_WORDS, dtype=np.int64)
+        self._context_address = context.ctypes.data
+        context[codegen.NUMBERS] = table.words.data_ptr()
+        context[codegen.ROWS] = table.words[table.first_row :].data_ptr()
+        context[codegen.ROW_COUNT] = len(rows)
+
+    @classmethod
+    def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
+        return standalone.compile_elementwise(program)
+
+    @classmethod
+    def algebra(cls, device: torch.device) -> Algebra:
+        """Without instructions for them, products in bfloat16 are far slower than in float32."""
+        features = jit.host().features.split(",")
+        is_native = ("+amx-bf16" in features or "+avx512bf16" in features) and torch.backends.mkldnn.is_available()
+        return Algebra(torch.bfloat16 if is_native else torch.float32)
+
+    def bind(self, operands: Operands) -> None:
+        self._table.fill(operands)
+        if operands.numbers.on_device:
+            operands.numbers.write_device_values(self._table.words.view(torch.float64))
+
+    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+        self._point_at(control, self._sums)
+        self._launch("measure", self._table.measure_owners, range(len(self._sums)), self._ends[-1])
+        return self._sums
+
+    def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        self._point_at(control, sums)
+        threads.launch(self._stages["decide"], self._context_address)
+
+    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
+        elements = self._ends[rows.stop] - self._ends[rows.start]
+        self._launch("update", self._table.update_owners, self._table.blocks(rows), elements)
+
+    def _point_at(self, control: Tensor, sums: Tensor | None) -> None:
+        self._context[codegen.CONTROL_WORDS] = control.data_ptr()
+        self._context[codegen.SUMS] = 0 if sums is None else sums.data_ptr()
+        self._context[codegen.SUM_COUNT] = 0 if sums is None else sums.numel()
+
+    def _launch(self, stage: str, owners: Tensor, blocks: range, elements: int) -> None:
+        context = self._context
+        context[codegen.OWNERS] = owners.data_ptr()
+        context[codegen.NEXT_BLOCK], context[codegen.BLOCK_COUNT] = blocks.start, blocks.stop
+        threads.launch(self._stages[stage], self._context_address, elements)

@@ -1,0 +1,104 @@
+"""Branches, and loops over the elements of tensors, as LLVM IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from fusestep.backends.cpu.ops import TYPES, Emitter, Register
+from fusestep.compiler import codes
+from fusestep.compiler.program import Program
+
+#: How many bytes ahead a map prefetches.
+_AHEAD = 512
+
+
+class Stream(NamedTuple):
+    base: str
+    dtype: torch.dtype
+    #: How many elements each of its values serves.
+    span: int
+
+
+class LoopEmitter(Emitter):
+    def _map(
+        self,
+        program: Program,
+        reads: list[Stream],
+        others: list[Register],
+        writes: list[Stream],
+        index: str,
+        lanes: int,
+    ) -> None:
+        values = [self._stream(t.base, self._at(t, index), t.dtype, lanes // t.span, _AHEAD) for t in reads]
+        for tensor, result in zip(writes, self.run(program, values + others), strict=True):
+            self.store(self.widen(result, lanes // tensor.span), tensor.base, self._at(tensor, index))
+
+    def _at(self, tensor: Stream, index: str) -> str:
+        return index if tensor.span == 1 else self.name(f"udiv i64 {index}, {tensor.span}")
+
+    def _stream(self, base: str, index: str, dtype: torch.dtype, lanes: int, ahead: int) -> Register:
+        """A load from a tensor. The processor's own prefetcher stops at each page boundary."""
+        for line in range(0, lanes * dtype.itemsize if lanes > 1 else 0, 64):
+            self.prefetch(base, index, dtype, ahead + line)
+        return self.load(base, index, dtype, lanes)
+
+    @contextmanager
+    def _padded(self, tensors: list[Stream], scratch: list[str], start: str, stop: str) -> Iterator[list[Stream]]:
+        """Copies of less than a block's elements, filled up with zeros. All but the first are copied back."""
+        count = self.name(f"sub i64 {stop}, {start}")
+        moves = []
+        for tensor, room in zip(tensors, scratch, strict=False):
+            source = self.name(f"getelementptr {TYPES[tensor.dtype]}, ptr {tensor.base}, i64 {self._at(tensor, start)}")
+            size = self.name(f"mul i64 {count if tensor.span == 1 else 1}, {tensor.dtype.itemsize}")
+            self.store(Register("zeroinitializer", tensor.dtype, codes.BLOCK), room, 0)
+            self.copy(room, source, size)
+            moves.append((source, room, size))
+        lanes = self.counting(Register("0", torch.int32), codes.BLOCK)
+        limit = self.widen(self.value(f"trunc i64 {count} to i32", torch.int32), codes.BLOCK)
+        self.inside = self.value(f"icmp slt {lanes}, {limit.name}", torch.bool, codes.BLOCK)
+        yield [tensor._replace(base=room) for tensor, room in zip(tensors, scratch, strict=False)]
+        self.inside = None
+        for move in moves[1:]:
+            self.copy(*move)
+
+    def _elements(self, start: str, stop: str, lanes: int) -> Iterator[tuple[str, int]]:
+        """The index and width inside a loop over whole vectors, then inside one over what is left."""
+        middle = self._end_of_vectors(start, stop, lanes)
+        for first, last, width in ((start, middle, lanes), (middle, stop, 1)):
+            with self._for(first, last, width) as index:
+                yield index, width
+
+    def _end_of_vectors(self, start: str, stop: str, lanes: int) -> str:
+        whole = self.name(f"and i64 {self.name(f'sub i64 {stop}, {start}')}, {-lanes}")
+        return self.name(f"add i64 {start}, {whole}")
+
+    @contextmanager
+    def _function(self, name: str) -> Iterator[None]:
+        self.add(f"define void @{name}(ptr %context) nounwind {{", "entry:")
+        yield
+        self.add("  ret void", "}")
+
+    @contextmanager
+    def _if(self, condition: str) -> Iterator[None]:
+        label = self._label()
+        self.add(f"  br i1 {self.name(condition)}, label %{label}.then, label %{label}.end", f"{label}.then:")
+        yield
+        self.add(f"  br label %{label}.end", f"{label}.end:")
+
+    @contextmanager
+    def _for(self, start: str, stop: str, stride: int) -> Iterator[str]:
+        label = self._label()
+        index = f"%{label}.index"
+        self.add(f"  br label %{label}.enter", f"{label}.enter:", f"  br label %{label}.test", f"{label}.test:")
+        self.add(f"  {index} = phi i64 [{start}, %{label}.enter], [%{label}.moved, %{label}.next]")
+        with self._if(f"icmp slt i64 {index}, {stop}"):
+            yield index
+            self.add(f"  br label %{label}.next", f"{label}.next:")
+            self.add(f"  %{label}.moved = add i64 {index}, {stride}", f"  br label %{label}.test", f"{label}.none:")
+
+    def _label(self) -> str:
+        return f"b{len(self.lines)}"

@@ -1,0 +1,207 @@
+"""Each primitive as LLVM IR, over vectors of any width."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusestep._llvm.jit import Target
+from fusestep.backends.cpu import vector_math
+from fusestep.compiler.program import COMPARISONS, LIBRARY_FUNCTIONS, Instruction, Program
+
+TYPES = {
+    torch.bool: "i1",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "half",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+# No fast-math flags and no fused multiply-add: every back end must round alike.
+_FLOAT_BINARY = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_INTEGER_BINARY = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {"shr": "ashr"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
+
+
+@dataclass(frozen=True)
+class Register:
+    """A value of the IR: ``lanes`` elements, or a plain scalar if that is 1."""
+
+    name: str
+    dtype: torch.dtype
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def vector_type(dtype: torch.dtype, lanes: int) -> str:
+    return TYPES[dtype] if lanes == 1 else f"<{lanes} x {TYPES[dtype]}>"
+
+
+class Emitter:
+    """Appends instructions to a module's text, and notes the functions that they call."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lines: list[str] = []
+        self._declarations: dict[str, None] = {}
+        #: Which lanes hold an element, where not all do.
+        self.inside: Register | None = None
+
+    def text(self) -> str:
+        return "\n".join([*self.lines, *self._declarations, ""])
+
+    def add(self, *lines: str) -> None:
+        self.lines.extend(lines)
+
+    def name(self, expression: str) -> str:
+        """Give the result of ``expression`` a fresh name."""
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"  {name} = {expression}")
+        return name
+
+    def value(self, expression: str, dtype: torch.dtype, lanes: int = 1) -> Register:
+        return Register(self.name(expression), dtype, lanes)
+
+    def load(self, base: str, index: str | int, dtype: torch.dtype, lanes: int = 1) -> Register:
+        address = self.name(f"getelementptr {TYPES[dtype]}, ptr {base}, i64 {index}")
+        return self.value(f"load {vector_type(dtype, lanes)}, ptr {address}, align 1", dtype, lanes)
+
+    def prefetch(self, base: str, index: str, dtype: torch.dtype, distance: int) -> None:
+        """Ask for the line ``distance`` bytes past an element. It reads nothing, so any address will do."""
+        element = self.name(f"getelementptr {TYPES[dtype]}, ptr {base}, i64 {index}")
+        ahead = self.name(f"getelementptr i8, ptr {element}, i64 {distance}")
+        self._declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        self.add(f"  call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
+
+    def load_pointer(self, base: str, index: int) -> str:
+        return self.name(f"inttoptr {self.load(base, index, torch.int64)} to ptr")
+
+    def store(self, value: Register, base: str, index: str | int) -> None:
+        address = self.name(f"getelementptr {TYPES[value.dtype]}, ptr {base}, i64 {index}")
+        self.add(f"  store {value}, ptr {address}, align 1")
+
+    def widen(self, value: Register, lanes: int) -> Register:
+        if value.lanes == lanes:
+            return value
+        kind = vector_type(value.dtype, lanes)
+        first = self.name(f"insertelement {kind} poison, {value}, i32 0")
+        shuffle = f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
+        return self.value(shuffle, value.dtype, lanes)
+
+    def counting(self, first: Register, lanes: int) -> Register:
+        """An int32, and those that follow it."""
+        if lanes == 1:
+            return first
+        return self.value(f"add {self.widen(first, lanes)}, {_integers(range(lanes))}", torch.int32, lanes)
+
+    def copy(self, target: str, source: str, size: str) -> None:
+        self._declarations["declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"] = None
+        self.add(f"  call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, i64 {size}, i1 false)")
+
+    def call(self, function: str, result: torch.dtype, lanes: int, *arguments: Register) -> Register:
+        kind = vector_type(result, lanes)
+        self._declarations[f"declare {kind} @{function}({', '.join(a.type for a in arguments)})"] = None
+        return self.value(f"call {kind} @{function}({', '.join(map(str, arguments))})", result, lanes)
+
+    def run(self, program: Program, inputs: Sequence[Register]) -> list[Register]:
+        """Emit a program. A result is a vector if any value that it depends on is."""
+        return program.run(inputs, self._apply)
+
+    def _apply(self, instruction: Instruction, operands: list[Register]) -> Register:
+        op, dtype = instruction.op, instruction.dtype
+        if op == "const":
+            return Register(_literal(instruction), dtype)
+        lanes = max(operand.lanes for operand in operands)
+        operands = [self.widen(operand, lanes) for operand in operands]
+        first, floating = operands[0], operands[0].dtype.is_floating_point
+
+        if op in LIBRARY_FUNCTIONS:
+            return self._library(op, operands)
+        if op == "block_max":  # a block is one vector
+            if self.inside:
+                first = self.value(f"select {self.inside}, {first}, {first.type} zeroinitializer", dtype, lanes)
+            return self.call(f"llvm.vector.reduce.smax.v{lanes}{TYPES[dtype]}", dtype, 1, first)
+        if op in _INTRINSICS and floating:
+            suffix = f"{f'v{lanes}' if lanes > 1 else ''}f{dtype.itemsize * 8}"
+            return self.call(f"llvm.{_INTRINSICS[op]}.{suffix}", dtype, lanes, first)
+        if op == "abs":
+            negative = self.value(f"icmp slt {first}, zeroinitializer", torch.bool, lanes)
+            negated = self.value(f"sub {first.type} zeroinitializer, {first.name}", dtype, lanes)
+            expression = f"select {negative}, {negated}, {first}"
+        elif op == "where":
+            expression = f"select {', '.join(map(str, operands))}"
+        elif op in ("convert", "bitcast"):
+            cast = "bitcast" if op == "bitcast" else _cast(first.dtype, dtype)
+            expression = f"{cast} {first} to {vector_type(dtype, lanes)}"
+        elif op in COMPARISONS:
+            expression = f"{_comparison(op, first.dtype)} {first}, {operands[1].name}"
+        else:
+            expression = f"{(_FLOAT_BINARY if floating else _INTEGER_BINARY)[op]} {first}, {operands[1].name}"
+        return self.value(expression, dtype, lanes)
+
+    def _library(self, op: str, operands: list[Register]) -> Register:
+        dtype, lanes = operands[0].dtype, operands[0].lanes
+        function = op if dtype == torch.float64 else f"{op}f"
+        if lanes == 1:
+            return self.call(function, dtype, 1, *operands)
+        if dtype == torch.float32 and self.target.has_avx and vector_math.name_of(op) in vector_math.symbols():
+            return self._vector_math(vector_math.name_of(op), operands)
+        result = Register("poison", dtype, lanes)
+        for lane in range(lanes):
+            arguments = [self.value(f"extractelement {vector}, i32 {lane}", dtype) for vector in operands]
+            element = self.call(function, dtype, 1, *arguments)
+            result = self.value(f"insertelement {result}, {element}, i32 {lane}", dtype, lanes)
+        return result
+
+    def _vector_math(self, function: str, operands: list[Register]) -> Register:
+        def shuffle(first: Register, second: Register, picks: range) -> Register:
+            mask = f"<{len(picks)} x i32> {_integers(picks)}"
+            return self.value(f"shufflevector {first}, {second}, {mask}", first.dtype, len(picks))
+
+        width = vector_math.LANES
+        parts = [
+            self.call(function, torch.float32, width, *(shuffle(x, x, range(at, at + width)) for x in operands))
+            for at in range(0, operands[0].lanes, width)
+        ]
+        while len(parts) > 1:
+            parts = [
+                shuffle(low, high, range(2 * low.lanes)) for low, high in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        return parts[0]
+
+
+def _integers(values: range) -> str:
+    return f"<{', '.join(f'i32 {value}' for value in values)}>"
+
+
+def _literal(instruction: Instruction) -> str:
+    if instruction.dtype.is_floating_point:
+        return "0x" + struct.pack(">d", instruction.constant).hex().upper()
+    return str(instruction.constant)
+
+
+def _comparison(op: str, dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
+        return "fcmp une" if op == "ne" else f"fcmp o{op}"
+    return f"icmp {'' if op in ('eq', 'ne') else 'u' if dtype == torch.bool else 's'}{op}"
+
+
+def _cast(source: torch.dtype, target: torch.dtype) -> str:
+    if source == torch.bool:
+        return "uitofp" if target.is_floating_point else "zext"
+    if source.is_floating_point != target.is_floating_point:
+        return "sitofp" if target.is_floating_point else "fptosi"
+    if source.is_floating_point:
+        return "fpext" if target.itemsize > source.itemsize else "fptrunc"
+    return "sext" if target.itemsize > source.itemsize else "trunc"

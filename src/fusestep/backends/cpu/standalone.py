@@ -1,0 +1,45 @@
+"""Programs over one set of operands, given at each call instead of in a table."""
+
+from __future__ import annotations
+
+import array
+import struct
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from fusestep._llvm import jit
+from fusestep.backends.backend import Elementwise
+from fusestep.backends.cpu import codegen, threads
+from fusestep.compiler.program import Program
+
+
+def compile_scalars(program: Program) -> Callable[[Sequence[float]], list[float]]:
+    """A program from float64 numbers to float64 numbers, as a function on the host."""
+    library = jit.Library(codegen.scalars_source(program, jit.host()), jit.host())
+    address, inputs, results = library.address("scalars"), len(program.inputs), [0.0] * len(program.outputs)
+
+    def run(numbers: Sequence[float], _keep_loaded: jit.Library = library) -> list[float]:
+        assert len(numbers) == inputs
+        words = array.array("d", [*numbers, *results])
+        threads.launch(address, words.buffer_info()[0])
+        return words[inputs:].tolist()
+
+    return run
+
+
+def compile_elementwise(program: Program) -> Elementwise:
+    library = jit.Library(codegen.elementwise_source(program, jit.host()), jit.host())
+    address = library.address("elementwise")
+
+    def run(
+        reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor], _keep_loaded: jit.Library = library
+    ) -> None:
+        size = reads[0].numel()
+        context = array.array("q", bytes(8 * codegen.CONTEXT_WORDS))
+        context[codegen.BLOCK_COUNT] = -(-size // codegen.BLOCK)
+        context.extend([size, *(tensor.data_ptr() for tensor in (*reads, *writes))])
+        context.frombytes(struct.pack(f"{len(numbers)}d", *numbers))
+        threads.launch(address, context.buffer_info()[0], size)
+
+    return run

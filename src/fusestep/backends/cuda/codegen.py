@@ -1,0 +1,206 @@
+"""The three stages of a step as Triton source.
+
+The kernels share one signature, so that Triton builds one launcher for them all. In ``measure`` and
+``update`` each program takes one block of one tensor; ``decide`` and ``total`` are single programs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fusestep.backends import table
+from fusestep.backends.cuda.tiles import Access, TileEmitter, Tiles, Walk
+from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
+from fusestep.compiler.program import Program
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Elements and warps for each program. A tile has at least one element for each thread."""
+
+    update_block: int = 1024
+    #: A program takes its block in tiles of this size.
+    update_tile: int = 1024
+    update_warps: int = 4
+    measure_block: int = 8192
+    measure_warps: int = 4
+    decide_warps: int = 16
+    #: Elements in one access of a thread.
+    vector: int = 4
+
+
+#: For rules that round stochastically. With few bytes and much arithmetic to an element, finding the tensors must be
+#: shared by many tiles, and loads must run ahead. One warp needs no barrier to pass on a block's scale.
+ROUNDING_TILING = Tiling(update_block=4096, update_tile=256, update_warps=1, vector=8)
+#: Elements at a time in a block that is not whole or not aligned.
+_UPDATE_NARROW = 128
+
+
+def step_source(layout: table.Layout, tiling: Tiling) -> str:
+    source = _Source(tiling)
+    source.measure(layout)
+    source.total()
+    source.decide(layout)
+    source.update(layout)
+    return source.text()
+
+
+def elementwise_source(program: Program, tiling: Tiling) -> str:
+    """Its arguments are integers: the size, the addresses read and written, and the bits of the numbers."""
+    source = _Source(tiling)
+    source.elementwise(program)
+    return source.text()
+
+
+class _Source(TileEmitter):
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__()
+        self.tiling = tiling
+        self.add("import triton", "import triton.language as tl", "from triton.language.extra import libdevice")
+
+    def measure(self, layout: table.Layout) -> None:
+        size = self.tiling.measure_block
+        with self._stage("measure"):
+            # Backwards, so that the gradients which the update wants first are still in cache.
+            self.add("block = tl.num_programs(0) - 1 - tl.program_id(0)")
+            self._find_block(layout, table.MEASURE_START, size)
+            self.add("address = tl.load(rows - 1 - owner)", "total = tl.full((), 0, tl.float64)")
+            scales = [
+                self.name(f"tl.load(numbers + {SETTINGS.index('fixed_scale')})"),
+                self.name(f"tl.load(control + {CONTROL.index('dynamic_scale')})"),
+            ]
+            with self.block(f"if address != {table.ABSENT}"):
+                for variant in self._variants(layout):
+                    dtype = variant.square.inputs[0].dtype
+                    narrow = self.tiling.measure_warps * 32 * 8
+                    for _, (access,) in self.accesses(["address"], [dtype], [1], Walk(size, size, narrow, 8)):
+                        value = self.name(access.load(idle=0))
+                        self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
+            self.add(f"tl.store(sums + block, total * tl.load(row + {table.SHARE}).to(tl.float64, bitcast=True))")
+
+    def total(self) -> None:
+        """For ranks that share a norm. It is given their message in place of the control words."""
+        with self._stage("total"):
+            self.add(f"tl.store(control, {self._total()})", "tl.store(control + 1, tl.full((), 1, tl.float64))")
+
+    def _total(self) -> str:
+        width = self.tiling.decide_warps * 32 * 16
+        self.add(f"partial = tl.zeros(({width},), tl.float64)")
+        with self._strided("sum_count", width) as (index, inside):
+            self.add(f"partial += tl.load(sums + {index}, mask={inside}, other=0)")
+        return self.name("tl.sum(partial)")
+
+    def decide(self, layout: table.Layout) -> None:
+        threads = self.tiling.decide_warps * 32
+        with self._stage("decide"):
+            verdict = decide(
+                self.run,
+                self._total(),
+                [self.name(f"tl.load(numbers + {i})") for i in range(len(SETTINGS))],
+                [self.name(f"tl.load(control + {i})") for i in range(len(CONTROL))],
+            )
+            self.add("tl.debug_barrier()  # every warp has read the old words before one writes the new")
+            self.add(*(f"tl.store(control + {i}, {word})" for i, word in enumerate(verdict.control)))
+
+            with self._strided("row_count", threads) as (index, inside):
+                self.add(
+                    f"row = rows + {index}.to(tl.int64) * {layout.width}",
+                    f"gradient = tl.load(rows - 1 - {index}, mask={inside}, other={table.ABSENT})",
+                    f"tl.store(row + {table.GRADIENT}, gradient, mask={inside})",
+                    f"live = (gradient != {table.ABSENT}) & ({verdict.skipped} == 0)",
+                    f"counter = tl.load(row + {table.COUNTER}, mask=live, other=0).to(tl.pointer_type(tl.int64))",
+                    "step = tl.load(counter, mask=live, other=-1) + 1",
+                    f"tl.store(row + {table.STEP}, step, mask={inside})",
+                    f"group = numbers + tl.load(row + {table.NUMBERS}, mask=live, other=0)",
+                    f"kind = tl.load(row + {table.VARIANT}, mask=live, other=-1)",
+                )
+                shared = [self.name("step.to(tl.float64)"), verdict.unscale, verdict.clip]
+                for kind, variant in enumerate(layout.variants):
+                    ours = self.name(f"kind == {kind}")
+                    own = [
+                        self.name(f"tl.load(group + {i}, mask={ours}, other=0)") for i in range(variant.number_count)
+                    ]
+                    for i, value in enumerate(self.run(variant.coefficients, shared + own)):
+                        word = f"{value}.to(tl.int64, bitcast=True)"
+                        self.add(f"tl.store(row + {layout.coefficients + i}, {word}, mask={ours})")
+
+    def update(self, layout: table.Layout) -> None:
+        size = self.tiling.update_block
+        with self._stage("update"):
+            self.add("block = first_block + tl.program_id(0)")
+            self._find_block(layout, table.UPDATE_START, size)
+            # Read before any branch, so that these loads do not wait for one another.
+            self.add(f"step = tl.load(row + {table.STEP})")
+            addresses = [self.name(f"tl.load(row + {i})") for i in range(table.GRADIENT, layout.coefficients)]
+            if any(variant.numbered for variant in layout.variants):
+                self.add(f"first_number = (tl.load(row + {table.FIRST_NUMBER}) + start).to(tl.int32)")
+            with self.block("if step != 0"):
+                for variant in self._variants(layout):
+                    words = range(layout.coefficients, layout.coefficients + len(variant.coefficients.outputs))
+                    coefficients = [self.name(f"tl.load(row + {i}).to(tl.float64, bitcast=True)") for i in words]
+                    for offsets, accesses in self._update_accesses(addresses, variant.stored_dtypes, variant.spans):
+                        elements = [self.name(f"first_number + {offsets}")] if variant.numbered else []
+                        self._map(variant.update, accesses, elements + coefficients, accesses[1:])
+                with self.block("if start == 0"):
+                    self.add(f"tl.store(tl.load(row + {table.COUNTER}).to(tl.pointer_type(tl.int64)), step)")
+
+    def elementwise(self, program: Program) -> None:
+        reads, dtypes = len(program.tensor_dtypes), [*program.tensor_dtypes, *program.output_dtypes]
+        names = [f"word{i}" for i in range(1 + len(program.inputs) + len(program.outputs))]
+        self.add("", f"@triton.jit(do_not_specialize={names})")
+        with self.block(f"def fusestep_elementwise({', '.join(f'{name}: tl.int64' for name in names)})"):
+            size, *words = (self.name(f"{name}.to(tl.int64)") for name in names)
+            self.add(f"start = tl.program_id(0).to(tl.int64) * {self.tiling.update_block}", f"left = {size} - start")
+            numbers = [self.name(f"{word}.to(tl.float64, bitcast=True)") for word in words[len(dtypes) :]]
+            for _, accesses in self._update_accesses(words, dtypes, [1] * len(dtypes)):
+                self._map(program, accesses[:reads], numbers, accesses[reads:])
+
+    def _map(self, program: Program, reads: list[Access], others: list[str], writes: list[Access]) -> None:
+        # Idle lanes hold ones, which keep division and roots off their slow paths.
+        values = [self.name(access.load(idle=1)) for access in reads]
+        for access, result in zip(writes, self.run(program, values + others), strict=True):
+            self.add(access.store(result))
+
+    def _find_block(self, layout: table.Layout, first_word: int, size: int) -> None:
+        self.add(
+            "owner = tl.load(owners + block).to(tl.int64)",
+            f"row = rows + owner * {layout.width}",
+            f"start = (block - tl.load(row + {first_word})) * {size}",
+            f"left = tl.load(row + {table.SIZE}) - start",
+            f"kind = tl.load(row + {table.VARIANT})",
+        )
+
+    def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype], spans: Sequence[int]) -> Tiles:
+        tiling = self.tiling
+        # Tensors whose accesses differed in length would have to pass through shared memory.
+        vector = max(4, min(tiling.vector, 16 // max(dtype.itemsize for dtype in dtypes)))
+        walk = Walk(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector)
+        return self.accesses(addresses[: len(dtypes)], dtypes, spans, walk)
+
+    def _variants(self, layout: table.Layout) -> Iterator[Variant]:
+        """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
+        if len(layout.variants) == 1:
+            yield layout.variants[0]
+            return
+        for index, variant in enumerate(layout.variants):
+            with self.block(f"{'elif' if index else 'if'} kind == {index}"):
+                yield variant
+
+    @contextmanager
+    def _strided(self, count: str, width: int) -> Iterator[tuple[str, str]]:
+        """A loop over ``count`` items, ``width`` at a time: their indices, and which of them exist."""
+        with self.loop(count, width) as first:
+            index = self.name(f"{first} + tl.arange(0, {width})")
+            yield index, self.name(f"{index} < {count}")
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        self.add("", '@triton.jit(do_not_specialize=["sum_count", "row_count", "first_block"])')
+        with self.block(
+            f"def fusestep_{name}(numbers, rows, owners, control, sums, sum_count, row_count, first_block)"
+        ):
+            yield

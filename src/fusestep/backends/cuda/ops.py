@@ -1,0 +1,87 @@
+"""Each primitive as a line of Triton."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from fusestep.compiler.program import LIBRARY_FUNCTIONS, Instruction, Program
+
+TYPES = {
+    torch.bool: "tl.int1",
+    torch.int8: "tl.int8",
+    torch.int16: "tl.int16",
+    torch.int32: "tl.int32",
+    torch.int64: "tl.int64",
+    torch.float16: "tl.float16",
+    torch.float32: "tl.float32",
+    torch.float64: "tl.float64",
+}
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+}
+OPS = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
+    **{op: f"libdevice.{op}({{all}})" for op in (*LIBRARY_FUNCTIONS, "trunc")},
+    **{op: f"tl.{op}({{all}})" for op in ("abs", "sqrt", "floor", "ceil", "where")},
+    "round": "libdevice.rint({0})",
+    "convert": "{0}.to({type})",
+    "bitcast": "{0}.to({type}, bitcast=True)",
+    "block_max": "tl.max({0}, 1, keep_dims=True)",
+}
+#: Triton's plain forms are approximate in float32.
+_FLOAT32_OPS = {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({all})"}
+
+
+class Emitter:
+    """Appends indented lines of source. Every value has a name of its own, as branches require."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth = 0
+        #: Which lanes hold an element, where not all do.
+        self.inside: str | None = None
+
+    def text(self) -> str:
+        return "\n".join(self.lines) + "\n"
+
+    def add(self, *lines: str) -> None:
+        self.lines.extend("    " * self._depth + line for line in lines)
+
+    def name(self, expression: str) -> str:
+        name = f"v{len(self.lines)}"
+        self.add(f"{name} = {expression}")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.add(f"{header}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def run(self, program: Program, inputs: Sequence[str]) -> list[str]:
+        return program.run(inputs, self._apply)
+
+    def _apply(self, instruction: Instruction, operands: list[str]) -> str:
+        op, kind = instruction.op, TYPES[instruction.dtype]
+        if op == "const":
+            return self.name(_constant(instruction))
+        if op == "block_max" and self.inside:
+            operands = [self.name(f"tl.where({self.inside}, {operands[0]}, 0)")]
+        template = _FLOAT32_OPS.get(op, OPS[op]) if instruction.dtype == torch.float32 else OPS[op]
+        return self.name(template.format(*operands, all=", ".join(operands), type=kind))
+
+
+def _constant(instruction: Instruction) -> str:
+    number, dtype = instruction.constant, instruction.dtype
+    if math.isfinite(number) and instruction.literal != "-0.0":
+        return f"tl.full((), {number!r}, {TYPES[dtype]})"
+    # By its bits: Triton would drop the sign of a zero.
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+    bits = torch.tensor(number, dtype=dtype, device="cpu").view(integer).item()
+    return f"tl.full((), {bits}, {TYPES[integer]}).to({TYPES[dtype]}, bitcast=True)"

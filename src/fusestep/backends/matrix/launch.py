@@ -1,0 +1,114 @@
+"""One device's step, when some of its parameters pass through a matrix stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.backends.backend import Batch, Operands, Row
+from fusestep.backends.matrix.workspace import Arrangement, Stage
+from fusestep.backends.table import ABSENT
+from fusestep.compiler.passes import Variant
+
+
+class MatrixRow(NamedTuple):
+    """A parameter whose ``row`` writes its state and then its slot. ``after`` takes the slot to its ``weights``.
+
+    Both count the step, to the same number. The slot is left out of ``row.tensors``.
+    """
+
+    row: Row
+    after: Variant
+    weights: tuple[int, ...]
+
+
+class MatrixBatch:
+    """Used like a ``Batch``. The matrix stage runs on a skip too, and nothing reads what it leaves.
+
+    Slots follow the step's own ``tensor_count`` tensors. The batch has the plain rows, then each matrix's first
+    row, then each one's second.
+    """
+
+    def __init__(
+        self,
+        backend: type[Batch],
+        device: torch.device,
+        rows: Sequence[Row],
+        stages: Sequence[tuple[Stage, Sequence[MatrixRow]]],
+        counts: tuple[int, int],
+    ) -> None:
+        """``counts`` are those of the step's numbers and tensors."""
+        number_count, tensor_count = counts
+        self.device, self.rows = device, rows
+        self.stages = [stage for stage, _ in stages]
+        self.matrices = [matrix for _, own in stages for matrix in own]
+        self._starts = np.cumsum([0, *(len(own) for _, own in stages)]).tolist()
+        before, after = [], []
+        for slot, (row, variant, weights) in enumerate(self.matrices, tensor_count):
+            before.append(replace(row, tensors=(*row.tensors, slot)))
+            after.append(replace(row, variant=variant, tensors=(row.tensors[0], slot, *weights), share=0.0))
+        self._batch = backend(device, [*rows, *before, *after], number_count)
+        for stage in self.stages:
+            self._batch.hold(stage.workspace)
+        self.description, self.launches_repeat = self._batch.description, self._batch.launches_repeat
+        self._gradients = np.array([row.tensors[1] for row in before], dtype=np.int64)
+        #: The presence of gradients that the batch's table was last filled for, and that ``_arrange`` last saw.
+        self._bound: bytes | None = None
+        self._arranged: bytes | None = None
+        self._arrange(np.ones(len(before), dtype=bool))  # which compiles
+
+    def launch_key(self, operands: Operands) -> bytes:
+        return self._present(operands).tobytes()
+
+    def bind(self, operands: Operands) -> None:
+        self._arrange(self._present(operands))
+        moved, self._bound = self._bound != self._arranged, None
+        self._batch.bind(self._with_slots(operands, moved))
+        self._bound = self._arranged
+
+    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+        return self._batch.measure(self._with_slots(operands), control)
+
+    def total(self, sums: Tensor, message: Tensor) -> None:
+        self._batch.total(sums, message)
+
+    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        self._arrange(self._present(operands))  # a CUDA graph is captured before its first ``bind``
+        batch, operands = self._batch, self._with_slots(operands)
+        batch.decide(operands, control, sums)
+        batch.update(operands, control, range(len(self.rows)))
+        for start, arrangement in zip(self._starts, self._arrangements, strict=False):
+            before, after = len(self.rows) + start, len(self.rows) + len(self.matrices) + start
+            for members, actions in arrangement.rounds:
+                batch.update(operands, control, range(before + members.start, before + members.stop))
+                for action in actions:
+                    action()
+                batch.update(operands, control, range(after + members.start, after + members.stop))
+
+    def finish(self) -> None:
+        self._batch.finish()
+
+    def _present(self, operands: Operands) -> np.ndarray:
+        return np.asarray(operands.addresses[self._gradients] != ABSENT)
+
+    def _arrange(self, present: np.ndarray) -> None:
+        if present.tobytes() == self._arranged:
+            return
+        self._arranged = None
+        with torch.inference_mode(False):
+            parts = zip(self.stages, np.split(present, self._starts[1:-1]), strict=True)
+            self._arrangements: list[Arrangement] = [stage.arrange(part.tolist()) for stage, part in parts]
+        self._slots = [slot for arrangement in self._arrangements for slot in arrangement.slots]
+        self._addresses = np.array(
+            [ABSENT if slot is None else slot.data_ptr() for slot in self._slots], dtype=np.int64
+        )
+        self._arranged = present.tobytes()
+
+    def _with_slots(self, operands: Operands, moved: bool = False) -> Operands:
+        addresses = np.concatenate([operands.addresses, self._addresses])
+        return Operands(addresses, operands.numbers, lambda: [*operands.tensors, *self._slots], moved or operands.moved)

@@ -1,0 +1,169 @@
+"""The products that orthogonalise a stack of matrices, and the memory that they need.
+
+A step multiplies a wide matrix ``X`` by ``M = a + b R + c R R``, where ``R = X Xᵀ``. The next step's ``R`` is
+then ``M R M``. So a *run* of steps can stay among the small square matrices, gather the product ``Q`` of its
+``M``, and touch ``X`` only at both ends (Dao lab, "Gram Newton-Schulz"). All of these squares are polynomials
+in ``R``, so all of their products are symmetric.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.matrix.task import Quintic, Task
+from fusestep.backends.matrix_ops import Action, Algebra
+
+#: Matrices are held this much too large, which lifts the entries of a large ``R`` out of float16's subnormals.
+#: With more, ``R R`` would overflow where a library sums in float16.
+_LIFT = 4.0
+#: What the polynomials may make of a singular value, so that ``R`` and ``M`` stay well within float16.
+LARGEST_SINGULAR_VALUE = 8.0
+_ALIGNMENT = 256
+
+
+class Memory:
+    """Hands out consecutive tensors from a buffer of bytes."""
+
+    def __init__(self, buffer: Tensor) -> None:
+        self.rest = buffer
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        taken, self.rest = self.rest[:size], self.rest[aligned(size) :]
+        return taken.view(dtype).view(shape)
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class Schedule:
+    """How one task is done on one device. It depends on the matrices' shape, never on their number."""
+
+    def __init__(self, task: Task, algebra: Algebra) -> None:
+        self.task, self._algebra = task, algebra
+        self._given = task.geometry.rows, task.geometry.columns
+        self._shape = algebra.padded(*self._given, task.dtype)
+        self._side, self._length = sorted(self._shape)
+        self._tile = algebra.symmetric_tile(self._side, task.dtype)
+        self._runs = self._choose_runs()
+
+    def _choose_runs(self) -> list[tuple[Quintic, ...]]:
+        """A step within a run trades two products with ``X`` for three small ones, which pays on oblong matrices."""
+        steps, longest = self.task.iteration.steps, self.task.iteration.run
+        oblong = self._length >= self._side * (1.25 if self._tile else 2)
+        if not oblong or self._side < 16 or self._length < 256 or self.task.dtype == torch.bfloat16:
+            return [(step,) for step in steps]
+        # The first steps magnify most, so their run is short.
+        return [run for run in (steps[:2], *(steps[i : i + longest] for i in range(2, len(steps), longest))) if run]
+
+    @property
+    def description(self) -> str:
+        lengths = " + ".join(str(len(run)) for run in self._runs)
+        parts = [f"{lengths} steps on the Gram matrix" if self._uses_gram else f"{len(self._runs)} plain steps"]
+        parts += [f"in {str(self.task.dtype).removeprefix('torch.')}"]
+        parts += ["symmetric products" if self._tile else "full products"]
+        parts += ["padded to {} x {}".format(*self._shape)] * (self._shape != self._given)
+        return ", ".join([*parts, *["copied because of its strides"] * bool(self.task.geometry.shuffle)])
+
+    @property
+    def operations(self) -> int:
+        """The floating-point operations done for one matrix."""
+        tiles = -(-self._side // (self._tile or self._side))
+        square = 2 * self._side**2
+        symmetric = square * (tiles + 1) // (2 * tiles)
+        return sum((symmetric + square) * self._length + symmetric * self._side * (4 * len(r) - 3) for r in self._runs)
+
+    @property
+    def _uses_gram(self) -> bool:
+        return any(len(run) > 1 for run in self._runs)
+
+    def _scratch_shapes(self, matrices: int) -> list[tuple[int, ...]]:
+        oblongs = [(matrices, *self._shape)] * (1 if self._shape == self._given else 2)
+        sums = matrices, self._algebra.partial_sums(math.prod(self._given)) * 8 // self.task.dtype.itemsize
+        return [sums, *oblongs, *[(matrices, self._side, self._side)] * (4 if self._uses_gram else 2)]
+
+    def scratch_bytes(self, tensors: int, matrices: int) -> int:
+        """For a stack of ``tensors``, of which ``matrices`` are multiplied at a time."""
+        sizes = [math.prod(shape) for shape in self._scratch_shapes(matrices)]
+        sizes += [tensors * self.task.geometry.size] * bool(self.task.geometry.shuffle)
+        return sum(aligned(size * self.task.dtype.itemsize) for size in sizes)
+
+    def actions(self, stack: Tensor, scratch: Tensor, matrices: int) -> list[Action]:
+        """They replace each row of ``stack``, one tensor's memory in the source dtype, with its result."""
+        memory, shuffle = Memory(scratch), self.task.geometry.shuffle
+        if shuffle is not None:
+            shuffled = stack.view(-1, *shuffle.sizes).permute(0, *(axis + 1 for axis in shuffle.order))
+            stack = memory.take(shuffled.shape, stack.dtype)
+        actions = []
+        for part in spread(stack.view(-1, *self._given), matrices):
+            own = Memory(memory.rest)
+            actions += self._part(
+                part, *(own.take(shape, self.task.dtype) for shape in self._scratch_shapes(len(part)))
+            )
+        if shuffle is None:
+            return actions
+        bits = self.task.dtype  # a copy within one dtype keeps them
+        return [_copy(stack, shuffled), *actions, _copy(shuffled.view(bits), stack.view(bits))]
+
+    def _part(self, source: Tensor, sums: Tensor, *scratch: Tensor) -> list[Action]:
+        task, result = self.task, source.view(self.task.dtype)
+        normalize = functools.partial(self._algebra.normalize, task.iteration, sums, source)
+        if not self._runs:
+            return [normalize(result, task.gain)]
+        if self._shape == self._given:
+            # Each run moves the matrices to the other place, and the last must end where they came from.
+            here, there = (scratch[0], result) if len(self._runs) % 2 else (result, scratch[0])
+            return [
+                normalize(here, _LIFT),
+                *self._iterate(here, there, scratch[1:]),
+            ]
+        rows, columns = self._given
+        here, there, end = scratch[0], scratch[1], scratch[len(self._runs) % 2]
+        return [
+            normalize(result, _LIFT),
+            here.zero_,
+            _copy(here[:, :rows, :columns], result),
+            *self._iterate(here, there, scratch[2:]),
+            _copy(result, end[:, :rows, :columns]),
+        ]
+
+    def _iterate(self, here: Tensor, there: Tensor, squares: Sequence[Tensor]) -> list[Action]:
+        algebra, tall = self._algebra, here.shape[1] > here.shape[2]
+        actions = []
+        for index, run in enumerate(self._runs):
+            wide = here.mT if tall else here
+            gathered, among_squares = self._run(run, squares)
+            actions += [algebra.symmetric(wide, wide, squares[0]), *among_squares]
+            alpha = self.task.gain / _LIFT if index == len(self._runs) - 1 else 1.0
+            actions.append(algebra.product(*((here, gathered.mT) if tall else (gathered, here)), there, alpha))
+            here, there = there, here
+        return actions
+
+    def _run(self, run: Sequence[Quintic], squares: Sequence[Tensor]) -> tuple[Tensor, list[Action]]:
+        """From ``R``, in the first of the squares, to ``Q``."""
+        algebra, actions = self._algebra, []
+        gram, gathered, *spare = squares
+        for index, (a, b, c) in enumerate(run):
+            factor = spare[0] if index else gathered
+            actions.append(algebra.quadratic(gram, factor, a, b / _LIFT**2, c / _LIFT**4))
+            if index:
+                actions.append(algebra.symmetric(factor, gathered, spare[1]))
+                gathered, spare[1] = spare[1], gathered
+            if index < len(run) - 1:
+                actions += [algebra.symmetric(factor, gram, spare[1]), algebra.symmetric(spare[1], factor, gram)]
+        return gathered, actions
+
+
+def spread(items: Tensor, most: int) -> Sequence[Tensor]:
+    """The fewest parts of at most ``most`` items, as even as can be."""
+    return items.tensor_split(-(-len(items) // most))
+
+
+def _copy(target: Tensor, source: Tensor) -> Action:
+    return functools.partial(target.copy_, source)

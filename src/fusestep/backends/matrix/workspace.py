@@ -1,0 +1,124 @@
+"""Which tensors pass through the workspace together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.matrix.schedule import Memory, Schedule, aligned, spread
+from fusestep.backends.matrix.task import Task
+from fusestep.backends.matrix_ops import Action, Algebra
+
+#: The workspace may take this share of the matrices' float32 size, within these bounds in bytes.
+_SHARE = 0.09
+_LEAST = {"cpu": 32 << 20, "cuda": 192 << 20}
+_MOST = 1 << 30
+
+
+class Round(NamedTuple):
+    """The tensors at ``members`` are written to their slots, ``actions`` run, and the slots are read."""
+
+    members: range
+    actions: Sequence[Action]
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangement:
+    """A slot for each tensor that takes part, and the rounds in order. Rounds reuse one another's memory."""
+
+    slots: Sequence[Tensor | None]
+    rounds: Sequence[Round]
+
+
+class Stage(Protocol):
+    #: All the memory that its arrangements use.
+    workspace: Tensor
+
+    @property
+    def operations(self) -> int:
+        """The floating-point operations of a step in which every tensor has a gradient."""
+
+    def arrange(self, present: Sequence[bool]) -> Arrangement: ...
+
+    def describe(self) -> list[str]: ...
+
+
+def budget(elements: int, device: torch.device) -> int:
+    """The bytes of workspace for matrices with so many elements in all."""
+    return min(max(int(_SHARE * 4 * elements), _LEAST.get(device.type, _LEAST["cpu"])), _MOST)
+
+
+class Capacity(NamedTuple):
+    """How many tensors a round holds, how many of their matrices are multiplied at a time, and its bytes."""
+
+    tensors: int
+    matrices: int
+    size: int
+
+    @classmethod
+    def within(cls, limit: int, schedule: Schedule, available: int) -> Capacity:
+        """One tensor, and scratch for one of its matrices, are taken even if they exceed ``limit``."""
+        count, each = schedule.task.geometry.count, schedule.task.geometry.size * schedule.task.dtype.itemsize
+        tensors = min(max(limit // (each + schedule.scratch_bytes(1, count)), 1), available)
+        room = max(limit - each, limit // 2) // schedule.scratch_bytes(0, 1)
+        matrices = tensors * count if tensors > 1 else min(max(room, 1), count)
+        return cls(tensors, matrices, aligned(tensors * each) + schedule.scratch_bytes(tensors, matrices))
+
+
+class LocalStage:
+    """For whole tensors on one device. Equal ``tasks`` must be next to each other.
+
+    Only tensors with a gradient are stacked. A library may round a product differently in a stack of another
+    height, and so the result depends on nothing that a resumed run would not know.
+    """
+
+    def __init__(self, tasks: Sequence[Task], algebra: Algebra, device: torch.device, limit: int) -> None:
+        self._kinds: list[tuple[range, Schedule, Capacity]] = []
+        end = 0
+        for task, equal in itertools.groupby(tasks):
+            members, schedule = range(end, end := end + len(list(equal))), Schedule(task, algebra)
+            self._kinds.append((members, schedule, Capacity.within(limit, schedule, len(members))))
+        size = max(capacity.size for _, _, capacity in self._kinds)
+        self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        self._stacks: dict[tuple[Task, int], tuple[Sequence[Tensor], list[Action]]] = {}
+
+    def arrange(self, present: Sequence[bool]) -> Arrangement:
+        slots: list[Tensor | None] = [None] * len(present)
+        rounds = []
+        for members, schedule, capacity in self._kinds:
+            found = torch.tensor([index for index in members if present[index]], device="cpu")
+            for part in map(Tensor.tolist, spread(found, capacity.tensors) if len(found) else ()):
+                stack, actions = self._stack(schedule, len(part), capacity.matrices)
+                for index, slot in zip(part, stack, strict=True):
+                    slots[index] = slot
+                rounds.append(Round(range(part[0], part[-1] + 1), actions))
+        return Arrangement(slots, rounds)
+
+    def _stack(self, schedule: Schedule, tensors: int, matrices: int) -> tuple[Sequence[Tensor], list[Action]]:
+        task = schedule.task
+        if (task, tensors) not in self._stacks:
+            memory = Memory(self.workspace)
+            stack = memory.take((tensors, task.geometry.size), task.source_dtype)
+            self._stacks[task, tensors] = stack.unbind(), schedule.actions(stack, memory.rest, matrices)
+        return self._stacks[task, tensors]
+
+    @property
+    def operations(self) -> int:
+        return sum(len(members) * s.task.geometry.count * s.operations for members, s, _ in self._kinds)
+
+    def describe(self) -> list[str]:
+        lines = [
+            f"matrix stage: {self.workspace.nbytes / 1e6:,.1f} MB of workspace, {self.operations / 1e9:,.1f} GFLOP"
+        ]
+        return [*lines, *(describe_kind(schedule, len(own), limit.matrices) for own, schedule, limit in self._kinds)]
+
+
+def describe_kind(schedule: Schedule, tensors: int, at_a_time: int) -> str:
+    shape = schedule.task.geometry
+    size = f"{tensors * shape.count:,} of {shape.rows} x {shape.columns}"
+    return f"  {size}, {at_a_time:,} at a time: {schedule.description}"

@@ -1,0 +1,123 @@
+"""The back end for any device: each primitive is one torch call, tensor by tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.backend import Batch, Elementwise, Operands, float64_home
+from fusestep.compiler import codes
+from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
+from fusestep.compiler.program import PRIMITIVES, Instruction, Program
+
+_RENAMED = {
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "shl": "bitwise_left_shift",
+    "shr": "bitwise_right_shift",
+}
+OPS: dict[str, Callable[..., Tensor]] = {
+    op: getattr(torch, _RENAMED.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast", "block_max")
+} | {"block_max": codes.block_max}
+#: Tensors are stepped in pieces, which bounds the memory of a program's intermediate values.
+PIECE = 1 << 20
+
+
+def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run a program on tensors. Constants are made on the device of the first."""
+    device = inputs[0].device
+
+    def apply(instruction: Instruction, operands: list[Tensor]) -> Tensor:
+        if instruction.op == "const":
+            return torch.full((), instruction.constant, dtype=instruction.dtype, device=device)
+        if instruction.op == "convert":
+            return operands[0].to(instruction.dtype)
+        if instruction.op == "bitcast":
+            return operands[0].view(instruction.dtype)
+        if operands[0].device != device and any(operand.ndim for operand in operands):
+            operands = [operand.to(device) for operand in operands]
+        return OPS[instruction.op](*operands)
+
+    return program.run(inputs, apply)
+
+
+def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dense tensor's real elements, in memory order, as ``dtype`` of the same width."""
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return real.as_strided((real.numel(),), (1,)).view(dtype)
+
+
+class ReferenceBatch(Batch):
+    description = "reference (plain torch, not fused)"
+
+    @classmethod
+    def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
+        def run(reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor]) -> None:
+            scalars = torch.tensor(numbers, dtype=torch.float64, device="cpu").unbind()
+            tensors = map(flat, (*reads, *writes), (*program.tensor_dtypes, *program.output_dtypes))
+            for pieces in zip(*(tensor.split(PIECE) for tensor in tensors), strict=True):
+                results = evaluate(program, [*pieces[: len(reads)], *scalars])
+                for target, result in zip(pieces[len(reads) :], results, strict=True):
+                    target.copy_(result)
+
+        return run
+
+    def bind(self, operands: Operands) -> None:
+        values = torch.tensor(operands.numbers.values, dtype=torch.float64, device="cpu")
+        self._numbers = values.pin_memory() if self.device.type == "cuda" else values  # so that the copy does not wait
+        self._numbers = self._numbers.to(float64_home(self.device), non_blocking=self.device.type == "cuda")
+        operands.numbers.write_device_values(self._numbers)
+
+    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+        scales = self._numbers[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
+        sums = [torch.zeros_like(scales[0])]
+        for index, row in enumerate(self.rows):
+            if row.share and (tensors := self._tensors(operands, index)):
+                for piece in tensors[1].split(PIECE):
+                    (squares,) = evaluate(row.variant.square, [piece.to(control.device), *scales])
+                    sums.append(squares.sum() * row.share)
+        return torch.stack(sums)
+
+    def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        squares = control.new_zeros(()) if sums is None else sums.sum()
+        verdict = decide(evaluate, squares, self._numbers[: len(SETTINGS)].unbind(), control.unbind())
+        self._go = (verdict.skipped == 0).to(self.device)
+        #: The new count and the coefficients of each row that has a gradient.
+        self._decided: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        for index, row in enumerate(self.rows):
+            if tensors := self._tensors(operands, index):
+                step = (tensors[0] + 1).to(control.device).to(torch.float64)
+                numbers = self._numbers[row.numbers : row.numbers + row.variant.number_count]
+                coefficients = evaluate(row.variant.coefficients, [step, verdict.unscale, verdict.clip, *numbers])
+                self._decided[index] = tensors[0] + self._go, coefficients
+        control.copy_(torch.stack(list(verdict.control)))
+
+    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
+        for index in filter(self._decided.__contains__, rows):
+            (counter, *tensors), (count, coefficients) = self._tensors(operands, index), self._decided[index]
+            row = self.rows[index]
+            cut = (tensor.split(PIECE // span) for tensor, span in zip(tensors, row.variant.spans, strict=True))
+            for start, pieces in zip(itertools.count(row.first_number, PIECE), zip(*cut, strict=True)):
+                self._update_piece(row.variant, pieces, start, coefficients)
+            counter.copy_(count)
+
+    def _update_piece(self, variant: Variant, pieces: Sequence[Tensor], start: int, coefficients: list[Tensor]) -> None:
+        size, spans = len(pieces[0]), variant.spans
+        inputs = [p if span == 1 else codes.for_each_element(p, size) for p, span in zip(pieces, spans, strict=True)]
+        if variant.numbered:
+            inputs.append(torch.arange(start, start + size, device=self.device).to(torch.int32))
+        results = evaluate(variant.update, [*inputs, *coefficients])
+        # A result may be one of the inputs, so nothing is written until all are chosen.
+        chosen = [torch.where(self._go, new, old) for new, old in zip(results, inputs[1:], strict=False)]
+        for target, result, span in zip(pieces[1:], chosen, spans[1:], strict=True):
+            target.copy_(result[::span])
+
+    def _tensors(self, operands: Operands, index: int) -> list[Tensor]:
+        """A row's counter, then its tensors made flat; or nothing, if it has no gradient."""
+        row = self.rows[index]
+        found = [tensor for i in row.tensors if (tensor := operands.tensors[i]) is not None]
+        return [found[0], *map(flat, found[1:], row.variant.stored_dtypes)] if len(found) == len(row.tensors) else []

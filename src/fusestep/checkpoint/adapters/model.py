@@ -1,0 +1,213 @@
+"""A live model's tensors under their plain names, and the loading of saved ones into them."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusestep._compat.modules import loads_by_copying, wraps_a_module
+from fusestep.checkpoint import names, tree
+from fusestep.checkpoint.contents import Contents, identity
+from fusestep.errors import (
+    AliasPlacement,
+    CheckpointMismatch,
+    DeviceMismatch,
+    InvalidTensor,
+    ParameterRank,
+    ShapeMismatch,
+)
+from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.state.matching import across_wrappers
+from fusestep.optim.state.spec import is_unset
+from fusestep.sharding import shards
+
+
+class LiveModel:
+    """``entries`` is the state dict, without the prefixes that DDP and ``torch.compile`` add."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._state = module.state_dict(keep_vars=True)
+        wrappers = {
+            f"{prefix}.{inner}".lstrip(".")
+            for prefix, child in module.named_modules(remove_duplicate=False)
+            if (inner := wraps_a_module(child))
+        }
+        self._keys = {_without(key, wrappers) if wrappers else key: key for key in self._state}
+        self.entries = {name: self._state[key] for name, key in self._keys.items()}
+
+        #: The names of each tensor, of which a tie has several.
+        self.aliases: dict[Hashable, list[str]] = defaultdict(list)
+        for name, value in self.entries.items():
+            if isinstance(value, Tensor):
+                self.aliases[identity(value)].append(name)
+        own = {identity(param): param for param in module.parameters()}
+        #: By the first name of each.
+        self.parameters = {listed[0]: own[key] for key, listed in self.aliases.items() if key in own}
+        self.buffers = [name for name, value in self.entries.items() if _key(value) not in own]
+        #: Names that the file need not have.
+        self._exempt: set[str] = set()
+
+    def name_of(self, tensor: Any) -> str | None:
+        """The first of its names, if it is one of the model's tensors."""
+        listed = self.aliases.get(_key(tensor))
+        return listed[0] if listed else None
+
+    def respell(self, contents: Contents) -> Contents:
+        """The checkpoint, in this model's names."""
+        saved = contents.model or {}
+        if not names.are_positional(saved) or saved.keys() <= self.entries.keys():
+            return names.renamed(contents, across_wrappers(saved, self.entries))
+        trainable = [name for name, param in self.parameters.items() if param.requires_grad]
+        with_ties = [name for name, value in self.entries.items() if self.name_of(value) in self.parameters]
+        for listed in (list(self.parameters), trainable, with_ties):
+            if len(listed) == len(saved):
+                # Such a file has only the trained tensors, so the others are not missing from it.
+                self._exempt = self.entries.keys() - set(listed)
+                return names.renamed(contents, {f"p{index}": name for index, name in enumerate(listed)})
+        raise CheckpointMismatch(
+            f"its {len(saved)} tensors are matched by position, but the model has {len(self.parameters)} parameters"
+        )
+
+    def match(self, saved: Mapping[str, Any], strict: bool) -> tuple[dict[str, Any], list[str], list[str]]:
+        """The value for each live tensor under its first name; the names that are missing; the unexpected."""
+        problems = Problems()
+        values: dict[str, Any] = {}
+        for name, value in saved.items():
+            if name not in self.entries:
+                continue
+            live = self.entries[name]
+            if isinstance(live, Tensor) and not self._resizes(name, value):
+                check_value(name, value, live, problems)
+            first = self.name_of(live) or name
+            kept = values.setdefault(first, value)
+            if name not in problems and kept is not value and not same_bits(kept, value):
+                sentence = (
+                    f"{name!r} is tied with {first!r} here, but they were saved with different values; untie them"
+                )
+                problems.add(AliasPlacement, name, sentence)
+        missing = [
+            name
+            for name, live in self.entries.items()
+            if (self.name_of(live) or name) not in values and not _has_no_values(live) and name not in self._exempt
+        ]
+        unexpected = [name for name in saved if name not in self.entries]
+        if strict and (missing or unexpected):
+            sides = {"it lacks": missing, "the model lacks": unexpected}
+            raise CheckpointMismatch(
+                "; ".join(f"{side} {_some(listed)}" for side, listed in sides.items() if listed)
+                + ". Is it another model's? With strict=False, the rest is loaded",
+                parameters=[*missing, *unexpected],
+                missing=tuple(missing),
+                unexpected=tuple(unexpected),
+            )
+        problems.raise_any()
+        return {name: _placed_like(value, self.entries[name]) for name, value in values.items()}, missing, unexpected
+
+    def _resizes(self, name: str, value: Any) -> bool:
+        """Whether a module's own loader, such as a quantization observer's, may take a tensor of another shape."""
+        live = self.entries[name]
+        if name.rpartition(".")[2] == "_extra_state":
+            return True
+        if not isinstance(value, Tensor) or is_unset(live) or shards.is_sharded(live) or value.shape == live.shape:
+            return False
+        owner = dict(self.module.named_modules(remove_duplicate=False)).get(self._keys[name].rpartition(".")[0])
+        return owner is not None and not loads_by_copying(owner)
+
+    def runs_code_to_load(self) -> bool:
+        """Whether loading is more than copying, and so may fail half way."""
+        own = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
+        return not all(id(v) in own for v in self.entries.values()) or not all(
+            map(loads_by_copying, self.module.modules())
+        )
+
+    def copy_in(self, values: Mapping[str, Tensor]) -> None:
+        """``load_state_dict`` takes time in the square of a container's length. This does not."""
+        for name, value in values.items():
+            copy_into(self.entries[name], value)
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        """Through the model's own ``load_state_dict``, hooks included."""
+        state = copy.copy(self._state)  # which keeps the modules' versions
+        for name, key in self._keys.items():
+            first = self.name_of(self.entries[name]) or name
+            if first in values:
+                state[key] = values[first]
+            else:
+                del state[key]
+        self.module.load_state_dict(state, strict=False)
+
+    def snapshot(self) -> dict[str, Any]:
+        """For ``load``, to undo it."""
+        return dict(tree.host_copy({name: value for name, value in self.entries.items() if not _has_no_values(value)}))
+
+
+def _placed_like(value: Any, live: Any) -> Any:
+    """A whole value is cut down to this rank's part where the live tensor is sharded."""
+    fits = shards.is_sharded(live) and isinstance(value, Tensor) and value.shape == live.shape
+    return shards.like(live, shards.part_for(value, live)) if fits else value
+
+
+def check_value(name: str, value: Any, live: Tensor, problems: Problems, what: str = "") -> None:
+    """Note why ``value`` cannot be copied into ``live``."""
+    subject = f"{what}{name!r}"
+    if not isinstance(value, Tensor):
+        problems.add(CheckpointMismatch, name, f"{subject} was saved as a {type(value).__name__}, not a tensor")
+    elif problem := storage_problem(own := shards.local(live)):
+        problems.add(InvalidTensor, name, f"{name!r} has saved values, but here it {problem}")
+    elif value.shape != live.shape:
+        shapes = f"was saved with shape {tuple(value.shape)}, but has {tuple(live.shape)} here"
+        hint = "was the layer transposed?" if value.shape[::-1] == live.shape else "is it another model's?"
+        problems.add(ShapeMismatch if value.ndim == live.ndim else ParameterRank, name, f"{subject} {shapes}; {hint}")
+    elif problem := shards.misfit(value, live):
+        problems.add(DeviceMismatch, name, f"{subject} {problem}")
+    elif _family(value) != _family(live):
+        problems.add(InvalidTensor, name, f"{subject} was saved as {value.dtype}, which cannot stand for {live.dtype}")
+    elif (
+        value.dtype != live.dtype
+        and not any(_family(live))
+        and not torch.equal(shards.local(value).to(live.dtype).to(value.dtype), shards.local(value))
+    ):
+        problems.add(InvalidTensor, name, f"{subject} was saved with values that {live.dtype} cannot hold")
+    elif 0 in own.stride() and any(not step and size > 1 for step, size in zip(own.stride(), own.shape, strict=True)):
+        problems.add(InvalidTensor, name, f"{name!r} has elements that share memory; clone it")
+
+
+def copy_into(live: Tensor, value: Tensor) -> None:
+    with torch.inference_mode(live.is_inference()), torch.no_grad():
+        shards.overwrite(live, shards.part_for(value, live))
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return type(a) is type(b) and isinstance(a, int | float | None) and a == b
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    return identity(a) == identity(b) or torch.equal(*(shards.local(t).reshape(-1).view(torch.uint8) for t in (a, b)))
+
+
+def _family(tensor: Tensor) -> tuple[bool, bool]:
+    return tensor.is_floating_point(), tensor.is_complex()
+
+
+def _key(value: Any) -> Hashable:
+    return identity(value) if isinstance(value, Tensor) else None
+
+
+def _has_no_values(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_unset(value)
+
+
+def _without(key: str, wrappers: set[str]) -> str:
+    parts = key.split(".")
+    return ".".join(part for index, part in enumerate(parts) if ".".join(parts[: index + 1]) not in wrappers)
+
+
+def _some(listed: list[str]) -> str:
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return ", ".join(map(repr, listed[:8])) + more

@@ -1,0 +1,111 @@
+"""Anything else with state: schedulers, scalers, generators, and the user's own objects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from fusestep.checkpoint import tree
+from fusestep.checkpoint.adapters.model import LiveModel
+from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
+from fusestep.checkpoint.adapters.torch_optimizer import StockRestoration
+from fusestep.checkpoint.contents import Contents, is_optimizer_state
+from fusestep.errors import CheckpointMismatch
+from fusestep.optim.state.export import without_templates
+from fusestep.optim.state.restore import copy_like
+
+
+def has_state(thing: Any) -> bool:
+    methods = [getattr(thing, name, None) for name in ("state_dict", "load_state_dict")]
+    return isinstance(thing, torch.Generator | np.random.Generator) or all(map(callable, methods))
+
+
+def kind_of(thing: Any) -> str:
+    """The name of its class, or of the scheduler that accelerate has wrapped."""
+    inner = getattr(thing, "scheduler", None)
+    return type(inner if isinstance(inner, LRScheduler) else thing).__name__
+
+
+def state_of(thing: Any) -> Any:
+    with without_templates():
+        return listed_state(thing)
+
+
+def listed_state(thing: Any) -> Any:
+    """With an optimizer's templates for parameters that have no history."""
+    if isinstance(thing, torch.Generator):
+        return thing.get_state()
+    if isinstance(thing, np.random.Generator):
+        return thing.bit_generator.state
+    if isinstance(thing, torch.optim.Optimizer):
+        return LiveOptimizer(thing, None).optimizer.state_dict()
+    return thing.state_dict()
+
+
+def set_state(thing: Any, state: Any) -> None:
+    """From a copy, so that it keeps nothing of the file."""
+    if isinstance(thing, torch.Generator):
+        thing.set_state(state.clone())
+    elif isinstance(thing, np.random.Generator):
+        thing.bit_generator.state = tree.host_copy(state)
+    elif isinstance(thing, torch.optim.Optimizer) and is_optimizer_state(state):
+        if (live := LiveOptimizer(thing, None)).is_fused:
+            live.optimizer.load_state_dict(state)
+        else:
+            StockRestoration(state, live, None).apply()
+        live.loaded()
+    elif isinstance(thing, torch.nn.Module):
+        model = LiveModel(thing)
+        model.load(tree.host_copy(_values_for(model, state, strict=False)))
+    else:
+        thing.load_state_dict(copy_like(state, state_of(thing)))
+
+
+def undoing(thing: Any) -> Callable[[], None]:
+    """What puts the thing back as it is now."""
+    state, attributes = tree.host_copy(state_of(thing)), set(getattr(thing, "__dict__", ()))
+
+    def undo() -> None:
+        for name in set(getattr(thing, "__dict__", ())) - attributes:
+            del thing.__dict__[name]
+        set_state(thing, state)
+
+    return undo
+
+
+def check_module(module: torch.nn.Module, saved: Any) -> None:
+    if not isinstance(saved, Mapping) or not all(isinstance(name, str) for name in saved):
+        raise CheckpointMismatch(f"it has a {type(saved).__name__} where a module's state should be")
+    _values_for(LiveModel(module), saved, strict=True)
+
+
+def _values_for(model: LiveModel, saved: Mapping[str, Any], strict: bool) -> dict[str, Any]:
+    """The saved values under the model's own names, checked against its tensors."""
+    respelled = model.respell(Contents(model=dict(saved))).model or {}
+    return model.match(respelled, strict)[0]
+
+
+def check_scheduler(scheduler: Any, saved: Any, saved_by: str | None) -> None:
+    """torch's schedulers take any dict at all."""
+    if saved_by not in (None, kind_of(scheduler)):
+        raise CheckpointMismatch(f"its scheduler is a {saved_by!r}, but this one is a {kind_of(scheduler)!r}")
+    if difference := _difference(state_of(scheduler), saved, by_keys=saved_by is None):
+        raise CheckpointMismatch(f"its scheduler is not built like this {kind_of(scheduler)}: {difference}")
+
+
+def _difference(live: Any, saved: Any, by_keys: bool) -> str | None:
+    if not isinstance(live, Mapping):
+        return None
+    if not isinstance(saved, Mapping):
+        return f"it is a {type(saved).__name__}"
+    if by_keys and (missing := [key for key in live if key not in saved and not str(key).startswith("_")]):
+        return f"it has no {missing[0]!r}"
+    for key in ("base_lrs", "_schedulers"):
+        if key in live and not (isinstance(saved.get(key), list | tuple) and len(saved[key]) == len(live[key])):
+            return f"it does not have {len(live[key])} {key.lstrip('_')}"
+    pairs = zip(live.get("_schedulers", ()), saved["_schedulers"] if "_schedulers" in live else (), strict=True)
+    return next(filter(None, (_difference(*pair, by_keys=True) for pair in pairs)), None)

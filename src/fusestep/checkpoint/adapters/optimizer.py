@@ -1,0 +1,210 @@
+"""An optimizer's state under its model's names, and the fitting of a saved one to live groups."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fusestep._compat.optimizer import state_dict_hooks
+from fusestep.checkpoint import names
+from fusestep.checkpoint.adapters.model import LiveModel, same_bits
+from fusestep.checkpoint.contents import Contents, identity, is_optimizer_state
+from fusestep.errors import AliasPlacement, CheckpointMismatch, GroupMismatch, UnsupportedContent
+from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.state.export import without_templates
+from fusestep.optim.state.matching import saved_names
+from fusestep.optim.state.spec import is_unset
+from fusestep.optim.wrappers import innermost, unwrapped
+
+#: Under this key, a history on its way to a stock optimizer carries the shape of the parameter that it was saved for.
+SHAPE = "fusestep.shape"
+_NEEDS_MODEL = "its histories are in the order of the model, which need not be the optimizer's; pass the model too"
+
+
+class LiveOptimizer:
+    """``groups`` are copies of the optimizer's. Given a model, they have its names."""
+
+    def __init__(self, optimizer: Optimizer, model: LiveModel | None) -> None:
+        self.optimizer, outer = optimizer, unwrapped(optimizer)
+        self.core: Optimizer = innermost(optimizer)
+        #: A ``ZeroRedundancyOptimizer`` has the rates that schedulers set, and its local optimizer has the history.
+        self._outer = None if outer is self.core else outer
+        if self._outer is not None:
+            self.optimizer = optimizer = self.core
+            _copy_options(self._outer, optimizer)
+        self.is_fused = isinstance(self.core, FusedOptimizer)
+        #: Whether other ranks have an optimizer for other parameters.
+        self.is_partitioned = self._outer is not None or getattr(self.core, "_process_group", None) is not None
+        self._model = model
+        self.groups = [dict(group) for group in optimizer.param_groups]
+        #: Parameters that the model does not have.
+        self.outside: dict[str, Tensor] = {}
+        for group in self.groups if model else ():
+            assert model is not None
+            own = group.get("param_names") or [None] * len(group["params"])
+            group["param_names"] = [
+                model.name_of(param) or self._outside_name(param, name, model)
+                for param, name in zip(group["params"], own, strict=False)
+            ]
+
+    def _outside_name(self, param: Tensor, name: str | None, model: LiveModel) -> str:
+        name = name or f"outside parameter {len(self.outside)}"
+        while name in model.entries or self.outside.setdefault(name, param) is not param:
+            name += "'"
+        return name
+
+    def state(self) -> dict[str, Any]:
+        with without_templates():
+            saved = self.optimizer.state_dict()
+        if not is_optimizer_state(saved):
+            raise UnsupportedContent("the optimizer's state dict does not have torch's layout; pass it in `objects`")
+        if self._model is None:
+            return saved
+        pairs = zip(saved["param_groups"], self.groups, strict=True)
+        return {**saved, "param_groups": [{**group, "param_names": live["param_names"]} for group, live in pairs]}
+
+    def shapes(self, saved: Mapping[str, Any]) -> dict[Hashable, list[int]]:
+        """Those of the parameters that have a history in this optimizer's ``state``."""
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        pairs = zip(keys, (param for group in self.groups for param in group["params"]), strict=False)
+        return {key: list(param.shape) for key, param in pairs if saved["state"].get(key) and not is_unset(param)}
+
+    def fit(self, contents: Contents) -> dict[str, Any]:
+        """The saved state dict, with the grouping and the ties of the live parameters."""
+        assert contents.optimizer is not None
+        saved = contents.optimizer
+        if contents.shapes and not self.is_fused:
+            shapes = {key: {SHAPE: torch.tensor(shape, device="cpu")} for key, shape in contents.shapes.items()}
+            saved = {**saved, "state": {key: {**entry, **shapes.get(key, {})} for key, entry in saved["state"].items()}}
+        listed = [name for group in saved["param_groups"] for name in saved_names(group)]
+        own = [name for group in self.optimizer.param_groups for name in group.get("param_names", ())]
+        if contents.model is None and own:  # the names are the optimizer's own, on both sides
+            self.groups = [dict(group) for group in self.optimizer.param_groups]
+        elif self._model is None and names.are_positional(listed) and not set(listed) <= set(own):
+            if contents.grouping == "any":
+                raise CheckpointMismatch(_NEEDS_MODEL)
+            saved = _with_groups(saved, [_unnamed(group) for group in saved["param_groups"]])
+        elif self._model is not None and len(listed) == sum(len(group["params"]) for group in saved["param_groups"]):
+            saved = self._across_ties(saved, contents.model or {}, self._model)
+        if contents.grouping == "saved" or len(saved["param_groups"]) != 1:
+            return saved
+        return self._regrouped(self._unflattened(saved) if contents.grouping == "flat" else saved)
+
+    def loaded(self) -> None:
+        if self._outer is not None:
+            _copy_options(self.core, self._outer)
+
+    def check(self, saved: dict[str, Any]) -> None:
+        """Only one of ours can, and only where no hook would change the state dict first."""
+        if isinstance(self.core, FusedOptimizer) and not state_dict_hooks(self.core, "load_state_dict_pre"):
+            with self.named():
+                self.core.check_state_dict(saved)
+
+    @contextlib.contextmanager
+    def named(self) -> Iterator[None]:
+        """Lend the live groups our names, so that the optimizer matches and reports by them."""
+        pairs = [pair for pair in zip(self.core.param_groups, self.groups, strict=True) if "param_names" in pair[1]]
+        own = [group.get("param_names") for group, _ in pairs]
+        try:
+            for group, ours in pairs:
+                group["param_names"] = ours["param_names"]
+            yield
+        finally:
+            for (group, _), listed in zip(pairs, own, strict=True):
+                group["param_names"] = listed
+                if listed is None:
+                    del group["param_names"]
+
+    def _across_ties(self, saved: dict[str, Any], weights: Mapping[str, Any], model: LiveModel) -> dict[str, Any]:
+        """A history goes to each live parameter that has one of its tensor's saved names."""
+        ties: dict[Hashable, list[str]] = defaultdict(list)
+        for name, weight in weights.items():
+            if isinstance(weight, Tensor):
+                ties[identity(weight)].append(name)
+        others = {name: tie for tie in ties.values() for name in tie}
+        trained = {name for group in self.groups for name in group["param_names"]}
+        listed = {name for group in saved["param_groups"] for name in saved_names(group)}
+        claims: dict[str, tuple[Hashable, str]] = {}
+        groups, dropped = [], set()
+        for group in saved["param_groups"]:
+            groups.append(fitted := {**group, "params": [], "param_names": []})
+            for key, name in zip(group["params"], saved_names(group), strict=True):
+                aliases = [name, *(alias for alias in others.get(name, ()) if alias not in listed)]
+                here = [model.name_of(model.entries.get(alias)) for alias in aliases]
+                for target in dict.fromkeys(t for t in here if t is not None and t in trained) or [name]:
+                    # A name repeats where two parameters share their memory. Those are matched in order.
+                    if target not in claims or claims[target][1] == name:
+                        claims[target] = key, name
+                        fitted["params"].append(key)
+                        fitted["param_names"].append(target)
+                    elif not _same_history(saved["state"].get(key, {}), saved["state"].get(claims[target][0], {})):
+                        raise AliasPlacement(
+                            f"{name!r} is tied with {claims[target][1]!r} here, but they were saved with different "
+                            "histories; untie them",
+                            parameters=[name],
+                        )
+                    else:
+                        dropped.add(key)
+        dropped -= {key for group in groups for key in group["params"]}
+        state = {key: entry for key, entry in saved["state"].items() if key not in dropped}
+        # Names as ids would outrank the ones just given.
+        ids = {key: i for i, key in enumerate(dict.fromkeys(key for group in groups for key in group["params"]))}
+        for group in groups:
+            group["params"] = [ids[key] for key in group["params"]]
+        state = {ids.get(key, f"id {key}"): entry for key, entry in state.items()}
+        return {**saved, "state": state, "param_groups": groups}
+
+    def _regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """One saved group as each of the live ones."""
+        (group,) = saved["param_groups"]
+        listed = saved_names(group)
+        if not listed:  # it was split by the live parameters
+            places = [index for index, live in enumerate(self.groups) for _ in live["params"]]
+        elif all("param_names" in live for live in self.groups):
+            homes = {name: index for index, live in enumerate(self.groups) for name in live["param_names"]}
+            places = [homes.get(name, 0) for name in listed]
+        else:
+            raise CheckpointMismatch(_NEEDS_MODEL)
+        groups = [dict(group) for _ in self.groups]
+        for key in {"params", "param_names"} & group.keys():
+            for index, fitted in enumerate(groups):
+                fitted[key] = [item for item, place in zip(group[key], places, strict=False) if place == index]
+        return _with_groups(saved, groups)
+
+    def _unflattened(self, saved: dict[str, Any]) -> dict[str, Any]:
+        params = [param for group in self.groups for param in group["params"]]
+        sizes = [param.numel() for param in params]
+        state: dict[int, dict[str, Any]] = {index: {} for index in range(len(params))}
+        for key, value in saved["state"].get(0, {}).items():
+            flat = isinstance(value, Tensor) and value.ndim == 1
+            if flat and len(value) != sum(sizes):
+                raise GroupMismatch(
+                    f"its optimizer has history for {len(value):,} elements, but the optimizer here has "
+                    f"{sum(sizes):,}; give it the parameters that OA's was given, in the same order"
+                )
+            for index, piece in enumerate(value.split(sizes) if flat else [value] * len(params)):
+                state[index][key] = piece.view(params[index].shape) if flat else piece
+        return {"state": state, "param_groups": [{**_unnamed(saved["param_groups"][0]), "params": list(state)}]}
+
+
+def _copy_options(source: Optimizer, target: Optimizer) -> None:
+    for given, group in zip(source.param_groups, target.param_groups, strict=True):
+        group.update({key: value for key, value in given.items() if key not in ("params", "param_names")})
+
+
+def _with_groups(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+    return {**saved, "param_groups": groups}
+
+
+def _unnamed(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "param_names"}
+
+
+def _same_history(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    return a is b or (a.keys() == b.keys() and all(same_bits(a[key], b[key]) for key in a))

@@ -1,0 +1,176 @@
+"""The live objects that a checkpoint is taken from or put into."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from fusestep._compat.distributed import holds_unreduced_gradients, is_fully_sharded
+from fusestep.checkpoint import tree
+from fusestep.checkpoint.adapters import objects, randomness
+from fusestep.checkpoint.adapters.model import LiveModel
+from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
+from fusestep.errors import FusestepWarning, InvalidOption, UnsupportedContent
+from fusestep.optim.distributed.collective import check_process_group
+from fusestep.optim.state.spec import is_unset
+from fusestep.sharding import shards
+from fusestep.validation import invalid, real_number
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+@dataclass(frozen=True)
+class Run:
+    model: nn.Module | None = None
+    optimizer: Optimizer | None = None
+    scheduler: Any = None
+    scaler: Any = None
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    process_group: ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        _require("model", self.model, isinstance(self.model, nn.Module | None), "an nn.Module")
+        _require("optimizer", self.optimizer, isinstance(self.optimizer, Optimizer | None), "an optimizer")
+        named = isinstance(self.objects, Mapping) and all(type(name) is str for name in self.objects)
+        _require("objects", self.objects, named, "a dict with string keys")
+        check_process_group(self.process_group)
+        for name, thing in self.others().items():
+            _require(name, thing, objects.has_state(thing), "a generator, or have state_dict and load_state_dict")
+
+    def ranks(self) -> Ranks:
+        """Those that hold this run between them."""
+        if not is_distributed():
+            return Ranks()
+        things = [self.model, self.optimizer, *self.objects.values()]
+        if self.process_group is not None or any(map(_is_spread, things)):
+            return Ranks(self.process_group or dist.group.WORLD, sharded=True)
+        modules = [module for thing in things if isinstance(thing, nn.Module) for module in thing.modules()]
+        wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        if not wrappers:
+            return Ranks()
+        synced = {p for w in wrappers for name, p in w.module.named_parameters() if name not in w.parameters_to_ignore}
+        trained = self.optimizer.param_groups if self.optimizer else [{"params": wrappers[0].parameters()}]
+        # What is trained outside DDP may differ from rank to rank, which only a folder can hold.
+        apart = any(param.requires_grad and param not in synced for group in trained for param in group["params"])
+        return Ranks(wrappers[0].process_group, sharded=apart)
+
+    def others(self) -> dict[str, Any]:
+        """The scheduler, the scaler and the objects, by their titles."""
+        return _titled(self.scheduler, self.scaler, self.objects)
+
+    def capture(self, *, random: bool, gradients: bool, step: Any, metric: Any, extra: Any) -> Contents:
+        """The tensors are the live ones."""
+        tree.encode(extra, None, ("extra",))
+        _require("gradients=True", self.model, not gradients or self.model is not None, "given with a model")
+        parts: dict[str, Any] = {"extra": extra, "metric": _metric(metric), "kinds": {}}
+        model = None if self.model is None else LiveModel(self.model)
+        parameters: dict[str, Tensor] = {}
+        if model is not None:
+            parameters |= model.parameters
+            frozen = [name for name, param in parameters.items() if not param.requires_grad]
+            parts |= {"model": _with_values(model.entries), "buffers": model.buffers, "frozen": frozen}
+        if self.optimizer is not None:
+            optimizer = LiveOptimizer(self.optimizer, model)
+            parameters |= optimizer.outside
+            parts |= {"optimizer": optimizer.state(), "outside": _with_values(optimizer.outside) or None}
+            parts["shapes"] = None if optimizer.is_fused else optimizer.shapes(parts["optimizer"])
+            parts["kinds"]["optimizer"] = type(optimizer.core).__name__
+        if self.scheduler is not None:
+            parts["scheduler"], parts["kinds"]["scheduler"] = (
+                objects.state_of(self.scheduler),
+                objects.kind_of(self.scheduler),
+            )
+        if gradients:
+            modules = self.model.modules() if self.model is not None else ()
+            if any(map(holds_unreduced_gradients, filter(is_fully_sharded, modules))):
+                raise UnsupportedContent(
+                    "FSDP holds gradients that it has not reduced yet; save after a backward pass with their sync on"
+                )
+            parts["gradients"] = {name: param.grad for name, param in parameters.items() if param.grad is not None}
+        return Contents(
+            **parts,
+            scaler=None if self.scaler is None else objects.state_of(self.scaler),
+            objects={name: objects.state_of(thing) for name, thing in self.objects.items()} or None,
+            random=randomness.capture() if random else None,
+            step=counted_steps(parts.get("optimizer")) if step is None else _step(step),
+        )
+
+
+def saved_others(contents: Contents) -> dict[str, Any]:
+    """Under the titles of ``Run.others``."""
+    return _titled(contents.scheduler, contents.scaler, contents.objects or {})
+
+
+def _titled(scheduler: Any, scaler: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
+    own = {name: thing for name, thing in (("scheduler", scheduler), ("scaler", scaler)) if thing is not None}
+    return own | {f"objects[{name!r}]": thing for name, thing in objects.items()}
+
+
+def _is_spread(thing: Any) -> bool:
+    """Whether other ranks hold other parts of a module or an optimizer."""
+    if isinstance(thing, nn.Module):
+        # Between its forward and backward passes, a module of FSDP shows whole parameters.
+        return any(map(is_fully_sharded, thing.modules())) or any(
+            map(shards.is_sharded, (*thing.parameters(), *thing.buffers()))
+        )
+    if not isinstance(thing, Optimizer):
+        return False
+    core = LiveOptimizer(thing, None)
+    params = [param for group in core.groups for param in group["params"]]
+    return core.is_partitioned or any(map(shards.is_sharded, params))
+
+
+def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
+    if meta := [name for name, value in entries.items() if isinstance(value, Tensor) and value.is_meta]:
+        warnings.warn(
+            f"{len(meta)} tensors (first {meta[0]!r}) are on the meta device, so the checkpoint has no values for them",
+            FusestepWarning,
+            stacklevel=4,
+        )
+    return {name: value for name, value in entries.items() if not (isinstance(value, Tensor) and is_unset(value))}
+
+
+def counted_steps(saved: Mapping[str, Any] | None) -> int | None:
+    """The optimizer's count of steps, where it keeps one."""
+    if saved is None:
+        return None
+    if "step_count" in (first := saved["param_groups"][0]) and "rule" in first:
+        return int(first["step_count"])
+    counts = [entry["step"] for entry in saved["state"].values() if "step" in entry]
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        return max(map(int, counts))
+    return None
+
+
+def _step(step: Any) -> int:
+    if isinstance(step, Tensor | np.generic) and np.prod(step.shape) == 1:
+        step = step.item()
+    if type(step) is not int or not 0 <= step < 2**63:
+        raise invalid("step", step, "use a whole number, at least 0")
+    return step
+
+
+def _metric(metric: Any) -> float | None:
+    number = real_number(metric.detach().cpu() if isinstance(metric, torch.Tensor) else metric)
+    if metric is not None and number is None:
+        raise invalid("metric", metric, "use one number")
+    return number
+
+
+def _require(option: str, value: Any, condition: bool, what: str) -> None:
+    if not condition:
+        found = "" if value is None else f", not a {type(value).__name__}"
+        raise InvalidOption(f"{option} must be {what}{found}", option=option, value=value)

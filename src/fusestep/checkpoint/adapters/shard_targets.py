@@ -1,0 +1,100 @@
+"""Which part of each saved tensor this rank needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.checkpoint.adapters import objects
+from fusestep.checkpoint.adapters.model import LiveModel
+from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
+from fusestep.checkpoint.adapters.run import Run, saved_others
+from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.distributed.partition import Names
+from fusestep.compiler.formats import MASTER_KEYS
+from fusestep.optim.state.matching import match, saved_names
+from fusestep.optim.state.restore import unpack
+from fusestep.rules.rule import CODES
+from fusestep.sharding import shards
+
+
+class Targets:
+    """Pairs the meta tensors of a sketch with live ones, by the same matching as the load that follows."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._model = None if run.model is None else LiveModel(run.model)
+        self._optimizer = None if run.optimizer is None else LiveOptimizer(run.optimizer, self._model)
+        self._live: dict[Tensor, Tensor] = {}
+        self._used: set[Tensor] = set()
+
+    @property
+    def names(self) -> Names:
+        groups = self._optimizer.groups if self._optimizer else ()
+        trained = frozenset(name for group in groups for name in group.get("param_names", ()))
+        return Names(frozenset(self._model.entries if self._model else ()), trained)
+
+    def pair(self, sketch: Contents) -> None:
+        sketch = self._model.respell(sketch) if self._model else sketch
+        named = (self._model.entries if self._model else {}) | (self._optimizer.outside if self._optimizer else {})
+        for part in (sketch.model, sketch.outside, sketch.gradients):
+            for name in named.keys() & (part or {}).keys():
+                self._pair((part or {})[name], named[name])
+        for entry, param in self._histories(sketch, named):
+            for key, value in entry.items():
+                self._pair(value, None if str(key).endswith(CODES) else param)  # their blocks are those of the whole
+        saved = saved_others(sketch)
+        for title, thing in self._run.others().items():
+            self._pair_object(saved.get(title), thing)
+        groups = sketch.optimizer and {key: value for key, value in sketch.optimizer.items() if key != "state"}
+        self._pair([groups, sketch.extra, sketch.random], None)
+
+    def room(self, sketched: Tensor) -> Tensor | None:
+        """On the host: this rank's part if it is for a sharded tensor, and otherwise all of it."""
+        if sketched not in self._used and sketched.ndim:
+            return None
+        live = self._live.get(sketched)
+        if live is None or not shards.is_sharded(live) or live.shape != sketched.shape or not shards.is_regular(live):
+            return torch.zeros_like(sketched, device="cpu")
+        return shards.like(live, torch.zeros(shards.local(live).shape, dtype=sketched.dtype, device="cpu"))
+
+    def _histories(self, sketch: Contents, named: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], Any]]:
+        """Without an optimizer only masters are needed, for weights that change their dtype."""
+        if sketch.optimizer is None:
+            return
+        if self._optimizer:
+            fitted = self._optimizer.fit(sketch)
+            entries, groups = unpack(fitted, len(self._optimizer.groups))
+            for key, owners in match(self._optimizer.groups, groups).items():
+                yield from ((entries.get(key, {}), owner.param) for owner in owners if owner.param is not None)
+            return
+        for group in sketch.optimizer["param_groups"]:
+            for key, name in zip(group["params"], saved_names(group), strict=False):
+                if name in named:
+                    entry = sketch.optimizer["state"].get(key, {})
+                    yield {key: entry[key] for key in MASTER_KEYS & entry.keys()}, named[name]
+
+    def _pair_object(self, saved: Any, thing: Any) -> None:
+        if isinstance(thing, torch.nn.Module) and isinstance(saved, Mapping):
+            model = LiveModel(thing)
+            self._pair(model.respell(Contents(model=dict(saved))).model, model.entries)
+        else:
+            self._pair(saved, objects.listed_state(thing))
+
+    def _pair(self, saved: Any, live: Any) -> None:
+        if isinstance(saved, Tensor):
+            self._used.add(saved)
+            if isinstance(live, Tensor):
+                first = self._live.setdefault(saved, live)
+                if not shards.placed_alike(first, live):  # each then takes its part of the whole
+                    self._live[saved] = saved
+        elif isinstance(saved, Mapping):
+            for key, item in saved.items():
+                self._pair(item, live.get(key) if isinstance(live, Mapping) else None)
+        elif isinstance(saved, list | tuple):
+            alike = isinstance(live, list | tuple) and len(live) == len(saved)
+            for item, other in zip(saved, live if alike else [None] * len(saved), strict=True):
+                self._pair(item, other)

@@ -1,0 +1,163 @@
+"""Loading into an optimizer that is not ours, which would match by position and check almost nothing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.checkpoint import tree
+from fusestep.checkpoint.adapters.optimizer import SHAPE, LiveOptimizer
+from fusestep.compiler.formats import MASTER_KEYS
+from fusestep.errors import (
+    FusestepWarning,
+    GroupMismatch,
+    InvalidState,
+    InvalidTensor,
+    ShapeMismatch,
+    UnknownParameter,
+)
+from fusestep.optim.checks import Problems
+from fusestep.optim.state.export import torch_form
+from fusestep.optim.state.matching import match, present_owners
+from fusestep.optim.state.restore import copy_like, unpack
+from fusestep.optim.state.saved_values import check_values
+from fusestep.optim.state.spec import Part, check_part, is_unset, placed, read_count, start_value
+
+#: How the live optimizer runs is its own affair.
+_LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+#: Switches that decide what state there is.
+_STATE_SWITCHES = ("amsgrad", "centered")
+#: What torch's optimizers keep once for a parameter, and not for each element.
+_SCALARS = ("step", "mu_product", "eta", "mu")
+_SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
+
+
+class StockRestoration:
+    """A checked copy of a state dict, in the live optimizer's order and on its devices."""
+
+    def __init__(self, saved: dict[str, Any], live: LiveOptimizer, saved_by: str | None) -> None:
+        self._live = live
+        _, groups = unpack(saved, len(live.groups))
+        for index, (ours, theirs) in enumerate(zip(live.groups, groups, strict=True)):
+            self._check_kind(ours, theirs, index, saved_by)
+        problems = Problems()
+        masters = {key for key, entry in saved["state"].items() if MASTER_KEYS & entry.keys()}
+        if any("rule" in group for group in groups):
+            for key, entry in saved["state"].items():
+                read_count(str(key), entry.get("step", 0), problems)
+            problems.raise_any()
+            saved = torch_form(saved)
+        entries, groups = unpack(saved, len(live.groups))
+
+        owners = match(live.groups, groups)
+        self._narrowed = {owner.name: None for key, listed in owners.items() if key in masters for owner in listed}
+        self._histories: dict[Tensor, dict[str, Any]] = {}
+        for key, entry in entries.items():
+            present = present_owners(owners, key, problems)
+            for name, param, _ in present if entry else ():
+                self._take(name, param, entry, problems)
+        problems.raise_any()
+        if self._narrowed:
+            warnings.warn(
+                f"{type(live.core).__name__} rounds the history or the masters of {len(self._narrowed)} "
+                f"parameters (first {next(iter(self._narrowed))!r}), so the run will not continue bit for bit",
+                FusestepWarning,
+                stacklevel=2,
+            )
+        self._state_dict = self._in_live_order(saved, groups)
+
+    def apply(self) -> None:
+        self._live.optimizer.load_state_dict(self._state_dict)
+        # torch also casts scalars, such as NAdam's running product, to the parameter's dtype.
+        for param, entry in self._histories.items():
+            loaded = self._live.core.state.get(param, {})
+            for key, value in entry.items():
+                if (
+                    key != "step"
+                    and (param.ndim or key in _SCALARS)
+                    and _is_scalar(value)
+                    and _is_scalar(loaded.get(key))
+                ):
+                    loaded[key] = value.to(loaded[key].device)
+
+    def _check_kind(self, live: Mapping[str, Any], saved: Mapping[str, Any], index: int, saved_by: str | None) -> None:
+        core = self._live.core
+        kinds = {kind.__name__.lower() for kind in type(core).__mro__}
+        switch = "decoupled_weight_decay"
+        missing = [key for key in core.defaults if key not in saved and key not in (*_LIVE_KEYS, switch, "maximize")]
+        if "rule" in saved:
+            wrong = str(saved["rule"]) not in kinds and f"the rule {saved['rule']!r}"
+            wrong = wrong or (not _same(saved.get("shrink", 0), 0) and "SGD with `shrink`, which torch lacks")
+        elif saved_by is not None and saved_by.lower() not in kinds:
+            wrong = saved_by
+        else:
+            wrong = bool(missing) and f"an optimizer without {', '.join(missing)}"
+        if not wrong and switch in live and not _same(saved.get(switch, live[switch]), live[switch]):
+            wrong = f"an optimizer with {switch}={saved[switch]!r}"
+        if wrong:
+            raise GroupMismatch(
+                f"group {index} was saved by {wrong}, but this is {type(core).__name__}; "
+                "load it into the kind of optimizer that saved it"
+            )
+        for switch in _STATE_SWITCHES:
+            if switch in live and not _same(saved.get(switch, live[switch]), live[switch]):
+                raise InvalidState(f"group {index} was saved with {switch}={saved[switch]!r}; build the optimizer so")
+
+    def _take(self, name: str, param: Tensor | None, entry: Mapping[str, Any], problems: Problems) -> None:
+        if param is None:
+            problems.add(UnknownParameter, name, f"there is history for {name!r}, but no such parameter here")
+            return
+        if is_unset(param):
+            problems.add(InvalidTensor, name, f"{name!r} is lazy or meta; make it real first")
+            return
+        copies = {}
+        for key, value in entry.items():
+            if key == SHAPE:
+                if isinstance(value, Tensor) and value.tolist() != list(param.shape):
+                    shapes = f"was saved for the shape {value.tolist()}, but has {list(param.shape)} here"
+                    problems.add(ShapeMismatch, name, f"{name!r} {shapes}; is it another model's?")
+                continue
+            array = isinstance(value, Tensor) and key not in _SCALARS
+            if array and (value.shape == param.shape or self._keeps_shapes()):
+                part = Part(key, value.dtype, nonnegative=key in _SQUARES)
+                check_part(name, value, param, part, problems)
+                if value.is_floating_point() and self._keeps_shapes():
+                    check_values(name, value, part, problems)
+                copies[key] = None if name in problems else placed(value, param, value.dtype)
+                if value.is_floating_point() and value.element_size() > param.element_size():
+                    self._narrowed[name] = None
+            else:
+                copies[key] = tree.host_copy(value)
+        self._histories[param] = copies
+
+    def _keeps_shapes(self) -> bool:
+        """Whether each array of history is known to have its parameter's shape."""
+        core = self._live.core
+        known = [kind for kind in type(core).__mro__ if kind.__module__.startswith("torch.optim")]
+        return len(known) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
+
+    def _in_live_order(self, saved: Mapping[str, Any], groups: Any) -> dict[str, Any]:
+        ids: dict[Tensor, int] = {}
+        merged = []
+        for live, theirs in zip(self._live.optimizer.param_groups, groups, strict=True):
+            values = {key: copy_like(value, live.get(key)) for key, value in theirs.items() if key not in _LIVE_KEYS}
+            merged.append({**live, **values, "params": [ids.setdefault(param, len(ids)) for param in live["params"]]})
+        if isinstance(self._live.core, torch.optim.Adagrad):  # which starts its history only in its constructor
+            for group, live in zip(merged, self._live.groups, strict=True):
+                for param in (p for p in live["params"] if p not in self._histories and not is_unset(p)):
+                    start = Part("sum", param.dtype, group["initial_accumulator_value"])
+                    self._histories[param] = {"step": torch.tensor(0.0), "sum": start_value(param, start)}
+        others = tree.host_copy({key: value for key, value in saved.items() if key not in ("state", "param_groups")})
+        return {**others, "state": {ids[p]: entry for p, entry in self._histories.items()}, "param_groups": merged}
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.ndim
+
+
+def _same(saved: Any, live: Any) -> bool:
+    return isinstance(saved, int | float | None) and saved == live

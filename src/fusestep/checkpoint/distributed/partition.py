@@ -1,0 +1,88 @@
+"""Dealing a checkpoint's tensors to ranks that each hold only some of them, as in a pipeline or under ZeRO."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusestep.checkpoint.contents import Contents
+from fusestep.errors import GroupMismatch
+from fusestep.optim.guard import SAVED_WORDS
+from fusestep.optim.state.matching import saved_names
+
+
+class Names(NamedTuple):
+    """Those of a model's tensors, and of an optimizer's parameters."""
+
+    model: frozenset[str] = frozenset()
+    optimizer: frozenset[str] = frozenset()
+
+    def only_on_others(self, everyone: Sequence[Names]) -> Names:
+        return Names(*(frozenset().union(*all_ranks) - own for own, *all_ranks in zip(self, *everyone, strict=True)))
+
+
+def dealt(own: Contents, others: Sequence[Contents], elsewhere: Names, strict: bool) -> Contents:
+    """``own``, with what only ``others`` have, and without what is ``elsewhere``.
+
+    A name that no rank has is kept, so that it is refused. If ``strict``, so is a history whose group had
+    other options than the one that it would join.
+    """
+    sources = [own, *others]
+    changes: dict[str, Any] = {}
+    for part in ("model", "gradients"):
+        if getattr(own, part) is not None:
+            found: dict[str, Any] = {}
+            for source in sources:
+                found |= {name: value for name, value in (getattr(source, part) or {}).items() if name not in found}
+            changes[part] = {name: value for name, value in found.items() if name not in elsewhere.model}
+    for part in ("buffers", "frozen"):
+        if getattr(own, part) is not None:
+            changes[part] = list(dict.fromkeys(name for source in sources for name in getattr(source, part) or ()))
+    if own.optimizer is not None and _is_named(own.optimizer):
+        changes |= _optimizer(sources, elsewhere.optimizer, strict)
+    return own.replace(**changes)
+
+
+def _is_named(saved: Mapping[str, Any]) -> bool:
+    return all(len(saved_names(group)) == len(group["params"]) for group in saved["param_groups"])
+
+
+def _check_options(name: str, group: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    for option in group.keys() & theirs.keys() - {"params", "param_names", *SAVED_WORDS}:
+        if not isinstance(group[option], Tensor) and repr(group[option]) != repr(theirs[option]):
+            raise GroupMismatch(
+                f"{name!r} was saved by a rank with {option}={theirs[option]!r}, and would join a group with "
+                f"{group[option]!r}; load it on ranks that hold the same parameters, or load only the model",
+                parameters=[name],
+            )
+
+
+def _optimizer(sources: Sequence[Contents], elsewhere: Collection[str], strict: bool) -> dict[str, Any]:
+    own = sources[0].optimizer
+    assert own is not None
+    groups = [{**group, "params": [], "param_names": []} for group in own["param_groups"]]
+    state: dict[int, Any] = {}
+    shapes: dict[int, Any] = {}
+    passed = set(elsewhere)
+    ids: dict[tuple[int, Any], int] = {}
+    for index, source in enumerate(sources):
+        saved = source.optimizer
+        if saved is None or not _is_named(saved) or len(saved["param_groups"]) != len(groups):
+            continue
+        for group, theirs in zip(groups, saved["param_groups"], strict=True):
+            for key, name in zip(theirs["params"], saved_names(theirs), strict=True):
+                if name not in passed:
+                    if strict and index:
+                        _check_options(name, group, theirs)
+                    new = ids.setdefault((index, key), len(ids))
+                    group["params"].append(new)
+                    group["param_names"].append(name)
+                    state |= {new: saved["state"][key]} if key in saved["state"] else {}
+                    shapes |= {new: source.shapes[key]} if source.shapes and key in source.shapes else {}
+        passed |= {name for group in groups for name in group["param_names"]}
+    listed = [key for group in own["param_groups"] for key in group["params"]]
+    if list(ids) == [(0, key) for key in dict.fromkeys(listed)]:
+        return {}
+    return {"optimizer": {**own, "state": state, "param_groups": groups}, "shapes": shapes or None}

@@ -1,0 +1,193 @@
+"""Turn a graph of elementwise torch operators into a program of primitives."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusestep.compiler.operators import ARITHMETIC, FLOATING, PREDICATES
+from fusestep.compiler.program import Builder, Value
+from fusestep.errors import InvalidRule
+from fusestep.graph import Bindings, Drop, Graph, Init, Operation, Slot, TensorRef
+
+_NARROW = (torch.float16, torch.bfloat16)
+_DTYPES = (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64, *_NARROW)
+_ALIASES = {"detach", "alias"}
+#: Operators that take their result from one argument.
+_COPIES = {
+    "clone": "self",
+    "_to_copy": "self",
+    "copy": "src",
+    "fill": "value",
+    "full_like": "fill_value",
+    "scalar_tensor": "s",
+    "full": "fill_value",
+}
+_FILLS = {"zeros_like": 0, "zero": 0, "ones_like": 1, "empty_like": 0, "zeros": 0, "ones": 1}
+#: The arguments that give the condition and the two choices.
+_CHOICES = {
+    "where": ("condition", "self", "other"),
+    "masked_fill": ("mask", "value", "self"),
+    "index_put": ("indices", "values", "self"),
+}
+_OPTIONS = ("rounding_mode", "decimals", "out")
+
+HOST_READ = (
+    "reads a tensor's value in Python, but a rule's tensors and numbers only get their values inside "
+    "the kernel. Choose with torch.where(condition, a, b) instead of `if`, use tensor methods "
+    "(x.sqrt(), x.clamp(min=a)) instead of math, min and max, or make the keyword a bool or a string"
+)
+
+
+def refusal(location: str, problem: str) -> InvalidRule:
+    """An error that quotes the line at fault."""
+    file, _, number = location.rpartition(":")
+    source = linecache.getline(file, int(number)).strip() if number.isdigit() else ""
+    quote = f"\n    {source}" if source else ""
+    return InvalidRule(f"{location}: the rule {problem}{quote}", location=location)
+
+
+def storage_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype under which a program handles the bits of ``dtype``."""
+    return torch.int16 if dtype == torch.bfloat16 else dtype
+
+
+def lower(graph: Graph, bindings: Bindings, builder: Builder, known: Mapping[int, Value]) -> dict[int, Value]:
+    """The value of each output of ``graph``, given that of each input, both by concrete id."""
+    lowering = _Lowering(builder, bindings)
+    for key in graph.inputs:
+        if bindings.tensors[key] in known:
+            lowering.cells[key] = _Cell(known[bindings.tensors[key]])
+    for operation in graph.operations:
+        if not isinstance(operation, Init | Drop):
+            lowering.add(operation)
+    return {bindings.tensors[key]: lowering.cells[key].value for key in graph.outputs}
+
+
+@dataclass
+class _Cell:
+    """What a tensor holds now. Aliases share a cell, so that a write in place reaches them all."""
+
+    value: Value
+    reinterpreted: bool = False
+
+
+class _Lowering:
+    def __init__(self, builder: Builder, bindings: Bindings) -> None:
+        self.builder = builder
+        self.bindings = bindings
+        self.cells: dict[int, _Cell] = {}
+
+    def add(self, operation: Operation) -> None:
+        name = _functional_name(operation)
+        self._check(operation, name)
+        arguments = dict(operation.arguments)
+        (result,) = operation.results
+        if name in _ALIASES:
+            self.cells[result.id] = self.cells[arguments["self"].id]
+        elif name == "view":
+            source = self.cells[arguments["self"].id]
+            source.reinterpreted = True
+            self.cells[result.id] = _Cell(source.value.bitcast(storage_dtype(result.dtype)), True)
+        elif operation.writes:
+            if self.cells[result.id].reinterpreted:
+                raise refusal(operation.location, "writes in place through view(dtype); clone it first")
+            self.cells[result.id].value = self._compute(operation, name, arguments, result.dtype)
+        else:
+            self.cells[result.id] = _Cell(self._compute(operation, name, arguments, result.dtype))
+
+    def _check(self, operation: Operation, name: str) -> None:
+        if name == "_local_scalar_dense":
+            raise refusal(operation.location, HOST_READ)
+        tables = (ARITHMETIC, FLOATING, PREDICATES, _ALIASES, _COPIES, _FILLS, _CHOICES)
+        known = any(name in table for table in tables)
+        if operation.operator == "aten.view.dtype":
+            known = len({ref.dtype.itemsize for ref in operation.tensors()}) == 1
+        arguments = dict(operation.arguments)
+        if name == "index_put":  # only ``x[mask] = number``
+            masks = [getattr(index, "dtype", None) for index in arguments["indices"]]
+            known = masks == [torch.bool] and not arguments["values"].shape and not arguments["accumulate"]
+        if not known or arguments.get("size") or arguments.get("decimals"):
+            raise refusal(
+                operation.location,
+                f"uses `{name}`, which cannot be fused in this form. Each element may depend only on the same "
+                "element of the inputs, through arithmetic, powers, roots, exp, log, trigonometry, abs, sign, "
+                "lerp, clamp, maximum, comparisons or where; make a new tensor with zeros_like",
+            )
+        for ref in operation.tensors():
+            if ref.status != "new" and ref.id not in self.cells:
+                raise refusal(
+                    operation.location,
+                    "uses a tensor that is not one of its arguments. Declare it as state, or pass a "
+                    "number as a keyword",
+                )
+            if ref.dtype not in _DTYPES:
+                raise refusal(operation.location, f"uses {ref.dtype}; keep to the dtype of its arguments")
+
+    def _compute(self, operation: Operation, name: str, arguments: dict[str, Any], dtype: torch.dtype) -> Value:
+        if name in _COPIES:
+            return self._read(arguments[_COPIES[name]], dtype)
+        if name in _FILLS:
+            return _convert(self.builder.const(_FILLS[name], torch.int64), torch.int64, dtype)
+        if name in _CHOICES:
+            condition, then, otherwise = (arguments[key] for key in _CHOICES[name])
+            condition = condition[0] if isinstance(condition, tuple) else condition
+            chosen = self._read(then, dtype), self._read(otherwise, dtype)
+            return self._read(condition, torch.bool).select(*chosen)
+
+        operands = [value for key, value in arguments.items() if key not in _OPTIONS]
+        common = self._promoted(operands) if name in PREDICATES else dtype
+        if common in _NARROW or (name in FLOATING and not common.is_floating_point):
+            raise refusal(operation.location, f"computes `{name}` in {common}; convert with .float() first")
+        values = [None if operand is None else self._read(operand, common) for operand in operands]
+        return (ARITHMETIC.get(name) or FLOATING.get(name) or PREDICATES[name])(*values).to(dtype)
+
+    def _read(self, operand: TensorRef | Slot, dtype: torch.dtype) -> Value:
+        if isinstance(operand, Slot):
+            number = self.bindings.scalars[operand.index]
+            assert not isinstance(number, complex)  # it would have made a complex result
+            source = torch.float64 if isinstance(number, float) else torch.int64
+            value = self.builder.const(number, source)
+        else:
+            value, source = self.cells[operand.id].value, operand.dtype
+        return _convert(value, source, dtype)
+
+    def _promoted(self, operands: list[TensorRef | Slot]) -> torch.dtype:
+        stand_ins: list[Any] = [
+            self.bindings.scalars[operand.index]
+            if isinstance(operand, Slot)
+            else torch.empty((1,) * len(operand.shape), dtype=operand.dtype, device="cpu")
+            for operand in operands
+        ]
+        return torch.result_type(stand_ins[0], stand_ins[-1])
+
+
+def _functional_name(operation: Operation) -> str:
+    """``mul`` for ``aten.mul.Tensor`` and for ``aten.mul_.Scalar``."""
+    namespace, name, *_ = operation.operator.split(".")
+    if namespace != "aten":
+        return operation.operator
+    if mode := dict(operation.arguments).get("rounding_mode"):
+        return f"{mode}_divide"
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _convert(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
+    """``source`` is what the value means, which for bfloat16 is not how it is held."""
+    if source == dtype:
+        return value
+    if source == torch.bfloat16:
+        value = (value.to(torch.int32) << 16).bitcast(torch.float32)
+    elif torch.float16 in (source, dtype):
+        value = value.to(torch.float32)
+    return _to_bfloat16(value.to(torch.float32)) if dtype == torch.bfloat16 else value.to(dtype)
+
+
+def _to_bfloat16(value: Value) -> Value:
+    bits = value.bitcast(torch.int32)
+    nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+    return value.is_nan().select(0x7FC0, nearest_even).to(torch.int16)

@@ -1,0 +1,140 @@
+"""Record an elementwise function on sample tensors and lower it to a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fusestep.compiler.lowering import HOST_READ, lower, refusal, storage_dtype
+from fusestep.compiler.program import Builder, Program
+from fusestep.errors import GraphMismatch
+from fusestep.graph import Graph, Init, Operation, Scalar, tensor_id
+from fusestep.graph.recorder import Recorder, calling_line, end_lives
+
+Function = Callable[..., Sequence[torch.Tensor]]
+
+_VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy"}
+_SHAPE_READS = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__", "nbytes"}
+_UNSTEADY = (
+    "does something else on a second call. It is recorded once and then replayed, so whatever changes "
+    "must be a keyword, `step`, or state"
+)
+
+
+@dataclass(frozen=True)
+class Input:
+    """An argument of a traced function: one value for each element, or one for all (``uniform``)."""
+
+    dtype: torch.dtype
+    uniform: bool = False
+
+
+NUMBER = Input(torch.float64, uniform=True)
+
+
+def trace(function: Function, inputs: Sequence[Input]) -> Program:
+    """The program for ``function``. Raises ``InvalidRule`` where one cannot stand for it."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), _float32_default():
+        operations, arguments, results = _record(function, inputs, length=7)
+        graph, bindings = Graph.capture(operations)
+
+        builder = Builder()
+        known = {
+            key: builder.input(storage_dtype(spec.dtype), spec.uniform)
+            for key, spec in zip(arguments, inputs, strict=True)
+        }
+        for operation in operations:
+            if isinstance(operation, Init) and operation.data is not None and operation.data.ndim == 0:
+                known[operation.results[0].id] = builder.const(operation.data.item(), operation.data.dtype)
+        values = lower(graph, bindings, builder, known)
+
+        _check_steady(graph, operations, _record(function, inputs, length=11)[0])
+        return builder.finish([values[key] for key in results])
+
+
+def _record(
+    function: Function, inputs: Sequence[Input], length: int
+) -> tuple[tuple[Operation, ...], list[int], list[int]]:
+    """The operations, and the ids of the arguments and of the results."""
+    samples = [torch.ones(() if s.uniform else (length,), dtype=s.dtype, device="cpu") for s in inputs]
+    recorder = Recorder()
+    with recorder, torch.device("cpu"), _RuleMode():
+        # Cloning gives a result that is merely an argument an operation of its own.
+        results = [tensor_id(result.clone()) for result in function(*samples)]
+    # Only the results survive. What else Python still holds depends on when its garbage collector ran.
+    operations = end_lives(recorder.operations, recorder.made.keys() - results)
+    return operations, list(map(tensor_id, samples)), results
+
+
+def _check_steady(graph: Graph, first: Sequence[Operation], second: Sequence[Operation]) -> None:
+    """Literals become constants of the kernel, so two recordings must agree on them too."""
+    try:
+        graph.bindings_for(second)
+    except GraphMismatch as mismatch:
+        raise refusal(first[min(mismatch.index, len(first) - 1)].location, _UNSTEADY) from mismatch
+    for ours, theirs in zip(first, second, strict=True):
+        if _literals(ours) != _literals(theirs):
+            raise refusal(ours.location, _UNSTEADY)
+
+
+def _literals(operation: Operation) -> list[str]:
+    if isinstance(operation, Init) and operation.data is not None:
+        return [repr(operation.data.tolist())]
+    return [repr(value) for _, value in operation.arguments if isinstance(value, Scalar)]
+
+
+class _RuleMode(TorchFunctionMode):
+    """Refuses reads that no operator would reveal, and keeps torch from reading numbers on the host."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        elif name == "__set__" and not (func.__self__.__name__ == "data" and _same_memory(*args)):
+            raise refusal(calling_line(), f"assigns to `.{func.__self__.__name__}`; return the new value instead")
+        if name in _VALUE_READS:
+            raise refusal(calling_line(), HOST_READ)
+        if name in _SHAPE_READS:
+            raise refusal(
+                calling_line(),
+                f"reads `{name}`, but one kernel serves tensors of every shape. Use torch.zeros_like for "
+                "a new tensor, and a parameter group for a choice that depends on shape",
+            )
+
+        # Where torch wants a Python number it would take a rule's run-time number by value.
+        name = name.removesuffix("_")
+        factor = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(name, "")
+        if isinstance(kwargs.get(factor), torch.Tensor) and len(args) > 1:
+            args[1] = args[1] * kwargs.pop(factor)
+        elif name in ("clamp", "clip") and any(map(torch.is_tensor, (*args[1:], *kwargs.values()))):
+            args[1:] = map(_as_tensor, args[1:])
+            kwargs = {key: _as_tensor(value) for key, value in kwargs.items()}
+        elif name == "full_like" and len(args) == 2 and isinstance(args[1], torch.Tensor):
+            return torch.zeros_like(args[0], **kwargs).copy_(args[1])
+        return func(*args, **kwargs)
+
+
+def _same_memory(tensor: torch.Tensor, value: Any) -> bool:
+    """``x.data -= y`` ends by assigning to ``x.data`` what is there already."""
+    return isinstance(value, torch.Tensor) and value.data_ptr() == tensor.data_ptr()
+
+
+@contextmanager
+def _float32_default() -> Iterator[None]:
+    """Under a 16-bit default, as some loaders set, a rule's literals would be rounded to it."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.scalar_tensor(value, dtype=torch.float64) if isinstance(value, int | float) else value

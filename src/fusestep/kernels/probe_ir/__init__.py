@@ -1,1 +1,0 @@
-"""The loop behind ``kernels.probe``, as LLVM IR."""

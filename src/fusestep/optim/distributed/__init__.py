@@ -1,0 +1,1 @@
+"""The collectives of a step whose parameters are spread over several ranks."""

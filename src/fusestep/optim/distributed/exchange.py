@@ -1,0 +1,196 @@
+"""The matrix stage for matrices that are split over a mesh: each is made whole on one rank, and sent back."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep._compat.operators import copy_each
+from fusestep.backends.matrix.schedule import Memory, Schedule, aligned
+from fusestep.backends.matrix.task import Task
+from fusestep.backends.matrix.workspace import Arrangement, Round, budget, describe_kind
+from fusestep.backends.matrix_ops import Action, Algebra
+from fusestep.sharding import meshes, shards
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Matrix:
+    """``boxes`` are the parts of the group's ranks, in its order."""
+
+    param: DTensor
+    task: Task
+    boxes: Sequence[shards.Box]
+
+    def shape(self, rank: int) -> list[int]:
+        return [edge.stop - edge.start for edge in self.boxes[rank]]
+
+    def bytes_on(self, rank: int) -> int:
+        return aligned(math.prod(self.shape(rank)) * self.task.dtype.itemsize)
+
+    @property
+    def whole_bytes(self) -> int:
+        return aligned(self.task.geometry.size * self.task.dtype.itemsize)
+
+
+#: For each rank, the matrices that it orthogonalises in one round.
+_Deal = list[list[_Matrix]]
+
+
+def _cost(task: Task) -> int:
+    """The same on every rank, whatever its hardware."""
+    side, length = sorted((task.geometry.rows, task.geometry.columns))
+    return task.geometry.count * side * side * (2 * length + side) * max(len(task.iteration.steps), 1)
+
+
+def _deal(matrices: Sequence[_Matrix], ranks: int, limit: int) -> list[_Deal]:
+    """The costliest first, each to the rank with the least work so far. A round ends when one would pass ``limit``."""
+    kinds: dict[Task, list[_Matrix]] = defaultdict(list)
+    for matrix in matrices:
+        kinds[matrix.task].append(matrix)
+    loads = [(0, rank) for rank in range(ranks)]
+    rounds: list[_Deal] = []
+    held: list[int] = []
+    for matrix in (matrix for task in sorted(kinds, key=_cost, reverse=True) for matrix in kinds[task]):
+        load, owner = loads[0]
+        heapq.heapreplace(loads, (load + _cost(matrix.task), owner))
+        size = matrix.whole_bytes + 2 * sum(map(matrix.bytes_on, range(ranks)))
+        if not rounds or (held[owner] and held[owner] + size > limit):
+            rounds.append([[] for _ in range(ranks)])
+            held = [0] * ranks
+        rounds[-1][owner].append(matrix)
+        held[owner] += size
+    return rounds
+
+
+class ExchangeStage:
+    """A round is one all-to-all of parts to their owners, the owners' work, and one all-to-all back.
+
+    Every rank does every round, whichever gradients it has. Slots are on ``home``, with the parameters. The work
+    is done where the group can send from, which differs when they are offloaded to the CPU.
+    """
+
+    def __init__(self, tasks: Sequence[tuple[DTensor, Task]], algebra: Algebra, home: torch.device) -> None:
+        mesh = tasks[0][0].device_mesh
+        self._group = meshes.spanning_group(mesh)
+        self._rank, self._ranks = self._group.rank(), range(self._group.size())
+        self._device = meshes.carrier(self._group, home)
+        places = dict(zip(meshes.ranks_of(mesh), itertools.product(*map(range, mesh.shape)), strict=True))
+        at = [places[rank] for rank in dist.get_process_group_ranks(self._group)]
+        matrices = [_Matrix(param, task, [shards.box(param, own) or () for own in at]) for param, task in tasks]
+
+        self._limit = budget(sum(task.geometry.size for _, task in tasks) // len(at), self._device) // 2
+        self._deals = _deal(matrices, len(at), self._limit)
+        self._schedules = {task: Schedule(task, algebra) for _, task in tasks}
+        #: In the order of their slots.
+        self.params = [matrix.param for deal in self._deals for owned in deal for matrix in owned]
+        self.workspace = torch.empty(max(map(self._bytes, self._deals)), dtype=torch.uint8, device=self._device)
+        self._home = None
+        if home != self._device:
+            self._home = torch.empty(max(sum(self._sent(d)) for d in self._deals), dtype=torch.uint8, device=home)
+        self._slots: list[Tensor] = []
+        self._rounds = [self._round(deal) for deal in self._deals]
+        #: For each of ``params``, its index among the members of the step, if it is one.
+        self.members: Sequence[int | None] = [None] * len(self.params)
+
+    def arrange(self, present: Sequence[bool]) -> Arrangement:
+        """A part with no gradient is sent as zeros."""
+        slots: list[Tensor | None] = [None] * len(present)
+        rounds, end = [], 0
+        for places, actions in self._rounds:
+            own = {place: member for place in places if (member := self.members[place]) is not None}
+            taken = {place: member for place, member in own.items() if present[member]}
+            for place, member in taken.items():
+                slots[member] = self._slots[place]
+            blanks = [self._slots[place].zero_ for place in places if place not in taken]
+            rounds.append(Round(range(end, end := end + len(own)), [*blanks, *actions]))
+        return Arrangement(slots, rounds)
+
+    def _sent(self, deal: _Deal) -> list[int]:
+        return [sum(matrix.bytes_on(self._rank) for matrix in owned) for owned in deal]
+
+    def _received(self, deal: _Deal) -> list[int]:
+        return [sum(matrix.bytes_on(rank) for matrix in deal[self._rank]) for rank in self._ranks]
+
+    def _stacks(self, deal: _Deal) -> list[tuple[Schedule, list[_Matrix], int]]:
+        """This rank's matrices by kind, and how many of each are multiplied at a time."""
+        stacks = []
+        for task, equal in itertools.groupby(deal[self._rank], lambda matrix: matrix.task):
+            schedule, own = self._schedules[task], list(equal)
+            fitting = max(self._limit // schedule.scratch_bytes(0, 1), 1)
+            stacks.append((schedule, own, min(fitting, len(own) * task.geometry.count)))
+        return stacks
+
+    def _bytes(self, deal: _Deal) -> int:
+        scratch = [schedule.scratch_bytes(len(own), height) for schedule, own, height in self._stacks(deal)]
+        wholes = sum(matrix.whole_bytes for matrix in deal[self._rank])
+        return sum(self._sent(deal)) + sum(self._received(deal)) + wholes + max(scratch, default=0)
+
+    def _round(self, deal: _Deal) -> tuple[range, list[Action]]:
+        memory, sent, received = Memory(self.workspace), self._sent(deal), self._received(deal)
+        outbox, inbox = (memory.take([sum(sizes)], torch.uint8) for sizes in (sent, received))
+        at_home = outbox if self._home is None else self._home[: len(outbox)]
+        slots, first = Memory(at_home), len(self._slots)
+        self._slots += [slots.take(m.shape(self._rank), m.task.source_dtype) for owned in deal for m in owned]
+
+        stacks = self._stacks(deal)
+        tensors = [memory.take((len(own), s.task.geometry.size), s.task.source_dtype) for s, own, _ in stacks]
+        work = [
+            action
+            for (schedule, _, height), tensor in zip(stacks, tensors, strict=True)
+            for action in schedule.actions(tensor, memory.rest, height)
+        ]
+        gather, scatter = self._copies(deal[self._rank], [whole for stack in tensors for whole in stack], Memory(inbox))
+        send = functools.partial(dist.all_to_all_single, group=self._group)
+        actions: list[Action] = [functools.partial(send, inbox, outbox, received, sent), *gather, *work, *scatter]
+        actions.append(functools.partial(send, outbox, inbox, sent, received))
+        if self._home is not None:
+            actions = [functools.partial(outbox.copy_, at_home), *actions, functools.partial(at_home.copy_, outbox)]
+        return range(first, len(self._slots)), actions
+
+    def _copies(self, owned: list[_Matrix], wholes: list[Tensor], inbox: Memory) -> tuple[list[Action], list[Action]]:
+        """Between the parts and the whole matrices. Of a part's replicas the first is read, and all are answered."""
+        every = []
+        firsts: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
+        for rank in self._ranks:
+            for matrix, whole in zip(owned, wholes, strict=True):
+                bits = _BITS[whole.itemsize]  # the result has another dtype than the input
+                part = inbox.take(matrix.shape(rank), bits)
+                if part.numel():
+                    every.append(pair := (part, whole.view(bits).view(matrix.param.shape)[matrix.boxes[rank]]))
+                    firsts.setdefault((matrix, *(edge.start for edge in matrix.boxes[rank])), pair)
+        if not every:
+            return [], []
+        parts, boxes = zip(*firsts.values(), strict=True)
+        return [functools.partial(copy_each, boxes, parts)], [functools.partial(copy_each, *zip(*every, strict=True))]
+
+    @property
+    def operations(self) -> int:
+        tasks = [matrix.task for deal in self._deals for matrix in deal[self._rank]]
+        return sum(task.geometry.count * self._schedules[task].operations for task in tasks)
+
+    def describe(self) -> list[str]:
+        kinds: dict[Schedule, list[tuple[int, int]]] = defaultdict(list)
+        for schedule, own, height in (stack for deal in self._deals for stack in self._stacks(deal)):
+            kinds[schedule].append((len(own), height))
+        return [
+            f"sharded matrix stage on {self._device}: {len(self.params):,} tensors over {len(self._ranks)} ranks in "
+            f"{2 * len(self._deals)} all-to-alls; here {self.workspace.nbytes / 1e6:,.1f} MB of workspace, "
+            f"{self.operations / 1e9:,.1f} GFLOP",
+            *(describe_kind(s, sum(n for n, _ in own), max(h for _, h in own)) for s, own in kinds.items()),
+        ]
+
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}

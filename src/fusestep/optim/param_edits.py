@@ -1,0 +1,44 @@
+"""Safe ways to change a parameter between steps."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import DeviceMismatch, InvalidTensor, ShapeMismatch
+from fusestep.optim.checks import overlaps, storage_problem
+from fusestep.sharding import shards
+
+
+def set_requires_grad(param: Tensor, flag: bool) -> None:
+    """Freeze or unfreeze. Freezing also drops the gradient, which a step would otherwise go on applying."""
+    if not isinstance(param, Tensor) or not param.is_leaf:
+        raise InvalidTensor("only a leaf tensor, such as a Parameter, can be frozen or unfrozen")
+    if flag and not (param.is_floating_point() or param.is_complex()):
+        raise InvalidTensor(f"a tensor of {param.dtype} cannot have a gradient; convert it to floating point")
+    param.requires_grad_(bool(flag))
+    if not flag:
+        param.grad = None
+
+
+def replace_data(param: Tensor, value: Tensor) -> None:
+    """Copy ``value`` into ``param`` in place, so that ties and history hold and a stale backward raises."""
+    for role, tensor in (("parameter", param), ("new value", value)):
+        problem = (
+            storage_problem(shards.local(tensor)) if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+        )
+        if problem:
+            raise InvalidTensor(f"the {role} {problem}")
+    if value.shape != param.shape:
+        raise ShapeMismatch(f"the new value has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}")
+    if value.dtype != param.dtype:
+        raise InvalidTensor(f"the new value is {value.dtype}, but the parameter is {param.dtype}; cast it first")
+    if problem := shards.misfit(value, param):
+        raise DeviceMismatch(f"the new value {problem}")
+    if value.device != param.device:
+        raise DeviceMismatch(
+            f"the new value is on {value.device}, but the parameter is on {param.device}; move it first"
+        )
+    with torch.no_grad():
+        own, part = shards.local(param), shards.part_for(value, param)
+        shards.overwrite(param, part.clone() if any(overlaps([("parameter", own), ("value", part)])) else part)

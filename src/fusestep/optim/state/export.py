@@ -1,0 +1,154 @@
+"""Write an optimizer's state as a dict: ours, which keeps every bit, or torch's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._compat.distributed import is_flattening
+from fusestep.backends.backend import Numbers
+from fusestep.compiler.formats import MASTER_KEYS
+from fusestep.optim.checks import Problems, is_dense
+from fusestep.optim.guard import SAVED_WORDS
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
+from fusestep.optim.state import packing
+from fusestep.optim.state.matching import names_by_id
+from fusestep.optim.state.spec import UNCOUNTED, can_hold, new_seed, parts_of, start_value
+from fusestep.optim.state.storage import storage_of
+from fusestep.optim.step.params import Groups, distinct_parameters, positions
+from fusestep.rules.orthogonalization import ADDED
+from fusestep.rules.rule import SEED, Rule
+from fusestep.sharding import shards
+
+#: Options that torch does not have, with the values at which they change nothing.
+_ADDED = {"shrink": 0, **ADDED}
+_templates = ContextVar("templates", default=True)
+
+
+@contextlib.contextmanager
+def without_templates() -> Iterator[None]:
+    """``state_dict`` lists only the history that exists, as it is stored, through any wrapper or override."""
+    token = _templates.set(False)
+    try:
+        yield
+    finally:
+        _templates.reset(token)
+
+
+def export_state(
+    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_words: Mapping[str, float], portable: bool
+) -> dict[str, Any]:
+    """torch's layout. Tensors of history are the live ones; counters are float64 copies on the CPU.
+
+    If ``portable``, a tensor that means something only to this rank or with its strides is a copy that does not.
+    """
+    recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(groups)]
+    ids = positions(groups)
+    entries: dict[int, dict[str, Any]] = {}
+    for _, param, index in distinct_parameters(groups):
+        entry = packing.gathered(state.get(param) or {})
+        # Distributed checkpointing loads only into tensors that are already listed.
+        if (entry or (param.requires_grad and _templates.get())) and can_hold(param):
+            entry.setdefault("step", 0)
+            if _templates.get() or not _stands_alone(entry):
+                for part in parts_of(param, recipes[index], groups[index]):
+                    if entry.get(part.key) is None:
+                        entry[part.key] = start_value(param, part)
+                if storage_of(param, recipes[index]).random and entry.get(SEED) is None:
+                    entry[SEED] = new_seed(ids[id(param)])
+        if entry:
+            entries[ids[id(param)]] = packing.spread(_portable(entry) if portable else entry)
+    counts = _counts([entry.get("step", 0) for entry in entries.values()])
+    for entry, count in zip(entries.values(), counts, strict=True):
+        entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
+
+    saved_groups = []
+    for group, recipe in zip(groups, recipes, strict=True):
+        unsaved = group.keys() & (*STORAGE_OPTIONS, *GUARD_OPTIONS)
+        saved = {key: value for key, value in group.items() if key not in unsaved}
+        if unsaved and is_flattening():  # to undo that, torch looks up every key of the live group
+            saved |= dict.fromkeys(unsaved)
+        saved["params"] = [ids[id(param)] for param in group["params"]]
+        saved["rule"] = recipe.rule.name
+        saved_groups.append(saved)
+    saved_groups[0].update(guard_words)
+    return {"state": entries, "param_groups": saved_groups}
+
+
+def listed_keys(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[str]:
+    """Those that a state dict lists for a trainable parameter."""
+    packed = not shards.is_sharded(param) and (param.is_contiguous() or not is_dense(param))
+    keys = [key for part in parts_of(param, recipe, group) for key in (part.keys if packed else [part.key])]
+    return ["step", *keys, *[SEED] * storage_of(param, recipe).random]
+
+
+def plain_history(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
+    """Only the count and the moments, and those in float32 at least."""
+    found = packing.unpacked(name, entry, problems)
+    return {key: _widened(value) for key, value in found.items() if key != SEED and key not in MASTER_KEYS}
+
+
+def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """One of our state dicts, less all that torch does not keep. It may share the tensors of ``saved``."""
+    entries = {}
+    groups = []
+    problems, names = Problems(), names_by_id(saved["param_groups"])
+    for group in saved["param_groups"]:
+        for key in group["params"]:
+            entry = plain_history(names.get(key, str(key)), saved["state"].get(key, {}), problems)
+            count = float(entry.pop("step", 0))
+            if group.get("rule") not in [rule.name for rule in UNCOUNTED]:
+                exact = torch.float32 if count <= 2**24 else torch.float64
+                entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
+            if count and entry:
+                entries[key] = entry
+        ours = {"rule", *SAVED_WORDS, *(key for key, default in _ADDED.items() if _is(group.get(key), default))}
+        groups.append({key: value for key, value in group.items() if key not in ours})
+    problems.raise_any()
+    return {**saved, "state": entries, "param_groups": groups}
+
+
+def _portable(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Blocks follow a shard's own memory, so codes could not be cut up or laid out anew. Their numbers can."""
+    found = dict(entry)
+    for key, value in entry.items():
+        if isinstance(value, packing.Packed) and not packing.problem_of(value):
+            if shards.is_sharded(value.codes) or not value.codes.is_contiguous():
+                # Our own saves are bound for the host anyway, and the device may have no room.
+                found[key] = packing.unpack(value, device=None if _templates.get() else torch.device("cpu"))
+        elif key in MASTER_KEYS and shards.is_sharded(value) and _templates.get():
+            found[key] = _sendable(value)
+    return found
+
+
+def _widened(value: Any) -> Any:
+    narrow = isinstance(value, Tensor) and value.dtype == torch.bfloat16
+    return shards.like(value, shards.local(value).float()) if narrow else value
+
+
+def _sendable(value: Tensor) -> Tensor:
+    """Neither NCCL nor gloo can gather int16. Its values, unlike its bits in another dtype, survive torch's casts."""
+    return shards.like(value, shards.local(value).int()) if value.dtype == torch.int16 else value
+
+
+def _is(value: Any, default: Any) -> bool:
+    return isinstance(value, int | float | str | None) and value == default
+
+
+def _stands_alone(entry: Mapping[str, Any]) -> bool:
+    """Whether the entry is only a master, of a parameter that has taken no step."""
+    return type(entry["step"]) is int and entry["step"] == 0
+
+
+def _counts(steps: list[Any]) -> list[Any]:
+    """One transfer for each device, rather than one for each counter."""
+    for device in {step.device for step in steps if isinstance(step, Tensor)}:
+        here = [i for i, step in enumerate(steps) if isinstance(step, Tensor) and step.device == device]
+        for i, count in zip(here, torch.stack([steps[i].reshape(()) for i in here]).tolist(), strict=True):
+            steps[i] = count
+    return steps

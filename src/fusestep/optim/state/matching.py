@@ -1,0 +1,97 @@
+"""Which live parameter each id of a state dict stands for."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusestep.errors import AliasPlacement, GroupMismatch
+from fusestep.optim.checks import Problems
+from fusestep.optim.state.spec import is_unset
+from fusestep.optim.step.params import Groups, parameter_name
+
+
+class Owner(NamedTuple):
+    """``param`` is ``None`` for a saved name that nothing here has."""
+
+    name: str
+    param: Tensor | None
+    group: int
+
+
+def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Hashable, list[Owner]]:
+    """By name where both sides have names, and otherwise by position. A tied id has several owners."""
+    live = [
+        [Owner(parameter_name(group, index, i), param, index) for i, param in enumerate(group["params"])]
+        for index, group in enumerate(groups)
+    ]
+    known = [owner.name for listed in live for owner in listed]
+    renamed = across_wrappers([name for saved in saved_groups for name in saved_names(saved)], known)
+    homes = {owner.name: owner.group for listed in live for owner in listed}
+    owners: dict[Hashable, list[Owner]] = defaultdict(list)
+    problems = Problems()
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        names = [renamed[name] for name in saved_names(saved)]
+        if len(group.get("param_names", ())) == len(live[index]) and len(names) == len(saved["params"]):
+            # Names repeat when two models' parameters are chained. Those that do are taken in order.
+            waiting: dict[str, deque[Owner]] = defaultdict(deque)
+            for owner in live[index]:
+                waiting[owner.name].append(owner)
+            for key, name in zip(saved["params"], names, strict=True):
+                if not waiting[name] and homes.get(name, index) != index:
+                    places = f"was saved in group {index}, but is in group {homes[name]} here"
+                    problems.add(GroupMismatch, name, f"'{name}' {places}; build the optimizer with the same groups")
+                owners[key].append(waiting[name].popleft() if waiting[name] else Owner(name, None, index))
+        elif len(saved["params"]) == len(live[index]):
+            for key, owner in zip(saved["params"], live[index], strict=True):
+                owners[key].append(owner)
+        else:
+            raise GroupMismatch(
+                f"group {index} was saved with {len(saved['params'])} parameters, but has {len(live[index])} "
+                "here; build the optimizer with the same groups"
+            )
+    problems.raise_any()
+    return dict(owners)
+
+
+def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, problems: Problems) -> list[Owner]:
+    """Those who get the history under ``key``, or one without a parameter if nobody does."""
+    listed = owners.get(key, [Owner(str(key), None, 0)])
+    # One name of a tie is enough, as ``named_parameters`` gives only the first.
+    present = [owner for owner in listed if owner.param is not None] or listed[:1]
+    if len({(p.shape, p.device) for _, p, _ in present if p is not None and not is_unset(p)}) > 1:
+        for name, _, _ in present:
+            tie = f"was saved tied with {', '.join(repr(other.name) for other in present if other.name != name)}"
+            problems.add(AliasPlacement, name, f"'{name}' {tie}, but differs in shape or device; tie them")
+    return present
+
+
+def across_wrappers(saved: Collection[str], live: Collection[str]) -> dict[str, str]:
+    """Each saved name as it is spelled here, whatever DDP and ``torch.compile`` added on either side."""
+    known = set(live)
+    spelling = dict(zip(_unwrapped(live), live, strict=True))
+    renamed = {name: spelling.get(plain, name) for name, plain in zip(saved, _unwrapped(saved), strict=True)}
+    if sum(name in known for name in saved) >= sum(renamed[name] in known for name in saved):
+        return {name: name for name in saved}
+    return renamed
+
+
+def _unwrapped(names: Collection[str]) -> list[str]:
+    plain = [f".{name}".replace("._orig_mod.", ".")[1:] for name in names]
+    while plain and all(name.startswith("module.") for name in plain):
+        plain = [name.removeprefix("module.") for name in plain]
+    return plain
+
+
+def names_by_id(saved_groups: Sequence[Mapping[str, Any]]) -> dict[Hashable, str]:
+    return {key: name for saved in saved_groups for key, name in zip(saved["params"], saved_names(saved), strict=False)}
+
+
+def saved_names(saved: Mapping[str, Any]) -> list[str]:
+    """Distributed checkpointing uses names as ids, and leaves ``param_names`` in another order."""
+    if all(isinstance(key, str) for key in saved["params"]):
+        return list(saved["params"])
+    return [str(name) for name in saved.get("param_names", ())]

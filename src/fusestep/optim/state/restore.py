@@ -1,0 +1,276 @@
+"""Check all of a state dict before any of it is used."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.backend import Numbers
+from fusestep.compiler.formats import MASTER_KEYS
+from fusestep.errors import (
+    AliasPlacement,
+    FusestepWarning,
+    GroupMismatch,
+    InvalidState,
+    InvalidTensor,
+    UnknownParameter,
+)
+from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.guard import SAVED_WORDS
+from fusestep.optim.matrices import check_matrix
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
+from fusestep.optim.state import packing
+from fusestep.optim.state.matching import Owner, match, present_owners
+from fusestep.optim.state.packing import Packed
+from fusestep.optim.state.saved_values import check_values, loses_precision, same_numbers
+from fusestep.optim.state.spec import (
+    UNCOUNTED,
+    Part,
+    can_hold,
+    check_part,
+    converted,
+    new_seed,
+    parts_of,
+    place_counters,
+    read_count,
+)
+from fusestep.optim.state.storage import storage_of
+from fusestep.optim.step.params import Groups, distinct_parameters
+from fusestep.rules.orthogonalization import ADDED
+from fusestep.rules.rule import CODES, SEED, Rule
+from fusestep.sharding import shards
+from fusestep.validation import real_number
+
+#: Keys of a live group that a state dict never overwrites.
+_LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS, *GUARD_OPTIONS)
+#: Older releases of torch did not save this switch.
+_KIND_SWITCH = "decoupled_weight_decay"
+#: Keywords of our rules that a group of torch's may lack.
+_OPTIONAL = (_KIND_SWITCH, "shrink", *ADDED)
+
+
+@dataclass(frozen=True)
+class _Found:
+    name: str
+    param: Tensor
+    count: int
+    seed: int | None
+    parts: list[Part]
+    #: With what is packed gathered.
+    entry: Mapping[str, Any]
+
+
+class Restoration:
+    """A state dict that has passed every check against a live optimizer."""
+
+    def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
+        entries, saved_groups = unpack(saved, len(groups))
+        self.groups = [_merge(*pair, i, default_rule) for i, pair in enumerate(zip(groups, saved_groups, strict=True))]
+        recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(self.groups)]
+        for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
+            _check_switches(read_group(group, index, default_rule, Numbers([])), recipe, group, index)
+
+        problems = Problems()
+        for name, param, index in distinct_parameters(groups):
+            check_matrix(name, param, recipes[index], problems, "with the saved options, ")
+        owners = match(groups, saved_groups)
+        self._found: dict[int, _Found] = {}
+        for key, entry in entries.items():
+            for owner in present_owners(owners, key, problems):
+                self._take(owner, entry, recipes[owner.group], problems)
+        problems.raise_any()
+
+        self.guard_words = _guard_words(saved_groups[0])
+        # torch's dicts have no count of their own, and torch carries ours along without advancing it.
+        counts = [self.guard_words.get("step_count", 0), *(found.count for found in self._found.values())]
+        self.guard_words["step_count"] = max(counts)
+
+    def _take(self, owner: Owner, entry: Any, recipe: Recipe, problems: Problems) -> None:
+        name, param, index = owner
+        if not isinstance(entry, Mapping):
+            problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
+        elif twice := [key for key in entry if f"{key}{CODES}" in entry and entry[key] is not None]:
+            cause = (
+                "as torch's set_state_dict leaves it where the storage differs; use fusestep.load or load_state_dict"
+            )
+            problems.add(InvalidState, name, f"history for '{name}' has '{twice[0]}' both packed and plain, {cause}")
+        elif param is not None and (foreign := _foreign_keys(packing.gathered(entry), recipe.rule)):
+            sign = f"has '{foreign[0]}', which the rule '{recipe.rule.name}' does not keep"
+            problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")
+        elif not (count := _count(name, entry, recipe.rule, problems)) and not _has_master(entry):
+            return
+        elif param is None:
+            problems.add(UnknownParameter, name, f"there is history for '{name}', but no such parameter here")
+        elif not can_hold(param):
+            problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
+        else:
+            seeded = entry.get(SEED) is not None and storage_of(param, recipe).random
+            seed = read_count(name, entry[SEED], problems, SEED) if seeded else None
+            parts = parts_of(param, recipe, self.groups[index])
+            found = _Found(name, param, count, seed, parts, packing.gathered(entry))
+            _check_entry(found, recipe, self.groups[index], problems)
+            first = self._found.setdefault(id(param), found)
+            if name not in problems and first.name not in problems and not _same_history(first, found):
+                tie = f"'{name}' is tied with '{first.name}' here"
+                problems.add(AliasPlacement, name, f"{tie}, but they were saved with different histories; untie them")
+
+    def histories(self) -> dict[Tensor, dict[str, Any]]:
+        """Copies, each placed like its own parameter."""
+        result: dict[Tensor, dict[str, Any]] = {}
+        narrowed = []
+        with torch.inference_mode(False), torch.no_grad():
+            for found in self._found.values():
+                keys = {"step", SEED, *(part.key for part in found.parts), *MASTER_KEYS}
+                entry = {key: copy.deepcopy(value) for key, value in found.entry.items() if key not in keys}
+                entry["step"] = found.count
+                for part in found.parts:
+                    if (value := found.entry.get(part.key)) is not None:
+                        entry[part.key] = converted(value, found.param, part)
+                if found.seed is not None:
+                    entry[SEED] = new_seed(found.seed)
+                if loses_precision(found.entry, entry, found.param, found.parts):
+                    narrowed.append(found.name)
+                result[found.param] = packing.spread(entry)
+            place_counters(result.items())
+        if narrowed:
+            warnings.warn(
+                f"the history of {len(narrowed)} parameters (first '{narrowed[0]}') was saved in another "
+                "format and loses precision here, so the run will not continue bit for bit",
+                FusestepWarning,
+                stacklevel=2,
+            )
+        return result
+
+
+def _same_history(a: _Found, b: _Found) -> bool:
+    pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.parts]
+    same = (x is y or (x is not None and y is not None and same_numbers(x, y, a.param)) for x, y in pairs)
+    return a.count == b.count and all(same)
+
+
+def is_state_dict(saved: Any) -> bool:
+    """Whether it has the layout of an optimizer's."""
+    entries, groups = (saved.get("state"), saved.get("param_groups")) if isinstance(saved, Mapping) else (None, None)
+    return isinstance(entries, Mapping) and isinstance(groups, list | tuple) and all(map(_is_group, groups))
+
+
+def unpack(saved: Any, group_count: int) -> tuple[Mapping[Any, Any], Sequence[Mapping[str, Any]]]:
+    """The histories and the groups."""
+    if not is_state_dict(saved):
+        raise InvalidState("this is no optimizer's state dict: one has 'state', and 'param_groups' that list ids")
+    entries, groups = saved["state"], saved["param_groups"]
+    if len(groups) != group_count:
+        raise GroupMismatch(
+            f"the state dict has {len(groups)} parameter groups, but the optimizer has {group_count}; "
+            "build the optimizer with the same groups"
+        )
+    return entries, groups
+
+
+def _is_group(group: Any) -> bool:
+    if not isinstance(group, Mapping) or not isinstance(group.get("param_names", ()), list | tuple):
+        return False
+    return isinstance(group.get("params"), list | tuple) and all(isinstance(i, int | str) for i in group["params"])
+
+
+def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
+    rule: Rule = live.get("rule", default_rule)
+    # A group that names its rule needs no other proof; torch's groups are known by their keys.
+    known = [*(keyword.name for keyword in rule.keywords), *rule._options]
+    missing = [name for name in known if name not in saved and name not in _OPTIONAL]
+    if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
+        sign = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
+        raise GroupMismatch(
+            f"group {index} was saved by {sign}, but uses the rule '{rule.name}' here; "
+            "load it into the kind of optimizer that saved it"
+        )
+    if _KIND_SWITCH in live and saved.get(_KIND_SWITCH, live[_KIND_SWITCH]) != live[_KIND_SWITCH]:
+        raise GroupMismatch(
+            f"group {index} was saved with {_KIND_SWITCH}={saved[_KIND_SWITCH]}, but has {live[_KIND_SWITCH]} "
+            "here; load Adam's state into Adam, and AdamW's into AdamW"
+        )
+    values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in SAVED_WORDS}
+    return {**live, **{key: copy_like(value, live.get(key)) for key, value in values.items()}}
+
+
+def copy_like(value: Any, live: Any) -> Any:
+    """A deep copy, whose tensors are on the devices of those that they replace."""
+    if isinstance(value, Tensor):
+        return value.detach().to(live.device if isinstance(live, Tensor) else value.device, copy=True)
+    if isinstance(value, dict) and isinstance(live, dict):
+        result = defaultdict(live.default_factory) if isinstance(live, defaultdict) else copy.copy(value)
+        for key, item in value.items():
+            result[key] = copy_like(item, live.get(key))
+        return result
+    if type(value) in (list, tuple) and isinstance(live, list | tuple) and len(live) == len(value):
+        return type(value)(map(copy_like, value, live))
+    return copy.deepcopy(value)
+
+
+def _check_switches(live: Recipe, saved: Recipe, group: Mapping[str, Any], index: int) -> None:
+    """A switch that adds state, such as ``amsgrad``, is the constructor's to set. A number is not."""
+    for state in set(live.form.state).symmetric_difference(saved.form.state):
+        if state.when is not None and isinstance(value := live.rule._value(group, state.when), bool):
+            raise InvalidState(
+                f"group {index} was saved with {state.when}={not value}, but has {value} here; "
+                f"build the optimizer with {state.when}={not value}"
+            )
+
+
+def _foreign_keys(entry: Mapping[str, Any], rule: Rule) -> list[str]:
+    known = {"step", SEED, *MASTER_KEYS, *(state.name for state in rule.state)}
+    arrays = [key for key, v in entry.items() if isinstance(v, Packed) or (isinstance(v, Tensor) and v.ndim)]
+    return [key for key in arrays if key not in known]
+
+
+def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) -> int:
+    """torch's SGD and Muon keep no count, and leave one of ours as it was. Only SGD asks if a step is the first."""
+    if "step" not in entry:
+        return int(any(value is not None for value in entry.values()))
+    count = read_count(name, entry["step"], problems)
+    buffer = shards.local(entry.get("momentum_buffer"))
+    if not count and rule in UNCOUNTED and isinstance(buffer, Tensor) and not storage_problem(buffer):
+        return int(buffer.any())
+    return count
+
+
+def _has_master(entry: Mapping[str, Any]) -> bool:
+    """float32 weights that were loaded into a narrower parameter leave one before its first step."""
+    masters = [shards.local(entry.get(key)) for key in MASTER_KEYS]
+    return any(isinstance(m, Tensor) and not storage_problem(m) and bool(m.any()) for m in masters)
+
+
+def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], problems: Problems) -> None:
+    name = found.name
+    if "step" not in found.entry and recipe.rule not in UNCOUNTED:
+        problems.add(InvalidState, name, f"history for '{name}' has no 'step'")
+    for state in recipe.form.state:
+        lack = f"history for '{name}' has no '{state.name}'"
+        if found.entry.get(state.name) is not None or not found.count:
+            continue
+        if state.when is None:
+            problems.add(GroupMismatch, name, f"{lack}; is it another optimizer's?")
+        elif recipe.rule._value(group, state.when) is True:
+            problems.add(InvalidState, name, f"{lack}, which {state.when}=True needs")
+    for part in found.parts:
+        if (value := found.entry.get(part.key)) is not None:
+            check_part(name, value, found.param, part, problems)
+            check_values(name, value, part, problems)
+
+
+def _guard_words(saved: Mapping[str, Any]) -> dict[str, float]:
+    words = {}
+    for key, (low, high) in SAVED_WORDS.items():
+        if key in saved:
+            number = real_number(saved[key])
+            if number is None or not low <= number <= high:
+                raise InvalidState(f"the saved {key} is {saved[key]!r}, outside {low:g} to {high:g}")
+            words[key] = number
+    return words

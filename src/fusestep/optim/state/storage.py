@@ -1,0 +1,42 @@
+"""Which formats a parameter gets from its group's ``master_weights`` and ``state_dtype``."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fusestep.compiler import formats, noise
+from fusestep.compiler.formats import Format, Storage
+from fusestep.optim.options import Recipe
+from fusestep.rules.rule import State
+from fusestep.sharding import shards
+
+#: Smaller tensors, such as biases and norms, keep float32 moments. There is little to save on them.
+FEWEST_NARROW = 4096
+
+
+def storage_of(param: Tensor, recipe: Recipe) -> Storage:
+    """A sharded parameter counts as a whole, so that all ranks choose alike."""
+    weight = formats.WEIGHT_FORMATS[recipe.master_weights][param.dtype.to_real()]
+    full = formats.EXACT[weight.compute_dtype]
+    can_narrow = recipe.narrow and weight.compute_dtype == torch.float32 and not param.is_complex()
+    narrow = recipe.narrow if can_narrow and param.numel() >= FEWEST_NARROW else ()
+    return Storage(weight, tuple(_narrow(state, recipe) if state in narrow else full for state in recipe.form.state))
+
+
+def _narrow(state: State, recipe: Recipe) -> Format:
+    if recipe.state_dtype == torch.bfloat16:
+        return formats.STOCHASTIC[torch.bfloat16]
+    if state.nonnegative:
+        return formats.UNSIGNED
+    divisors = recipe.rule._divisors(recipe.form)
+    if state in divisors:
+        return formats.DIVISOR
+    return formats.SIGNED if divisors.issubset(recipe.narrow) else formats.DAMPED
+
+
+def first_number(param: Tensor, seed: int) -> int:
+    """Replicas get the same, and a shard of whole rows gets what its elements would have if unsharded."""
+    box = shards.box(param) if shards.is_sharded(param) else None
+    offset = sum(edge.start * stride for edge, stride in zip(box, param.stride(), strict=True)) if box else 0
+    return noise.first_number(seed, offset * (2 if param.is_complex() else 1))

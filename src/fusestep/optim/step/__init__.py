@@ -1,0 +1,1 @@
+"""One optimizer step: find the parameters, build a plan for them, and run it."""

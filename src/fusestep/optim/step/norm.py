@@ -1,0 +1,53 @@
+"""The measuring stage alone, for gradients that belong to no optimizer."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.backends import selection
+from fusestep.backends.backend import Batch, Numbers, Operands, Row, float64_home
+from fusestep.compiler.passes import CONTROL, SETTINGS, measuring_variant
+
+
+def total_squares(grads: Sequence[Tensor], scale: float) -> Tensor:
+    """The float64 sum of ``(grad / scale) ** 2`` over checked, dense gradients, on an accelerator if any is."""
+    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+    for grad in grads:
+        by_device[grad.device].append(grad)
+    totals = [
+        _on_device(device, by_device[device], scale) for device in sorted(by_device, key=lambda d: d.type == "cpu")
+    ]
+    if not totals:
+        return torch.zeros((), dtype=torch.float64, device="cpu")
+    return sum((total.to(totals[0].device) for total in totals[1:]), totals[0])
+
+
+def _on_device(device: torch.device, grads: list[Tensor], scale: float) -> Tensor:
+    forms = tuple((grad.numel(), grad.dtype) for grad in grads)
+    user = threading.get_ident(), torch.cuda.current_stream(device) if device.type == "cuda" else None
+    batch, control = _batch(selection.backend_for(device), device, forms, user)
+    numbers = Numbers([scale if name == "fixed_scale" else 0.0 for name in SETTINGS])
+    operands = Operands(np.array([grad.data_ptr() for grad in grads], dtype=np.int64), numbers, lambda: list(grads))
+    batch.bind(operands)
+    total = batch.measure(operands, control).sum()
+    batch.finish()
+    return total
+
+
+@functools.lru_cache(maxsize=8)
+def _batch(
+    backend: type[Batch], device: torch.device, forms: tuple[tuple[int, torch.dtype], ...], user: object
+) -> tuple[Batch, Tensor]:
+    """A batch has scratch memory, so each ``user``, a thread on a stream, has its own."""
+    # Measuring never looks at a row's counter, so the gradient stands in for it.
+    rows = [Row(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(forms)]
+    with torch.inference_mode(False):
+        control = torch.ones(len(CONTROL), dtype=torch.float64, device=float64_home(device))
+        return backend(device, rows, len(SETTINGS)), control

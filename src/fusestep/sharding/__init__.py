@@ -1,0 +1,1 @@
+"""Helpers for ``DTensor`` parameters: their local shards, and the process groups of their meshes."""

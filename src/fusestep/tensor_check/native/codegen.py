@@ -1,0 +1,142 @@
+"""The whole module: what it calls, its helpers, and its entry points."""
+
+from __future__ import annotations
+
+from fusestep.tensor_check.native.fingerprint_ir import GETTERS, describing
+from fusestep.tensor_check.native.layout import ASK_PYTHON, PARAMETERS, TENSORS, Offsets
+from fusestep.tensor_check.native.traversal_ir import finding
+
+TORCH_FUNCTIONS = (*(f"aoti_torch_get_{name}" for name in GETTERS), "aoti_torch_dtype_element_size")
+_PYTHON_DECLARATIONS = {
+    "PyList_Size": "i64 @PyList_Size(ptr)",
+    "PyList_GetItem": "ptr @PyList_GetItem(ptr, i64)",
+    "PyTuple_Size": "i64 @PyTuple_Size(ptr)",
+    "PyTuple_GetItem": "ptr @PyTuple_GetItem(ptr, i64)",
+    "PyDict_GetItem": "ptr @PyDict_GetItem(ptr, ptr)",
+    "PyDict_Next": "i32 @PyDict_Next(ptr, ptr, ptr, ptr)",
+    "PyType_IsSubtype": "i32 @PyType_IsSubtype(ptr, ptr)",
+}
+PYTHON_FUNCTIONS = tuple(_PYTHON_DECLARATIONS)
+
+
+def probe_source(at: Offsets, plain: int, lazy: int) -> str:
+    declarations = [
+        *(f"i32 @aoti_torch_get_{name}(ptr, ptr)" for name in GETTERS),
+        "i64 @aoti_torch_dtype_element_size(i32)",
+        "void @llvm.prefetch.p0(ptr, i32, i32, i32)",
+        *_PYTHON_DECLARATIONS.values(),
+    ]
+    parts = [_HELPERS, finding(at), describing(at, plain, lazy), _PROBE, _SAME_ITEMS]
+    return "\n".join([*(f"declare {line}" for line in declarations), *parts])
+
+
+_HELPERS = """
+define internal ptr @word(ptr %base, i64 %index) {
+  %at = getelementptr ptr, ptr %base, i64 %index
+  %word = load ptr, ptr %at
+  ret ptr %word
+}
+
+define internal i64 @number(ptr %base, i64 %index) {
+  %at = getelementptr i64, ptr %base, i64 %index
+  %number = load i64, ptr %at
+  ret i64 %number
+}
+
+define internal ptr @entry(ptr %context, i64 %array, i64 %index) {
+  %base = call ptr @word(ptr %context, i64 %array)
+  %at = getelementptr i64, ptr %base, i64 %index
+  ret ptr %at
+}
+
+; The two halves of a 128-bit product, combined.
+define internal i64 @fold(i64 %a, i64 %b) {
+  %a.wide = zext i64 %a to i128
+  %b.wide = zext i64 %b to i128
+  %product = mul i128 %a.wide, %b.wide
+  %shifted = lshr i128 %product, 64
+  %both = xor i128 %product, %shifted
+  %folded = trunc i128 %both to i64
+  ret i64 %folded
+}
+
+define internal i64 @mix(i64 %hash, i64 %word) {
+  %joined = xor i64 %hash, %word
+  %spread = mul i64 %joined, -7046029254386353131
+  %high = lshr i64 %spread, 29
+  %mixed = xor i64 %spread, %high
+  ret i64 %mixed
+}
+"""
+
+
+_PROBE = f"""
+; Returns how many of these tensors are left for Python. It goes backwards, so that the parameters
+; are in cache when their gradients are looked up.
+define internal i64 @look_at_range(ptr %context, i64 %first, i64 %stop) {{
+entry:
+  br label %test
+test:
+  %end = phi i64 [%stop, %entry], [%index, %body]
+  %left = phi i64 [0, %entry], [%left.next, %body]
+  %more = icmp sgt i64 %end, %first
+  br i1 %more, label %body, label %done
+body:
+  %index = sub i64 %end, 1
+  call void @warm(ptr %context, i64 %index)
+  %print = call i64 @look(ptr %context, i64 %index)
+  %asks = icmp eq i64 %print, {ASK_PYTHON}
+  %one = zext i1 %asks to i64
+  %left.next = add i64 %left, %one
+  br label %test
+done:
+  ret i64 %left
+}}
+
+; The parameters too.
+define i64 @gradients(ptr %state, ptr %keys, ptr %context) {{
+  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
+  %stop = mul i64 %parameters, 2
+  %left = call i64 @look_at_range(ptr %context, i64 0, i64 %stop)
+  ret i64 %left
+}}
+
+; Returns -1 if the state is in another order.
+define i64 @histories(ptr %state, ptr %keys, ptr %context) {{
+entry:
+  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
+  %tensors = call i64 @number(ptr %context, i64 {TENSORS})
+  %in_order = call i1 @find_histories(ptr %state, ptr %context, i64 %parameters)
+  br i1 %in_order, label %start, label %done
+start:
+  call void @collect(ptr %keys, ptr %context, i64 %parameters)
+  call void @warm_wrappers(ptr %context, i64 %parameters, i64 %tensors)
+  %first = mul i64 %parameters, 2
+  %left = call i64 @look_at_range(ptr %context, i64 %first, i64 %tensors)
+  ret i64 %left
+done:
+  ret i64 -1
+}}
+"""
+
+_SAME_ITEMS = """
+; Whether two lists of one length hold the same objects. It touches none of them.
+define i64 @same_items(ptr %first, ptr %second, ptr %unused) {
+entry:
+  %count = call i64 @PyList_Size(ptr %first)
+  br label %test
+test:
+  %index = phi i64 [0, %entry], [%index.next, %body]
+  %more = icmp slt i64 %index, %count
+  br i1 %more, label %body, label %done
+body:
+  %a = call ptr @PyList_GetItem(ptr %first, i64 %index)
+  %b = call ptr @PyList_GetItem(ptr %second, i64 %index)
+  %index.next = add i64 %index, 1
+  %same = icmp eq ptr %a, %b
+  br i1 %same, label %test, label %done
+done:
+  %result = phi i64 [1, %test], [0, %body]
+  ret i64 %result
+}
+"""

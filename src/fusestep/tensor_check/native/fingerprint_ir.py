@@ -1,0 +1,193 @@
+"""One tensor's address and fingerprint."""
+
+from __future__ import annotations
+
+import random
+
+from fusestep.backends.table import ABSENT
+from fusestep.tensor_check.native.layout import (
+    ADDRESSES,
+    ASK_PYTHON,
+    DIGESTS,
+    FINGERPRINTS,
+    NONE,
+    OBJECTS,
+    PARAMETERS,
+    PYTHON_NONE,
+    UNUSABLE,
+    Offsets,
+)
+
+GETTERS = {
+    **{"dim": "i64", "sizes": "ptr", "strides": "ptr", "dtype": "i32", "device_type": "i32", "device_index": "i32"},
+    **{"storage_offset": "i64", "storage_size": "i64", "data_ptr": "i64"},
+}
+#: torch keeps the sizes and strides of up to this many axes inside the tensor's own object.
+_INLINE_AXES = 5
+
+
+def describing(at: Offsets, plain: int, lazy: int) -> str:
+    """``look``. A tensor with dispatch keys beyond ``plain`` and ``lazy`` (conjugate, negative) is left for Python."""
+    return _digest(at) + _describe(lazy) + _look(at, plain | lazy)
+
+
+def _digest(at: Offsets) -> str:
+    words = [("fields", offset) for offset in range(at.storage, at.keys + 8, 8)]
+    words += [("storage", offset) for offset in range(at.data, at.size + 8, 8)]
+    words += words[:1] * (len(words) % 2)
+    salts = random.Random(0)
+    loads = [
+        f"  %at.{i} = getelementptr i8, ptr %{base}, i64 {offset}\n"
+        f"  %word.{i} = load i64, ptr %at.{i}\n"
+        f"  %salted.{i} = xor i64 %word.{i}, {salts.getrandbits(63)}"
+        for i, (base, offset) in enumerate(words)
+    ]
+    sums = [
+        f"  %term.{i} = call i64 @fold(i64 %salted.{2 * i}, i64 %salted.{2 * i + 1})\n"
+        f"  %sum.{i + 1} = add i64 %sum.{i}, %term.{i}"
+        for i in range(len(words) // 2)
+    ]
+    terms = "\n".join(loads + sums)
+    return f"""
+; A hash of the bytes that describe a tensor and its storage, whatever each of them means. Never zero.
+define internal i64 @digest(ptr %fields, ptr %storage) {{
+  %sum.0 = add i64 0, 0
+{terms}
+  %odd = or i64 %sum.{len(sums)}, 1
+  ret i64 %odd
+}}
+"""
+
+
+def _describe(lazy: int) -> str:
+    reads = "\n".join(
+        f"  %{name}.failed = call i32 @aoti_torch_get_{name}(ptr %tensor, ptr %scratch)\n"
+        f"  %{name} = load {kind}, ptr %scratch\n"
+        f"  %failed.{i + 1} = or i32 %failed.{i}, %{name}.failed"
+        for i, (name, kind) in enumerate(GETTERS.items())
+    )
+    return f"""
+; Asks torch about a plain tensor. Stores its address and number of axes, and returns its fingerprint.
+define internal i64 @describe(ptr %tensor, i64 %keys, ptr %address, ptr %axes) {{
+entry:
+  %scratch = alloca i64
+  %failed.0 = add i32 0, 0
+{reads}
+  %answered = icmp eq i32 %failed.{len(GETTERS)}, 0
+  br i1 %answered, label %head, label %ask
+head:
+  %lazy = and i64 %keys, {lazy}
+  %dtype.wide = sext i32 %dtype to i64
+  %device_type.wide = sext i32 %device_type to i64
+  %device_index.wide = sext i32 %device_index to i64
+  %h1 = call i64 @mix(i64 2685821657736338717, i64 %lazy)
+  %h2 = call i64 @mix(i64 %h1, i64 %dtype.wide)
+  %h3 = call i64 @mix(i64 %h2, i64 %device_type.wide)
+  %h4 = call i64 @mix(i64 %h3, i64 %device_index.wide)
+  %h5 = call i64 @mix(i64 %h4, i64 %dim)
+  br label %test
+test:
+  %axis = phi i64 [0, %head], [%axis.next, %body]
+  %hash = phi i64 [%h5, %head], [%hash.next, %body]
+  %last = phi i64 [%storage_offset, %head], [%last.next, %body]
+  %empty = phi i1 [false, %head], [%empty.next, %body]
+  %more = icmp slt i64 %axis, %dim
+  br i1 %more, label %body, label %bounds
+body:
+  %size.at = getelementptr i64, ptr %sizes, i64 %axis
+  %size = load i64, ptr %size.at
+  %stride.at = getelementptr i64, ptr %strides, i64 %axis
+  %stride = load i64, ptr %stride.at
+  %hash.half = call i64 @mix(i64 %hash, i64 %size)
+  %hash.next = call i64 @mix(i64 %hash.half, i64 %stride)
+  %steps = sub i64 %size, 1
+  %reach = mul i64 %steps, %stride
+  %last.next = add i64 %last, %reach
+  %is_zero = icmp eq i64 %size, 0
+  %empty.next = or i1 %empty, %is_zero
+  %axis.next = add i64 %axis, 1
+  br label %test
+bounds:
+  %width = call i64 @aoti_torch_dtype_element_size(i32 %dtype)
+  %elements = add i64 %last, 1
+  %needed = mul i64 %elements, %width
+  %inside = icmp sle i64 %needed, %storage_size
+  %fits = or i1 %inside, %empty
+  br i1 %fits, label %usable, label %unusable
+usable:
+  store i64 %data_ptr, ptr %address
+  store i64 %dim, ptr %axes
+  %doubled = shl i64 %hash, 1
+  %odd = or i64 %doubled, 1
+  ret i64 %odd
+unusable:
+  ret i64 {UNUSABLE}
+ask:
+  ret i64 {ASK_PYTHON}
+}}
+"""
+
+
+def _look(at: Offsets, known_keys: int) -> str:
+    return f"""
+; Brings one object's words up to date, and returns its fingerprint. While the bytes behind a tensor
+; are the same, so are torch's answers, and it is not asked again.
+define internal i64 @look(ptr %context, i64 %index) {{
+entry:
+  %axes = alloca i64
+  %address = call ptr @entry(ptr %context, i64 {ADDRESSES}, i64 %index)
+  %print = call ptr @entry(ptr %context, i64 {FINGERPRINTS}, i64 %index)
+  %remembered = call ptr @entry(ptr %context, i64 {DIGESTS}, i64 %index)
+  %tensor = call ptr @handle(ptr %context, i64 %index)
+  %is_tensor = icmp ne ptr %tensor, null
+  br i1 %is_tensor, label %classify, label %other
+other:
+  %object.at = call ptr @entry(ptr %context, i64 {OBJECTS}, i64 %index)
+  %object = load ptr, ptr %object.at
+  %none = call ptr @word(ptr %context, i64 {PYTHON_NONE})
+  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
+  %is_gradient = icmp slt i64 %index, %parameters
+  %is_python_none = icmp eq ptr %object, %none
+  %is_none = or i1 %is_gradient, %is_python_none
+  %is_hidden = icmp eq ptr %object, null
+  %other.address = select i1 %is_none, i64 {ABSENT}, i64 0
+  %plain.print = select i1 %is_none, i64 {NONE}, i64 {UNUSABLE}
+  %other.print = select i1 %is_hidden, i64 {ASK_PYTHON}, i64 %plain.print
+  store i64 %other.address, ptr %address
+  br label %finish
+classify:
+  %fields = load ptr, ptr %tensor
+  %keys.at = getelementptr i8, ptr %fields, i64 {at.keys}
+  %keys = load i64, ptr %keys.at
+  %storage = call ptr @word(ptr %fields, i64 {at.storage // 8})
+  %unknown = and i64 %keys, {~known_keys}
+  %is_known = icmp eq i64 %unknown, 0
+  %is_stored = icmp ne ptr %storage, null
+  %is_plain = and i1 %is_known, %is_stored
+  br i1 %is_plain, label %compare, label %finish
+compare:
+  %now = call i64 @digest(ptr %fields, ptr %storage)
+  %before = load i64, ptr %remembered
+  %is_same = icmp eq i64 %now, %before
+  br i1 %is_same, label %same, label %changed
+same:
+  %kept = load i64, ptr %print
+  ret i64 %kept
+changed:
+  store i64 0, ptr %address
+  store i64 {_INLINE_AXES + 1}, ptr %axes
+  %described = call i64 @describe(ptr %tensor, i64 %keys, ptr %address, ptr %axes)
+  ; Taken again, since asking for the address ends a copy-on-write.
+  %after = call i64 @digest(ptr %fields, ptr %storage)
+  %rank = load i64, ptr %axes
+  %is_covered = icmp sle i64 %rank, {_INLINE_AXES}
+  %digest = select i1 %is_covered, i64 %after, i64 0
+  br label %finish
+finish:
+  %result = phi i64 [%other.print, %other], [{ASK_PYTHON}, %classify], [%described, %changed]
+  %remember = phi i64 [0, %other], [0, %classify], [%digest, %changed]
+  store i64 %result, ptr %print
+  store i64 %remember, ptr %remembered
+  ret i64 %result
+}}
+"""

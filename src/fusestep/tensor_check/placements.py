@@ -1,0 +1,42 @@
+"""The quick proof that sharded tensors are still placed as they were when a plan was made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fusestep._compat.dtensor import placement_of
+from fusestep.sharding import shards
+from fusestep.tensor_check.scanner import NONE, Probe
+
+
+class Placements:
+    """Knows each placement by its object's address, and keeps that object so that no other can take the address."""
+
+    def __init__(self, probe: Probe, params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> None:
+        self._probe = probe
+        objects = probe.objects(state)
+        # An absent gradient is expected to be placed like its parameter when it comes.
+        objects[: len(params)] = [param if param.grad is None else param.grad for param in params]
+        self._kept = [placement_of(item) if shards.is_sharded(item) else None for item in objects]
+        self._addresses = np.array([0 if kept is None else id(kept) for kept in self._kept], dtype=np.int64)
+
+    def hold(self, state: Mapping[Tensor, Any]) -> bool:
+        """To be called after a look."""
+        probe = self._probe
+        if probe.placements.tobytes() == self._addresses.tobytes():
+            return True
+        changed = np.flatnonzero((probe.placements != self._addresses) & (probe.fingerprints != NONE)).tolist()
+        objects = probe.objects(state) if changed else []
+        for index in changed:
+            kept, item = self._kept[index], objects[index]
+            if kept is None or not shards.is_sharded(item):
+                return False
+            if item.placements != kept.placements or item.device_mesh != kept.mesh or item.shape != kept.shape:
+                return False
+            self._kept[index] = placement_of(item)
+            self._addresses[index] = id(self._kept[index])
+        return True

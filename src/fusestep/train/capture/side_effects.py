@@ -1,0 +1,48 @@
+"""State that a body can change and put back between two operators, which a replay would never do."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch.optim import Optimizer
+
+from fusestep.train.capture.python_state import value_key
+
+
+class RandomStream:
+    """Notices when anything but an operator moves one of torch's default generators."""
+
+    def __init__(self) -> None:
+        self._generators = [torch.default_generator, *torch.cuda.default_generators]
+        self._expected = self.states()
+        self._broken = False
+
+    def states(self) -> list[bytes]:
+        return [generator.get_state().numpy().tobytes() for generator in self._generators]
+
+    def drew(self, before: list[bytes]) -> None:
+        """After a random operator. One that drew nothing does not care where the stream stood."""
+        for index, (old, new) in enumerate(zip(before, self.states(), strict=True)):
+            if old != new:
+                self._broken |= old != self._expected[index]
+                self._expected[index] = new
+
+    def is_unbroken(self) -> bool:
+        return not self._broken and self.states() == self._expected
+
+
+class Options:
+    """The optimizers' options as a call found them, which is what a replayed step will see."""
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self._found = {optimizer: _options(optimizer) for optimizer in optimizers}
+
+    def have_changed(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._found and self._found[optimizer] != _options(optimizer)
+
+
+def _options(optimizer: Optimizer) -> list[Hashable]:
+    values = [getattr(optimizer, "max_grad_norm", None), *(v for g in optimizer.param_groups for v in g.values())]
+    items = [item for value in values for item in (value if isinstance(value, tuple | list) else [value])]
+    return [value_key(item) or id(item) for item in items]

@@ -1,0 +1,164 @@
+"""The native probe, and with it the private parts of torch that it leans on."""
+
+import functools
+import random
+import sys
+
+import pytest
+import torch
+from harness import assert_follows, oracle, parameters
+
+import fusestep
+from fusestep._compat.symbols import native_symbol
+from fusestep._compat.tensors import implementation_address
+from fusestep.tensor_check import scanner
+
+
+@pytest.fixture(params=["native", "python"])
+def look(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(scanner, "_native", lambda: None)
+    return look_once
+
+
+def watch(objects):
+    """A probe of these objects, as one parameter's history, and the state to look at."""
+    owner, history = torch.ones(1), {str(index): item for index, item in enumerate(objects)}
+    return scanner.Probe([owner], [tuple(history)]), {owner: history}
+
+
+def seen_by(looker, state):
+    looker.look(state)
+    return [looker.addresses[2:].tolist(), looker.fingerprints[2:].tolist()]
+
+
+def look_once(objects):
+    return seen_by(*watch(objects))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
+def test_torch_can_be_reached(device, monkeypatch):
+    assert native_symbol("GOMP_parallel") and native_symbol("no_such_function") is None
+    monkeypatch.setattr(scanner, "describe", None)
+    with torch.inference_mode():
+        made_for_inference = torch.ones(2, device=device)
+    tensors = [*parameters(device), made_for_inference]
+    with torch.device(device):  # a mode, as ``set_default_device`` leaves on
+        looker = scanner.Probe(tensors, [("a",)] * 4)
+        looker.look({})
+    assert looker.addresses[:4].tolist() == [*(tensor.grad.data_ptr() for tensor in tensors[:3]), -1]
+    assert look_once(tensors)[0] == [tensor.data_ptr() for tensor in tensors]
+
+
+def test_each_difference_of_form_shows(look):
+    base, pair = torch.zeros(4, 4), torch.zeros(4, 4, dtype=torch.complex64)
+    forms = [base, base.T, base[:3], base.view(16), base[None], base.int(), torch._neg_view(base), pair, pair.conj()]
+    addresses, fingerprints = look(forms)
+    assert addresses == [tensor.data_ptr() for tensor in forms]
+    assert len(set(fingerprints)) == len(forms) and all(value % 2 for value in fingerprints)
+    assert look([torch.nn.Parameter(torch.ones(4, 4)), torch.ones(20)[4:].view(4, 4)])[1] == [fingerprints[0]] * 2
+
+
+def test_what_a_kernel_cannot_use(look):
+    short = torch.zeros(10)[2::2]
+    short.untyped_storage().resize_(36)
+    assert look([short, torch.zeros(0, 3)])[1].count(scanner.UNUSABLE) == 0
+    short.untyped_storage().resize_(35)
+    others = [short, 3, "text", torch.ones(2).to_sparse(), torch.ones(2, device="meta"), torch._efficientzerotensor(2)]
+    assert look([*others, None]) == [[0] * 6 + [-1], [scanner.UNUSABLE] * 6 + [scanner.NONE]]
+
+
+CHANGES = {
+    "transposed": lambda t: t.transpose_(0, -1),
+    "reshaped": lambda t: t.unsqueeze_(0),
+    "moved along": lambda t: t.as_strided_(t.shape, t.stride(), 1),
+    "other data": lambda t: setattr(t, "data", t.clone()),
+    "other dtype": lambda t: setattr(t, "data", t.view(torch.int32)),
+    "negated": lambda t: torch._C._set_neg(t, True),
+    "swapped": lambda t: torch.utils.swap_tensors(t, t.clone()),
+    "storage shrunk": lambda t: t.untyped_storage().resize_(4),
+    "storage grown": lambda t: t.untyped_storage().resize_(1 << 20),
+}
+
+
+@pytest.mark.parametrize("axes", [2, 5, 6])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_second_look_sees_what_a_first_would(change, axes, look):
+    tensors = [torch.empty(0).set_(torch.zeros(99).untyped_storage(), 0, (2,) * axes) for _ in range(40)]
+    looker, state = watch(tensors)
+    first = seen_by(looker, state)
+    CHANGES[change](tensors[39])
+    assert first != seen_by(looker, state) == look(tensors)
+
+
+class Doubled(torch.nn.Parameter):
+    @property
+    def grad(self):
+        return self.twice
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_gradients_and_histories_are_found_in_any_order(order, look):
+    params = [*parameters("cpu", [(2,)] * 40), torch.ones(2), torch.ones(2, requires_grad=True), Doubled(torch.ones(2))]
+    params[-1].twice = torch.ones(2)
+    state = {param: {"a": torch.ones(2)} for param in [torch.ones(1), *params[::order]]}
+    looker = scanner.Probe(params, [("a",)] * len(params))
+    for edit in (lambda: None, lambda: state.pop(params[3]), lambda: state.update({params[4]: 7}), state.clear):
+        edit()
+        params[0].grad, params[1].grad = params[1].grad, None
+        looker.look(state)
+        histories = [found.get("a") if isinstance(found := state.get(p), dict) else None for p in params]
+        expected = [*(param.grad for param in params), *params, *histories]
+        assert looker.addresses.tolist() == [-1 if tensor is None else tensor.data_ptr() for tensor in expected]
+
+
+def test_same_items(look):
+    items = parameters("cpu", [(1,)] * 20)
+    assert scanner.same_items(list(items), items) and scanner.same_items(tuple(items), items)
+    assert not scanner.same_items(items[1:], items) and not scanner.same_items([*items[:-1], items[-1].clone()], items)
+
+
+def test_a_lazy_clone_is_not_written_through():
+    (param,) = parameters("cpu", [(4,)])
+    opt = fusestep.SGD([param], lr=1.0)
+    opt.step()
+    before, clone = param.tolist(), param.detach()._lazy_clone()
+    opt.step()
+    assert clone.tolist() == before != param.tolist()
+
+
+def test_without_the_c_interface_steps_work_and_say_so(monkeypatch):
+    monkeypatch.setattr(scanner, "_native", functools.cache(scanner._native.__wrapped__))
+    monkeypatch.setattr(scanner, "native_symbol", lambda name: None)
+    params = parameters("cpu")
+    opt, reference = fusestep.AdamW(params), oracle(torch.optim.AdamW, params)
+    with pytest.warns(fusestep.FusestepWarning, match="checks tensors in Python"):
+        opt.step()
+    reference.step()
+    assert_follows(opt, params, reference)
+
+
+def test_stale_bytes_are_not_taken_for_the_gradients_word():
+    """About one heap in a thousand has the new gradient's address lying in the record already."""
+    draw, alive, found = random.Random(0), [], set()
+    for _ in range(6000):
+        for _ in range(draw.randrange(6)):
+            (leaf := torch.zeros(draw.randrange(1, 60), requires_grad=True)).sum().backward()
+            alive.append(draw.choice([leaf, leaf.grad, leaf.view(-1), None]))
+        while len(alive) > draw.randrange(30):
+            alive.pop(draw.randrange(len(alive)))
+        pair = torch.zeros(5, dtype=torch.complex64)
+        found.add(scanner._offsets([torch.zeros(3), pair.conj(), pair.conj().imag]))
+    assert len(found) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
+def test_a_loop_that_misreads_a_gradient_is_not_believed(monkeypatch):
+    params = parameters("cpu")
+    mistaken = scanner._native()._replace(undefined=implementation_address(params[0].grad))
+    monkeypatch.setattr(scanner, "_native", lambda: mistaken)
+    opt, reference = fusestep.AdamW(params), oracle(torch.optim.AdamW, params)
+    with pytest.warns(fusestep.FusestepWarning, match="in Python"):
+        opt.step()
+    reference.step()
+    assert_follows(opt, params, reference)
