@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fusestep.backends import selection
-from fusestep.backends.plain_torch import ReferenceBatch
+from fusestep.backends.plain_torch import TorchBackend
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -29,7 +29,7 @@ else:
 
 def use_backend(name, monkeypatch):
     if name.endswith("reference"):
-        monkeypatch.setattr(selection, "backend_for", lambda device: ReferenceBatch)
+        monkeypatch.setattr(selection, "backend_for", lambda device: TorchBackend)
     if name == "triton-interpreter":
         batch = _interpreted(monkeypatch)
         monkeypatch.setattr(selection, "backend_for", lambda device: batch)
@@ -74,7 +74,7 @@ def _interpreted(monkeypatch):
     monkeypatch.setattr(runtime, "compile_kernel", compile_kernel)
     monkeypatch.setattr(runtime, "has_descriptors", lambda device: True)
     monkeypatch.setattr(runtime, "upload", lambda words, device: words)
-    return launch.CudaBatch
+    return launch.CudaBackend
 
 
 class _NumpyLibdevice:
@@ -144,7 +144,7 @@ def bits(tensor):
 
 
 def snapshot(opt):
-    """Every bit of the weights and the history, and the count of steps."""
+    """Every bit of the weights and the state, and the count of steps."""
     params = [param for group in opt.param_groups for param in group["params"]]
     histories = [{key: bits(value) for key, value in opt.state.get(param, {}).items()} for param in params]
     return [bits(param) for param in params], histories, opt.step_count

@@ -10,11 +10,13 @@ import sys
 from types import ModuleType
 
 from fusestep.optim import builtin
-from fusestep.optim.state.spec import Histories
+from fusestep.optim.state.spec import StateMap
+from fusestep.rules.rule import Specialization
 
 #: For each module as a pickle names it: the old names in it, and the classes that they mean today.
 _MOVED: dict[str, dict[str, type]] = {
-    "fusestep.optim.history": {"Histories": Histories},
+    "fusestep.optim.history": {"Histories": StateMap},
+    "fusestep.rules.rule": {"Form": Specialization},
     "fusestep.optim.named": {
         name: getattr(builtin, name) for name in ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Lion", "Adan")
     },

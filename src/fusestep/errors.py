@@ -44,11 +44,11 @@ class InvalidTensor(FusestepError, RuntimeError, ValueError):
 
 
 class ShapeMismatch(FusestepError, RuntimeError, ValueError):
-    """A gradient or a history does not have its parameter's shape."""
+    """A gradient or a state does not have its parameter's shape."""
 
 
 class ParameterRank(ShapeMismatch):
-    """A history does not have its parameter's number of dimensions."""
+    """A state does not have its parameter's number of dimensions."""
 
 
 class DeviceMismatch(FusestepError, RuntimeError, ValueError):
@@ -56,15 +56,15 @@ class DeviceMismatch(FusestepError, RuntimeError, ValueError):
 
 
 class InvalidState(FusestepError, ValueError):
-    """A history has the wrong parts, or values that no run can produce."""
+    """A state has the wrong parts, or values that no run can produce."""
 
 
 class UnknownParameter(FusestepError, ValueError):
-    """A saved history belongs to no live parameter."""
+    """A saved state belongs to no live parameter."""
 
 
 class AliasPlacement(FusestepError, ValueError):
-    """Names that are tied on one side of a load cannot share one history on the other."""
+    """Names that are tied on one side of a load cannot share one state on the other."""
 
 
 class GroupMismatch(FusestepError, ValueError):
@@ -83,7 +83,7 @@ class NonFiniteGradient(FusestepError, RuntimeError):
             return cls(f"the gradients overflow once unscaled or summed{elsewhere}; the step was skipped")
         return cls(
             f"NaN or infinity in the gradient of {', '.join(map(repr, names))}; the step was skipped, "
-            'and no weight or history changed. With nonfinite="skip", training goes on past such a batch',
+            'and no weight or state changed. With nonfinite="skip", training goes on past such a batch',
             parameters=names,
         )
 

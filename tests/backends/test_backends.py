@@ -25,7 +25,7 @@ storage = {"state_dtype": torch.int8, "master_weights": "stochastic"} if narrow 
 opt = fusestep.AdamW([{"params": params[:3], **storage}, {"params": params[3:], "rule": sgd, "momentum": 0.9}])
 opt.step()
 tiling = codegen.ROUNDING_TILING if narrow else codegen.Tiling()
-kernels = runtime.load(codegen.step_source(opt._plan.batches[0]._table.layout, tiling))
+kernels = runtime.load(codegen.step_source(opt._plan.backends[0]._table.layout, tiling))
 signature = dict(numbers="*fp64", rows="*i64", owners="*i32", control="*fp64", sums="*fp64")
 signature |= dict(sum_count="i32", row_count="i32", first_block="i32")
 for stage in ("measure", "decide", "update"):
@@ -54,5 +54,5 @@ def test_another_device_gets_the_reference_and_is_told_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         chosen = {selection.backend_for(torch.device("xpu", index)) for index in range(2)}
-    assert chosen == {plain_torch.ReferenceBatch}
+    assert chosen == {plain_torch.TorchBackend}
     assert len(caught) == 1 and "'xpu' with plain torch" in str(caught[0].message)

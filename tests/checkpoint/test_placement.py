@@ -154,7 +154,7 @@ def test_ties_on_one_side_only(kind, path):
     fusestep.load(path, **tied)
     untied["optimizer"].state[untied["model"]["head"]]["exp_avg"].add_(1)
     fusestep.save(path, **untied)
-    with pytest.raises(fusestep.AliasPlacement, match="different histories"):
+    with pytest.raises(fusestep.AliasPlacement, match="different states"):
         fusestep.load(path, **tied)
     fusestep.save(path, model=_pair(False))
     with pytest.raises(fusestep.AliasPlacement, match="different values"):
@@ -185,7 +185,7 @@ def test_lost_precision_warns(path):
     fusestep.save(path, **stepped(nn.Linear(4, 4), fusestep.AdamW))
     with pytest.warns(fusestep.FusestepWarning) as caught:
         fusestep.load(path, **stepped(nn.Linear(4, 4, dtype=torch.bfloat16), torch.optim.AdamW))
-    assert ["lose precision" in str(caught[0].message), "rounds the history" in str(caught[1].message)] == [True] * 2
+    assert ["lose precision" in str(caught[0].message), "rounds the state" in str(caught[1].message)] == [True] * 2
 
 
 def test_parameters_outside_the_model_are_saved_too(path):
@@ -258,9 +258,9 @@ MISFITS = {
     "rank": (_transposed, fusestep.ParameterRank),
     "dtype": (lambda t: setattr(t.model.norm, "running_mean", torch.zeros(6).int()), fusestep.InvalidTensor),
     "another tensor": (lambda t: t.model.register_buffer("more", torch.ones(1)), fusestep.CheckpointMismatch),
-    "short history": (_spoil("exp_avg", torch.ones(4)), fusestep.ShapeMismatch),
-    "NaN history": (_spoil("exp_avg", torch.full((6,), torch.nan)), fusestep.InvalidState),
-    "negative history": (_spoil("exp_avg_sq", -torch.ones(6)), fusestep.InvalidState),
+    "short state": (_spoil("exp_avg", torch.ones(4)), fusestep.ShapeMismatch),
+    "NaN state": (_spoil("exp_avg", torch.full((6,), torch.nan)), fusestep.InvalidState),
+    "negative state": (_spoil("exp_avg_sq", -torch.ones(6)), fusestep.InvalidState),
     "SGD": (_other_optimizer(lambda p: torch.optim.SGD(p, momentum=0.9)), fusestep.GroupMismatch),
     "Adam": (_other_optimizer(fusestep.Adam), fusestep.GroupMismatch),
     "Lion": (_other_optimizer(fusestep.Lion), fusestep.GroupMismatch),

@@ -94,7 +94,7 @@ def test_stochastic_rounding_leaves_every_16_bit_value_alone(dtype):
 
 def test_noise_is_uncorrelated_across_elements_steps_and_parameters():
     def uniform(step=1, seed=0):
-        elements = (torch.arange(1 << 18) + noise.first_number(seed, 0)).to(torch.int32)
+        elements = (torch.arange(1 << 18) + noise.noise_offset(seed, 0)).to(torch.int32)
         return noise.high_bits(noise.draw(torch.tensor(float(step)), elements), 16) / 2**16 - 0.5
 
     first = uniform()

@@ -174,7 +174,7 @@ def _load(layout, kind, dtype, folder):
         training = Training(layout, kind, dtype, seed=1)
         fusestep.load(folder / name, model=training.model, optimizer=training.optimizer)
         assert training.shared_state() == expected, name
-    partial = {"planner": dcp.DefaultLoadPlanner(allow_partial_load=True)}  # for the parameters with no history
+    partial = {"planner": dcp.DefaultLoadPlanner(allow_partial_load=True)}  # for the parameters with no state
     for name, keywords in (("theirs", {}), ("ours", partial)):
         _load_through_torch(training := Training(layout, kind, dtype, seed=1), folder / name, **keywords)
         assert training.shared_state() == expected, name

@@ -46,7 +46,7 @@ def test_norm_does_not_depend_on_the_number_of_threads():
         for count in (1, 2, 5):
             torch.set_num_threads(count)
             opt.step()
-            norms.add(opt._guard.word("norm").item())
+            norms.add(opt._guard.field("norm").item())
     finally:
         torch.set_num_threads(threads)
     assert len(norms) == 1

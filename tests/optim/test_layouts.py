@@ -56,7 +56,7 @@ def test_random_layouts(case, device):
             param.grad = arena.view(randn(param.shape, param.dtype, device), rng.choice([None, param.stride()]))
         opt.step()
         assert opt.grad_norm.item() == pytest.approx(reference.step().item(), rel=1e-6)
-        if step == 0:  # move the history between canaries too
+        if step == 0:  # move the state between canaries too
             for history in opt.state.values():
                 history.update({key: arena.view(value, value.stride()) for key, value in history.items()})
             placed = [value.data_ptr() for history in opt.state.values() for value in history.values()]

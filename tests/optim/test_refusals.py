@@ -111,17 +111,17 @@ DAMAGE = {
     "sliced parameter": (lambda p, s: _set_data(p, p.data[:4]), fusestep.ShapeMismatch, r"\(4,\)"),
     "integer gradient": (lambda p, s: _set_data(p.grad, p.grad.view(torch.int32)), fusestep.InvalidTensor, "int32"),
     "expanded parameter": (lambda p, s: _set_data(p, p.data[:1].expand(2100)), fusestep.InvalidTensor, "share"),
-    "freed history": (lambda p, s: _shrink(s["exp_avg"], 0), fusestep.InvalidTensor, "exp_avg.*freed"),
+    "freed state": (lambda p, s: _shrink(s["exp_avg"], 0), fusestep.InvalidTensor, "exp_avg.*freed"),
     "freed counter": (
         lambda p, s: [s.update(step=s["step"].clone()), _shrink(s["step"], 0)],
         fusestep.InvalidTensor,
         "step.*freed",
     ),
-    "sliced history": (lambda p, s: s.update(exp_avg=s["exp_avg"][:4]), fusestep.ShapeMismatch, "exp_avg"),
-    "history of another rank": (lambda p, s: s["exp_avg"].unsqueeze_(0), fusestep.ParameterRank, "exp_avg"),
-    "history that is a number": (lambda p, s: s.update(exp_avg=0.0), fusestep.InvalidState, "float"),
+    "sliced state": (lambda p, s: s.update(exp_avg=s["exp_avg"][:4]), fusestep.ShapeMismatch, "exp_avg"),
+    "state of another rank": (lambda p, s: s["exp_avg"].unsqueeze_(0), fusestep.ParameterRank, "exp_avg"),
+    "state that is a number": (lambda p, s: s.update(exp_avg=0.0), fusestep.InvalidState, "float"),
     "negative counter": (lambda p, s: s.update(step=-1), fusestep.InvalidState, "-1"),
-    "aliased history": (lambda p, s: s.update(exp_avg=s["exp_avg_sq"]), fusestep.InvalidTensor, "shares memory"),
+    "aliased state": (lambda p, s: s.update(exp_avg=s["exp_avg_sq"]), fusestep.InvalidTensor, "shares memory"),
 }
 
 

@@ -250,7 +250,7 @@ def test_ties_on_one_side_only():
     assert torch.equal(untied.state[a]["exp_avg"], untied.state[b]["exp_avg"])
     tied.load_state_dict(untied.state_dict())
     untied.step()
-    with pytest.raises(fusestep.AliasPlacement, match="different histories"):
+    with pytest.raises(fusestep.AliasPlacement, match="different states"):
         tied.load_state_dict(untied.state_dict())
 
 

@@ -217,7 +217,7 @@ def test_explain_gives_back_end_kernels_and_bytes():
 
 
 def test_a_norm_that_was_started_early_is_dropped_if_the_history_has_changed(device):
-    """A GPU measures while the histories are checked."""
+    """A GPU measures while the states are checked."""
     params = parameters(device)
     opt = fusestep.AdamW(params, max_grad_norm=1.0)
     reference = oracle(torch.optim.AdamW, params, max_grad_norm=1.0)

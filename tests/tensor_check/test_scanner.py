@@ -22,13 +22,13 @@ def look(request, monkeypatch):
 
 
 def watch(objects):
-    """A probe of these objects, as one parameter's history, and the state to look at."""
+    """A probe of these objects, as one parameter's state, and the state to look at."""
     owner, history = torch.ones(1), {str(index): item for index, item in enumerate(objects)}
-    return scanner.Probe([owner], [tuple(history)]), {owner: history}
+    return scanner.Scanner([owner], [tuple(history)]), {owner: history}
 
 
 def seen_by(looker, state):
-    looker.look(state)
+    looker.scan(state)
     return [looker.addresses[2:].tolist(), looker.fingerprints[2:].tolist()]
 
 
@@ -44,8 +44,8 @@ def test_torch_can_be_reached(device, monkeypatch):
         made_for_inference = torch.ones(2, device=device)
     tensors = [*parameters(device), made_for_inference]
     with torch.device(device):  # a mode, as ``set_default_device`` leaves on
-        looker = scanner.Probe(tensors, [("a",)] * 4)
-        looker.look({})
+        looker = scanner.Scanner(tensors, [("a",)] * 4)
+        looker.scan({})
     assert looker.addresses[:4].tolist() == [*(tensor.grad.data_ptr() for tensor in tensors[:3]), -1]
     assert look_once(tensors)[0] == [tensor.data_ptr() for tensor in tensors]
 
@@ -102,11 +102,11 @@ def test_gradients_and_histories_are_found_in_any_order(order, look):
     params = [*parameters("cpu", [(2,)] * 40), torch.ones(2), torch.ones(2, requires_grad=True), Doubled(torch.ones(2))]
     params[-1].twice = torch.ones(2)
     state = {param: {"a": torch.ones(2)} for param in [torch.ones(1), *params[::order]]}
-    looker = scanner.Probe(params, [("a",)] * len(params))
+    looker = scanner.Scanner(params, [("a",)] * len(params))
     for edit in (lambda: None, lambda: state.pop(params[3]), lambda: state.update({params[4]: 7}), state.clear):
         edit()
         params[0].grad, params[1].grad = params[1].grad, None
-        looker.look(state)
+        looker.scan(state)
         histories = [found.get("a") if isinstance(found := state.get(p), dict) else None for p in params]
         expected = [*(param.grad for param in params), *params, *histories]
         assert looker.addresses.tolist() == [-1 if tensor is None else tensor.data_ptr() for tensor in expected]

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fusestep.backends.matrix_ops import Algebra
+from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.compiler.passes import Variant
 from fusestep.compiler.program import Program
 
@@ -21,26 +21,26 @@ Elementwise = Callable[[Sequence[Tensor], Sequence[float], Sequence[Tensor]], No
 
 
 @dataclass(frozen=True)
-class Row:
+class TableEntry:
     """One parameter. Its tensors are dense, laid out alike, and hold ``size`` real elements each,
     or a scale for each block of them.
 
     ``tensors`` are positions in ``Operands.tensors``: the counter, the gradient, then those that the
-    variant writes. ``numbers`` is where its group's numbers start in ``Operands.numbers``.
+    variant writes. ``scalars`` is where its group's numbers start in ``Operands.scalars``.
     """
 
     variant: Variant
     size: int
-    numbers: int
+    scalars: int
     tensors: tuple[int, ...]
     #: What its gradient's squares count for in the norm. At 0 they are not read.
     share: float = 1.0
     #: The number of its first element, from which a variant may draw noise.
-    first_number: int = 0
+    noise_offset: int = 0
 
 
 @dataclass
-class Numbers:
+class Scalars:
     """The settings, then each group's numbers. One held by a device is copied there, never read."""
 
     values: list[float]
@@ -56,7 +56,7 @@ class Operands:
     """What may change from step to step. A row whose gradient is ``None`` is left alone."""
 
     addresses: npt.NDArray[np.int64]
-    numbers: Numbers
+    scalars: Scalars
     list_tensors: Callable[[], list[Tensor | None]]
     #: Whether any address but a gradient's may differ from the last step's.
     moved: bool = False
@@ -69,7 +69,7 @@ class Operands:
         return self.list_tensors()
 
 
-class Batch(ABC):
+class Backend(ABC):
     """Compiles when it is made, so that a step cannot fail half way for want of a kernel.
 
     A step calls ``bind``, then ``measure`` if it is guarded, then ``apply`` and ``finish``. A batch keeps no reference
@@ -81,10 +81,10 @@ class Batch(ABC):
     #: Whether ``measure`` and ``apply`` only launch kernels, with the same arguments on every step.
     launches_repeat = False
 
-    def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
+    def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
         self.device = device
-        self.rows = rows
-        self.number_count = number_count
+        self.entries = entries
+        self.scalar_count = scalar_count
 
     @classmethod
     @abstractmethod
@@ -92,9 +92,9 @@ class Batch(ABC):
         """Compile a program for use outside any batch: one launch, with no table and no allocation."""
 
     @classmethod
-    def algebra(cls, device: torch.device) -> Algebra:
+    def matrix_ops(cls, device: torch.device) -> MatrixOps:
         """The operations of a matrix stage."""
-        return Algebra(torch.float16 if device.type == "cuda" else torch.float32)
+        return MatrixOps(torch.float16 if device.type == "cuda" else torch.float32)
 
     def hold(self, workspace: Tensor) -> None:  # noqa: B027
         """Treat memory that a step's other launches use like the batch's own."""
@@ -117,14 +117,14 @@ class Batch(ABC):
 
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self.decide(operands, control, sums)
-        self.update(operands, control, range(len(self.rows)))
+        self.update(operands, control, range(len(self.entries)))
 
     @abstractmethod
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         """Write the verdict on the total of ``sums`` to ``control``, and work out each row's step and coefficients."""
 
     @abstractmethod
-    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
+    def update(self, operands: Operands, control: Tensor, entries: range) -> None:
         """Update these rows, unless the verdict was a skip."""
 
     def finish(self) -> None:  # noqa: B027

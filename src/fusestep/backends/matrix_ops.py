@@ -16,7 +16,7 @@ from fusestep.backends.matrix.task import Iteration
 Action = Callable[[], object]
 
 
-class Algebra:
+class MatrixOps:
     """``dtype`` is the precision that is fast on the device."""
 
     def __init__(self, dtype: torch.dtype) -> None:

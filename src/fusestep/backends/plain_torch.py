@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Batch, Elementwise, Operands, float64_home
+from fusestep.backends.backend import Backend, Elementwise, Operands, float64_home
 from fusestep.compiler import codes
 from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
 from fusestep.compiler.program import PRIMITIVES, Instruction, Program
@@ -51,58 +51,58 @@ def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return real.as_strided((real.numel(),), (1,)).view(dtype)
 
 
-class ReferenceBatch(Batch):
+class TorchBackend(Backend):
     description = "reference (plain torch, not fused)"
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
-        def run(reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor]) -> None:
-            scalars = torch.tensor(numbers, dtype=torch.float64, device="cpu").unbind()
+        def run(reads: Sequence[Tensor], scalars: Sequence[float], writes: Sequence[Tensor]) -> None:
+            scalar_tensors = torch.tensor(scalars, dtype=torch.float64, device="cpu").unbind()
             tensors = map(flat, (*reads, *writes), (*program.tensor_dtypes, *program.output_dtypes))
             for pieces in zip(*(tensor.split(PIECE) for tensor in tensors), strict=True):
-                results = evaluate(program, [*pieces[: len(reads)], *scalars])
+                results = evaluate(program, [*pieces[: len(reads)], *scalar_tensors])
                 for target, result in zip(pieces[len(reads) :], results, strict=True):
                     target.copy_(result)
 
         return run
 
     def bind(self, operands: Operands) -> None:
-        values = torch.tensor(operands.numbers.values, dtype=torch.float64, device="cpu")
-        self._numbers = values.pin_memory() if self.device.type == "cuda" else values  # so that the copy does not wait
-        self._numbers = self._numbers.to(float64_home(self.device), non_blocking=self.device.type == "cuda")
-        operands.numbers.write_device_values(self._numbers)
+        values = torch.tensor(operands.scalars.values, dtype=torch.float64, device="cpu")
+        self._scalars = values.pin_memory() if self.device.type == "cuda" else values  # so that the copy does not wait
+        self._scalars = self._scalars.to(float64_home(self.device), non_blocking=self.device.type == "cuda")
+        operands.scalars.write_device_values(self._scalars)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        scales = self._numbers[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
+        scales = self._scalars[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
         sums = [torch.zeros_like(scales[0])]
-        for index, row in enumerate(self.rows):
-            if row.share and (tensors := self._tensors(operands, index)):
+        for index, entry in enumerate(self.entries):
+            if entry.share and (tensors := self._tensors(operands, index)):
                 for piece in tensors[1].split(PIECE):
-                    (squares,) = evaluate(row.variant.square, [piece.to(control.device), *scales])
-                    sums.append(squares.sum() * row.share)
+                    (squares,) = evaluate(entry.variant.square, [piece.to(control.device), *scales])
+                    sums.append(squares.sum() * entry.share)
         return torch.stack(sums)
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         squares = control.new_zeros(()) if sums is None else sums.sum()
-        verdict = decide(evaluate, squares, self._numbers[: len(SETTINGS)].unbind(), control.unbind())
-        self._go = (verdict.skipped == 0).to(self.device)
+        decision = decide(evaluate, squares, self._scalars[: len(SETTINGS)].unbind(), control.unbind())
+        self._go = (decision.skipped == 0).to(self.device)
         #: The new count and the coefficients of each row that has a gradient.
         self._decided: dict[int, tuple[Tensor, list[Tensor]]] = {}
-        for index, row in enumerate(self.rows):
+        for index, entry in enumerate(self.entries):
             if tensors := self._tensors(operands, index):
                 step = (tensors[0] + 1).to(control.device).to(torch.float64)
-                numbers = self._numbers[row.numbers : row.numbers + row.variant.number_count]
-                coefficients = evaluate(row.variant.coefficients, [step, verdict.unscale, verdict.clip, *numbers])
+                scalars = self._scalars[entry.scalars : entry.scalars + entry.variant.scalar_count]
+                coefficients = evaluate(entry.variant.coefficients, [step, decision.unscale, decision.clip, *scalars])
                 self._decided[index] = tensors[0] + self._go, coefficients
-        control.copy_(torch.stack(list(verdict.control)))
+        control.copy_(torch.stack(list(decision.control)))
 
-    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
-        for index in filter(self._decided.__contains__, rows):
+    def update(self, operands: Operands, control: Tensor, entries: range) -> None:
+        for index in filter(self._decided.__contains__, entries):
             (counter, *tensors), (count, coefficients) = self._tensors(operands, index), self._decided[index]
-            row = self.rows[index]
-            cut = (tensor.split(PIECE // span) for tensor, span in zip(tensors, row.variant.spans, strict=True))
-            for start, pieces in zip(itertools.count(row.first_number, PIECE), zip(*cut, strict=True)):
-                self._update_piece(row.variant, pieces, start, coefficients)
+            entry = self.entries[index]
+            cut = (tensor.split(PIECE // span) for tensor, span in zip(tensors, entry.variant.spans, strict=True))
+            for start, pieces in zip(itertools.count(entry.noise_offset, PIECE), zip(*cut, strict=True)):
+                self._update_piece(entry.variant, pieces, start, coefficients)
             counter.copy_(count)
 
     def _update_piece(self, variant: Variant, pieces: Sequence[Tensor], start: int, coefficients: list[Tensor]) -> None:
@@ -118,6 +118,8 @@ class ReferenceBatch(Batch):
 
     def _tensors(self, operands: Operands, index: int) -> list[Tensor]:
         """A row's counter, then its tensors made flat; or nothing, if it has no gradient."""
-        row = self.rows[index]
-        found = [tensor for i in row.tensors if (tensor := operands.tensors[i]) is not None]
-        return [found[0], *map(flat, found[1:], row.variant.stored_dtypes)] if len(found) == len(row.tensors) else []
+        entry = self.entries[index]
+        found = [tensor for i in entry.tensors if (tensor := operands.tensors[i]) is not None]
+        return (
+            [found[0], *map(flat, found[1:], entry.variant.stored_dtypes)] if len(found) == len(entry.tensors) else []
+        )

@@ -8,24 +8,24 @@ import warnings
 
 import torch
 
-from fusestep.backends.backend import Batch
-from fusestep.backends.cpu.launch import CpuBatch
-from fusestep.backends.plain_torch import ReferenceBatch
+from fusestep.backends.backend import Backend
+from fusestep.backends.cpu.launch import CpuBackend
+from fusestep.backends.plain_torch import TorchBackend
 from fusestep.errors import FusestepWarning
 
 
-def backend_for(device: torch.device) -> type[Batch]:
+def backend_for(device: torch.device) -> type[Backend]:
     return _backend(device.type)
 
 
 @functools.cache
-def _backend(kind: str) -> type[Batch]:
+def _backend(kind: str) -> type[Backend]:
     if kind == "cpu":
-        return CpuBatch
+        return CpuBackend
     if kind == "cuda" and importlib.util.find_spec("triton") is not None:
-        from fusestep.backends.cuda.launch import CudaBatch
+        from fusestep.backends.cuda.launch import CudaBackend
 
-        return CudaBatch
+        return CudaBackend
     cause = "Triton is not installed" if kind == "cuda" else "there is no code generator for it"
     warnings.warn(
         f"fusestep steps parameters on '{kind}' with plain torch operations, because {cause}. "
@@ -33,4 +33,4 @@ def _backend(kind: str) -> type[Batch]:
         FusestepWarning,
         stacklevel=2,
     )
-    return ReferenceBatch
+    return TorchBackend

@@ -39,12 +39,12 @@ class Contents:
     frozen: list[str] | None = None
     #: Parameters that the optimizer updates and the model does not have.
     outside: dict[str, Tensor] | None = None
-    #: The shape of each parameter of an optimizer that is not ours, by its id. Its history may have any.
+    #: The shape of each parameter of an optimizer that is not ours, by its id. Its state may have any.
     shapes: dict[Hashable, list[int]] | None = None
     #: The class that saved a part, by the part's name.
     kinds: dict[str, str] = field(default_factory=dict)
     #: ``"any"``: the optimizer's one group stands for whatever groups there are. ``"flat"``: so it does, and
-    #: its one history is those of all parameters, end to end.
+    #: its one state is those of all parameters, end to end.
     grouping: Literal["saved", "any", "flat"] = "saved"
     #: Records of an ``.oam`` file that mean nothing here, kept so that they can be written again.
     oam: dict[str, bytes] | None = None

@@ -14,7 +14,7 @@ from fusestep.sharding import shards
 
 
 def has_master(weight: Tensor, entry: Mapping[str, Any]) -> bool:
-    """Whether the history holds precision beyond the weight's own."""
+    """Whether the state holds precision beyond the weight's own."""
     stored = EXACT.get(weight.dtype)
     if stored is None or stored.master_key is None:
         return False
@@ -28,7 +28,7 @@ def full_value(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
 
 
 def split(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
-    """A weight of ``dtype``, and the history that makes it ``value`` again."""
+    """A weight of ``dtype``, and the state that makes it ``value`` again."""
     stored = EXACT[dtype]
     weight, *extras = (shards.like(value, own) for own in stored.store(shards.local(value).to(stored.compute_dtype)))
     return weight, {stored.master_key: extras[0]} if stored.master_key else {}

@@ -27,7 +27,7 @@ class Format:
     load: Callable[..., Tensor]
     store: Callable[..., tuple[Tensor, ...]]
     random: bool = False
-    #: The key in a history of a weight's second tensor.
+    #: The key in a state of a weight's second tensor.
     master_key: str | None = None
     #: Whether the tensors are codes and their blocks' scales.
     packed: bool = False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusestep.compiler.operators import ARITHMETIC, FLOATING, PREDICATES
-from fusestep.compiler.program import Builder, Value
+from fusestep.compiler.program import ProgramBuilder, Value
 from fusestep.errors import InvalidRule
 from fusestep.graph import Bindings, Drop, Graph, Init, Operation, Slot, TensorRef
 
@@ -56,7 +56,7 @@ def storage_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.int16 if dtype == torch.bfloat16 else dtype
 
 
-def lower(graph: Graph, bindings: Bindings, builder: Builder, known: Mapping[int, Value]) -> dict[int, Value]:
+def lower(graph: Graph, bindings: Bindings, builder: ProgramBuilder, known: Mapping[int, Value]) -> dict[int, Value]:
     """The value of each output of ``graph``, given that of each input, both by concrete id."""
     lowering = _Lowering(builder, bindings)
     for key in graph.inputs:
@@ -77,7 +77,7 @@ class _Cell:
 
 
 class _Lowering:
-    def __init__(self, builder: Builder, bindings: Bindings) -> None:
+    def __init__(self, builder: ProgramBuilder, bindings: Bindings) -> None:
         self.builder = builder
         self.bindings = bindings
         self.cells: dict[int, _Cell] = {}

@@ -15,7 +15,7 @@ HALF = -(2**31)
 _MULTIPLIERS = (0x2C9277B5, 0x5F356495, 0x6C078965)
 
 
-def first_number(seed: int, offset: int) -> int:
+def noise_offset(seed: int, offset: int) -> int:
     """The number of a tensor's first element. ``offset`` is where a shard starts in its whole."""
     return (seed * 0x9E3779B9 + offset) % 2**32
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from fusestep.compiler import noise
 from fusestep.compiler.formats import Format, Storage
 from fusestep.compiler.program import Program
-from fusestep.compiler.tracing import NUMBER, Input, trace
+from fusestep.compiler.tracing import SCALAR, Input, trace
 
 _T = TypeVar("_T")
 
@@ -34,7 +34,7 @@ CONTROL = ("dynamic_scale", "good_steps", "step_count", "norm", "skipped")
 
 
 @dataclass(frozen=True)
-class Verdict(Generic[_T]):
+class Decision(Generic[_T]):
     """The results of the decision, as tensors, registers or source text."""
 
     control: Sequence[_T]
@@ -59,7 +59,7 @@ class Variant(NamedTuple):
     spans: tuple[int, ...]
 
     @property
-    def number_count(self) -> int:
+    def scalar_count(self) -> int:
         """How many numbers its group gives: the sign and those of the rule."""
         return len(self.coefficients.inputs) - 3
 
@@ -83,12 +83,12 @@ class Variant(NamedTuple):
 Body = Callable[[Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
-def trace_variant(body: Body, numbers: int, storage: Storage, grad_dtype: torch.dtype) -> Variant:
+def trace_variant(body: Body, scalars: int, storage: Storage, grad_dtype: torch.dtype) -> Variant:
     """Wrap ``body``, whose values are the master and the state, in the guard's arithmetic and the storage formats."""
-    return _trace(body, numbers, grad_dtype, [storage.weight, *storage.state])
+    return _trace(body, scalars, grad_dtype, [storage.weight, *storage.state])
 
 
-def trace_before(body: Body, numbers: int, storage: Storage, grad_dtype: torch.dtype, slot: torch.dtype) -> Variant:
+def trace_before(body: Body, scalars: int, storage: Storage, grad_dtype: torch.dtype, slot: torch.dtype) -> Variant:
     """The values of ``body`` are the state and a matrix stage's input, which goes to a ``slot``."""
     compute = storage.weight.compute_dtype
     limit = min(torch.finfo(slot).max, torch.finfo(compute).max)
@@ -98,16 +98,16 @@ def trace_before(body: Body, numbers: int, storage: Storage, grad_dtype: torch.d
         return (torch.where(direction.isfinite(), direction.clamp(-limit, limit), direction).to(slot),)
 
     formats = [*storage.state, Format(compute, (slot,), torch.clone, store)]
-    return _trace(body, numbers, grad_dtype, formats)
+    return _trace(body, scalars, grad_dtype, formats)
 
 
-def trace_after(body: Body, numbers: int, storage: Storage, slot: torch.dtype) -> Variant:
+def trace_after(body: Body, scalars: int, storage: Storage, slot: torch.dtype) -> Variant:
     """The one value of ``body`` is the master. A matrix stage's result takes the gradient's place."""
-    return _trace(body, numbers, slot, [storage.weight], guarded=False)
+    return _trace(body, scalars, slot, [storage.weight], guarded=False)
 
 
 def _trace(
-    body: Body, numbers: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
+    body: Body, scalars: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
 ) -> Variant:
     """If ``guarded``, the guard scales the gradient."""
     compute, random = formats[0].compute_dtype, any(stored.random for stored in formats)
@@ -127,7 +127,7 @@ def _trace(
         return results
 
     dtypes = [grad_dtype, *(dtype for stored in formats for dtype in stored.dtypes), *[torch.int32] * random]
-    coefficients, update = trace(whole, [*map(Input, dtypes), *[NUMBER] * (4 + numbers)]).split()
+    coefficients, update = trace(whole, [*map(Input, dtypes), *[SCALAR] * (4 + scalars)]).split()
     spans = (1, *(span for stored in formats for span in stored.spans))
     return Variant(square_program(grad_dtype, compute), coefficients, update, spans)
 
@@ -135,7 +135,7 @@ def _trace(
 @functools.cache
 def measuring_variant(grad_dtype: torch.dtype) -> Variant:
     """For a gradient that is measured and never applied."""
-    coefficients, update = trace(lambda *_: (), [Input(grad_dtype), *[NUMBER] * 3]).split()
+    coefficients, update = trace(lambda *_: (), [Input(grad_dtype), *[SCALAR] * 3]).split()
     return Variant(square_program(grad_dtype, torch.float32), coefficients, update, (1,))
 
 
@@ -147,15 +147,15 @@ def square_program(grad_dtype: torch.dtype, compute: torch.dtype) -> Program:
         wide = (grad.to(compute) * _unscale(fixed_scale, dynamic_scale)).to(torch.float64)
         return (wide * wide,)
 
-    return trace(square, [Input(grad_dtype), NUMBER, NUMBER])
+    return trace(square, [Input(grad_dtype), SCALAR, SCALAR])
 
 
 def decide(
     run: Callable[[Program, list[_T]], list[_T]], squares: _T, settings: Sequence[_T], control: Sequence[_T]
-) -> Verdict[_T]:
+) -> Decision[_T]:
     """The verdict on a sum of squares, computed or emitted by a back end's ``run``."""
     *new_control, unscale, clip = run(_decision_program(), [squares, *settings, *control])
-    return Verdict(new_control, unscale, clip)
+    return Decision(new_control, unscale, clip)
 
 
 def clip_factor(norm: Tensor, max_norm: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ def clip_factor(norm: Tensor, max_norm: Tensor) -> Tensor:
 
 @functools.cache
 def _decision_program() -> Program:
-    return trace(_decision, [NUMBER] * (1 + len(SETTINGS) + len(CONTROL)))
+    return trace(_decision, [SCALAR] * (1 + len(SETTINGS) + len(CONTROL)))
 
 
 def _decision(squares: Tensor, *words: Tensor) -> Sequence[Tensor]:

@@ -76,7 +76,7 @@ class Program:
 
     def with_constants(self, constants: Mapping[int, float]) -> Program:
         """The same program without the inputs at these positions, which get fixed values."""
-        builder = Builder()
+        builder = ProgramBuilder()
         kept = {i: builder.input(s.dtype, s.uniform) for i, s in enumerate(self.inputs) if i not in constants}
         inputs = [kept.get(i) or builder.const(constants[i], spec.dtype) for i, spec in enumerate(self.inputs)]
         return builder.finish(self.run(inputs, builder.copy))
@@ -91,7 +91,7 @@ class Program:
         needed = [index for step in code if not step.uniform for index in step.operands] + list(self.outputs)
         shared = [i for i in dict.fromkeys(needed) if code[i].uniform and code[i].op != "const"]
 
-        once, each = Builder(), Builder()
+        once, each = ProgramBuilder(), ProgramBuilder()
         early = {i: once.input(step.dtype, True) for i, step in enumerate(self.inputs) if step.uniform}
         late = {i: each.input(step.dtype, False) for i, step in enumerate(self.inputs) if not step.uniform}
         coefficients = [each.input(torch.float64, True) for _ in shared]
@@ -107,7 +107,7 @@ class Program:
         )
 
 
-class Builder:
+class ProgramBuilder:
     """Collects instructions, sharing equal ones. All inputs are declared first."""
 
     def __init__(self) -> None:
@@ -154,7 +154,7 @@ class Builder:
 class Value:
     """The result of an instruction, with operators that add further ones. Numbers become constants."""
 
-    builder: Builder
+    builder: ProgramBuilder
     position: int
     instruction: Instruction
 

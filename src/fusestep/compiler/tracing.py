@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fusestep.compiler.lowering import HOST_READ, lower, refusal, storage_dtype
-from fusestep.compiler.program import Builder, Program
+from fusestep.compiler.program import Program, ProgramBuilder
 from fusestep.errors import GraphMismatch
 from fusestep.graph import Graph, Init, Operation, Scalar, tensor_id
 from fusestep.graph.recorder import Recorder, calling_line, end_lives
@@ -34,7 +34,7 @@ class Input:
     uniform: bool = False
 
 
-NUMBER = Input(torch.float64, uniform=True)
+SCALAR = Input(torch.float64, uniform=True)
 
 
 def trace(function: Function, inputs: Sequence[Input]) -> Program:
@@ -43,7 +43,7 @@ def trace(function: Function, inputs: Sequence[Input]) -> Program:
         operations, arguments, results = _record(function, inputs, length=7)
         graph, bindings = Graph.capture(operations)
 
-        builder = Builder()
+        builder = ProgramBuilder()
         known = {
             key: builder.input(storage_dtype(spec.dtype), spec.uniform)
             for key, spec in zip(arguments, inputs, strict=True)

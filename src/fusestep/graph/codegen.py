@@ -25,7 +25,7 @@ def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Se
 
     After the outputs come the values of the operations that return a number instead of a tensor.
     """
-    writer = _Writer()
+    writer = _FunctionWriter()
     last_use = {ref.id: index for index, operation in enumerate(operations) for ref in operation.tensors()}
     ending: list[list[int]] = [[] for _ in operations]
     for key in last_use.keys() - {*inputs, *outputs}:
@@ -68,7 +68,7 @@ def returns_number(operation: Operation) -> bool:
     return any("Tensor" not in name for name in result_types(operator))
 
 
-class _Writer:
+class _FunctionWriter:
     def __init__(self) -> None:
         self.names: dict[str, Any] = {"first": _first_tensors}
         self._known: dict[int, str] = {}

@@ -159,7 +159,7 @@ class Recorder(TorchDispatchMode):
         return TensorRef(tensor_id(tensor), tuple(tensor.shape), tensor.dtype, status)
 
 
-class _Form(NamedTuple):
+class _OperatorInfo(NamedTuple):
     name: str
     schema: tuple[SchemaArgument, ...]
     kinds: tuple[type | None, ...]
@@ -169,7 +169,7 @@ class _Form(NamedTuple):
 
 
 @functools.cache
-def _form(func: Any) -> _Form:
+def _form(func: Any) -> _OperatorInfo:
     schema, family = schema_arguments(func), str(func.overloadpacket)
     sizes = _SIZE_ARGUMENTS | _OWN_SIZE_ARGUMENTS.get(family, set())
 
@@ -179,7 +179,7 @@ def _form(func: Any) -> _Form:
         return Dimension if argument.name in sizes else None
 
     writes, views = (tuple(a.name for a in schema if getattr(a, how)) for how in ("written", "viewed"))
-    return _Form(str(func), schema, tuple(map(kind, schema)), writes, views, family in SLICES)
+    return _OperatorInfo(str(func), schema, tuple(map(kind, schema)), writes, views, family in SLICES)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusestep.errors import GroupMismatch, InvalidOption, InvalidParameter, UnknownParameter
 from fusestep.optim.options import settled_rate
 from fusestep.optim.state.restore import unpack
-from fusestep.optim.state.spec import Histories, master
+from fusestep.optim.state.spec import StateMap, master
 from fusestep.validation import invalid, real_number
 
 _T = TypeVar("_T")
@@ -24,7 +24,7 @@ _ids = itertools.count(1)
 class BaseOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
-        self.state = Histories(dict)
+        self.state = StateMap(dict)
         self._id = next(_ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

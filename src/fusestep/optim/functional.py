@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusestep._compat.optimizer import hide_from_compile
 from fusestep.backends import selection
-from fusestep.backends.backend import Batch, Numbers
+from fusestep.backends.backend import Backend, Scalars
 from fusestep.backends.cpu.standalone import compile_scalars
 from fusestep.compiler.passes import clip_factor
 from fusestep.errors import InvalidState, InvalidTensor, NonFiniteGradient, StepOverflow
@@ -25,7 +25,7 @@ from fusestep.optim.options import read_group
 from fusestep.optim.state.spec import LAST_STEP
 from fusestep.optim.step.norm import total_squares
 from fusestep.rules.adam import adam
-from fusestep.rules.rule import Form
+from fusestep.rules.rule import Specialization
 from fusestep.validation import invalid
 
 _FLOAT32 = (torch.float32,)
@@ -43,20 +43,25 @@ class AdamWOptions:
     weight_decay: float = 1e-2
     amsgrad: bool = False
     maximize: bool = False
-    _form: Form = field(init=False, repr=False, compare=False)
-    _numbers: tuple[float, ...] = field(init=False, repr=False, compare=False)
+    _specialization: Specialization = field(init=False, repr=False, compare=False)
+    _scalars: tuple[float, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        numbers = Numbers([])
-        recipe = read_group({**vars(self), "decoupled_weight_decay": True}, None, adam, numbers)
-        if numbers.on_device:
-            raise invalid("options", numbers.on_device[0][1], "use Python numbers, not tensors on a device")
+        scalars = Scalars([])
+        group_spec = read_group({**vars(self), "decoupled_weight_decay": True}, None, adam, scalars)
+        if scalars.on_device:
+            raise invalid("options", scalars.on_device[0][1], "use Python numbers, not tensors on a device")
         # As plain numbers, since a tensor could change afterwards.
-        _, lr, beta1, beta2, eps, weight_decay = numbers.values
+        _, lr, beta1, beta2, eps, weight_decay = scalars.values
         for name, value in {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}.items():
             object.__setattr__(self, name, value)
-        object.__setattr__(self, "_form", recipe.form)
-        object.__setattr__(self, "_numbers", tuple(numbers.values))
+        object.__setattr__(self, "_specialization", group_spec.specialization)
+        object.__setattr__(self, "_scalars", tuple(scalars.values))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickle the options and derive the private fields again, as another release may have had other ones."""
+        vars(self).update({name: value for name, value in state.items() if not name.startswith("_")})
+        self.__post_init__()
 
 
 @dataclass(frozen=True)
@@ -229,20 +234,26 @@ def _update(entry: Entry, options: AdamWOptions, control: StepControl, clip: flo
     param, grad, state = entry
     if control.skip_update or not param.numel():
         return AdamWUpdate(param, state, False)
-    backend = selection.backend_for(param.device)
-    coefficients, launch = _kernel(backend, param.device, options._form, grad.dtype, state is None)
+    backend_class = selection.backend_for(param.device)
+    coefficients, launch = _kernel(backend_class, param.device, options._specialization, grad.dtype, state is None)
     step = 1 if state is None else state.step + 1
-    results = [torch.empty_like(param) for _ in range(1 + len(options._form.state))]
+    results = [torch.empty_like(param) for _ in range(1 + len(options._specialization.state))]
     moments = [] if state is None else [moment for _, moment in state._moments()]
-    launch([grad, param, *moments], coefficients([step, 1 / control.gradient_scale, clip, *options._numbers]), results)
+    launch([grad, param, *moments], coefficients([step, 1 / control.gradient_scale, clip, *options._scalars]), results)
     return AdamWUpdate(results[0], AdamWState(step, *results[1:]), True)
 
 
 @functools.cache
 def _kernel(
-    backend: type[Batch], device: torch.device, form: Form, grad_dtype: torch.dtype, first: bool
+    backend_class: type[Backend],
+    device: torch.device,
+    specialization: Specialization,
+    grad_dtype: torch.dtype,
+    first: bool,
 ) -> tuple[Callable[[Sequence[float]], list[float]], Callable[..., None]]:
     """The count is on the host, so the coefficients are worked out there."""
-    variant = adam._plain_variant(form, grad_dtype)
-    zeros = dict.fromkeys(range(2, 2 + len(form.state)), 0.0) if first else {}
-    return compile_scalars(variant.coefficients), backend.elementwise(variant.update.with_constants(zeros), device)
+    variant = adam._plain_variant(specialization, grad_dtype)
+    zeros = dict.fromkeys(range(2, 2 + len(specialization.state)), 0.0) if first else {}
+    return compile_scalars(variant.coefficients), backend_class.elementwise(
+        variant.update.with_constants(zeros), device
+    )

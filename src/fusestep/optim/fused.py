@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep._compat.distributed import zero_redundancy_group
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
-from fusestep.backends.backend import Numbers, Operands
+from fusestep.backends.backend import Operands, Scalars
 from fusestep.errors import InvalidParameter, NonFiniteGradient
 from fusestep.graph.recorder import is_recording
 from fusestep.optim.base import BaseOptimizer, run_closure
@@ -22,10 +22,10 @@ from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_nor
 from fusestep.optim.matrices import check_matrix
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
 from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
-from fusestep.optim.state.restore import Restoration
-from fusestep.optim.state.spec import Histories
+from fusestep.optim.state.restore import StateDictLoad
+from fusestep.optim.state.spec import StateMap
 from fusestep.optim.step.explain import explain
-from fusestep.optim.step.params import distinct_parameters, find_members, parameter_name
+from fusestep.optim.step.params import distinct_parameters, find_params, parameter_name
 from fusestep.optim.step.plan import Plan
 from fusestep.optim.step.recorded import record_step
 from fusestep.rules.rule import REQUIRED, Rule
@@ -84,7 +84,7 @@ class FusedOptimizer(BaseOptimizer):
         defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
         defaults |= {**rule._options, **options}
         if all(keyword.name in defaults for keyword in rule.keywords):
-            read_group(defaults | storage, None, rule, Numbers([]))
+            read_group(defaults | storage, None, rule, Scalars([]))
         check_process_group(process_group)
         self._process_group = zero_redundancy_group() if process_group is None else process_group
         self._rule = rule
@@ -132,18 +132,18 @@ class FusedOptimizer(BaseOptimizer):
 
     def _prepare(self, guard: Guard | None = None) -> tuple[Plan, Operands]:
         """Check everything, and change nothing that the user can see unless all is well. See ``Plan.gather``."""
-        numbers = self._guard.settings(self.__dict__.get("grad_scale"), self.__dict__.get("found_inf"))
+        scalars = self._guard.settings(self.__dict__.get("grad_scale"), self.__dict__.get("found_inf"))
         groups = self.param_groups
-        recipes = [read_group(group, index, self._rule, numbers) for index, group in enumerate(groups)]
-        operands = self._plan and self._plan.gather(groups, recipes, self.state, numbers, guard)
+        group_specs = [read_group(group, index, self._rule, scalars) for index, group in enumerate(groups)]
+        operands = self._plan and self._plan.gather(groups, group_specs, self.state, scalars, guard)
         if not operands:
-            members = find_members(groups, recipes, self.state)
-            self._plan = Plan(groups, recipes, members, numbers, self._process_group)
+            members = find_params(groups, group_specs, self.state)
+            self._plan = Plan(groups, group_specs, members, scalars, self._process_group)
             for member in members:
                 found = self.state.setdefault(member.param, {})
                 found.clear()
                 found.update(member.history)
-            operands = self._plan.gather(groups, recipes, self.state, numbers)
+            operands = self._plan.gather(groups, group_specs, self.state, scalars)
         assert self._plan is not None and operands is not None
         return self._plan, operands
 
@@ -159,17 +159,17 @@ class FusedOptimizer(BaseOptimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's norm, unscaled and before clipping, or ``None`` if it took none. Does not wait."""
-        return self._guard.word("norm").to(torch.float32) if self._guard.measured else None
+        return self._guard.field("norm").to(torch.float32) if self._guard.measured else None
 
     @property
     def skipped(self) -> Tensor:
         """Whether the last step was skipped, as a bool tensor. Does not wait."""
-        return self._guard.word("skipped") != 0
+        return self._guard.field("skipped") != 0
 
     @property
     def step_count(self) -> int:
         """The number of updates done, skips not counted. Waits for the device."""
-        return int(self._guard.word("step_count"))
+        return int(self._guard.field("step_count"))
 
     @property
     def loss_scale(self) -> Tensor | None:
@@ -219,9 +219,9 @@ class FusedOptimizer(BaseOptimizer):
                 super().add_param_group(group)
         except (TypeError, ValueError) as error:
             raise InvalidParameter(f"group {index}: {error}") from error
-        problems, recipe = Problems(), read_group(group, index, self._rule, Numbers([]))
+        problems, group_spec = Problems(), read_group(group, index, self._rule, Scalars([]))
         for position, param in enumerate(self.param_groups[-1]["params"]):
-            check_matrix(parameter_name(group, index, position), param, recipe, problems)
+            check_matrix(parameter_name(group, index, position), param, group_spec, problems)
         if problems:
             self.param_groups.pop()
             problems.raise_any()
@@ -230,8 +230,8 @@ class FusedOptimizer(BaseOptimizer):
         self.param_groups[-1] = param_group
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
-        recipe = read_group(group, index, self._rule, Numbers([]))
-        recipe.rule._plain_variant(recipe.form)  # refuse a bad rule now, not at a step
+        group_spec = read_group(group, index, self._rule, Scalars([]))
+        group_spec.rule._plain_variant(group_spec.specialization)  # refuse a bad rule now, not at a step
 
     # Saving, loading and copying
 
@@ -244,9 +244,9 @@ class FusedOptimizer(BaseOptimizer):
             saved = _or_else(hook(self, saved), saved)
         return saved
 
-    def _history_keys(self, param: Tensor) -> list[str]:
+    def _state_keys(self, param: Tensor) -> list[str]:
         group = next(group for group in self.param_groups if any(param is other for other in group["params"]))
-        return listed_keys(param, read_group(group, None, self._rule, Numbers([])), group)
+        return listed_keys(param, read_group(group, None, self._rule, Scalars([])), group)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A copy of the state as ``torch.optim`` would have saved it: no masters, codes, loss scale or templates."""
@@ -256,20 +256,20 @@ class FusedOptimizer(BaseOptimizer):
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The checks of ``load_state_dict``. Changes nothing, and so runs no hooks."""
-        Restoration(state_dict, self.param_groups, self._rule)
+        StateDictLoad(state_dict, self.param_groups, self._rule)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Check everything, then change everything; or change nothing. Each history is copied."""
+        """Check everything, then change everything; or change nothing. Each state is copied."""
         saved = state_dict.copy() if isinstance(state_dict, dict) else state_dict
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             saved = _or_else(hook(self, saved), saved)
-        restoration = Restoration(saved, self.param_groups, self._rule)
-        histories = restoration.histories()
+        load = StateDictLoad(saved, self.param_groups, self._rule)
+        histories = load.histories()
 
-        self._guard.restore(restoration.guard_words)
-        for group, restored in zip(self.param_groups, restoration.groups, strict=True):
+        self._guard.restore(load.guard_fields)
+        for group, restored in zip(self.param_groups, load.groups, strict=True):
             group.update(restored)
-        self.state = Histories(dict, histories)
+        self.state = StateMap(dict, histories)
         self._plan = None  # it holds the old seeds
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)

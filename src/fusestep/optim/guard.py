@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Numbers, float64_home
+from fusestep.backends.backend import Scalars, float64_home
 from fusestep.compiler.passes import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
 from fusestep.errors import FusestepWarning
 from fusestep.validation import invalid, real_number
@@ -19,7 +19,7 @@ LossScale = float | Literal["dynamic"] | None
 NonFinite = Literal["skip", "raise"] | None
 
 #: The guard's words in the first group of a state dict, and their ranges.
-SAVED_WORDS = {"step_count": (0, 2**53), "dynamic_scale": (SCALE_FLOOR, SCALE_CEILING), "good_steps": (0, 2**53)}
+SAVED_FIELDS = {"step_count": (0, 2**53), "dynamic_scale": (SCALE_FLOOR, SCALE_CEILING), "good_steps": (0, 2**53)}
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -55,7 +55,7 @@ class Guard:
         self.measured = False
         #: Whether anybody has asked for the dynamic scale, without which no loss can have been scaled.
         self.scale_read = not self.dynamic
-        self.control = _words({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
+        self.control = _control_tensor({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
 
     def has(self, option: str, value: Any) -> bool:
         """Whether that is what it was given."""
@@ -71,7 +71,7 @@ class Guard:
     def measures(self) -> bool:
         return self.max_grad_norm is not None or self.nonfinite is not None or self.scales
 
-    def settings(self, grad_scale: Any, found_inf: Any) -> Numbers:
+    def settings(self, grad_scale: Any, found_inf: Any) -> Scalars:
         """The first numbers of a step. The arguments are what a ``GradScaler`` left, if one is in use."""
         if self.scales and (grad_scale is not None or found_inf is not None):
             raise invalid(
@@ -88,13 +88,13 @@ class Guard:
                 stacklevel=2,
             )
         # In the order of SETTINGS.
-        numbers = Numbers([self.fixed_scale or 1.0, self.max_grad_norm or math.inf, 0.0, float(self.dynamic)])
+        scalars = Scalars([self.fixed_scale or 1.0, self.max_grad_norm or math.inf, 0.0, float(self.dynamic)])
         for name, value in (("fixed_scale", grad_scale), ("found_inf", found_inf)):
             if isinstance(value, Tensor) and not value.is_cpu:
-                numbers.on_device.append((SETTINGS.index(name), value))
+                scalars.on_device.append((SETTINGS.index(name), value))
             elif value is not None:
-                numbers.values[SETTINGS.index(name)] = float(value)
-        return numbers
+                scalars.values[SETTINGS.index(name)] = float(value)
+        return scalars
 
     def control_on(self, device: torch.device) -> Tensor:
         """The control words, moved for good to where a step on ``device`` decides."""
@@ -104,35 +104,35 @@ class Guard:
                 self.control = (self.control.pin_memory() if pinned else self.control).to(home, non_blocking=pinned)
         return self.control
 
-    def word(self, name: str) -> Tensor:
+    def field(self, name: str) -> Tensor:
         """A live view of one control word."""
         return self.control[CONTROL.index(name)]
 
     def dynamic_scale(self) -> Tensor:
         """A float32 copy of the dynamic scale, which is 1 if there is none."""
         self.scale_read = True
-        return self.word("dynamic_scale").to(torch.float32)
+        return self.field("dynamic_scale").to(torch.float32)
 
-    def clear_verdict(self) -> None:
+    def clear_skip_flag(self) -> None:
         """For a step with no gradients here."""
-        self.word("norm").zero_()
-        self.word("skipped").zero_()
+        self.field("norm").zero_()
+        self.field("skipped").zero_()
 
     def saved(self) -> dict[str, int | float]:
         """What a state dict keeps, in its first group."""
-        words = dict(zip(CONTROL, self.control.tolist(), strict=True))
-        saved: dict[str, int | float] = {"step_count": int(words["step_count"])}
+        fields = dict(zip(CONTROL, self.control.tolist(), strict=True))
+        saved: dict[str, int | float] = {"step_count": int(fields["step_count"])}
         if self.dynamic:
-            saved |= {"dynamic_scale": words["dynamic_scale"], "good_steps": int(words["good_steps"])}
+            saved |= {"dynamic_scale": fields["dynamic_scale"], "good_steps": int(fields["good_steps"])}
         return saved
 
     def restore(self, saved: Mapping[str, float]) -> None:
         """A dynamic scale that was not saved stays as it is; one that is not wanted is dropped."""
         kept = self.saved()
-        self.control.copy_(_words({"dynamic_scale": 1.0} | {key: saved.get(key, kept[key]) for key in kept}))
+        self.control.copy_(_control_tensor({"dynamic_scale": 1.0} | {key: saved.get(key, kept[key]) for key in kept}))
         self.measured = False
 
 
-def _words(values: Mapping[str, float]) -> Tensor:
+def _control_tensor(values: Mapping[str, float]) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor([values.get(name, 0.0) for name in CONTROL], dtype=torch.float64, device="cpu")

@@ -7,48 +7,48 @@ from torch import Tensor
 
 from fusestep.backends import selection
 from fusestep.backends.matrix.task import Task
-from fusestep.backends.matrix_ops import Algebra
+from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.errors import InvalidTensor
 from fusestep.optim.checks import Problems, dense_strides
-from fusestep.optim.options import Recipe
+from fusestep.optim.options import GroupSpec
 from fusestep.sharding import meshes, shards
 
 
-def check_matrix(name: str, param: Tensor, recipe: Recipe, problems: Problems, prefix: str = "") -> None:
-    if recipe.matrix is None or torch.nn.parameter.is_lazy(param):
+def check_matrix(name: str, param: Tensor, group_spec: GroupSpec, problems: Problems, prefix: str = "") -> None:
+    if group_spec.matrix is None or torch.nn.parameter.is_lazy(param):
         return
-    problem = recipe.matrix.problem(param)
-    if not problem and shards.is_sharded(param) and is_split(param, recipe) and not _can_be_gathered(param):
+    problem = group_spec.matrix.problem(param)
+    if not problem and shards.is_sharded(param) and is_split(param, group_spec) and not _can_be_gathered(param):
         problem = f"is {shards.describe(param)}, but its part here is no contiguous box of it; give it to AdamW"
     if problem:
         problems.add(InvalidTensor, name, f"{prefix}parameter '{name}' {problem}")
 
 
-def is_split(param: Tensor, recipe: Recipe) -> bool:
+def is_split(param: Tensor, group_spec: GroupSpec) -> bool:
     """Whether its matrices are cut up among ranks. A stack that is only dealt out among them is not."""
-    if recipe.matrix is None or not shards.is_sharded(param):
+    if group_spec.matrix is None or not shards.is_sharded(param):
         return False
-    stacked = recipe.matrix.stacked_axes(param.shape)
+    stacked = group_spec.matrix.stacked_axes(param.shape)
     cuts = zip(shards.split_axes(param), param.device_mesh.shape, strict=True)
     return stacked is not None and any(a is not None and a >= stacked and n >= meshes.FEWEST_RANKS for a, n in cuts)
 
 
-def task_of(param: Tensor, recipe: Recipe) -> Task | None:
-    if recipe.matrix is None:
+def task_of(param: Tensor, group_spec: GroupSpec) -> Task | None:
+    if group_spec.matrix is None:
         return None
-    split = is_split(param, recipe)
+    split = is_split(param, group_spec)
     seen = torch.empty(param.shape, device="meta") if split else shards.local(param)
-    dtype = param.dtype if param.dtype == torch.float64 else algebra_for(param, split).dtype
-    return recipe.matrix.task(seen.shape, dense_strides(seen), dtype)
+    dtype = param.dtype if param.dtype == torch.float64 else matrix_ops_for(param, split).dtype
+    return group_spec.matrix.task(seen.shape, dense_strides(seen), dtype)
 
 
-def algebra_for(param: Tensor, split: bool) -> Algebra:
+def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:
     device = shards.local(param).device
     if split and shards.is_sharded(param):
         device = meshes.carrier(meshes.spanning_group(param.device_mesh), device)
         if device.type == "cpu":  # ranks must agree on the precision, though their CPUs may differ
-            return Algebra(torch.float32)
-    return selection.backend_for(device).algebra(device)
+            return MatrixOps(torch.float32)
+    return selection.backend_for(device).matrix_ops(device)
 
 
 def _can_be_gathered(param: Tensor) -> bool:

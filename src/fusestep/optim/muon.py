@@ -12,7 +12,7 @@ from torch import nn
 
 from fusestep.optim.builtin import CommonExtras, Number, arguments
 from fusestep.optim.fused import FusedOptimizer, Params
-from fusestep.optim.muon_groups import assign_roles
+from fusestep.optim.muon_groups import split_parameters
 from fusestep.optim.step.params import distinct_parameters
 from fusestep.rules.adam import adam
 from fusestep.rules.muon import muon
@@ -94,7 +94,7 @@ class Muon(FusedOptimizer):
             "adamw": {"rule": adam, "decoupled_weight_decay": True, "betas": (0.9, 0.95), "weight_decay": weight_decay},
         }
         own["adamw"] |= {"lr": lr, **(adamw or {})}
-        members = assign_roles(model, {} if assign is None else assign)
+        members = split_parameters(model, {} if assign is None else assign)
         groups = [{"params": members[role], **own[role]} for role in own if role in members]
         return cls(groups, lr, weight_decay, **{"adjust_lr_fn": "match_rms_adamw", **options})
 

@@ -23,7 +23,7 @@ _TABLE = re.compile(r"(^|_)(emb\w*|pos|positions?|positional|tokens?|bias|scale|
 _WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|checkpoint_wrapped_module)\.")
 
 
-def assign_roles(model: nn.Module, overrides: Mapping[str, str]) -> dict[str, list[tuple[str, Tensor]]]:
+def split_parameters(model: nn.Module, overrides: Mapping[str, str]) -> dict[str, list[tuple[str, Tensor]]]:
     """The named parameters of each role that has any. A tied one is AdamW's if any of its uses is."""
     if not isinstance(model, nn.Module):
         raise InvalidParameter(f"for_model takes an nn.Module, not a {type(model).__name__}; pass the model itself")

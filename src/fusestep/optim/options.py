@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Numbers
+from fusestep.backends.backend import Scalars
 from fusestep.compiler.formats import WEIGHT_FORMATS
 from fusestep.errors import InvalidOption
 from fusestep.rules.matrix import MatrixRule
 from fusestep.rules.orthogonalization import Orthogonalization
-from fusestep.rules.rule import REQUIRED, Form, Keyword, Rule, State
+from fusestep.rules.rule import REQUIRED, Keyword, Rule, Specialization, State
 from fusestep.validation import invalid, real_number
 
 #: The values that each storage option can take. The first is the default.
@@ -26,12 +26,12 @@ STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {
 GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite", "process_group")
 
 
-class Recipe(NamedTuple):
+class GroupSpec(NamedTuple):
     """What a group's kernel is, and where its numbers start."""
 
     rule: Rule
-    form: Form
-    numbers: int
+    specialization: Specialization
+    scalars: int
     matrix: Orthogonalization | None
     master_weights: str
     state_dtype: torch.dtype
@@ -39,8 +39,8 @@ class Recipe(NamedTuple):
     narrow: tuple[State, ...]
 
 
-def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, numbers: Numbers) -> Recipe:
-    """Append a group's run-time values to ``numbers``, and return what is static about it."""
+def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, scalars: Scalars) -> GroupSpec:
+    """Append a group's run-time values to ``scalars``, and return what is static about it."""
     rule = group.get("rule", default_rule)
     if not isinstance(rule, Rule):
         raise invalid("rule", rule, "decorate a function with @fusestep.rule", _where(index))
@@ -48,7 +48,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
         raise invalid("differentiable", True, "the step runs outside autograd; use torch.optim", _where(index))
     master_weights, state_dtype = [_read_storage(option, group, index) for option in STORAGE_OPTIONS]
 
-    values = numbers.values
+    values = scalars.values
     first = len(values)
     values.append(-1.0 if _read_flag("maximize", group.get("maximize"), index) else 1.0)
     kinds: list[Any] = []
@@ -59,11 +59,11 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
             kinds.append(float)
         else:
             value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
-            kinds.append(_read_keyword(keyword, value, index, numbers))
+            kinds.append(_read_keyword(keyword, value, index, scalars))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule._value(group, s.when))])
     matrix = rule.read_options(group, _where(index)) if isinstance(rule, MatrixRule) else None
     narrow = () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
-    return Recipe(rule, Form(tuple(kinds), state), first, matrix, master_weights, state_dtype, narrow)
+    return GroupSpec(rule, Specialization(tuple(kinds), state), first, matrix, master_weights, state_dtype, narrow)
 
 
 def settled_rate(group: Mapping[str, Any]) -> Any:
@@ -86,7 +86,7 @@ def _is_exact(state: State, rule: Rule, group: Mapping[str, Any]) -> bool:
     return _is_on(rule._value(group, state.exact) if isinstance(state.exact, str) else state.exact)
 
 
-def _read_keyword(keyword: Keyword, value: Any, index: int | None, numbers: Numbers) -> Any:
+def _read_keyword(keyword: Keyword, value: Any, index: int | None, scalars: Scalars) -> Any:
     """The keyword's default or limits, where it has any, say whether it is a switch, a number or several."""
     model = value if keyword.default is REQUIRED or keyword.default is None else keyword.default
     limited = keyword.low > -math.inf or keyword.high < math.inf
@@ -105,13 +105,13 @@ def _read_keyword(keyword: Keyword, value: Any, index: int | None, numbers: Numb
             raise invalid(keyword.name, value, "use a string", _where(index))
         return value
     if not isinstance(model, tuple | list):
-        _read_number(keyword, value, value, index, numbers)
+        _read_number(keyword, value, value, index, scalars)
         return float
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(value, tuple | list) or len(value) != len(model):
         raise invalid(keyword.name, value, f"give {len(model)} numbers", _where(index))
     for item in value:
-        _read_number(keyword, item, value, index, numbers)
+        _read_number(keyword, item, value, index, scalars)
     return (float,) * len(value)
 
 
@@ -121,13 +121,13 @@ def _read_flag(option: str, value: Any, index: int | None) -> bool:
     return bool(value)
 
 
-def _read_number(keyword: Keyword, item: Any, whole: Any, index: int | None, numbers: Numbers) -> None:
+def _read_number(keyword: Keyword, item: Any, whole: Any, index: int | None, scalars: Scalars) -> None:
     number = item if type(item) is float else real_number(item)
     if number is None and _is_device_number(item):
-        numbers.on_device.append((len(numbers.values), item))
-        numbers.values.append(0.0)
+        scalars.on_device.append((len(scalars.values), item))
+        scalars.values.append(0.0)
     elif number is not None and keyword.low <= number < keyword.high and number != -math.inf:
-        numbers.values.append(number)
+        scalars.values.append(number)
     else:
         bounds = [f"at least {keyword.low:g}"] * (keyword.low > -math.inf)
         bounds += [f"below {keyword.high:g}"] * (keyword.high < math.inf)

@@ -22,7 +22,7 @@ def set_requires_grad(param: Tensor, flag: bool) -> None:
 
 
 def replace_data(param: Tensor, value: Tensor) -> None:
-    """Copy ``value`` into ``param`` in place, so that ties and history hold and a stale backward raises."""
+    """Copy ``value`` into ``param`` in place, so that ties and state hold and a stale backward raises."""
     for role, tensor in (("parameter", param), ("new value", value)):
         problem = (
             storage_problem(shards.local(tensor)) if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"

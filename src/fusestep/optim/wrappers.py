@@ -17,6 +17,6 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def innermost(optimizer: Any) -> Any:
-    """The one that holds this rank's history, inside a ``ZeroRedundancyOptimizer`` too."""
+    """The one that holds this rank's state, inside a ``ZeroRedundancyOptimizer`` too."""
     found = unwrapped(optimizer)
     return found.optim if is_zero_redundancy(found) else found

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep.compiler.formats import Storage
 from fusestep.compiler.passes import Variant, trace_after, trace_before
 from fusestep.rules.orthogonalization import DEFAULTS, Orthogonalization
-from fusestep.rules.rule import Form, Rule, State
+from fusestep.rules.rule import Rule, Specialization, State
 
 
 class MatrixRule(Rule):
@@ -33,23 +33,41 @@ class MatrixRule(Rule):
         return Orthogonalization.read({key: group.get(key, default) for key, default in DEFAULTS.items()}, where)
 
     def halves(
-        self, form: Form, storage: Storage, grad_dtype: torch.dtype, source: torch.dtype, result: torch.dtype
+        self,
+        specialization: Specialization,
+        storage: Storage,
+        grad_dtype: torch.dtype,
+        source: torch.dtype,
+        result: torch.dtype,
     ) -> tuple[Variant, Variant]:
         """The programs on both sides of a stage that takes ``source`` and gives ``result``."""
-        key = (form, storage, grad_dtype, source, result)
+        key = (specialization, storage, grad_dtype, source, result)
         if key not in self._halves:
             self._halves[key] = (
-                trace_before(functools.partial(self._before, form), form.number_count, storage, grad_dtype, source),
-                trace_after(functools.partial(self._after, form), form.number_count, storage, result),
+                trace_before(
+                    functools.partial(self._before, specialization),
+                    specialization.scalar_count,
+                    storage,
+                    grad_dtype,
+                    source,
+                ),
+                trace_after(
+                    functools.partial(self._after, specialization), specialization.scalar_count, storage, result
+                ),
             )
         return self._halves[key]
 
-    def _update(self, form: Form, *operands: Any, **supplied: Any) -> list[Tensor]:
+    def _update(self, specialization: Specialization, *operands: Any, **supplied: Any) -> list[Tensor]:
         supplied.setdefault("orthogonalize", torch.clone)
-        return super()._update(form, *operands, **supplied)
+        return super()._update(specialization, *operands, **supplied)
 
     def _before(
-        self, form: Form, grad: Tensor, values: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
+        self,
+        specialization: Specialization,
+        grad: Tensor,
+        values: Sequence[Tensor],
+        step: Tensor,
+        scalars: Sequence[Tensor],
     ) -> list[Tensor]:
         given: list[Tensor] = []
 
@@ -58,13 +76,18 @@ class MatrixRule(Rule):
             return direction.clone()
 
         values = [torch.zeros_like(grad), *values[:-1]]
-        return [*self._update(form, grad, values, step, numbers, orthogonalize=note)[1:], *given]
+        return [*self._update(specialization, grad, values, step, scalars, orthogonalize=note)[1:], *given]
 
     def _after(
-        self, form: Form, result: Tensor, values: Sequence[Tensor], step: Tensor, numbers: Sequence[Tensor]
+        self,
+        specialization: Specialization,
+        result: Tensor,
+        values: Sequence[Tensor],
+        step: Tensor,
+        scalars: Sequence[Tensor],
     ) -> list[Tensor]:
-        grad, *state = (torch.zeros_like(result) for _ in range(1 + len(form.state)))
-        return self._update(form, grad, [*values, *state], step, numbers, orthogonalize=lambda _: result)[:1]
+        grad, *state = (torch.zeros_like(result) for _ in range(1 + len(specialization.state)))
+        return self._update(specialization, grad, [*values, *state], step, scalars, orthogonalize=lambda _: result)[:1]
 
 
 def matrix_rule(

@@ -27,7 +27,7 @@ RESERVED_KEYWORDS = frozenset(
     | {"max_grad_norm", "loss_scale", "nonfinite", "master_weights", "state_dtype", "process_group"}
     | {"step_count", "dynamic_scale", "good_steps"}
 )
-#: The key in a history of the number that sets a parameter's stochastic rounding apart from the others'.
+#: The key in a state of the number that sets a parameter's stochastic rounding apart from the others'.
 SEED = "rounding_seed"
 RESERVED_STATE = frozenset({"step", SEED, *formats.MASTER_KEYS})
 #: Packed state has two keys: its name with each of these.
@@ -36,7 +36,7 @@ CODES, SCALES = ":codes", ":scales"
 
 @dataclass(frozen=True)
 class State:
-    """One tensor of history, shaped like its parameter.
+    """One tensor of state, shaped like its parameter.
 
     ``start`` is its first value, or the keyword that gives it. With ``when``, it exists only while that
     keyword is true or not zero, and the rule otherwise gets and returns ``None`` in its place.
@@ -66,7 +66,7 @@ class Keyword:
         return not isinstance(self.default, bool | str | tuple | list)
 
 
-class Form(NamedTuple):
+class Specialization(NamedTuple):
     """What a kernel is specialised on.
 
     ``keywords`` has, for each keyword, the value of a switch, ``float`` for a number, or a tuple of
@@ -77,7 +77,7 @@ class Form(NamedTuple):
     state: tuple[State, ...]
 
     @property
-    def number_count(self) -> int:
+    def scalar_count(self) -> int:
         return sum(len(kind) if isinstance(kind, tuple) else kind is float for kind in self.keywords)
 
 
@@ -114,8 +114,8 @@ class Rule:
             if name not in self._supplied
         )
         self._check_declaration(list(parameters), limits)
-        self._variants: dict[tuple[Form, Storage, torch.dtype], Variant] = {}
-        self._known_divisors: dict[Form, frozenset[State]] = {}
+        self._variants: dict[tuple[Specialization, Storage, torch.dtype], Variant] = {}
+        self._known_divisors: dict[Specialization, frozenset[State]] = {}
 
     def __call__(self, *tensors: Any, **keywords: Any) -> Any:
         """The plain function, for trying a rule out on ordinary tensors."""
@@ -132,44 +132,48 @@ class Rule:
         """A keyword's value in a group, or else its default."""
         return group[name] if name in group else next(k.default for k in self.keywords if k.name == name)
 
-    def _variant(self, form: Form, storage: Storage, grad_dtype: torch.dtype) -> Variant:
+    def _variant(self, specialization: Specialization, storage: Storage, grad_dtype: torch.dtype) -> Variant:
         """The rule's programs, traced on first use."""
-        key = (form, storage, grad_dtype)
+        key = (specialization, storage, grad_dtype)
         if key not in self._variants:
-            update = functools.partial(self._update, form)
-            self._variants[key] = trace_variant(update, form.number_count, storage, grad_dtype)
+            update = functools.partial(self._update, specialization)
+            self._variants[key] = trace_variant(update, specialization.scalar_count, storage, grad_dtype)
         return self._variants[key]
 
-    def _plain_variant(self, form: Form, grad_dtype: torch.dtype = torch.float32) -> Variant:
+    def _plain_variant(self, specialization: Specialization, grad_dtype: torch.dtype = torch.float32) -> Variant:
         """With the weight and the state in float32."""
-        return self._variant(form, formats.exact_storage(torch.float32, len(form.state)), grad_dtype)
+        return self._variant(
+            specialization, formats.exact_storage(torch.float32, len(specialization.state)), grad_dtype
+        )
 
-    def _divisors(self, form: Form) -> frozenset[State]:
+    def _divisors(self, specialization: Specialization) -> frozenset[State]:
         """The state that the update is only divided by."""
-        if form not in self._known_divisors:
-            found = divisors(self._plain_variant(form).update)
-            self._known_divisors[form] = frozenset(state for i, state in enumerate(form.state, 2) if i in found)
-        return self._known_divisors[form]
+        if specialization not in self._known_divisors:
+            found = divisors(self._plain_variant(specialization).update)
+            self._known_divisors[specialization] = frozenset(
+                state for i, state in enumerate(specialization.state, 2) if i in found
+            )
+        return self._known_divisors[specialization]
 
     def _update(
         self,
-        form: Form,
+        specialization: Specialization,
         grad: Tensor,
         values: Sequence[Tensor],
         step: Tensor,
-        numbers: Sequence[Tensor],
+        scalars: Sequence[Tensor],
         **keywords: Any,
     ) -> list[Tensor]:
         param, *state = values
-        supply = iter(numbers)
+        supply = iter(scalars)
         if self.takes_step:
             keywords["step"] = step
-        for keyword, kind in zip(self.keywords, form.keywords, strict=True):
+        for keyword, kind in zip(self.keywords, specialization.keywords, strict=True):
             several = isinstance(kind, tuple)
             keywords[keyword.name] = (
                 tuple(next(supply) for _ in kind) if several else next(supply) if kind is float else kind
             )
-        given = dict(zip(form.state, state, strict=True))
+        given = dict(zip(specialization.state, state, strict=True))
         try:
             results = self.function(param, grad, *map(given.get, self.state), **keywords)
         except FusestepError:
@@ -239,7 +243,7 @@ def rule(
 ) -> Any:
     """Make an update rule of a function ``(param, grad, *state, *, keywords) -> (param, *state)``.
 
-    ``state`` names the tensors of history. ``limits`` gives ``(low, high)`` for keywords that must
+    ``state`` names the tensors of state. ``limits`` gives ``(low, high)`` for keywords that must
     satisfy ``low <= x < high``. A keyword ``step`` receives the parameter's count, from 1.
 
     >>> @rule(state=["momentum"])

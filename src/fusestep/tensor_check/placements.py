@@ -10,15 +10,15 @@ from torch import Tensor
 
 from fusestep._compat.dtensor import placement_of
 from fusestep.sharding import shards
-from fusestep.tensor_check.scanner import NONE, Probe
+from fusestep.tensor_check.scanner import NONE, Scanner
 
 
 class Placements:
     """Knows each placement by its object's address, and keeps that object so that no other can take the address."""
 
-    def __init__(self, probe: Probe, params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> None:
-        self._probe = probe
-        objects = probe.objects(state)
+    def __init__(self, scanner: Scanner, params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> None:
+        self._scanner = scanner
+        objects = scanner.objects(state)
         # An absent gradient is expected to be placed like its parameter when it comes.
         objects[: len(params)] = [param if param.grad is None else param.grad for param in params]
         self._kept = [placement_of(item) if shards.is_sharded(item) else None for item in objects]
@@ -26,11 +26,11 @@ class Placements:
 
     def hold(self, state: Mapping[Tensor, Any]) -> bool:
         """To be called after a look."""
-        probe = self._probe
-        if probe.placements.tobytes() == self._addresses.tobytes():
+        scanner = self._scanner
+        if scanner.placements.tobytes() == self._addresses.tobytes():
             return True
-        changed = np.flatnonzero((probe.placements != self._addresses) & (probe.fingerprints != NONE)).tolist()
-        objects = probe.objects(state) if changed else []
+        changed = np.flatnonzero((scanner.placements != self._addresses) & (scanner.fingerprints != NONE)).tolist()
+        objects = scanner.objects(state) if changed else []
         for index in changed:
             kept, item = self._kept[index], objects[index]
             if kept is None or not shards.is_sharded(item):

@@ -35,18 +35,18 @@ from fusestep.sharding import shards
 from fusestep.tensor_check.native import codegen, layout
 from fusestep.tensor_check.native.layout import ASK_PYTHON, NONE, UNUSABLE
 
-__all__ = ["NONE", "UNUSABLE", "Probe", "extent", "is_strided", "missing_bytes", "same_items"]
+__all__ = ["NONE", "UNUSABLE", "Scanner", "extent", "is_strided", "missing_bytes", "same_items"]
 
 #: How far into a C++ object to look for a field.
 _SEARCHED_BYTES = 256
 _Function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
 
 
-class Probe:
-    """Looks at parameters, their gradients and their histories again and again. It holds only the parameters.
+class Scanner:
+    """Looks at parameters, their gradients and their states again and again. It holds only the parameters.
 
     A look fills ``addresses`` and ``fingerprints``: first for the gradients, then for the parameters,
-    then for each history's tensors under its ``keys``. ``None`` has the address ``ABSENT``. Whatever is
+    then for each state's tensors under its ``keys``. ``None`` has the address ``ABSENT``. Whatever is
     no strided tensor, or reaches past its storage, has the fingerprint ``UNUSABLE``.
 
     If any parameter is a ``DTensor``, those words are of each one's local tensor, and ``placements`` has the
@@ -72,18 +72,18 @@ class Probe:
         self._context = np.array(context, dtype=np.uint64)
         self._context_address = self._context.ctypes.data
 
-    def look(self, state: Mapping[torch.Tensor, Any]) -> None:
-        self.look_at_histories(state)
-        self.look_at_gradients(state)
+    def scan(self, state: Mapping[torch.Tensor, Any]) -> None:
+        self.scan_state(state)
+        self.scan_gradients(state)
 
-    def look_at_gradients(self, state: Mapping[torch.Tensor, Any]) -> None:
+    def scan_gradients(self, state: Mapping[torch.Tensor, Any]) -> None:
         """And at the parameters. The other words stay as they were."""
         if self._native is None:
             self.fingerprints[: 2 * len(self._params)] = ASK_PYTHON
         if self._native is None or self._native.gradients(state, self._keys, self._context_address):
-            self._look_in_python(state)
+            self._scan_in_python(state)
 
-    def look_at_histories(self, state: Mapping[torch.Tensor, Any]) -> None:
+    def scan_state(self, state: Mapping[torch.Tensor, Any]) -> None:
         if self._native is None:
             self.fingerprints[2 * len(self._params) :] = ASK_PYTHON
         else:
@@ -93,9 +93,9 @@ class Probe:
                 left = self._native.histories(ordered, self._keys, self._context_address)
             if not left:
                 return
-        self._look_in_python(state)
+        self._scan_in_python(state)
 
-    def _look_in_python(self, state: Mapping[torch.Tensor, Any]) -> None:
+    def _scan_in_python(self, state: Mapping[torch.Tensor, Any]) -> None:
         objects = self.objects(state)
         for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
             item = objects[index]
@@ -104,15 +104,15 @@ class Probe:
                 item = shards.local(item)
             self.addresses[index], self.fingerprints[index] = describe(item)
 
-    def first_look(self, state: Mapping[torch.Tensor, Any]) -> None:
+    def first_scan(self, state: Mapping[torch.Tensor, Any]) -> None:
         """A look whose addresses are compared with torch's own answers. If they differ, Python does the looking."""
-        self.look(state)
+        self.scan(state)
         usable = (self.fingerprints != UNUSABLE).tolist()
         seen = itertools.compress(zip(self.addresses.tolist(), self.tensors(state), strict=True), usable)
         if self._native and any(address != (ABSENT if item is None else item.data_ptr()) for address, item in seen):
             _warn_of_python()
             self._native = None
-            self.look(state)
+            self.scan(state)
 
     def tensors(self, state: Mapping[torch.Tensor, Any]) -> list[Any]:
         """The objects whose addresses a look gives."""
@@ -206,7 +206,7 @@ def _native() -> _Native | None:
         symbols[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
     plain = dispatch_bits(real) | cuda_dispatch_bits()
     lazy = (dispatch_bits(samples[1]) | dispatch_bits(samples[2])) & ~plain
-    library = jit.Library(codegen.probe_source(offsets, plain, lazy), jit.host(), symbols)
+    library = jit.Library(codegen.scan_source(offsets, plain, lazy), jit.host(), symbols)
     undefined = _word(_word(implementation_address(without_gradient) + offsets.autograd) + offsets.grad)
     gradients, histories, same = (_Function(library.address(name)) for name in ("gradients", "histories", "same_items"))
     return _Native(gradients, histories, same, undefined, library)

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from fusestep.backends.cpu.launch import CpuBatch
-from fusestep.backends.matrix_ops import Algebra
+from fusestep.backends.cpu.launch import CpuBackend
+from fusestep.backends.matrix_ops import MatrixOps
 
 
 @pytest.fixture(autouse=True)
 def own_precision(monkeypatch):
     """Tolerances should not depend on which CPU runs the tests. Gives the method that it replaces."""
-    original = CpuBatch.algebra
-    monkeypatch.setattr(CpuBatch, "algebra", lambda device: Algebra(torch.float32))
+    original = CpuBackend.matrix_ops
+    monkeypatch.setattr(CpuBackend, "matrix_ops", lambda device: MatrixOps(torch.float32))
     return original

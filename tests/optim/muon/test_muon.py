@@ -25,7 +25,7 @@ from torch import nn
 import fusestep
 from fusestep._llvm import jit
 from fusestep.backends.matrix import workspace
-from fusestep.backends.matrix_ops import Algebra
+from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.rules.muon import muon
 from fusestep.rules.orthogonalization import JORDAN, POLAR_EXPRESS
@@ -209,7 +209,7 @@ def test_the_workspace_of_llama_is_under_a_tenth_of_its_state():
     tasks = [muon.read_options({}, "").task(shape, (shape[1], 1), torch.float16) for shape in shapes]
     elements = sum(map(math.prod, shapes))
     limit = workspace.budget(elements, torch.device("cuda"))
-    memory = workspace.LocalStage(tasks, Algebra(torch.float16), torch.device("meta"), limit).workspace
+    memory = workspace.LocalWorkspace(tasks, MatrixOps(torch.float16), torch.device("meta"), limit).buffer
     assert len(shapes) == 154 and memory.nbytes < 0.1 * 4 * elements
 
 
@@ -328,7 +328,7 @@ def test_polar_express_survives_rounding_at_its_upper_end(place, dtype, request)
 
 def test_a_large_stack_of_experts_takes_little_beyond_its_slot():
     task = muon.read_options({"other_ranks": "batch"}, "").task((128, 2880, 5760), (2880 * 5760, 5760, 1), torch.half)
-    memory = workspace.LocalStage([task], Algebra(torch.half), torch.device("meta"), 1 << 30).workspace
+    memory = workspace.LocalWorkspace([task], MatrixOps(torch.half), torch.device("meta"), 1 << 30).buffer
     assert memory.nbytes <= 2 * task.geometry.size + (1 << 29)
 
 

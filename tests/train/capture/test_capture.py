@@ -381,7 +381,7 @@ CHANGES = {
     "parameter's data": lambda bench: setattr(bench.model[0].weight, "data", bench.model[0].weight.data * 2),
     "buffer's data": lambda bench: setattr(bench.model[1].running_var, "data", bench.model[1].running_var * 2),
     "load": _reload,
-    "forget history": lambda bench: bench.opt.state.clear(),
+    "forget state": lambda bench: bench.opt.state.clear(),
     "no gradients": lambda bench: bench.opt.zero_grad(),
     "module hook": lambda bench: bench.model[0].register_forward_hook(lambda module, args, out: out.tanh()),
     "tensor hook": lambda bench: bench.model[0].weight.register_hook(lambda grad: grad.abs()),

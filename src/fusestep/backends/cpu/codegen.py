@@ -28,15 +28,15 @@ _LANES = 16
 _MEASURE_AHEAD = 1024
 
 # The words of the context. The counter that threads contend for has a cache line to itself.
-NUMBERS, ROWS, ROW_COUNT, OWNERS, BLOCK_COUNT, CONTROL_WORDS, SUMS, SUM_COUNT = range(8)
+SCALARS, ROWS, ROW_COUNT, OWNERS, BLOCK_COUNT, CONTROL_WORDS, SUMS, SUM_COUNT = range(8)
 NEXT_BLOCK = 16
 CONTEXT_WORDS = 24
 
 _I64, _F64 = torch.int64, torch.float64
 
 
-def step_source(layout: table.Layout, target: Target) -> str:
-    source = _Source(target)
+def step_source(layout: table.TableLayout, target: Target) -> str:
+    source = _LlvmKernels(target)
     source.measure(layout)
     source.decide(layout)
     source.update(layout)
@@ -45,22 +45,22 @@ def step_source(layout: table.Layout, target: Target) -> str:
 
 def elementwise_source(program: Program, target: Target) -> str:
     """``elementwise``: after the context come the size, the addresses read and written, and the numbers."""
-    source = _Source(target)
+    source = _LlvmKernels(target)
     source.elementwise(program)
     return source.text()
 
 
 def scalars_source(program: Program, target: Target) -> str:
     """``scalars``: its context is the inputs, then room for the results, all float64."""
-    source = _Source(target)
+    source = _LlvmKernels(target)
     source.scalars(program)
     return source.text()
 
 
-class _Source(LoopEmitter):
-    def measure(self, layout: table.Layout) -> None:
+class _LlvmKernels(LoopEmitter):
+    def measure(self, layout: table.TableLayout) -> None:
         with self._function("measure"):
-            fixed = self.load(self.load_pointer("%context", NUMBERS), SETTINGS.index("fixed_scale"), _F64)
+            fixed = self.load(self.load_pointer("%context", SCALARS), SETTINGS.index("fixed_scale"), _F64)
             control = self.load_pointer("%context", CONTROL_WORDS)
             scales = [fixed, self.load(control, CONTROL.index("dynamic_scale"), _F64)]
             sums = self.load_pointer("%context", SUMS)
@@ -86,23 +86,23 @@ class _Source(LoopEmitter):
                 squares, share = self.call(reduce, _F64, 1, tail, wide), self.load(row, table.SHARE, _F64)
                 self.store(self.value(f"fmul {squares}, {share.name}", _F64), sums, block)
 
-    def decide(self, layout: table.Layout) -> None:
+    def decide(self, layout: table.TableLayout) -> None:
         with self._function("decide"):
-            numbers, control, sums = (self.load_pointer("%context", i) for i in (NUMBERS, CONTROL_WORDS, SUMS))
+            scalars, control, sums = (self.load_pointer("%context", i) for i in (SCALARS, CONTROL_WORDS, SUMS))
             total = self.name("alloca double")
             self.add(f"  store double 0.0, ptr {total}")
             with self._for("0", self.load("%context", SUM_COUNT, _I64).name, 1) as index:
                 self._accumulate(total, self.load(sums, index, _F64))
-            verdict = decide(
+            decision = decide(
                 self.run,
                 self.load(total, 0, _F64),
-                [self.load(numbers, i, _F64) for i in range(len(SETTINGS))],
+                [self.load(scalars, i, _F64) for i in range(len(SETTINGS))],
                 [self.load(control, i, _F64) for i in range(len(CONTROL))],
             )
-            for position, word in enumerate(verdict.control):
+            for position, word in enumerate(decision.control):
                 self.store(word, control, position)
 
-            go = self.name(f"fcmp oeq {verdict.skipped}, 0.0")
+            go = self.name(f"fcmp oeq {decision.skipped}, 0.0")
             with self._for("0", self.load("%context", ROW_COUNT, _I64).name, 1) as index:
                 row = self._row(layout, index)
                 self.store(Register("0", _I64), row, table.STEP)
@@ -113,14 +113,14 @@ class _Source(LoopEmitter):
                     count = self.load(self.load_pointer(row, table.COUNTER), 0, _I64)
                     step = self.value(f"add {count}, 1", _I64)
                     self.store(step, row, table.STEP)
-                    shared = [self.value(f"sitofp {step} to double", _F64), verdict.unscale, verdict.clip]
-                    group = self.name(f"getelementptr double, ptr {numbers}, {self.load(row, table.NUMBERS, _I64)}")
+                    shared = [self.value(f"sitofp {step} to double", _F64), decision.unscale, decision.clip]
+                    group = self.name(f"getelementptr double, ptr {scalars}, {self.load(row, table.SCALARS, _I64)}")
                     for variant in self._variants(layout, row):
-                        own = [self.load(group, i, _F64) for i in range(variant.number_count)]
+                        own = [self.load(group, i, _F64) for i in range(variant.scalar_count)]
                         for i, value in enumerate(self.run(self._native(variant.coefficients), shared + own)):
                             self.store(value, row, layout.coefficients + i)
 
-    def update(self, layout: table.Layout) -> None:
+    def update(self, layout: table.TableLayout) -> None:
         # Room for one block of each tensor, where a blocked variant's last elements are worked on.
         rooms = max((len(variant.spans) for variant in layout.variants if variant.blocked), default=0)
         with self._function("update"):
@@ -142,7 +142,7 @@ class _Source(LoopEmitter):
             for i, (dtype, span) in enumerate(zip(program.tensor_dtypes, variant.spans, strict=False))
         ]
         coefficients = [self.load(row, word + i, _F64) for i in range(len(variant.coefficients.outputs))]
-        first = self.load(row, table.FIRST_NUMBER, _I64)
+        first = self.load(row, table.NOISE_OFFSET, _I64)
 
         def others(index: str, lanes: int) -> list[Register]:
             number = self.value(f"trunc i64 {self.name(f'add {first}, {index}')} to i32", torch.int32)
@@ -165,9 +165,9 @@ class _Source(LoopEmitter):
             size = self.load("%context", next(words), _I64)
             dtypes = (*program.tensor_dtypes, *program.output_dtypes)
             tensors = [Stream(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
-            numbers = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
+            scalars = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
             for index, lanes in self._elements(*self._range(block, size), _LANES):
-                self._map(program, tensors[:reads], numbers, tensors[reads:], index, lanes)
+                self._map(program, tensors[:reads], scalars, tensors[reads:], index, lanes)
 
     def scalars(self, program: Program) -> None:
         with self._function("scalars"):
@@ -190,7 +190,7 @@ class _Source(LoopEmitter):
         old = self.load(total, 0, _F64, value.lanes)
         self.store(self.value(f"fadd {old}, {value.name}", _F64, value.lanes), total, 0)
 
-    def _row(self, layout: table.Layout, index: str) -> str:
+    def _row(self, layout: table.TableLayout, index: str) -> str:
         offset = self.name(f"mul i64 {index}, {layout.width}")
         return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', ROWS)}, i64 {offset}")
 
@@ -200,7 +200,7 @@ class _Source(LoopEmitter):
     def _gradient(self, index: str) -> Register:
         return self.load(self.load_pointer("%context", ROWS), self.name(f"sub i64 -1, {index}"), _I64)
 
-    def _block_of_row(self, layout: table.Layout, block: str, first_word: int) -> tuple[str, str, str]:
+    def _block_of_row(self, layout: table.TableLayout, block: str, first_word: int) -> tuple[str, str, str]:
         """The row that owns a block, and the block's range of elements."""
         row = self._row(layout, self._owner(block))
         own = self.name(f"sub i64 {block}, {self.load(row, first_word, _I64).name}")
@@ -210,7 +210,7 @@ class _Source(LoopEmitter):
         start = self.name(f"mul i64 {block}, {BLOCK}")
         return start, self.call("llvm.smin.i64", _I64, 1, self.value(f"add i64 {start}, {BLOCK}", _I64), size).name
 
-    def _variants(self, layout: table.Layout, row: str) -> Iterator[Variant]:
+    def _variants(self, layout: table.TableLayout, row: str) -> Iterator[Variant]:
         """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
         kind = self.load(row, table.VARIANT, _I64)
         for index, variant in enumerate(layout.variants):

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import torch
 
-from fusestep.compiler.program import Builder, Instruction, Program, Value
+from fusestep.compiler.program import Instruction, Program, ProgramBuilder, Value
 
 _REBIAS = (127 - 15) << 23
 
 
 def without_half(program: Program) -> Program:
     """The same program, with every float16 value held as int16."""
-    builder = Builder()
+    builder = ProgramBuilder()
 
     def held(dtype: torch.dtype) -> torch.dtype:
         return torch.int16 if dtype == torch.float16 else dtype

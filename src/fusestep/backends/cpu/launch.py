@@ -11,50 +11,50 @@ import torch
 from torch import Tensor
 
 from fusestep._llvm import jit
-from fusestep.backends.backend import Batch, Elementwise, Operands, Row
+from fusestep.backends.backend import Backend, Elementwise, Operands, TableEntry
 from fusestep.backends.cpu import codegen, standalone, threads
-from fusestep.backends.matrix_ops import Algebra
-from fusestep.backends.table import Layout, Table
+from fusestep.backends.matrix_ops import MatrixOps
+from fusestep.backends.table import Table, TableLayout
 from fusestep.compiler.program import Program
 
 
 @functools.cache
-def _library(layout: Layout, target: jit.Target) -> jit.Library:
+def _library(layout: TableLayout, target: jit.Target) -> jit.Library:
     return jit.Library(codegen.step_source(layout, target), target)
 
 
-class CpuBatch(Batch):
-    def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
-        super().__init__(device, rows, number_count)
+class CpuBackend(Backend):
+    def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
+        super().__init__(device, entries, scalar_count)
         target = jit.host()
         self.description = f"LLVM for {target.cpu}, on {threads.description()}"
-        self._table = table = Table(rows, number_count, codegen.BLOCK, codegen.BLOCK)
+        self._table = table = Table(entries, scalar_count, codegen.BLOCK, codegen.BLOCK)
         library = _library(table.layout, target)
         self._stages = {name: library.address(name) for name in ("measure", "decide", "update")}
-        self._ends = [0, *itertools.accumulate(row.size for row in rows)]
+        self._ends = [0, *itertools.accumulate(entry.size for entry in entries)]
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
 
         self._context = context = np.zeros(codegen.CONTEXT_WORDS, dtype=np.int64)
         self._context_address = context.ctypes.data
-        context[codegen.NUMBERS] = table.words.data_ptr()
-        context[codegen.ROWS] = table.words[table.first_row :].data_ptr()
-        context[codegen.ROW_COUNT] = len(rows)
+        context[codegen.SCALARS] = table.words.data_ptr()
+        context[codegen.ROWS] = table.words[table.first_entry :].data_ptr()
+        context[codegen.ROW_COUNT] = len(entries)
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
         return standalone.compile_elementwise(program)
 
     @classmethod
-    def algebra(cls, device: torch.device) -> Algebra:
+    def matrix_ops(cls, device: torch.device) -> MatrixOps:
         """Without instructions for them, products in bfloat16 are far slower than in float32."""
         features = jit.host().features.split(",")
         is_native = ("+amx-bf16" in features or "+avx512bf16" in features) and torch.backends.mkldnn.is_available()
-        return Algebra(torch.bfloat16 if is_native else torch.float32)
+        return MatrixOps(torch.bfloat16 if is_native else torch.float32)
 
     def bind(self, operands: Operands) -> None:
         self._table.fill(operands)
-        if operands.numbers.on_device:
-            operands.numbers.write_device_values(self._table.words.view(torch.float64))
+        if operands.scalars.on_device:
+            operands.scalars.write_device_values(self._table.words.view(torch.float64))
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         self._point_at(control, self._sums)
@@ -65,9 +65,9 @@ class CpuBatch(Batch):
         self._point_at(control, sums)
         threads.launch(self._stages["decide"], self._context_address)
 
-    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
-        elements = self._ends[rows.stop] - self._ends[rows.start]
-        self._launch("update", self._table.update_owners, self._table.blocks(rows), elements)
+    def update(self, operands: Operands, control: Tensor, entries: range) -> None:
+        elements = self._ends[entries.stop] - self._ends[entries.start]
+        self._launch("update", self._table.update_owners, self._table.blocks(entries), elements)
 
     def _point_at(self, control: Tensor, sums: Tensor | None) -> None:
         self._context[codegen.CONTROL_WORDS] = control.data_ptr()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusestep.backends.cpu.ops import TYPES, Emitter, Register
+from fusestep.backends.cpu.ops import TYPES, LlvmEmitter, Register
 from fusestep.compiler import codes
 from fusestep.compiler.program import Program
 
@@ -23,7 +23,7 @@ class Stream(NamedTuple):
     span: int
 
 
-class LoopEmitter(Emitter):
+class LoopEmitter(LlvmEmitter):
     def _map(
         self,
         program: Program,

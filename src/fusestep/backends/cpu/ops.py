@@ -48,7 +48,7 @@ def vector_type(dtype: torch.dtype, lanes: int) -> str:
     return TYPES[dtype] if lanes == 1 else f"<{lanes} x {TYPES[dtype]}>"
 
 
-class Emitter:
+class LlvmEmitter:
     """Appends instructions to a module's text, and notes the functions that they call."""
 
     def __init__(self, target: Target) -> None:

@@ -19,9 +19,9 @@ def compile_scalars(program: Program) -> Callable[[Sequence[float]], list[float]
     library = jit.Library(codegen.scalars_source(program, jit.host()), jit.host())
     address, inputs, results = library.address("scalars"), len(program.inputs), [0.0] * len(program.outputs)
 
-    def run(numbers: Sequence[float], _keep_loaded: jit.Library = library) -> list[float]:
-        assert len(numbers) == inputs
-        words = array.array("d", [*numbers, *results])
+    def run(scalars: Sequence[float], _keep_loaded: jit.Library = library) -> list[float]:
+        assert len(scalars) == inputs
+        words = array.array("d", [*scalars, *results])
         threads.launch(address, words.buffer_info()[0])
         return words[inputs:].tolist()
 
@@ -33,13 +33,13 @@ def compile_elementwise(program: Program) -> Elementwise:
     address = library.address("elementwise")
 
     def run(
-        reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor], _keep_loaded: jit.Library = library
+        reads: Sequence[Tensor], scalars: Sequence[float], writes: Sequence[Tensor], _keep_loaded: jit.Library = library
     ) -> None:
         size = reads[0].numel()
         context = array.array("q", bytes(8 * codegen.CONTEXT_WORDS))
         context[codegen.BLOCK_COUNT] = -(-size // codegen.BLOCK)
         context.extend([size, *(tensor.data_ptr() for tensor in (*reads, *writes))])
-        context.frombytes(struct.pack(f"{len(numbers)}d", *numbers))
+        context.frombytes(struct.pack(f"{len(scalars)}d", *scalars))
         threads.launch(address, context.buffer_info()[0], size)
 
     return run

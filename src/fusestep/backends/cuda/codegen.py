@@ -40,8 +40,8 @@ ROUNDING_TILING = Tiling(update_block=4096, update_tile=256, update_warps=1, vec
 _UPDATE_NARROW = 128
 
 
-def step_source(layout: table.Layout, tiling: Tiling) -> str:
-    source = _Source(tiling)
+def step_source(layout: table.TableLayout, tiling: Tiling) -> str:
+    source = _TritonKernels(tiling)
     source.measure(layout)
     source.total()
     source.decide(layout)
@@ -51,18 +51,18 @@ def step_source(layout: table.Layout, tiling: Tiling) -> str:
 
 def elementwise_source(program: Program, tiling: Tiling) -> str:
     """Its arguments are integers: the size, the addresses read and written, and the bits of the numbers."""
-    source = _Source(tiling)
+    source = _TritonKernels(tiling)
     source.elementwise(program)
     return source.text()
 
 
-class _Source(TileEmitter):
+class _TritonKernels(TileEmitter):
     def __init__(self, tiling: Tiling) -> None:
         super().__init__()
         self.tiling = tiling
         self.add("import triton", "import triton.language as tl", "from triton.language.extra import libdevice")
 
-    def measure(self, layout: table.Layout) -> None:
+    def measure(self, layout: table.TableLayout) -> None:
         size = self.tiling.measure_block
         with self._stage("measure"):
             # Backwards, so that the gradients which the update wants first are still in cache.
@@ -94,41 +94,41 @@ class _Source(TileEmitter):
             self.add(f"partial += tl.load(sums + {index}, mask={inside}, other=0)")
         return self.name("tl.sum(partial)")
 
-    def decide(self, layout: table.Layout) -> None:
+    def decide(self, layout: table.TableLayout) -> None:
         threads = self.tiling.decide_warps * 32
         with self._stage("decide"):
-            verdict = decide(
+            decision = decide(
                 self.run,
                 self._total(),
                 [self.name(f"tl.load(numbers + {i})") for i in range(len(SETTINGS))],
                 [self.name(f"tl.load(control + {i})") for i in range(len(CONTROL))],
             )
             self.add("tl.debug_barrier()  # every warp has read the old words before one writes the new")
-            self.add(*(f"tl.store(control + {i}, {word})" for i, word in enumerate(verdict.control)))
+            self.add(*(f"tl.store(control + {i}, {word})" for i, word in enumerate(decision.control)))
 
             with self._strided("row_count", threads) as (index, inside):
                 self.add(
                     f"row = rows + {index}.to(tl.int64) * {layout.width}",
                     f"gradient = tl.load(rows - 1 - {index}, mask={inside}, other={table.ABSENT})",
                     f"tl.store(row + {table.GRADIENT}, gradient, mask={inside})",
-                    f"live = (gradient != {table.ABSENT}) & ({verdict.skipped} == 0)",
+                    f"live = (gradient != {table.ABSENT}) & ({decision.skipped} == 0)",
                     f"counter = tl.load(row + {table.COUNTER}, mask=live, other=0).to(tl.pointer_type(tl.int64))",
                     "step = tl.load(counter, mask=live, other=-1) + 1",
                     f"tl.store(row + {table.STEP}, step, mask={inside})",
-                    f"group = numbers + tl.load(row + {table.NUMBERS}, mask=live, other=0)",
+                    f"group = numbers + tl.load(row + {table.SCALARS}, mask=live, other=0)",
                     f"kind = tl.load(row + {table.VARIANT}, mask=live, other=-1)",
                 )
-                shared = [self.name("step.to(tl.float64)"), verdict.unscale, verdict.clip]
+                shared = [self.name("step.to(tl.float64)"), decision.unscale, decision.clip]
                 for kind, variant in enumerate(layout.variants):
                     ours = self.name(f"kind == {kind}")
                     own = [
-                        self.name(f"tl.load(group + {i}, mask={ours}, other=0)") for i in range(variant.number_count)
+                        self.name(f"tl.load(group + {i}, mask={ours}, other=0)") for i in range(variant.scalar_count)
                     ]
                     for i, value in enumerate(self.run(variant.coefficients, shared + own)):
                         word = f"{value}.to(tl.int64, bitcast=True)"
                         self.add(f"tl.store(row + {layout.coefficients + i}, {word}, mask={ours})")
 
-    def update(self, layout: table.Layout) -> None:
+    def update(self, layout: table.TableLayout) -> None:
         size = self.tiling.update_block
         with self._stage("update"):
             self.add("block = first_block + tl.program_id(0)")
@@ -137,7 +137,7 @@ class _Source(TileEmitter):
             self.add(f"step = tl.load(row + {table.STEP})")
             addresses = [self.name(f"tl.load(row + {i})") for i in range(table.GRADIENT, layout.coefficients)]
             if any(variant.numbered for variant in layout.variants):
-                self.add(f"first_number = (tl.load(row + {table.FIRST_NUMBER}) + start).to(tl.int32)")
+                self.add(f"first_number = (tl.load(row + {table.NOISE_OFFSET}) + start).to(tl.int32)")
             with self.block("if step != 0"):
                 for variant in self._variants(layout):
                     words = range(layout.coefficients, layout.coefficients + len(variant.coefficients.outputs))
@@ -155,9 +155,9 @@ class _Source(TileEmitter):
         with self.block(f"def fusestep_elementwise({', '.join(f'{name}: tl.int64' for name in names)})"):
             size, *words = (self.name(f"{name}.to(tl.int64)") for name in names)
             self.add(f"start = tl.program_id(0).to(tl.int64) * {self.tiling.update_block}", f"left = {size} - start")
-            numbers = [self.name(f"{word}.to(tl.float64, bitcast=True)") for word in words[len(dtypes) :]]
+            scalars = [self.name(f"{word}.to(tl.float64, bitcast=True)") for word in words[len(dtypes) :]]
             for _, accesses in self._update_accesses(words, dtypes, [1] * len(dtypes)):
-                self._map(program, accesses[:reads], numbers, accesses[reads:])
+                self._map(program, accesses[:reads], scalars, accesses[reads:])
 
     def _map(self, program: Program, reads: list[Access], others: list[str], writes: list[Access]) -> None:
         # Idle lanes hold ones, which keep division and roots off their slow paths.
@@ -165,7 +165,7 @@ class _Source(TileEmitter):
         for access, result in zip(writes, self.run(program, values + others), strict=True):
             self.add(access.store(result))
 
-    def _find_block(self, layout: table.Layout, first_word: int, size: int) -> None:
+    def _find_block(self, layout: table.TableLayout, first_word: int, size: int) -> None:
         self.add(
             "owner = tl.load(owners + block).to(tl.int64)",
             f"row = rows + owner * {layout.width}",
@@ -181,7 +181,7 @@ class _Source(TileEmitter):
         walk = Walk(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector)
         return self.accesses(addresses[: len(dtypes)], dtypes, spans, walk)
 
-    def _variants(self, layout: table.Layout) -> Iterator[Variant]:
+    def _variants(self, layout: table.TableLayout) -> Iterator[Variant]:
         """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
         if len(layout.variants) == 1:
             yield layout.variants[0]

@@ -9,42 +9,42 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Batch, Elementwise, Operands, Row
+from fusestep.backends.backend import Backend, Elementwise, Operands, TableEntry
 from fusestep.backends.cuda import runtime
 from fusestep.backends.cuda.codegen import ROUNDING_TILING, Tiling, elementwise_source, step_source
-from fusestep.backends.cuda.matrix_ops import TritonAlgebra
-from fusestep.backends.matrix_ops import Algebra
-from fusestep.backends.table import Layout, Table
+from fusestep.backends.cuda.matrix_ops import TritonMatrixOps
+from fusestep.backends.matrix_ops import MatrixOps
+from fusestep.backends.table import Table, TableLayout
 from fusestep.compiler.program import Program
 
 _source = functools.cache(step_source)
 
 
-def _register_limit(layout: Layout, tiling: Tiling) -> dict[str, int]:
+def _register_limit(layout: TableLayout, tiling: Tiling) -> dict[str, int]:
     """128 lets 16 warps share a multiprocessor. A rule with more tensors than AdamW's would spill in its main loop."""
     few = max(len(variant.spans) for variant in layout.variants) <= 7
     return {"maxnreg": 128} if few and tiling is ROUNDING_TILING and torch.version.hip is None else {}
 
 
-class CudaBatch(Batch):
+class CudaBackend(Backend):
     description = "Triton"
     launches_repeat = True
 
-    def __init__(self, device: torch.device, rows: Sequence[Row], number_count: int) -> None:
-        super().__init__(device, rows, number_count)
+    def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
+        super().__init__(device, entries, scalar_count)
         runtime.refuse_capture()
-        self.tiling = tiling = ROUNDING_TILING if any(row.variant.numbered for row in rows) else Tiling()
-        self._table = table = Table(rows, number_count, tiling.update_block, tiling.measure_block)
+        self.tiling = tiling = ROUNDING_TILING if any(entry.variant.numbered for entry in entries) else Tiling()
+        self._table = table = Table(entries, scalar_count, tiling.update_block, tiling.measure_block)
         words = torch.empty_like(table.words, device=device)
-        self._numbers, self._rows = words.view(torch.float64), words[table.first_row :]
+        self._scalars, self._entries = words.view(torch.float64), words[table.first_entry :]
         self._update_owners = runtime.upload(table.update_owners, device)
         self._measure_owners = runtime.upload(table.measure_owners, device)
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
         self._channel = runtime.Channel(
-            table.words, table.first_row, words, [self._update_owners, self._measure_owners, self._sums]
+            table.words, table.first_entry, words, [self._update_owners, self._measure_owners, self._sums]
         )
 
-        self._has_rows = False  # not the table's to know: Ctrl-C can come between filling and sending
+        self._has_entries = False  # not the table's to know: Ctrl-C can come between filling and sending
 
         kernels = runtime.load(_source(table.layout, tiling))
         examples = self._arguments(self._update_owners, self._sums, self._sums)
@@ -62,24 +62,24 @@ class CudaBatch(Batch):
         kernel = runtime.load(elementwise_source(program, tiling))["fusestep_elementwise"]
         launch = runtime.compile_kernel(kernel, tiling.update_warps, device, [1 << 40] * len(kernel.arg_names))
 
-        def run(reads: Sequence[Tensor], numbers: Sequence[float], writes: Sequence[Tensor]) -> None:
+        def run(reads: Sequence[Tensor], scalars: Sequence[float], writes: Sequence[Tensor]) -> None:
             size = reads[0].numel()
-            bits = struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+            bits = struct.unpack(f"{len(scalars)}q", struct.pack(f"{len(scalars)}d", *scalars))
             launch(-(-size // tiling.update_block), size, *(t.data_ptr() for t in (*reads, *writes)), *bits)
 
         return run
 
     @classmethod
-    def algebra(cls, device: torch.device) -> Algebra:
-        return TritonAlgebra(device)
+    def matrix_ops(cls, device: torch.device) -> MatrixOps:
+        return TritonMatrixOps(device)
 
     def hold(self, workspace: Tensor) -> None:
         self._channel.hold(workspace)
 
     def bind(self, operands: Operands) -> None:
-        self._channel.send(whole=self._table.fill(operands) or not self._has_rows)
-        self._has_rows = True
-        operands.numbers.write_device_values(self._numbers)
+        self._channel.send(whole=self._table.fill(operands) or not self._has_entries)
+        self._has_entries = True
+        operands.scalars.write_device_values(self._scalars)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         if blocks := self._sums.numel():
@@ -97,8 +97,8 @@ class CudaBatch(Batch):
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._decide(1, *self._arguments(self._update_owners, control, sums))
 
-    def update(self, operands: Operands, control: Tensor, rows: range) -> None:
-        if blocks := self._table.blocks(rows):
+    def update(self, operands: Operands, control: Tensor, entries: range) -> None:
+        if blocks := self._table.blocks(entries):
             self._update(len(blocks), *self._arguments(self._update_owners, control, None, blocks.start))
 
     def finish(self) -> None:
@@ -108,4 +108,4 @@ class CudaBatch(Batch):
         self, owners: Tensor, control: Tensor, sums: Tensor | None, first_block: int = 0
     ) -> tuple[Tensor | int, ...]:
         given = (self._sums, 0) if sums is None else (sums, sums.numel())
-        return (self._numbers, self._rows, owners, control, *given, len(self.rows), first_block)
+        return (self._scalars, self._entries, owners, control, *given, len(self.entries), first_block)

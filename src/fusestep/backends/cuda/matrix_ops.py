@@ -12,14 +12,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fusestep.backends.cuda import matrix_kernels, runtime
 from fusestep.backends.cuda.matrix_kernels import BLOCK, DEPTH, PARTS, TILE
 from fusestep.backends.matrix.task import Iteration
-from fusestep.backends.matrix_ops import Action, Algebra
+from fusestep.backends.matrix_ops import Action, MatrixOps
 
 #: Below this side, cuBLAS does a whole product as fast as Triton does half.
 _SMALLEST = 256
 _WARPS = 4
 
 
-class TritonAlgebra(Algebra):
+class TritonMatrixOps(MatrixOps):
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch.float16)
         self._device = device
@@ -43,8 +43,8 @@ class TritonAlgebra(Algebra):
         size = source[0].numel()
         parts, sums = self.partial_sums(size), sums.view(-1).view(torch.float64)
         measure = self._launch(matrix_kernels.fusestep_squares, len(sums), source, sums, size, parts)
-        numbers = iteration.floor, iteration.softening, norm
-        scale = self._launch(matrix_kernels.fusestep_normalize, len(sums), source, target, sums, size, parts, *numbers)
+        scalars = iteration.floor, iteration.softening, norm
+        scale = self._launch(matrix_kernels.fusestep_normalize, len(sums), source, target, sums, size, parts, *scalars)
         return lambda: (measure(), scale())
 
     def symmetric(self, left: Tensor, right: Tensor, target: Tensor) -> Action:

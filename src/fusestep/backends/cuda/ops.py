@@ -37,7 +37,7 @@ OPS = {
 _FLOAT32_OPS = {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({all})"}
 
 
-class Emitter:
+class TritonEmitter:
     """Appends indented lines of source. Every value has a name of its own, as branches require."""
 
     def __init__(self) -> None:

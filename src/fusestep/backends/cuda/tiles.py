@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusestep.backends.cuda.ops import TYPES, Emitter
+from fusestep.backends.cuda.ops import TYPES, TritonEmitter
 from fusestep.compiler import codes
 
 
@@ -42,7 +42,7 @@ class Access(NamedTuple):
 Tiles = Iterator[tuple[str, list[Access]]]
 
 
-class TileEmitter(Emitter):
+class TileEmitter(TritonEmitter):
     """The source must have named ``start``, the block's first element, and ``left``, the elements from there on."""
 
     def accesses(

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Batch, Operands, Row
-from fusestep.backends.matrix.workspace import Arrangement, Stage
+from fusestep.backends.backend import Backend, Operands, TableEntry
+from fusestep.backends.matrix.workspace import Arrangement, Workspace
 from fusestep.backends.table import ABSENT
 from fusestep.compiler.passes import Variant
 
 
-class MatrixRow(NamedTuple):
-    """A parameter whose ``row`` writes its state and then its slot. ``after`` takes the slot to its ``weights``.
+class MatrixEntry(NamedTuple):
+    """A parameter whose ``entry`` writes its state and then its slot. ``after`` takes the slot to its ``weights``.
 
-    Both count the step, to the same number. The slot is left out of ``row.tensors``.
+    Both count the step, to the same number. The slot is left out of ``entry.tensors``.
     """
 
-    row: Row
+    entry: TableEntry
     after: Variant
     weights: tuple[int, ...]
 
 
-class MatrixBatch:
-    """Used like a ``Batch``. The matrix stage runs on a skip too, and nothing reads what it leaves.
+class MatrixBackend:
+    """Used like a ``Backend``. The matrix stage runs on a skip too, and nothing reads what it leaves.
 
     Slots follow the step's own ``tensor_count`` tensors. The batch has the plain rows, then each matrix's first
     row, then each one's second.
@@ -36,27 +36,27 @@ class MatrixBatch:
 
     def __init__(
         self,
-        backend: type[Batch],
+        backend_class: type[Backend],
         device: torch.device,
-        rows: Sequence[Row],
-        stages: Sequence[tuple[Stage, Sequence[MatrixRow]]],
+        entries: Sequence[TableEntry],
+        workspaces: Sequence[tuple[Workspace, Sequence[MatrixEntry]]],
         counts: tuple[int, int],
     ) -> None:
         """``counts`` are those of the step's numbers and tensors."""
-        number_count, tensor_count = counts
-        self.device, self.rows = device, rows
-        self.stages = [stage for stage, _ in stages]
-        self.matrices = [matrix for _, own in stages for matrix in own]
-        self._starts = np.cumsum([0, *(len(own) for _, own in stages)]).tolist()
+        scalar_count, tensor_count = counts
+        self.device, self.entries = device, entries
+        self.workspaces = [workspace for workspace, _ in workspaces]
+        self.matrices = [matrix for _, own in workspaces for matrix in own]
+        self._starts = np.cumsum([0, *(len(own) for _, own in workspaces)]).tolist()
         before, after = [], []
-        for slot, (row, variant, weights) in enumerate(self.matrices, tensor_count):
-            before.append(replace(row, tensors=(*row.tensors, slot)))
-            after.append(replace(row, variant=variant, tensors=(row.tensors[0], slot, *weights), share=0.0))
-        self._batch = backend(device, [*rows, *before, *after], number_count)
-        for stage in self.stages:
-            self._batch.hold(stage.workspace)
-        self.description, self.launches_repeat = self._batch.description, self._batch.launches_repeat
-        self._gradients = np.array([row.tensors[1] for row in before], dtype=np.int64)
+        for slot, (entry, variant, weights) in enumerate(self.matrices, tensor_count):
+            before.append(replace(entry, tensors=(*entry.tensors, slot)))
+            after.append(replace(entry, variant=variant, tensors=(entry.tensors[0], slot, *weights), share=0.0))
+        self._backend = backend_class(device, [*entries, *before, *after], scalar_count)
+        for workspace in self.workspaces:
+            self._backend.hold(workspace.buffer)
+        self.description, self.launches_repeat = self._backend.description, self._backend.launches_repeat
+        self._gradients = np.array([entry.tensors[1] for entry in before], dtype=np.int64)
         #: The presence of gradients that the batch's table was last filled for, and that ``_arrange`` last saw.
         self._bound: bytes | None = None
         self._arranged: bytes | None = None
@@ -68,30 +68,30 @@ class MatrixBatch:
     def bind(self, operands: Operands) -> None:
         self._arrange(self._present(operands))
         moved, self._bound = self._bound != self._arranged, None
-        self._batch.bind(self._with_slots(operands, moved))
+        self._backend.bind(self._with_slots(operands, moved))
         self._bound = self._arranged
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        return self._batch.measure(self._with_slots(operands), control)
+        return self._backend.measure(self._with_slots(operands), control)
 
     def total(self, sums: Tensor, message: Tensor) -> None:
-        self._batch.total(sums, message)
+        self._backend.total(sums, message)
 
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._arrange(self._present(operands))  # a CUDA graph is captured before its first ``bind``
-        batch, operands = self._batch, self._with_slots(operands)
-        batch.decide(operands, control, sums)
-        batch.update(operands, control, range(len(self.rows)))
+        backend, operands = self._backend, self._with_slots(operands)
+        backend.decide(operands, control, sums)
+        backend.update(operands, control, range(len(self.entries)))
         for start, arrangement in zip(self._starts, self._arrangements, strict=False):
-            before, after = len(self.rows) + start, len(self.rows) + len(self.matrices) + start
+            before, after = len(self.entries) + start, len(self.entries) + len(self.matrices) + start
             for members, actions in arrangement.rounds:
-                batch.update(operands, control, range(before + members.start, before + members.stop))
+                backend.update(operands, control, range(before + members.start, before + members.stop))
                 for action in actions:
                     action()
-                batch.update(operands, control, range(after + members.start, after + members.stop))
+                backend.update(operands, control, range(after + members.start, after + members.stop))
 
     def finish(self) -> None:
-        self._batch.finish()
+        self._backend.finish()
 
     def _present(self, operands: Operands) -> np.ndarray:
         return np.asarray(operands.addresses[self._gradients] != ABSENT)
@@ -101,8 +101,8 @@ class MatrixBatch:
             return
         self._arranged = None
         with torch.inference_mode(False):
-            parts = zip(self.stages, np.split(present, self._starts[1:-1]), strict=True)
-            self._arrangements: list[Arrangement] = [stage.arrange(part.tolist()) for stage, part in parts]
+            parts = zip(self.workspaces, np.split(present, self._starts[1:-1]), strict=True)
+            self._arrangements: list[Arrangement] = [workspace.arrange(part.tolist()) for workspace, part in parts]
         self._slots = [slot for arrangement in self._arrangements for slot in arrangement.slots]
         self._addresses = np.array(
             [ABSENT if slot is None else slot.data_ptr() for slot in self._slots], dtype=np.int64
@@ -111,4 +111,4 @@ class MatrixBatch:
 
     def _with_slots(self, operands: Operands, moved: bool = False) -> Operands:
         addresses = np.concatenate([operands.addresses, self._addresses])
-        return Operands(addresses, operands.numbers, lambda: [*operands.tensors, *self._slots], moved or operands.moved)
+        return Operands(addresses, operands.scalars, lambda: [*operands.tensors, *self._slots], moved or operands.moved)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.matrix.task import Quintic, Task
-from fusestep.backends.matrix_ops import Action, Algebra
+from fusestep.backends.matrix_ops import Action, MatrixOps
 
 #: Matrices are held this much too large, which lifts the entries of a large ``R`` out of float16's subnormals.
 #: With more, ``R R`` would overflow where a library sums in float16.
@@ -45,12 +45,12 @@ def aligned(size: int) -> int:
 class Schedule:
     """How one task is done on one device. It depends on the matrices' shape, never on their number."""
 
-    def __init__(self, task: Task, algebra: Algebra) -> None:
-        self.task, self._algebra = task, algebra
+    def __init__(self, task: Task, matrix_ops: MatrixOps) -> None:
+        self.task, self._matrix_ops = task, matrix_ops
         self._given = task.geometry.rows, task.geometry.columns
-        self._shape = algebra.padded(*self._given, task.dtype)
+        self._shape = matrix_ops.padded(*self._given, task.dtype)
         self._side, self._length = sorted(self._shape)
-        self._tile = algebra.symmetric_tile(self._side, task.dtype)
+        self._tile = matrix_ops.symmetric_tile(self._side, task.dtype)
         self._runs = self._choose_runs()
 
     def _choose_runs(self) -> list[tuple[Quintic, ...]]:
@@ -85,7 +85,7 @@ class Schedule:
 
     def _scratch_shapes(self, matrices: int) -> list[tuple[int, ...]]:
         oblongs = [(matrices, *self._shape)] * (1 if self._shape == self._given else 2)
-        sums = matrices, self._algebra.partial_sums(math.prod(self._given)) * 8 // self.task.dtype.itemsize
+        sums = matrices, self._matrix_ops.partial_sums(math.prod(self._given)) * 8 // self.task.dtype.itemsize
         return [sums, *oblongs, *[(matrices, self._side, self._side)] * (4 if self._uses_gram else 2)]
 
     def scratch_bytes(self, tensors: int, matrices: int) -> int:
@@ -113,7 +113,7 @@ class Schedule:
 
     def _part(self, source: Tensor, sums: Tensor, *scratch: Tensor) -> list[Action]:
         task, result = self.task, source.view(self.task.dtype)
-        normalize = functools.partial(self._algebra.normalize, task.iteration, sums, source)
+        normalize = functools.partial(self._matrix_ops.normalize, task.iteration, sums, source)
         if not self._runs:
             return [normalize(result, task.gain)]
         if self._shape == self._given:
@@ -134,29 +134,29 @@ class Schedule:
         ]
 
     def _iterate(self, here: Tensor, there: Tensor, squares: Sequence[Tensor]) -> list[Action]:
-        algebra, tall = self._algebra, here.shape[1] > here.shape[2]
+        matrix_ops, tall = self._matrix_ops, here.shape[1] > here.shape[2]
         actions = []
         for index, run in enumerate(self._runs):
             wide = here.mT if tall else here
             gathered, among_squares = self._run(run, squares)
-            actions += [algebra.symmetric(wide, wide, squares[0]), *among_squares]
+            actions += [matrix_ops.symmetric(wide, wide, squares[0]), *among_squares]
             alpha = self.task.gain / _LIFT if index == len(self._runs) - 1 else 1.0
-            actions.append(algebra.product(*((here, gathered.mT) if tall else (gathered, here)), there, alpha))
+            actions.append(matrix_ops.product(*((here, gathered.mT) if tall else (gathered, here)), there, alpha))
             here, there = there, here
         return actions
 
     def _run(self, run: Sequence[Quintic], squares: Sequence[Tensor]) -> tuple[Tensor, list[Action]]:
         """From ``R``, in the first of the squares, to ``Q``."""
-        algebra, actions = self._algebra, []
+        matrix_ops, actions = self._matrix_ops, []
         gram, gathered, *spare = squares
         for index, (a, b, c) in enumerate(run):
             factor = spare[0] if index else gathered
-            actions.append(algebra.quadratic(gram, factor, a, b / _LIFT**2, c / _LIFT**4))
+            actions.append(matrix_ops.quadratic(gram, factor, a, b / _LIFT**2, c / _LIFT**4))
             if index:
-                actions.append(algebra.symmetric(factor, gathered, spare[1]))
+                actions.append(matrix_ops.symmetric(factor, gathered, spare[1]))
                 gathered, spare[1] = spare[1], gathered
             if index < len(run) - 1:
-                actions += [algebra.symmetric(factor, gram, spare[1]), algebra.symmetric(spare[1], factor, gram)]
+                actions += [matrix_ops.symmetric(factor, gram, spare[1]), matrix_ops.symmetric(spare[1], factor, gram)]
         return gathered, actions
 
 

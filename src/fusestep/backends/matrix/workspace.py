@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep.backends.matrix.schedule import Memory, Schedule, aligned, spread
 from fusestep.backends.matrix.task import Task
-from fusestep.backends.matrix_ops import Action, Algebra
+from fusestep.backends.matrix_ops import Action, MatrixOps
 
 #: The workspace may take this share of the matrices' float32 size, within these bounds in bytes.
 _SHARE = 0.09
@@ -35,9 +35,9 @@ class Arrangement:
     rounds: Sequence[Round]
 
 
-class Stage(Protocol):
+class Workspace(Protocol):
     #: All the memory that its arrangements use.
-    workspace: Tensor
+    buffer: Tensor
 
     @property
     def operations(self) -> int:
@@ -70,21 +70,21 @@ class Capacity(NamedTuple):
         return cls(tensors, matrices, aligned(tensors * each) + schedule.scratch_bytes(tensors, matrices))
 
 
-class LocalStage:
+class LocalWorkspace:
     """For whole tensors on one device. Equal ``tasks`` must be next to each other.
 
     Only tensors with a gradient are stacked. A library may round a product differently in a stack of another
     height, and so the result depends on nothing that a resumed run would not know.
     """
 
-    def __init__(self, tasks: Sequence[Task], algebra: Algebra, device: torch.device, limit: int) -> None:
+    def __init__(self, tasks: Sequence[Task], matrix_ops: MatrixOps, device: torch.device, limit: int) -> None:
         self._kinds: list[tuple[range, Schedule, Capacity]] = []
         end = 0
         for task, equal in itertools.groupby(tasks):
-            members, schedule = range(end, end := end + len(list(equal))), Schedule(task, algebra)
+            members, schedule = range(end, end := end + len(list(equal))), Schedule(task, matrix_ops)
             self._kinds.append((members, schedule, Capacity.within(limit, schedule, len(members))))
         size = max(capacity.size for _, _, capacity in self._kinds)
-        self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        self.buffer = torch.empty(size, dtype=torch.uint8, device=device)
         self._stacks: dict[tuple[Task, int], tuple[Sequence[Tensor], list[Action]]] = {}
 
     def arrange(self, present: Sequence[bool]) -> Arrangement:
@@ -102,7 +102,7 @@ class LocalStage:
     def _stack(self, schedule: Schedule, tensors: int, matrices: int) -> tuple[Sequence[Tensor], list[Action]]:
         task = schedule.task
         if (task, tensors) not in self._stacks:
-            memory = Memory(self.workspace)
+            memory = Memory(self.buffer)
             stack = memory.take((tensors, task.geometry.size), task.source_dtype)
             self._stacks[task, tensors] = stack.unbind(), schedule.actions(stack, memory.rest, matrices)
         return self._stacks[task, tensors]
@@ -112,9 +112,7 @@ class LocalStage:
         return sum(len(members) * s.task.geometry.count * s.operations for members, s, _ in self._kinds)
 
     def describe(self) -> list[str]:
-        lines = [
-            f"matrix stage: {self.workspace.nbytes / 1e6:,.1f} MB of workspace, {self.operations / 1e9:,.1f} GFLOP"
-        ]
+        lines = [f"matrix stage: {self.buffer.nbytes / 1e6:,.1f} MB of workspace, {self.operations / 1e9:,.1f} GFLOP"]
         return [*lines, *(describe_kind(schedule, len(own), limit.matrices) for own, schedule, limit in self._kinds)]
 
 

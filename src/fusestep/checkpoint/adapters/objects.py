@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.adapters.model import LiveModel
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
-from fusestep.checkpoint.adapters.torch_optimizer import StockRestoration
+from fusestep.checkpoint.adapters.torch_optimizer import TorchOptimizerLoad
 from fusestep.checkpoint.contents import Contents, is_optimizer_state
 from fusestep.errors import CheckpointMismatch
 from fusestep.optim.state.export import without_templates
@@ -36,7 +36,7 @@ def state_of(thing: Any) -> Any:
 
 
 def listed_state(thing: Any) -> Any:
-    """With an optimizer's templates for parameters that have no history."""
+    """With an optimizer's templates for parameters that have no state."""
     if isinstance(thing, torch.Generator):
         return thing.get_state()
     if isinstance(thing, np.random.Generator):
@@ -56,7 +56,7 @@ def set_state(thing: Any, state: Any) -> None:
         if (live := LiveOptimizer(thing, None)).is_fused:
             live.optimizer.load_state_dict(state)
         else:
-            StockRestoration(state, live, None).apply()
+            TorchOptimizerLoad(state, live, None).apply()
         live.loaded()
     elif isinstance(thing, torch.nn.Module):
         model = LiveModel(thing)

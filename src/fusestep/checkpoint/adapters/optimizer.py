@@ -22,9 +22,9 @@ from fusestep.optim.state.matching import saved_names
 from fusestep.optim.state.spec import is_unset
 from fusestep.optim.wrappers import innermost, unwrapped
 
-#: Under this key, a history on its way to a stock optimizer carries the shape of the parameter that it was saved for.
+#: Under this key, a state on its way to a stock optimizer carries the shape of the parameter that it was saved for.
 SHAPE = "fusestep.shape"
-_NEEDS_MODEL = "its histories are in the order of the model, which need not be the optimizer's; pass the model too"
+_NEEDS_MODEL = "its states are in the order of the model, which need not be the optimizer's; pass the model too"
 
 
 class LiveOptimizer:
@@ -33,7 +33,7 @@ class LiveOptimizer:
     def __init__(self, optimizer: Optimizer, model: LiveModel | None) -> None:
         self.optimizer, outer = optimizer, unwrapped(optimizer)
         self.core: Optimizer = innermost(optimizer)
-        #: A ``ZeroRedundancyOptimizer`` has the rates that schedulers set, and its local optimizer has the history.
+        #: A ``ZeroRedundancyOptimizer`` has the rates that schedulers set, and its local optimizer has the state.
         self._outer = None if outer is self.core else outer
         if self._outer is not None:
             self.optimizer = optimizer = self.core
@@ -70,7 +70,7 @@ class LiveOptimizer:
         return {**saved, "param_groups": [{**group, "param_names": live["param_names"]} for group, live in pairs]}
 
     def shapes(self, saved: Mapping[str, Any]) -> dict[Hashable, list[int]]:
-        """Those of the parameters that have a history in this optimizer's ``state``."""
+        """Those of the parameters that have a state in this optimizer's ``state``."""
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         pairs = zip(keys, (param for group in self.groups for param in group["params"]), strict=False)
         return {key: list(param.shape) for key, param in pairs if saved["state"].get(key) and not is_unset(param)}
@@ -122,7 +122,7 @@ class LiveOptimizer:
                     del group["param_names"]
 
     def _across_ties(self, saved: dict[str, Any], weights: Mapping[str, Any], model: LiveModel) -> dict[str, Any]:
-        """A history goes to each live parameter that has one of its tensor's saved names."""
+        """A state goes to each live parameter that has one of its tensor's saved names."""
         ties: dict[Hashable, list[str]] = defaultdict(list)
         for name, weight in weights.items():
             if isinstance(weight, Tensor):
@@ -146,7 +146,7 @@ class LiveOptimizer:
                     elif not _same_history(saved["state"].get(key, {}), saved["state"].get(claims[target][0], {})):
                         raise AliasPlacement(
                             f"{name!r} is tied with {claims[target][1]!r} here, but they were saved with different "
-                            "histories; untie them",
+                            "states; untie them",
                             parameters=[name],
                         )
                     else:
@@ -185,7 +185,7 @@ class LiveOptimizer:
             flat = isinstance(value, Tensor) and value.ndim == 1
             if flat and len(value) != sum(sizes):
                 raise GroupMismatch(
-                    f"its optimizer has history for {len(value):,} elements, but the optimizer here has "
+                    f"its optimizer has state for {len(value):,} elements, but the optimizer here has "
                     f"{sum(sizes):,}; give it the parameters that OA's was given, in the same order"
                 )
             for index, piece in enumerate(value.split(sizes) if flat else [value] * len(params)):

@@ -25,7 +25,7 @@ from fusestep.optim.state.export import torch_form
 from fusestep.optim.state.matching import match, present_owners
 from fusestep.optim.state.restore import copy_like, unpack
 from fusestep.optim.state.saved_values import check_values
-from fusestep.optim.state.spec import Part, check_part, is_unset, placed, read_count, start_value
+from fusestep.optim.state.spec import StateTensorSpec, check_part, is_unset, placed, read_count, start_value
 
 #: How the live optimizer runs is its own affair.
 _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -36,7 +36,7 @@ _SCALARS = ("step", "mu_product", "eta", "mu")
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 
 
-class StockRestoration:
+class TorchOptimizerLoad:
     """A checked copy of a state dict, in the live optimizer's order and on its devices."""
 
     def __init__(self, saved: dict[str, Any], live: LiveOptimizer, saved_by: str | None) -> None:
@@ -63,7 +63,7 @@ class StockRestoration:
         problems.raise_any()
         if self._narrowed:
             warnings.warn(
-                f"{type(live.core).__name__} rounds the history or the masters of {len(self._narrowed)} "
+                f"{type(live.core).__name__} rounds the state or the masters of {len(self._narrowed)} "
                 f"parameters (first {next(iter(self._narrowed))!r}), so the run will not continue bit for bit",
                 FusestepWarning,
                 stacklevel=2,
@@ -109,7 +109,7 @@ class StockRestoration:
 
     def _take(self, name: str, param: Tensor | None, entry: Mapping[str, Any], problems: Problems) -> None:
         if param is None:
-            problems.add(UnknownParameter, name, f"there is history for {name!r}, but no such parameter here")
+            problems.add(UnknownParameter, name, f"there is state for {name!r}, but no such parameter here")
             return
         if is_unset(param):
             problems.add(InvalidTensor, name, f"{name!r} is lazy or meta; make it real first")
@@ -123,7 +123,7 @@ class StockRestoration:
                 continue
             array = isinstance(value, Tensor) and key not in _SCALARS
             if array and (value.shape == param.shape or self._keeps_shapes()):
-                part = Part(key, value.dtype, nonnegative=key in _SQUARES)
+                part = StateTensorSpec(key, value.dtype, nonnegative=key in _SQUARES)
                 check_part(name, value, param, part, problems)
                 if value.is_floating_point() and self._keeps_shapes():
                     check_values(name, value, part, problems)
@@ -135,7 +135,7 @@ class StockRestoration:
         self._histories[param] = copies
 
     def _keeps_shapes(self) -> bool:
-        """Whether each array of history is known to have its parameter's shape."""
+        """Whether each array of state is known to have its parameter's shape."""
         core = self._live.core
         known = [kind for kind in type(core).__mro__ if kind.__module__.startswith("torch.optim")]
         return len(known) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
@@ -146,10 +146,10 @@ class StockRestoration:
         for live, theirs in zip(self._live.optimizer.param_groups, groups, strict=True):
             values = {key: copy_like(value, live.get(key)) for key, value in theirs.items() if key not in _LIVE_KEYS}
             merged.append({**live, **values, "params": [ids.setdefault(param, len(ids)) for param in live["params"]]})
-        if isinstance(self._live.core, torch.optim.Adagrad):  # which starts its history only in its constructor
+        if isinstance(self._live.core, torch.optim.Adagrad):  # which starts its state only in its constructor
             for group, live in zip(merged, self._live.groups, strict=True):
                 for param in (p for p in live["params"] if p not in self._histories and not is_unset(p)):
-                    start = Part("sum", param.dtype, group["initial_accumulator_value"])
+                    start = StateTensorSpec("sum", param.dtype, group["initial_accumulator_value"])
                     self._histories[param] = {"step": torch.tensor(0.0), "sum": start_value(param, start)}
         others = tree.host_copy({key: value for key, value in saved.items() if key not in ("state", "param_groups")})
         return {**others, "state": {ids[p]: entry for p, entry in self._histories.items()}, "param_groups": merged}

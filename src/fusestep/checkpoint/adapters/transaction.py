@@ -16,7 +16,7 @@ from fusestep.checkpoint.adapters import objects, randomness
 from fusestep.checkpoint.adapters.model import LiveModel, check_value, copy_into
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.run import Run, saved_others
-from fusestep.checkpoint.adapters.torch_optimizer import StockRestoration
+from fusestep.checkpoint.adapters.torch_optimizer import TorchOptimizerLoad
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.compiler.formats import EXACT, MASTER_KEYS
@@ -57,7 +57,7 @@ class Transaction:
         self._masters = self._convert_weights()
         self._stock = None
         if self._optimizer and self._state and not self._optimizer.is_fused:
-            self._stock = StockRestoration(self._state, self._optimizer, contents.kinds.get("optimizer"))
+            self._stock = TorchOptimizerLoad(self._state, self._optimizer, contents.kinds.get("optimizer"))
 
         saved, others = saved_others(contents), run.others().items()
         self._others = {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusestep.checkpoint.contents import Contents
 from fusestep.errors import GroupMismatch
-from fusestep.optim.guard import SAVED_WORDS
+from fusestep.optim.guard import SAVED_FIELDS
 from fusestep.optim.state.matching import saved_names
 
 
@@ -26,7 +26,7 @@ class Names(NamedTuple):
 def dealt(own: Contents, others: Sequence[Contents], elsewhere: Names, strict: bool) -> Contents:
     """``own``, with what only ``others`` have, and without what is ``elsewhere``.
 
-    A name that no rank has is kept, so that it is refused. If ``strict``, so is a history whose group had
+    A name that no rank has is kept, so that it is refused. If ``strict``, so is a state whose group had
     other options than the one that it would join.
     """
     sources = [own, *others]
@@ -50,7 +50,7 @@ def _is_named(saved: Mapping[str, Any]) -> bool:
 
 
 def _check_options(name: str, group: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
-    for option in group.keys() & theirs.keys() - {"params", "param_names", *SAVED_WORDS}:
+    for option in group.keys() & theirs.keys() - {"params", "param_names", *SAVED_FIELDS}:
         if not isinstance(group[option], Tensor) and repr(group[option]) != repr(theirs[option]):
             raise GroupMismatch(
                 f"{name!r} was saved by a rank with {option}={theirs[option]!r}, and would join a group with "

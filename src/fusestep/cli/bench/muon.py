@@ -16,8 +16,8 @@ from torch import Tensor
 
 import fusestep
 from fusestep.backends import selection
-from fusestep.backends.matrix.launch import MatrixBatch
-from fusestep.backends.matrix_ops import Algebra
+from fusestep.backends.matrix.launch import MatrixBackend
+from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.cli.bench import machine
 from fusestep.cli.bench.report import grid
 from fusestep.cli.bench.settings import Settings
@@ -86,11 +86,11 @@ def run(settings: Settings) -> dict[str, Any]:
 def _symmetric_speed_ups(settings: Settings) -> dict[int, float]:
     """Of ``X @ X.mT`` over the library's full product, by the side of the result, where a back end has its own."""
     device, found = settings.device, {}
-    ours = selection.backend_for(device).algebra(device)
+    ours = selection.backend_for(device).matrix_ops(device)
     for side in filter(lambda side: ours.symmetric_tile(side, ours.dtype), (256, 512, 1024, 2048, 4096)):
         stack = torch.randn(4096**2 // side**2, side, 3 * side, device=device).div_(side).to(ours.dtype)
         target = stack.new_empty(len(stack), side, side)
-        products = [algebra.symmetric(stack, stack, target) for algebra in (Algebra(ours.dtype), ours)]
+        products = [matrix_ops.symmetric(stack, stack, target) for matrix_ops in (MatrixOps(ours.dtype), ours)]
         times = [[wall_time(_repeated(product, 20), device) for product in products] for _ in range(settings.steps)]
         found[side] = statistics.median(full / half for full, half in times)
     return found
@@ -118,13 +118,13 @@ def _race(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
     seconds = {name: statistics.median(taken[name] for taken in times[1:]) for name in actions}
 
     ours = optimizers["fusestep"]
-    assert isinstance(ours, fusestep.Muon) and ours._plan and isinstance(ours._plan.batches[0], MatrixBatch)
-    (stage,) = ours._plan.batches[0].stages
+    assert isinstance(ours, fusestep.Muon) and ours._plan and isinstance(ours._plan.backends[0], MatrixBackend)
+    (workspace,) = ours._plan.backends[0].workspaces
     plain = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)
     for name, result in results.items():
-        done = stage.operations if name.startswith("fusestep") else plain
+        done = workspace.operations if name.startswith("fusestep") else plain
         result |= {"ms": 1e3 * seconds[name], "tflop": done / 1e12, "tflop_s": done / seconds[name] / 1e12}
-    facts = {"matrix_tflop_s": operations / seconds["product"] / 1e12, "workspace_bytes": stage.workspace.nbytes}
+    facts = {"matrix_tflop_s": operations / seconds["product"] / 1e12, "workspace_bytes": workspace.buffer.nbytes}
     return row | facts | {"state_bytes": 4 * size, "contenders": results}
 
 
@@ -150,7 +150,7 @@ def _agreement(optimizer: torch.optim.Optimizer, baseline: torch.optim.Optimizer
 def _large_product(device: torch.device) -> tuple[Callable[[], object], int]:
     """The best that the device does in our precision, kept up for long enough to meet its power limit."""
     side, repeats = (8192, 16) if device.type == "cuda" else (1024, 1)
-    dtype = selection.backend_for(device).algebra(device).dtype
+    dtype = selection.backend_for(device).matrix_ops(device).dtype
     left, right, target = (torch.randn(side, side, device=device).to(dtype) for _ in range(3))
     return _repeated(lambda: torch.mm(left, right, out=target), repeats), 2 * side**3 * repeats
 

@@ -71,7 +71,7 @@ def run_demo(
 
     run = xxhash.xxh3_64_hexdigest(text.data + repr([device.type, kind.value, asdict(length)]).encode())
     opt, step = _training_step(model, kind, size)
-    plan = _Plan(run)
+    plan = _RunLength(run)
     manager = fusestep.CheckpointManager(
         folder or cache.folder() / f"demo-{run}", model=model, optimizer=opt, objects={"plan": plan}, keep=2
     )
@@ -102,7 +102,7 @@ def run_demo(
     compare(model, kind, batch, device, console)
 
 
-class _Plan:
+class _RunLength:
     """Which run a checkpoint belongs to, and how long that is."""
 
     def __init__(self, run: str) -> None:

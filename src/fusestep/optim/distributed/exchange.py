@@ -19,7 +19,7 @@ from fusestep._compat.operators import copy_each
 from fusestep.backends.matrix.schedule import Memory, Schedule, aligned
 from fusestep.backends.matrix.task import Task
 from fusestep.backends.matrix.workspace import Arrangement, Round, budget, describe_kind
-from fusestep.backends.matrix_ops import Action, Algebra
+from fusestep.backends.matrix_ops import Action, MatrixOps
 from fusestep.sharding import meshes, shards
 
 if TYPE_CHECKING:
@@ -75,14 +75,14 @@ def _deal(matrices: Sequence[_Matrix], ranks: int, limit: int) -> list[_Deal]:
     return rounds
 
 
-class ExchangeStage:
+class ShardedWorkspace:
     """A round is one all-to-all of parts to their owners, the owners' work, and one all-to-all back.
 
     Every rank does every round, whichever gradients it has. Slots are on ``home``, with the parameters. The work
     is done where the group can send from, which differs when they are offloaded to the CPU.
     """
 
-    def __init__(self, tasks: Sequence[tuple[DTensor, Task]], algebra: Algebra, home: torch.device) -> None:
+    def __init__(self, tasks: Sequence[tuple[DTensor, Task]], matrix_ops: MatrixOps, home: torch.device) -> None:
         mesh = tasks[0][0].device_mesh
         self._group = meshes.spanning_group(mesh)
         self._rank, self._ranks = self._group.rank(), range(self._group.size())
@@ -93,10 +93,10 @@ class ExchangeStage:
 
         self._limit = budget(sum(task.geometry.size for _, task in tasks) // len(at), self._device) // 2
         self._deals = _deal(matrices, len(at), self._limit)
-        self._schedules = {task: Schedule(task, algebra) for _, task in tasks}
+        self._schedules = {task: Schedule(task, matrix_ops) for _, task in tasks}
         #: In the order of their slots.
         self.params = [matrix.param for deal in self._deals for owned in deal for matrix in owned]
-        self.workspace = torch.empty(max(map(self._bytes, self._deals)), dtype=torch.uint8, device=self._device)
+        self.buffer = torch.empty(max(map(self._bytes, self._deals)), dtype=torch.uint8, device=self._device)
         self._home = None
         if home != self._device:
             self._home = torch.empty(max(sum(self._sent(d)) for d in self._deals), dtype=torch.uint8, device=home)
@@ -139,7 +139,7 @@ class ExchangeStage:
         return sum(self._sent(deal)) + sum(self._received(deal)) + wholes + max(scratch, default=0)
 
     def _round(self, deal: _Deal) -> tuple[range, list[Action]]:
-        memory, sent, received = Memory(self.workspace), self._sent(deal), self._received(deal)
+        memory, sent, received = Memory(self.buffer), self._sent(deal), self._received(deal)
         outbox, inbox = (memory.take([sum(sizes)], torch.uint8) for sizes in (sent, received))
         at_home = outbox if self._home is None else self._home[: len(outbox)]
         slots, first = Memory(at_home), len(self._slots)
@@ -187,7 +187,7 @@ class ExchangeStage:
             kinds[schedule].append((len(own), height))
         return [
             f"sharded matrix stage on {self._device}: {len(self.params):,} tensors over {len(self._ranks)} ranks in "
-            f"{2 * len(self._deals)} all-to-alls; here {self.workspace.nbytes / 1e6:,.1f} MB of workspace, "
+            f"{2 * len(self._deals)} all-to-alls; here {self.buffer.nbytes / 1e6:,.1f} MB of workspace, "
             f"{self.operations / 1e9:,.1f} GFLOP",
             *(describe_kind(s, sum(n for n, _ in own), max(h for _, h in own)) for s, own in kinds.items()),
         ]

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fusestep._compat.distributed import is_flattening
-from fusestep.backends.backend import Numbers
+from fusestep.backends.backend import Scalars
 from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.optim.checks import Problems, is_dense
-from fusestep.optim.guard import SAVED_WORDS
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
+from fusestep.optim.guard import SAVED_FIELDS
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
 from fusestep.optim.state import packing
 from fusestep.optim.state.matching import names_by_id
 from fusestep.optim.state.spec import UNCOUNTED, can_hold, new_seed, parts_of, start_value
@@ -32,7 +32,7 @@ _templates = ContextVar("templates", default=True)
 
 @contextlib.contextmanager
 def without_templates() -> Iterator[None]:
-    """``state_dict`` lists only the history that exists, as it is stored, through any wrapper or override."""
+    """``state_dict`` lists only the state that exists, as it is stored, through any wrapper or override."""
     token = _templates.set(False)
     try:
         yield
@@ -41,13 +41,13 @@ def without_templates() -> Iterator[None]:
 
 
 def export_state(
-    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_words: Mapping[str, float], portable: bool
+    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_fields: Mapping[str, float], portable: bool
 ) -> dict[str, Any]:
-    """torch's layout. Tensors of history are the live ones; counters are float64 copies on the CPU.
+    """torch's layout. Tensors of state are the live ones; counters are float64 copies on the CPU.
 
     If ``portable``, a tensor that means something only to this rank or with its strides is a copy that does not.
     """
-    recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(groups)]
+    group_specs = [read_group(group, i, default_rule, Scalars([])) for i, group in enumerate(groups)]
     ids = positions(groups)
     entries: dict[int, dict[str, Any]] = {}
     for _, param, index in distinct_parameters(groups):
@@ -56,10 +56,10 @@ def export_state(
         if (entry or (param.requires_grad and _templates.get())) and can_hold(param):
             entry.setdefault("step", 0)
             if _templates.get() or not _stands_alone(entry):
-                for part in parts_of(param, recipes[index], groups[index]):
+                for part in parts_of(param, group_specs[index], groups[index]):
                     if entry.get(part.key) is None:
                         entry[part.key] = start_value(param, part)
-                if storage_of(param, recipes[index]).random and entry.get(SEED) is None:
+                if storage_of(param, group_specs[index]).random and entry.get(SEED) is None:
                     entry[SEED] = new_seed(ids[id(param)])
         if entry:
             entries[ids[id(param)]] = packing.spread(_portable(entry) if portable else entry)
@@ -68,26 +68,26 @@ def export_state(
         entry["step"] = torch.tensor(count, dtype=torch.float64, device="cpu")
 
     saved_groups = []
-    for group, recipe in zip(groups, recipes, strict=True):
+    for group, group_spec in zip(groups, group_specs, strict=True):
         unsaved = group.keys() & (*STORAGE_OPTIONS, *GUARD_OPTIONS)
         saved = {key: value for key, value in group.items() if key not in unsaved}
         if unsaved and is_flattening():  # to undo that, torch looks up every key of the live group
             saved |= dict.fromkeys(unsaved)
         saved["params"] = [ids[id(param)] for param in group["params"]]
-        saved["rule"] = recipe.rule.name
+        saved["rule"] = group_spec.rule.name
         saved_groups.append(saved)
-    saved_groups[0].update(guard_words)
+    saved_groups[0].update(guard_fields)
     return {"state": entries, "param_groups": saved_groups}
 
 
-def listed_keys(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[str]:
+def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> list[str]:
     """Those that a state dict lists for a trainable parameter."""
     packed = not shards.is_sharded(param) and (param.is_contiguous() or not is_dense(param))
-    keys = [key for part in parts_of(param, recipe, group) for key in (part.keys if packed else [part.key])]
-    return ["step", *keys, *[SEED] * storage_of(param, recipe).random]
+    keys = [key for part in parts_of(param, group_spec, group) for key in (part.keys if packed else [part.key])]
+    return ["step", *keys, *[SEED] * storage_of(param, group_spec).random]
 
 
-def plain_history(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
+def plain_state(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
     """Only the count and the moments, and those in float32 at least."""
     found = packing.unpacked(name, entry, problems)
     return {key: _widened(value) for key, value in found.items() if key != SEED and key not in MASTER_KEYS}
@@ -100,14 +100,14 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
     problems, names = Problems(), names_by_id(saved["param_groups"])
     for group in saved["param_groups"]:
         for key in group["params"]:
-            entry = plain_history(names.get(key, str(key)), saved["state"].get(key, {}), problems)
+            entry = plain_state(names.get(key, str(key)), saved["state"].get(key, {}), problems)
             count = float(entry.pop("step", 0))
             if group.get("rule") not in [rule.name for rule in UNCOUNTED]:
                 exact = torch.float32 if count <= 2**24 else torch.float64
                 entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
             if count and entry:
                 entries[key] = entry
-        ours = {"rule", *SAVED_WORDS, *(key for key, default in _ADDED.items() if _is(group.get(key), default))}
+        ours = {"rule", *SAVED_FIELDS, *(key for key, default in _ADDED.items() if _is(group.get(key), default))}
         groups.append({key: value for key, value in group.items() if key not in ours})
     problems.raise_any()
     return {**saved, "state": entries, "param_groups": groups}

@@ -58,7 +58,7 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
 
 
 def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, problems: Problems) -> list[Owner]:
-    """Those who get the history under ``key``, or one without a parameter if nobody does."""
+    """Those who get the state under ``key``, or one without a parameter if nobody does."""
     listed = owners.get(key, [Owner(str(key), None, 0)])
     # One name of a tie is enough, as ``named_parameters`` gives only the first.
     present = [owner for owner in listed if owner.param is not None] or listed[:1]

@@ -1,4 +1,4 @@
-"""Moments in 8 bits, outside a kernel: their keys in a history, and their conversion to and from numbers."""
+"""Moments in 8 bits, outside a kernel: their keys in a state, and their conversion to and from numbers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def scale_count(size: int) -> int:
 
 
 def gathered(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a history, with each pair of codes and scales as one value under the state's name.
+    """A copy of a state, with each pair of codes and scales as one value under the state's name.
 
     Where numbers have been put under that name, they replace the pair.
     """
@@ -81,8 +81,8 @@ def pack(value: Tensor, stored: Format) -> Packed:
         value.new_empty(scale_count(value.numel()), dtype=torch.bfloat16),
     )
     half = torch.full((), noise.HALF, dtype=torch.int32, device=value.device)
-    for numbers, own_codes, own_scales in _pieces(value, packed):
-        new_codes, new_scales = stored.store(numbers.float(), half)
+    for scalars, own_codes, own_scales in _pieces(value, packed):
+        new_codes, new_scales = stored.store(scalars.float(), half)
         own_codes.copy_(new_codes)
         own_scales.copy_(new_scales[:: codes.BLOCK])
     return packed
@@ -93,17 +93,17 @@ def unpack(packed: Packed, dtype: torch.dtype = torch.bfloat16, device: torch.de
     own = shards.local(packed.codes)
     value = torch.empty_like(own, dtype=dtype, device=device)
     stored = formats.UNSIGNED if own.dtype == torch.uint8 else formats.SIGNED
-    for numbers, own_codes, own_scales in _pieces(value, Packed(own, packed.scales.to(own.device))):
-        numbers.copy_(stored.load(own_codes, codes.for_each_element(own_scales, len(own_codes))).to(dtype))
+    for scalars, own_codes, own_scales in _pieces(value, Packed(own, packed.scales.to(own.device))):
+        scalars.copy_(stored.load(own_codes, codes.for_each_element(own_scales, len(own_codes))).to(dtype))
     return shards.like(packed.codes, value)
 
 
 def unpacked(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
-    """A copy of a history that may be damaged, with float32 numbers in place of what was packed."""
+    """A copy of a state that may be damaged, with float32 numbers in place of what was packed."""
     found = gathered(entry)
     for key, value in found.items():
         if isinstance(value, Packed) and (problem := problem_of(value)):
-            problems.add(InvalidState, name, f"history '{key}' for '{name}' {problem}")
+            problems.add(InvalidState, name, f"state '{key}' for '{name}' {problem}")
         elif isinstance(value, Packed):
             found[key] = unpack(value, torch.float32)
     return found

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Numbers
+from fusestep.backends.backend import Scalars
 from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.errors import (
     AliasPlacement,
@@ -23,16 +23,16 @@ from fusestep.errors import (
     UnknownParameter,
 )
 from fusestep.optim.checks import Problems, storage_problem
-from fusestep.optim.guard import SAVED_WORDS
+from fusestep.optim.guard import SAVED_FIELDS
 from fusestep.optim.matrices import check_matrix
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, Recipe, read_group
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
 from fusestep.optim.state import packing
 from fusestep.optim.state.matching import Owner, match, present_owners
 from fusestep.optim.state.packing import Packed
 from fusestep.optim.state.saved_values import check_values, loses_precision, same_numbers
 from fusestep.optim.state.spec import (
     UNCOUNTED,
-    Part,
+    StateTensorSpec,
     can_hold,
     check_part,
     converted,
@@ -62,64 +62,64 @@ class _Found:
     param: Tensor
     count: int
     seed: int | None
-    parts: list[Part]
+    parts: list[StateTensorSpec]
     #: With what is packed gathered.
     entry: Mapping[str, Any]
 
 
-class Restoration:
+class StateDictLoad:
     """A state dict that has passed every check against a live optimizer."""
 
     def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
         entries, saved_groups = unpack(saved, len(groups))
         self.groups = [_merge(*pair, i, default_rule) for i, pair in enumerate(zip(groups, saved_groups, strict=True))]
-        recipes = [read_group(group, i, default_rule, Numbers([])) for i, group in enumerate(self.groups)]
-        for index, (group, recipe) in enumerate(zip(groups, recipes, strict=True)):
-            _check_switches(read_group(group, index, default_rule, Numbers([])), recipe, group, index)
+        group_specs = [read_group(group, i, default_rule, Scalars([])) for i, group in enumerate(self.groups)]
+        for index, (group, group_spec) in enumerate(zip(groups, group_specs, strict=True)):
+            _check_switches(read_group(group, index, default_rule, Scalars([])), group_spec, group, index)
 
         problems = Problems()
         for name, param, index in distinct_parameters(groups):
-            check_matrix(name, param, recipes[index], problems, "with the saved options, ")
+            check_matrix(name, param, group_specs[index], problems, "with the saved options, ")
         owners = match(groups, saved_groups)
         self._found: dict[int, _Found] = {}
         for key, entry in entries.items():
             for owner in present_owners(owners, key, problems):
-                self._take(owner, entry, recipes[owner.group], problems)
+                self._take(owner, entry, group_specs[owner.group], problems)
         problems.raise_any()
 
-        self.guard_words = _guard_words(saved_groups[0])
+        self.guard_fields = _guard_fields(saved_groups[0])
         # torch's dicts have no count of their own, and torch carries ours along without advancing it.
-        counts = [self.guard_words.get("step_count", 0), *(found.count for found in self._found.values())]
-        self.guard_words["step_count"] = max(counts)
+        counts = [self.guard_fields.get("step_count", 0), *(found.count for found in self._found.values())]
+        self.guard_fields["step_count"] = max(counts)
 
-    def _take(self, owner: Owner, entry: Any, recipe: Recipe, problems: Problems) -> None:
+    def _take(self, owner: Owner, entry: Any, group_spec: GroupSpec, problems: Problems) -> None:
         name, param, index = owner
         if not isinstance(entry, Mapping):
-            problems.add(InvalidState, name, f"history for '{name}' is a {type(entry).__name__}, not a dict")
+            problems.add(InvalidState, name, f"state for '{name}' is a {type(entry).__name__}, not a dict")
         elif twice := [key for key in entry if f"{key}{CODES}" in entry and entry[key] is not None]:
             cause = (
                 "as torch's set_state_dict leaves it where the storage differs; use fusestep.load or load_state_dict"
             )
-            problems.add(InvalidState, name, f"history for '{name}' has '{twice[0]}' both packed and plain, {cause}")
-        elif param is not None and (foreign := _foreign_keys(packing.gathered(entry), recipe.rule)):
-            sign = f"has '{foreign[0]}', which the rule '{recipe.rule.name}' does not keep"
-            problems.add(GroupMismatch, name, f"history for '{name}' {sign}; is it another optimizer's?")
-        elif not (count := _count(name, entry, recipe.rule, problems)) and not _has_master(entry):
+            problems.add(InvalidState, name, f"state for '{name}' has '{twice[0]}' both packed and plain, {cause}")
+        elif param is not None and (foreign := _foreign_keys(packing.gathered(entry), group_spec.rule)):
+            sign = f"has '{foreign[0]}', which the rule '{group_spec.rule.name}' does not keep"
+            problems.add(GroupMismatch, name, f"state for '{name}' {sign}; is it another optimizer's?")
+        elif not (count := _count(name, entry, group_spec.rule, problems)) and not _has_master(entry):
             return
         elif param is None:
-            problems.add(UnknownParameter, name, f"there is history for '{name}', but no such parameter here")
+            problems.add(UnknownParameter, name, f"there is state for '{name}', but no such parameter here")
         elif not can_hold(param):
             problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
         else:
-            seeded = entry.get(SEED) is not None and storage_of(param, recipe).random
+            seeded = entry.get(SEED) is not None and storage_of(param, group_spec).random
             seed = read_count(name, entry[SEED], problems, SEED) if seeded else None
-            parts = parts_of(param, recipe, self.groups[index])
+            parts = parts_of(param, group_spec, self.groups[index])
             found = _Found(name, param, count, seed, parts, packing.gathered(entry))
-            _check_entry(found, recipe, self.groups[index], problems)
+            _check_entry(found, group_spec, self.groups[index], problems)
             first = self._found.setdefault(id(param), found)
             if name not in problems and first.name not in problems and not _same_history(first, found):
                 tie = f"'{name}' is tied with '{first.name}' here"
-                problems.add(AliasPlacement, name, f"{tie}, but they were saved with different histories; untie them")
+                problems.add(AliasPlacement, name, f"{tie}, but they were saved with different states; untie them")
 
     def histories(self) -> dict[Tensor, dict[str, Any]]:
         """Copies, each placed like its own parameter."""
@@ -141,7 +141,7 @@ class Restoration:
             place_counters(result.items())
         if narrowed:
             warnings.warn(
-                f"the history of {len(narrowed)} parameters (first '{narrowed[0]}') was saved in another "
+                f"the state of {len(narrowed)} parameters (first '{narrowed[0]}') was saved in another "
                 "format and loses precision here, so the run will not continue bit for bit",
                 FusestepWarning,
                 stacklevel=2,
@@ -162,7 +162,7 @@ def is_state_dict(saved: Any) -> bool:
 
 
 def unpack(saved: Any, group_count: int) -> tuple[Mapping[Any, Any], Sequence[Mapping[str, Any]]]:
-    """The histories and the groups."""
+    """The states and the groups."""
     if not is_state_dict(saved):
         raise InvalidState("this is no optimizer's state dict: one has 'state', and 'param_groups' that list ids")
     entries, groups = saved["state"], saved["param_groups"]
@@ -196,7 +196,7 @@ def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, defaul
             f"group {index} was saved with {_KIND_SWITCH}={saved[_KIND_SWITCH]}, but has {live[_KIND_SWITCH]} "
             "here; load Adam's state into Adam, and AdamW's into AdamW"
         )
-    values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in SAVED_WORDS}
+    values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in SAVED_FIELDS}
     return {**live, **{key: copy_like(value, live.get(key)) for key, value in values.items()}}
 
 
@@ -214,9 +214,9 @@ def copy_like(value: Any, live: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def _check_switches(live: Recipe, saved: Recipe, group: Mapping[str, Any], index: int) -> None:
+def _check_switches(live: GroupSpec, saved: GroupSpec, group: Mapping[str, Any], index: int) -> None:
     """A switch that adds state, such as ``amsgrad``, is the constructor's to set. A number is not."""
-    for state in set(live.form.state).symmetric_difference(saved.form.state):
+    for state in set(live.specialization.state).symmetric_difference(saved.specialization.state):
         if state.when is not None and isinstance(value := live.rule._value(group, state.when), bool):
             raise InvalidState(
                 f"group {index} was saved with {state.when}={not value}, but has {value} here; "
@@ -247,17 +247,17 @@ def _has_master(entry: Mapping[str, Any]) -> bool:
     return any(isinstance(m, Tensor) and not storage_problem(m) and bool(m.any()) for m in masters)
 
 
-def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], problems: Problems) -> None:
+def _check_entry(found: _Found, group_spec: GroupSpec, group: Mapping[str, Any], problems: Problems) -> None:
     name = found.name
-    if "step" not in found.entry and recipe.rule not in UNCOUNTED:
-        problems.add(InvalidState, name, f"history for '{name}' has no 'step'")
-    for state in recipe.form.state:
-        lack = f"history for '{name}' has no '{state.name}'"
+    if "step" not in found.entry and group_spec.rule not in UNCOUNTED:
+        problems.add(InvalidState, name, f"state for '{name}' has no 'step'")
+    for state in group_spec.specialization.state:
+        lack = f"state for '{name}' has no '{state.name}'"
         if found.entry.get(state.name) is not None or not found.count:
             continue
         if state.when is None:
             problems.add(GroupMismatch, name, f"{lack}; is it another optimizer's?")
-        elif recipe.rule._value(group, state.when) is True:
+        elif group_spec.rule._value(group, state.when) is True:
             problems.add(InvalidState, name, f"{lack}, which {state.when}=True needs")
     for part in found.parts:
         if (value := found.entry.get(part.key)) is not None:
@@ -265,9 +265,9 @@ def _check_entry(found: _Found, recipe: Recipe, group: Mapping[str, Any], proble
             check_values(name, value, part, problems)
 
 
-def _guard_words(saved: Mapping[str, Any]) -> dict[str, float]:
+def _guard_fields(saved: Mapping[str, Any]) -> dict[str, float]:
     words = {}
-    for key, (low, high) in SAVED_WORDS.items():
+    for key, (low, high) in SAVED_FIELDS.items():
         if key in saved:
             number = real_number(saved[key])
             if number is None or not low <= number <= high:

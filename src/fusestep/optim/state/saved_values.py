@@ -1,4 +1,4 @@
-"""What the numbers of a saved history say. Unlike the checks of its form, these read data."""
+"""What the numbers of a saved state say. Unlike the checks of its form, these read data."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from fusestep.errors import InvalidState
 from fusestep.optim.checks import Problems
 from fusestep.optim.state import packing
 from fusestep.optim.state.packing import Packed
-from fusestep.optim.state.spec import Part, has_same_codes
+from fusestep.optim.state.spec import StateTensorSpec, has_same_codes
 from fusestep.sharding import shards
 
 
-def check_values(name: str, value: Tensor | Packed, part: Part, problems: Problems) -> None:
+def check_values(name: str, value: Tensor | Packed, part: StateTensorSpec, problems: Problems) -> None:
     """Note a value that no run can have produced, unless the parameter has a problem already."""
     if name not in problems and (fault := _impossible_value(shards.local(value), part)):
-        problems.add(InvalidState, name, f"history '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint")
+        problems.add(InvalidState, name, f"state '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint")
 
 
-def _impossible_value(value: Tensor | Packed, part: Part) -> str | None:
+def _impossible_value(value: Tensor | Packed, part: StateTensorSpec) -> str | None:
     if isinstance(value, Packed):
         if bool(value.scales.signbit().any()):
             return "a negative scale"
@@ -50,8 +50,10 @@ def same_numbers(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
     return bool((first == second.to(first.device)).all())
 
 
-def loses_precision(entry: Mapping[str, Any], kept: Mapping[str, Any], param: Tensor, parts: Sequence[Part]) -> bool:
-    """Whether the history that was ``kept`` holds less than the saved ``entry``."""
+def loses_precision(
+    entry: Mapping[str, Any], kept: Mapping[str, Any], param: Tensor, parts: Sequence[StateTensorSpec]
+) -> bool:
+    """Whether the state that was ``kept`` holds less than the saved ``entry``."""
     if any(entry.get(key) is not None and key not in kept for key in MASTER_KEYS):
         return True
     for part in parts:

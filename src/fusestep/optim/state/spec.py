@@ -1,4 +1,4 @@
-"""A parameter's history: which tensors it has, how they start, and how found ones are made to fit."""
+"""A parameter's state: which tensors it has, how they start, and how found ones are made to fit."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusestep._compat.distributed import unflattening_optimizer
 from fusestep.compiler.formats import EXACT, MASTER_KEYS, Format
 from fusestep.errors import DeviceMismatch, InvalidState, InvalidTensor, ParameterRank, ShapeMismatch
 from fusestep.optim.checks import Problems, dense_strides, has_layout, storage_problem
-from fusestep.optim.options import Recipe
+from fusestep.optim.options import GroupSpec
 from fusestep.optim.state import packing
 from fusestep.optim.state.packing import Packed
 from fusestep.optim.state.storage import storage_of
@@ -30,7 +30,7 @@ UNCOUNTED = (sgd, muon)
 LAST_STEP = 2**63 - 1
 
 
-class Histories(defaultdict[Tensor, dict[str, Any]]):
+class StateMap(defaultdict[Tensor, dict[str, Any]]):
     """``optimizer.state``. Always true: distributed checkpointing takes a step to fill an empty one."""
 
     def __bool__(self) -> bool:
@@ -39,13 +39,13 @@ class Histories(defaultdict[Tensor, dict[str, Any]]):
     def __getitem__(self, param: Tensor) -> dict[str, Any]:
         # From a flat state dict it restores the keys that it finds here, and needs those of a state dict.
         if (optimizer := unflattening_optimizer()) is not None and optimizer.state is self:
-            return dict.fromkeys(optimizer._history_keys(param))
+            return dict.fromkeys(optimizer._state_keys(param))
         return super().__getitem__(param)
 
 
 @dataclass(frozen=True)
-class Part:
-    """One value of a history, other than the counter and the seed. With a ``packing`` it is two tensors."""
+class StateTensorSpec:
+    """One value of a state, other than the counter and the seed. With a ``packing`` it is two tensors."""
 
     key: str
     dtype: torch.dtype
@@ -64,26 +64,26 @@ def is_unset(tensor: Tensor) -> bool:
 
 
 def can_hold(param: Tensor) -> bool:
-    """Whether the parameter can have a history."""
+    """Whether the parameter can have a state."""
     return not is_unset(param) and param.dtype.to_real() in EXACT
 
 
-def parts_of(param: Tensor, recipe: Recipe, group: Mapping[str, Any]) -> list[Part]:
+def parts_of(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> list[StateTensorSpec]:
     """In the order in which the kernel takes them."""
-    weight, moments = storage_of(param, recipe)
+    weight, moments = storage_of(param, group_spec)
 
     def held(dtype: torch.dtype) -> torch.dtype:
         return dtype.to_complex() if param.is_complex() else dtype
 
-    parts = [Part(weight.master_key, held(weight.dtypes[1]))] if weight.master_key else []
-    for state, stored in zip(recipe.form.state, moments, strict=True):
-        start = recipe.rule._value(group, state.start) if isinstance(state.start, str) else state.start
+    parts = [StateTensorSpec(weight.master_key, held(weight.dtypes[1]))] if weight.master_key else []
+    for state, stored in zip(group_spec.specialization.state, moments, strict=True):
+        start = group_spec.rule._value(group, state.start) if isinstance(state.start, str) else state.start
         dtype = held(stored.compute_dtype if stored.packed else stored.dtypes[0])
-        parts.append(Part(state.name, dtype, start, state.nonnegative, stored if stored.packed else None))
+        parts.append(StateTensorSpec(state.name, dtype, start, state.nonnegative, stored if stored.packed else None))
     return parts
 
 
-def start_value(param: Tensor, part: Part) -> Tensor | Packed:
+def start_value(param: Tensor, part: StateTensorSpec) -> Tensor | Packed:
     if part.packing:
         code, scale = packing.pack(torch.full((1,), float(part.start), dtype=part.dtype, device="cpu"), part.packing)
         codes = _allocate(param, code.dtype).fill_(code.item())
@@ -99,7 +99,7 @@ def placed(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     return shards.like(param, _allocate(param, dtype).copy_(shards.part_for(value, param).detach()))
 
 
-def converted(value: Tensor | Packed, param: Tensor, part: Part) -> Tensor | Packed:
+def converted(value: Tensor | Packed, param: Tensor, part: StateTensorSpec) -> Tensor | Packed:
     """A copy of ``value``, which passed ``check_part``, that ``fits``. What must be rounded is rounded to nearest."""
     device = shards.local(param).device
     if isinstance(value, Packed):
@@ -114,13 +114,13 @@ def converted(value: Tensor | Packed, param: Tensor, part: Part) -> Tensor | Pac
     return Packed(shards.like(param, codes), scales)
 
 
-def has_same_codes(value: Packed, param: Tensor, part: Part) -> bool:
+def has_same_codes(value: Packed, param: Tensor, part: StateTensorSpec) -> bool:
     """Whether the part would have the very blocks and codes of ``value``."""
     same_kind = part.packing is not None and value.codes.dtype == packing.codes_dtype(part.packing)
     return same_kind and _is_laid_out(value.codes, param)
 
 
-def fits(value: Any, param: Tensor, part: Part) -> bool:
+def fits(value: Any, param: Tensor, part: StateTensorSpec) -> bool:
     """Whether a kernel can use ``value``, which passed ``check_part``, as it is."""
     device = shards.local(param).device
     if isinstance(value, Packed):
@@ -139,9 +139,9 @@ def _on(device: torch.device, tensor: Tensor) -> Tensor:
     return shards.like(tensor, shards.local(tensor).to(device))
 
 
-def check_part(name: str, value: Any, param: Tensor, part: Part, problems: Problems) -> None:
-    """Note why ``value`` cannot become this part of the parameter's history. Reads no data."""
-    subject, packed = f"history '{part.key}' for '{name}'", isinstance(value, Packed)
+def check_part(name: str, value: Any, param: Tensor, part: StateTensorSpec, problems: Problems) -> None:
+    """Note why ``value`` cannot become this part of the parameter's state. Reads no data."""
+    subject, packed = f"state '{part.key}' for '{name}'", isinstance(value, Packed)
     if packed and (problem := packing.problem_of(value)):
         problems.add(InvalidState, name, f"{subject} {problem}")
     elif not isinstance(value := value.codes if packed else value, Tensor):
@@ -154,7 +154,7 @@ def check_part(name: str, value: Any, param: Tensor, part: Part, problems: Probl
             ShapeMismatch if value.ndim == param.ndim else ParameterRank,
             name,
             f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}; "
-            + ("was the layer transposed?" if transposed else "remove its history to start it afresh"),
+            + ("was the layer transposed?" if transposed else "remove its state to start it afresh"),
         )
     elif problem := shards.misfit(value, param):
         problems.add(DeviceMismatch, name, f"{subject} {problem}")
@@ -176,7 +176,7 @@ def read_count(name: str, value: Any, problems: Problems, key: str = "step") -> 
         value = value.item()
     number = value if type(value) is int else real_number(value)
     if number is None or not 0 <= number < LAST_STEP or number != int(number):
-        problems.add(InvalidState, name, f"history for '{name}' has {key} {value!r}, which is no count")
+        problems.add(InvalidState, name, f"state for '{name}' has {key} {value!r}, which is no count")
         return 0
     return int(number)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep.compiler import formats, noise
 from fusestep.compiler.formats import Format, Storage
-from fusestep.optim.options import Recipe
+from fusestep.optim.options import GroupSpec
 from fusestep.rules.rule import State
 from fusestep.sharding import shards
 
@@ -15,28 +15,31 @@ from fusestep.sharding import shards
 FEWEST_NARROW = 4096
 
 
-def storage_of(param: Tensor, recipe: Recipe) -> Storage:
+def storage_of(param: Tensor, group_spec: GroupSpec) -> Storage:
     """A sharded parameter counts as a whole, so that all ranks choose alike."""
-    weight = formats.WEIGHT_FORMATS[recipe.master_weights][param.dtype.to_real()]
+    weight = formats.WEIGHT_FORMATS[group_spec.master_weights][param.dtype.to_real()]
     full = formats.EXACT[weight.compute_dtype]
-    can_narrow = recipe.narrow and weight.compute_dtype == torch.float32 and not param.is_complex()
-    narrow = recipe.narrow if can_narrow and param.numel() >= FEWEST_NARROW else ()
-    return Storage(weight, tuple(_narrow(state, recipe) if state in narrow else full for state in recipe.form.state))
+    can_narrow = group_spec.narrow and weight.compute_dtype == torch.float32 and not param.is_complex()
+    narrow = group_spec.narrow if can_narrow and param.numel() >= FEWEST_NARROW else ()
+    return Storage(
+        weight,
+        tuple(_narrow(state, group_spec) if state in narrow else full for state in group_spec.specialization.state),
+    )
 
 
-def _narrow(state: State, recipe: Recipe) -> Format:
-    if recipe.state_dtype == torch.bfloat16:
+def _narrow(state: State, group_spec: GroupSpec) -> Format:
+    if group_spec.state_dtype == torch.bfloat16:
         return formats.STOCHASTIC[torch.bfloat16]
     if state.nonnegative:
         return formats.UNSIGNED
-    divisors = recipe.rule._divisors(recipe.form)
+    divisors = group_spec.rule._divisors(group_spec.specialization)
     if state in divisors:
         return formats.DIVISOR
-    return formats.SIGNED if divisors.issubset(recipe.narrow) else formats.DAMPED
+    return formats.SIGNED if divisors.issubset(group_spec.narrow) else formats.DAMPED
 
 
-def first_number(param: Tensor, seed: int) -> int:
+def noise_offset(param: Tensor, seed: int) -> int:
     """Replicas get the same, and a shard of whole rows gets what its elements would have if unsharded."""
     box = shards.box(param) if shards.is_sharded(param) else None
     offset = sum(edge.start * stride for edge, stride in zip(box, param.stride(), strict=True)) if box else 0
-    return noise.first_number(seed, offset * (2 if param.is_complex() else 1))
+    return noise.noise_offset(seed, offset * (2 if param.is_complex() else 1))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from fusestep.backends.backend import Batch, Row
-from fusestep.backends.matrix.launch import MatrixBatch
+from fusestep.backends.backend import Backend, TableEntry
+from fusestep.backends.matrix.launch import MatrixBackend
 from fusestep.compiler.passes import Variant
 from fusestep.optim.guard import Guard
 from fusestep.optim.step.plan import Plan
@@ -13,12 +13,12 @@ from fusestep.optim.step.plan import Plan
 
 def explain(plan: Plan | None, guard: Guard) -> str:
     lines = [f"guard: {_guard(guard)}"]
-    if plan is None or not plan.batches:
+    if plan is None or not plan.backends:
         return "\n".join([*lines, "no kernels yet: they are chosen at the first step that has gradients"])
     lines += plan.collective.describe() if guard.measures else []
-    for batch in plan.batches:
-        lines += _batch(batch, plan, guard.measures)
-    if copied := plan.staged_names:
+    for backend in plan.backends:
+        lines += _backend(backend, plan, guard.measures)
+    if copied := plan.copied_names:
         lines.append(f"copied on every step, because of their strides or their gradients': {', '.join(copied)}")
     if moved := plan.redistributed_names:
         lines.append(f"gradients placed unlike their parameters, with a collective each: {', '.join(moved)}")
@@ -36,23 +36,23 @@ def _guard(guard: Guard) -> str:
     return ", ".join(parts)
 
 
-def _batch(batch: Batch | MatrixBatch, plan: Plan, measures: bool) -> list[str]:
-    kinds: dict[str, list[tuple[Row, list[Variant]]]] = defaultdict(list)
-    for row in batch.rows:
-        kinds[plan.labels[row.tensors[1]]].append((row, []))
-    for row, after, _ in batch.matrices if isinstance(batch, MatrixBatch) else ():
-        kinds[f"{plan.labels[row.tensors[1]]}, around the matrix stage"].append((row, [after]))
-    lines = [f"{batch.device}: {batch.description}; kernels: {'measure, ' * measures}decide, update"]
-    for label, rows in kinds.items():
-        first, second = rows[0]
+def _backend(backend: Backend | MatrixBackend, plan: Plan, measures: bool) -> list[str]:
+    kinds: dict[str, list[tuple[TableEntry, list[Variant]]]] = defaultdict(list)
+    for entry in backend.entries:
+        kinds[plan.labels[entry.tensors[1]]].append((entry, []))
+    for entry, after, _ in backend.matrices if isinstance(backend, MatrixBackend) else ():
+        kinds[f"{plan.labels[entry.tensors[1]]}, around the matrix stage"].append((entry, [after]))
+    lines = [f"{backend.device}: {backend.description}; kernels: {'measure, ' * measures}decide, update"]
+    for label, entries in kinds.items():
+        first, second = entries[0]
         variants = (first.variant, *second)
         grad, *written = (t.itemsize / span for v in variants for t, span in zip(v.stored_dtypes, v.spans, strict=True))
         slot = 2 * first.variant.stored_dtypes[-1].itemsize * len(second)  # listed twice: written, then read
-        elements = sum(row.size for row, _ in rows)
+        elements = sum(entry.size for entry, _ in entries)
         held, moved = grad + sum(written) - slot, grad * (1 + measures) + 2 * sum(written) - slot
         lines.append(
-            f"  {label}: {len(rows):,} tensors, {elements:,} elements; "
+            f"  {label}: {len(entries):,} tensors, {elements:,} elements; "
             f"{held:g} bytes held and {moved:g} moved for each, {moved * elements / 1e6:,.1f} MB a step"
         )
-    stages = batch.stages if isinstance(batch, MatrixBatch) else ()
-    return [*lines, *(f"  {line}" for stage in stages for line in stage.describe())]
+    workspaces = backend.workspaces if isinstance(backend, MatrixBackend) else ()
+    return [*lines, *(f"  {line}" for workspace in workspaces for line in workspace.describe())]

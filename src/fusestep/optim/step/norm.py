@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends import selection
-from fusestep.backends.backend import Batch, Numbers, Operands, Row, float64_home
+from fusestep.backends.backend import Backend, Operands, Scalars, TableEntry, float64_home
 from fusestep.compiler.passes import CONTROL, SETTINGS, measuring_variant
 
 
@@ -32,22 +32,22 @@ def total_squares(grads: Sequence[Tensor], scale: float) -> Tensor:
 def _on_device(device: torch.device, grads: list[Tensor], scale: float) -> Tensor:
     forms = tuple((grad.numel(), grad.dtype) for grad in grads)
     user = threading.get_ident(), torch.cuda.current_stream(device) if device.type == "cuda" else None
-    batch, control = _batch(selection.backend_for(device), device, forms, user)
-    numbers = Numbers([scale if name == "fixed_scale" else 0.0 for name in SETTINGS])
-    operands = Operands(np.array([grad.data_ptr() for grad in grads], dtype=np.int64), numbers, lambda: list(grads))
-    batch.bind(operands)
-    total = batch.measure(operands, control).sum()
-    batch.finish()
+    backend, control = _backend(selection.backend_for(device), device, forms, user)
+    scalars = Scalars([scale if name == "fixed_scale" else 0.0 for name in SETTINGS])
+    operands = Operands(np.array([grad.data_ptr() for grad in grads], dtype=np.int64), scalars, lambda: list(grads))
+    backend.bind(operands)
+    total = backend.measure(operands, control).sum()
+    backend.finish()
     return total
 
 
 @functools.lru_cache(maxsize=8)
-def _batch(
-    backend: type[Batch], device: torch.device, forms: tuple[tuple[int, torch.dtype], ...], user: object
-) -> tuple[Batch, Tensor]:
+def _backend(
+    backend_class: type[Backend], device: torch.device, forms: tuple[tuple[int, torch.dtype], ...], user: object
+) -> tuple[Backend, Tensor]:
     """A batch has scratch memory, so each ``user``, a thread on a stream, has its own."""
     # Measuring never looks at a row's counter, so the gradient stands in for it.
-    rows = [Row(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(forms)]
+    entries = [TableEntry(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(forms)]
     with torch.inference_mode(False):
         control = torch.ones(len(CONTROL), dtype=torch.float64, device=float64_home(device))
-        return backend(device, rows, len(SETTINGS)), control
+        return backend_class(device, entries, len(SETTINGS)), control

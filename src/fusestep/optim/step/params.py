@@ -1,4 +1,4 @@
-"""The parameters that take part in a step: found, fully checked, and given a history."""
+"""The parameters that take part in a step: found, fully checked, and given a state."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from fusestep.compiler.passes import Variant
 from fusestep.errors import InvalidParameter, InvalidState, InvalidTensor
 from fusestep.optim.checks import Problems, check_pair, overlaps, storage_problem
 from fusestep.optim.matrices import check_matrix, task_of
-from fusestep.optim.options import Recipe
+from fusestep.optim.options import GroupSpec
 from fusestep.optim.state import packing
 from fusestep.optim.state.spec import (
-    Part,
+    StateTensorSpec,
     check_part,
     converted,
     fits,
@@ -38,15 +38,15 @@ Groups = Sequence[Mapping[str, Any]]
 
 
 @dataclass
-class Member:
-    """``history`` is complete and ready for a kernel, but not yet stored in the optimizer."""
+class StepParam:
+    """``state`` is complete and ready for a kernel, but not yet stored in the optimizer."""
 
     name: str
     param: Tensor
-    recipe: Recipe
+    group_spec: GroupSpec
     storage: Storage
-    parts: list[Part]
-    #: Its history, with what is packed gathered.
+    parts: list[StateTensorSpec]
+    #: Its state, with what is packed gathered.
     values: dict[str, Any]
     #: What a matrix stage does with it, if anything.
     task: Task | None
@@ -72,12 +72,12 @@ class Member:
         kinds += ", rounded stochastically" * self.storage.weight.random
         narrow = {part.key for part in self.parts if part.dtype == torch.bfloat16}
         keys = (f"{key} in bfloat16" if key in narrow else key for key in self.keys)
-        return f"{self.recipe.rule.name} on {kinds} ({', '.join(keys)})"
+        return f"{self.group_spec.rule.name} on {kinds} ({', '.join(keys)})"
 
     def variants(self) -> tuple[Variant, ...]:
         """One, or those on both sides of its matrix stage."""
-        rule, grad = self.recipe.rule, self.param if self.param.grad is None else self.param.grad
-        key = self.recipe.form, self.storage, grad.dtype.to_real()
+        rule, grad = self.group_spec.rule, self.param if self.param.grad is None else self.param.grad
+        key = self.group_spec.specialization, self.storage, grad.dtype.to_real()
         if self.task is None:
             return (rule._variant(*key),)
         assert isinstance(rule, MatrixRule)
@@ -117,10 +117,10 @@ def positions(groups: Groups) -> dict[int, int]:
     return found
 
 
-def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tensor, Any]) -> list[Member]:
-    """Check every parameter that has a gradient, and prepare its history. Changes nothing.
+def find_params(groups: Groups, group_specs: Sequence[GroupSpec], state: Mapping[Tensor, Any]) -> list[StepParam]:
+    """Check every parameter that has a gradient, and prepare its state. Changes nothing.
 
-    A trainable parameter with history but no gradient just now joins too if it is ready as it is, so
+    A trainable parameter with state but no gradient just now joins too if it is ready as it is, so
     that gradients which come and go do not cost a new plan each time.
     """
     problems = Problems()
@@ -133,14 +133,20 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
         noted = Problems() if idle else problems
         check_pair(name, param, param.grad, noted)
         if name not in noted and not isinstance(found, Mapping):
-            noted.add(InvalidState, name, f"history for '{name}' is a {type(found).__name__}, not a dict")
-        recipe = recipes[index]
-        check_matrix(name, param, recipe, noted)
+            noted.add(InvalidState, name, f"state for '{name}' is a {type(found).__name__}, not a dict")
+        group_spec = group_specs[index]
+        check_matrix(name, param, group_spec, noted)
         if name in noted:
             continue
-        parts = parts_of(param, recipe, groups[index])
-        member = Member(
-            name, param, recipe, storage_of(param, recipe), parts, packing.gathered(found), task_of(param, recipe)
+        parts = parts_of(param, group_spec, groups[index])
+        member = StepParam(
+            name,
+            param,
+            group_spec,
+            storage_of(param, group_spec),
+            parts,
+            packing.gathered(found),
+            task_of(param, group_spec),
         )
         _check_history(member, noted)
         if name not in noted and (not idle or _is_ready(member)):
@@ -159,26 +165,26 @@ def find_members(groups: Groups, recipes: Sequence[Recipe], state: Mapping[Tenso
     return members
 
 
-def _check_history(member: Member, problems: Problems) -> None:
+def _check_history(member: StepParam, problems: Problems) -> None:
     for part in member.parts:
         if member.values.get(part.key) is not None:
             check_part(member.name, member.values[part.key], member.param, part, problems)
     step = member.values.get("step")
     if isinstance(step, Tensor) and (problem := storage_problem(step)):
-        problems.add(InvalidTensor, member.name, f"history 'step' for '{member.name}' {problem}")
+        problems.add(InvalidTensor, member.name, f"state 'step' for '{member.name}' {problem}")
     elif step is not None and not is_counter(step, member.param) and member.param.grad is not None:
         member.values["step"] = read_count(member.name, step, problems)
     if member.storage.random and member.values.get(SEED) is not None:
         member.values[SEED] = read_count(member.name, member.values[SEED], problems, SEED)
 
 
-def _is_ready(member: Member) -> bool:
+def _is_ready(member: StepParam) -> bool:
     if not is_counter(member.values.get("step"), member.param):
         return False
     return all(fits(member.values.get(part.key), member.param, part) for part in member.parts)
 
 
-def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]:
+def _without_overlaps(members: list[StepParam], problems: Problems) -> list[StepParam]:
     """A kernel writes all of these tensors at once, so memory that two of them share would be a race."""
     written = []
     for member in members:
@@ -186,7 +192,7 @@ def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]
         found = member.history
         for key in member.keys:
             if isinstance(value := found.get(key), Tensor):
-                written.append(((member, f"history '{key}' of"), shards.local(value)))
+                written.append(((member, f"state '{key}' of"), shards.local(value)))
     idle: set[int] = set()
     for pair in overlaps(written):
         without_gradient = {id(member) for member, _ in pair if member.param.grad is None}
@@ -201,7 +207,7 @@ def _without_overlaps(members: list[Member], problems: Problems) -> list[Member]
     return [member for member in members if id(member) not in idle]
 
 
-def _complete(member: Member, position: int) -> None:
+def _complete(member: StepParam, position: int) -> None:
     """Start what is missing, and let what exists follow a parameter that was moved or cast, and its group's storage."""
     found, param = member.values, member.param
     for part in member.parts:

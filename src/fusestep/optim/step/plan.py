@@ -10,41 +10,41 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusestep.backends.backend import Numbers, Operands, float64_home
+from fusestep.backends.backend import Operands, Scalars, float64_home
 from fusestep.backends.table import ABSENT
 from fusestep.compiler.passes import SETTINGS
 from fusestep.optim.checks import dense_strides, has_layout, is_dense
 from fusestep.optim.distributed.collective import Collective
 from fusestep.optim.guard import Guard
-from fusestep.optim.options import Recipe
+from fusestep.optim.options import GroupSpec
 from fusestep.optim.step.build import Batching, trained
-from fusestep.optim.step.params import Groups, Member
+from fusestep.optim.step.params import Groups, StepParam
 from fusestep.sharding import shards
 from fusestep.tensor_check.placements import Placements
-from fusestep.tensor_check.scanner import NONE, Probe, same_items
+from fusestep.tensor_check.scanner import NONE, Scanner, same_items
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
 class Plan:
-    """Holds parameters, but no gradient and no history, so that those are freed when the user says so.
+    """Holds parameters, but no gradient and no state, so that those are freed when the user says so.
 
-    A step's tensors form one list: the gradients, the parameters, then each history in turn.
+    A step's tensors form one list: the gradients, the parameters, then each state in turn.
     """
 
     def __init__(
         self,
         groups: Groups,
-        recipes: Sequence[Recipe],
-        members: Sequence[Member],
-        numbers: Numbers,
+        group_specs: Sequence[GroupSpec],
+        members: Sequence[StepParam],
+        scalars: Scalars,
         process_group: ProcessGroup | None,
     ) -> None:
         self.names = [member.name for member in members]
         self.params = [member.param for member in members]
         self.labels = [member.label() for member in members]
-        self._recipes = recipes
+        self._group_specs = group_specs
         self._listed = [list(group["params"]) for group in groups]
         taking_part = set(map(id, self.params))
         self._others = [param for listed in self._listed for param in listed if id(param) not in taking_part]
@@ -65,40 +65,40 @@ class Plan:
         #: A local tensor has a version of its own.
         self._locals = [shards.local(param) for param in self.params if shards.is_sharded(param)]
 
-        self._probe = Probe(self.params, [member.watched for member in members])
-        self._probe.first_look(state := {member.param: member.history for member in members})
-        self._placements = Placements(self._probe, self.params, state) if self._locals else None
-        found = self._probe.fingerprints
+        self._scanner = Scanner(self.params, [member.watched for member in members])
+        self._scanner.first_scan(state := {member.param: member.history for member in members})
+        self._placements = Placements(self._scanner, self.params, state) if self._locals else None
+        found = self._scanner.fingerprints
         # An absent gradient is expected to look like its parameter when it comes.
         self._fingerprints = found.copy()
         self._fingerprints[:count] = np.where(found[:count] == NONE, found[count : 2 * count], found[:count])
         # A bytearray compares itself with an array's memory where that lies.
         self._fingerprint_bytes = bytearray(self._fingerprints.data)
-        self._seen_fingerprints, self._written_addresses = found.data, self._probe.addresses[count:].data
+        self._seen_fingerprints, self._written_addresses = found.data, self._scanner.addresses[count:].data
         self._address_bytes = bytearray(self._written_addresses)
         self._some_absent = False
         with torch.inference_mode(False):
-            batching = Batching(groups, recipes, members, self.collective)
-            self.batches = batching.batches(len(numbers.values))
+            batching = Batching(groups, group_specs, members, self.collective)
+            self.backends = batching.backends(len(scalars.values))
         self._split = list(batching.split)
         self._split_trained = trained(self._split)
-        one_batch = len(self.batches) == 1 and self.batches[0].launches_repeat
+        one_batch = len(self.backends) == 1 and self.backends[0].launches_repeat
         #: Whether a step is nothing but launches on one device.
         self.only_launches = one_batch and not self._staged and not self.collective
 
     def gather(
         self,
         groups: Groups,
-        recipes: Sequence[Recipe],
+        group_specs: Sequence[GroupSpec],
         state: Mapping[Tensor, Any],
-        numbers: Numbers,
+        scalars: Scalars,
         guard: Guard | None = None,
     ) -> Operands | None:
         """This step's operands, or ``None`` if anything but a number or a gradient's address has changed.
 
-        Given the ``guard``, a GPU starts on the norm while the histories are checked. That writes only scratch memory.
+        Given the ``guard``, a GPU starts on the norm while the states are checked. That writes only scratch memory.
         """
-        if recipes != self._recipes:
+        if group_specs != self._group_specs:
             return None
         if not all(same_items(group["params"], listed) for group, listed in zip(groups, self._listed, strict=True)):
             return None
@@ -106,25 +106,25 @@ class Plan:
             return None
         if self._split and trained(self._split) != self._split_trained:
             return None
-        probe = self._probe
-        operands = Operands(probe.addresses, numbers, lambda: probe.tensors(state))
+        scanner = self._scanner
+        operands = Operands(scanner.addresses, scalars, lambda: scanner.tensors(state))
         if guard is None or not guard.measures or not self.only_launches or self._placements:
-            probe.look(state)
+            scanner.scan(state)
             holds = self._is_as_planned() and (not self._placements or self._placements.hold(state))
             return operands if holds else None
 
-        probe.look_at_gradients(state)
+        scanner.scan_gradients(state)
         if not self._is_as_planned():
             return None
-        (batch,) = self.batches
+        (backend,) = self.backends
         if self.updated(operands):
-            batch.bind(operands)
-            operands.sums = batch.measure(operands, guard.control_on(batch.device))
-        probe.look_at_histories(state)
+            backend.bind(operands)
+            operands.sums = backend.measure(operands, guard.control_on(backend.device))
+        scanner.scan_state(state)
         if self._is_as_planned():
             return operands
         if operands.sums is not None:
-            batch.finish()
+            backend.finish()
         return None
 
     def _is_as_planned(self) -> bool:
@@ -134,8 +134,8 @@ class Plan:
         self._some_absent = self._fingerprint_bytes != self._seen_fingerprints
         if not self._some_absent:
             return True
-        changed = np.flatnonzero(self._probe.fingerprints != self._fingerprints)
-        return bool(changed[-1] < len(self.params) and (self._probe.fingerprints[changed] == NONE).all())
+        changed = np.flatnonzero(self._scanner.fingerprints != self._fingerprints)
+        return bool(changed[-1] < len(self.params) and (self._scanner.fingerprints[changed] == NONE).all())
 
     def updated(self, operands: Operands) -> list[Tensor]:
         """The parameters that have a gradient in this step."""
@@ -148,33 +148,33 @@ class Plan:
         guard.measured = guard.measures
         updated = self.updated(operands)
         if not updated:
-            guard.clear_verdict()
+            guard.clear_skip_flag()
             if not self.collective:
                 return
         copies = self._stage(operands) if self._staged else ()
-        control = guard.control_on(self.batches[0].device)
+        control = guard.control_on(self.backends[0].device)
         idle = None if updated else control.clone()
         # Every device decides for itself, from the same words and the same total.
-        controls = [control, *(control.to(float64_home(batch.device), copy=True) for batch in self.batches[1:])]
+        controls = [control, *(control.to(float64_home(backend.device), copy=True) for backend in self.backends[1:])]
         # On the CPU this is quickest while the parameters are in cache. A GPU should not wait for it.
         if control.is_cpu:
             self._raise_versions(updated)
         sums: list[Tensor | None] = []
-        for batch, own in zip(self.batches, controls, strict=True):
+        for backend, own in zip(self.backends, controls, strict=True):
             if operands.sums is None:
-                batch.bind(operands)
-            sums.append(batch.measure(operands, own) if guard.measured and operands.sums is None else operands.sums)
+                backend.bind(operands)
+            sums.append(backend.measure(operands, own) if guard.measured and operands.sums is None else operands.sums)
         shared = bool(self.collective) and (guard.measured or has_scaler)
         if shared or (guard.measured and len(sums) > 1):
             total = _gathered(sums, control)
             if shared:
-                total = self._reduce(_with_verdict(total, operands.numbers) if has_scaler else total, bool(updated))
+                total = self._reduce(_with_skip_flag(total, operands.scalars) if has_scaler else total, bool(updated))
             else:
                 total = total.sum(0, keepdim=True)
             sums = [total, *(total.to(own.device) for own in controls[1:])]
-        for batch, own, given in zip(self.batches, controls, sums, strict=True):
-            batch.apply(operands, own, given)
-            batch.finish()
+        for backend, own, given in zip(self.backends, controls, sums, strict=True):
+            backend.apply(operands, own, given)
+            backend.finish()
         if idle is not None:  # the step counts only if another rank had gradients
             control.copy_(torch.where(self.collective.active != 0, control, idle) if shared else idle)
         if not control.is_cpu:
@@ -184,7 +184,7 @@ class Plan:
 
     def _reduce(self, sums: Tensor, has_gradients: bool) -> Tensor:
         message = self.collective.message_on(sums.device)
-        self.batches[0].total(sums, message)
+        self.backends[0].total(sums, message)
         if not has_gradients:
             message[1] = 0
         self.collective.reduce()
@@ -215,7 +215,7 @@ class Plan:
         return copies
 
     @property
-    def staged_names(self) -> list[str]:
+    def copied_names(self) -> list[str]:
         return list(dict.fromkeys(self.names[position % len(self.names)] for position, _ in self._staged))
 
     @property
@@ -231,9 +231,9 @@ def _gathered(sums: Sequence[Tensor | None], control: Tensor) -> Tensor:
     return found[0] if found else control.new_zeros(1)
 
 
-def _with_verdict(sums: Tensor, numbers: Numbers) -> Tensor:
+def _with_skip_flag(sums: Tensor, scalars: Scalars) -> Tensor:
     """What a ``GradScaler`` found, as an infinite sum, which reaches the other ranks."""
     position = SETTINGS.index("found_inf")
-    found = dict(numbers.on_device).get(position)
-    flag = sums.new_full((1,), numbers.values[position]) if found is None else found.reshape(1).to(sums)
+    found = dict(scalars.on_device).get(position)
+    flag = sums.new_full((1,), scalars.values[position]) if found is None else found.reshape(1).to(sums)
     return torch.cat([sums, torch.where(flag != 0, torch.inf, flag)])

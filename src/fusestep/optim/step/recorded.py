@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusestep.backends.backend import Numbers, Operands
+from fusestep.backends.backend import Operands, Scalars
 from fusestep.errors import InvalidBindings
 from fusestep.graph.ir import Hooks
 from fusestep.graph.recorder import run_opaque
@@ -37,7 +37,7 @@ class Step(Hooks):
 
     def before(self) -> None:
         for index, group in enumerate(self.optimizer.param_groups):
-            read_group(group, index, self.optimizer._rule, Numbers([]))
+            read_group(group, index, self.optimizer._rule, Scalars([]))
 
     def run(self, **arguments: Any) -> None:
         if not same_items(arguments["params"], _parameters(self.optimizer)):
@@ -53,13 +53,13 @@ class Step(Hooks):
                 own.pop(name, None)
 
     @property
-    def reads_the_verdict(self) -> bool:
+    def reads_skip_flag(self) -> bool:
         return self.optimizer._guard.nonfinite == "raise"
 
     def launches(self) -> Launches | None:
         """Check a step over the present gradients. ``None`` if it is more than the same launches each time."""
         plan, operands = self.optimizer._prepare()
-        if not plan.only_launches or operands.numbers.on_device or not plan.updated(operands):
+        if not plan.only_launches or operands.scalars.on_device or not plan.updated(operands):
             return None
         return Launches(self.optimizer, plan, operands)
 
@@ -69,21 +69,21 @@ class Launches:
 
     def __init__(self, optimizer: FusedOptimizer, plan: Plan, operands: Operands) -> None:
         self._guard, self._plan, self._operands = optimizer._guard, plan, operands
-        self._batch = plan.batches[0]
-        self._control = self._guard.control_on(self._batch.device)
+        self._backend = plan.backends[0]
+        self._control = self._guard.control_on(self._backend.device)
         #: Launches with equal keys are the same kernels with the same arguments.
-        self.key = (plan, self._guard.measures, self._control.data_ptr(), self._batch.launch_key(operands))
+        self.key = (plan, self._guard.measures, self._control.data_ptr(), self._backend.launch_key(operands))
 
     def upload(self) -> None:
         self._guard.measured = self._guard.measures
-        self._batch.bind(self._operands)
+        self._backend.bind(self._operands)
 
     def launch(self) -> None:
-        sums = self._batch.measure(self._operands, self._control) if self._guard.measures else None
-        self._batch.apply(self._operands, self._control, sums)
+        sums = self._backend.measure(self._operands, self._control) if self._guard.measures else None
+        self._backend.apply(self._operands, self._control, sums)
 
     def finish(self) -> None:
-        self._batch.finish()
+        self._backend.finish()
         increment_version(self._plan.updated(self._operands))
 
 

@@ -19,7 +19,7 @@ _PYTHON_DECLARATIONS = {
 PYTHON_FUNCTIONS = tuple(_PYTHON_DECLARATIONS)
 
 
-def probe_source(at: Offsets, plain: int, lazy: int) -> str:
+def scan_source(at: Offsets, plain: int, lazy: int) -> str:
     declarations = [
         *(f"i32 @aoti_torch_get_{name}(ptr, ptr)" for name in GETTERS),
         "i64 @aoti_torch_dtype_element_size(i32)",

@@ -10,7 +10,7 @@ NONE, UNUSABLE, ASK_PYTHON = 0, 2, 4
 #: The words of the context: five arrays with a word for each tensor, one with a word for each parameter,
 #: four Python objects, the two counts, and what torch stores in place of a missing gradient. Then comes the class
 #: of a wrapper, or null, and the words of its objects that hold the tensor to look at and its placement.
-#: The tensors are the gradients, the parameters, then the history.
+#: The tensors are the gradients, the parameters, then the state.
 #: A gradient's object is its parameter, or null if only Python may read that parameter's ``grad``.
 ADDRESSES, FINGERPRINTS, DIGESTS, PLACEMENTS, OBJECTS, HISTORIES = range(6)
 PYTHON_NONE, TENSOR_CLASS, PARAMETER_CLASS, DICT_CLASS, PARAMETERS, TENSORS, UNDEFINED = range(6, 13)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fusestep._compat.dispatch import global_switches
-from fusestep.tensor_check.scanner import Probe
+from fusestep.tensor_check.scanner import Scanner
 from fusestep.train.capture import pytree
 from fusestep.train.capture.bytecode import Words
 from fusestep.train.capture.numbers import KINDS
-from fusestep.train.capture.python_state import Same, Sight, value_key
+from fusestep.train.capture.python_state import Same, Snapshot, value_key
 
 _CHANGING = "a number that changes"
 
@@ -27,10 +27,10 @@ class Call:
         self.structure = pytree.flatten((args, kwargs) if kwargs else args, self.leaves)
         self.changing: set[int] = set()
         #: A leaf that cannot be told from another of its kind.
-        self.stranger: Any = None
+        self.unsupported_arg: Any = None
 
     def signature(self, history: dict[Hashable, dict[int, Any]]) -> Hashable:
-        """``history`` has the numbers of earlier calls. One counts as a constant until it is seen to change."""
+        """``state`` has the numbers of earlier calls. One counts as a constant until it is seen to change."""
         forms: list[Any] = []
         first: dict[int, int] = {}
         for index, leaf in enumerate(self.leaves):
@@ -45,7 +45,7 @@ class Call:
                 forms.append((kind, _CHANGING))
             else:
                 forms.append(value_key(leaf) or kind)
-                self.stranger = self.stranger if forms[-1] is not kind else kind
+                self.unsupported_arg = self.unsupported_arg if forms[-1] is not kind else kind
         return self.structure, tuple(forms)
 
     def _has_changed(self, earlier: dict[int, Any], index: int) -> bool:
@@ -60,7 +60,7 @@ class Surroundings:
     def __init__(self, function: Callable[..., Any], roots: Mapping[str, Any]) -> None:
         self._function = function
         self._roots = dict(roots)
-        self._sight: Sight | None = None
+        self._sight: Snapshot | None = None
         self._words = Words()
         #: The label of the last value that was seen to change.
         self.last_change: str | None = None
@@ -73,10 +73,10 @@ class Surroundings:
     def key(self) -> Hashable:
         if self._sight is None or not self._sight.holds():
             self._look()
-        self._probe.look(self._no_history)
+        self._probe.scan(self._no_history)
         return self._state, self._probe.fingerprints.tobytes(), self._addresses.tobytes(), global_switches()
 
-    def thorough(self) -> Sight:
+    def thorough(self) -> Snapshot:
         return self._walk(thorough=True)
 
     def add_parameters(self, tensors: list[Tensor]) -> None:
@@ -84,24 +84,24 @@ class Surroundings:
         self._roots |= {f"a tensor of shape {tuple(t.shape)} at {id(t):#x}": t for t in tensors}
         self._sight = None
 
-    def _walk(self, thorough: bool) -> Sight:
-        while (sight := Sight(self._function, self._roots, self._words, thorough)).words != self._words:
+    def _walk(self, thorough: bool) -> Snapshot:
+        while (sight := Snapshot(self._function, self._roots, self._words, thorough)).words != self._words:
             self._words = sight.words
         return sight
 
     def _look(self) -> None:
         earlier, self._sight = self._sight, self._walk(thorough=False)
         self.last_change = (earlier and self._sight.difference(earlier)) or self.last_change
-        self._state = _State(tuple(self._sight.entries.items()))
+        self._state = _HashedKey(tuple(self._sight.entries.items()))
         params = self._sight.parameters
-        self._probe = Probe(params, [("step",)] * len(params))
+        self._probe = Scanner(params, [("step",)] * len(params))
         self._no_history: dict[Tensor, Any] = {param: {} for param in params}
         # A CUDA graph holds addresses. On the CPU a replay takes each tensor as it is.
         on_gpu = any(param.is_cuda for param in params)
         self._addresses = self._probe.addresses[len(params) : 2 * len(params) if on_gpu else 0]
 
 
-class _State(Same):
+class _HashedKey(Same):
     """A long tuple, hashed once and compared by content once."""
 
     def __init__(self, entries: tuple[Hashable, ...]) -> None:
@@ -112,7 +112,7 @@ class _State(Same):
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _State) or (other._thing is not self._thing and other._thing != self._thing):
+        if not isinstance(other, _HashedKey) or (other._thing is not self._thing and other._thing != self._thing):
             return False
         other._thing = self._thing
         return True

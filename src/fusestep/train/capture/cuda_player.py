@@ -41,18 +41,20 @@ class Arena:
     def __init__(self) -> None:
         self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._pool: Any = None
-        self._homes: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+        self._grad_buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
     def pool(self) -> Any:
         if not self.graphs:  # a pool dies with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         return self._pool
 
-    def home(self, param: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+    def grad_buffer(self, param: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
         key = tensor_id(param), param.shape, param.device, dtype, strides
-        if (home := self._homes.get(key)) is None:
-            home = self._homes[key] = torch.empty_strided(param.shape, strides, dtype=dtype, device=param.device)
-        return home
+        if (grad_buffer := self._grad_buffers.get(key)) is None:
+            grad_buffer = self._grad_buffers[key] = torch.empty_strided(
+                param.shape, strides, dtype=dtype, device=param.device
+            )
+        return grad_buffer
 
 
 class CudaPlayer:
@@ -67,24 +69,35 @@ class CudaPlayer:
         self._kept: Values = {}
 
         #: The fixed places that arguments and incoming gradients are copied to.
-        self._inlets: Values = {}
+        self._static_inputs: Values = {}
         self._incoming: dict[int, int] = {}
         for key, (kind, position) in script.recording.sources.items():
             tensor = values[key]
             if kind == "gradient":
-                self._inlets[key], self._incoming[key] = self._home(parameters[position], tensor.dtype, key), position
+                self._static_inputs[key], self._incoming[key] = (
+                    self._grad_buffer(parameters[position], tensor.dtype, key),
+                    position,
+                )
             elif kind == "argument" and tensor.is_cuda:
-                inlet = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-                self._inlets[key] = inlet.conj() if tensor.is_conj() else inlet
+                static_input = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+                )
+                self._static_inputs[key] = static_input.conj() if tensor.is_conj() else static_input
 
-        self._written_arguments = [key for key in script.written if key in self._inlets and key not in self._incoming]
+        self._written_arguments = [
+            key for key in script.written if key in self._static_inputs and key not in self._incoming
+        ]
 
         #: For each step, then for the end: where each gradient goes, by its id.
-        self._homes: list[Values] = []
+        self._grad_buffers: list[Values] = []
         for step in self._steps:
             given = dict(step.arguments)
-            self._homes.append(self._homes_of([values[ref.id] for ref in given["params"]], given["grads"]))
-        self._homes.append(self._homes_of([parameters[i] for i in script.gradients], list(script.gradients.values())))
+            self._grad_buffers.append(
+                self._grad_buffers_of([values[ref.id] for ref in given["params"]], given["grads"])
+            )
+        self._grad_buffers.append(
+            self._grad_buffers_of([parameters[i] for i in script.gradients], list(script.gradients.values()))
+        )
         self._refuse_shared_memory()
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
@@ -95,15 +108,15 @@ class CudaPlayer:
                 raise Unreplayable("it changes an argument that shares its memory with another tensor; clone that one")
         launches = self._prepare_step(values)
         if self._actions is None or (launches and launches.key) != self._launch_key:
-            placed = {key: self._homes[0][grad.id] for key, grad in script.placed.items()}
-            self._capture(values | self._inlets | placed, scalars, launches)
+            placed = {key: self._grad_buffers[0][grad.id] for key, grad in script.placed.items()}
+            self._capture(values | self._static_inputs | placed, scalars, launches)
         assert self._actions is not None
 
         with below_autograd():
-            for key, inlet in self._inlets.items():
-                if given[key] is not inlet:
-                    _fill(inlet, given[key])
-            values |= self._inlets | self._kept
+            for key, static_input in self._static_inputs.items():
+                if given[key] is not static_input:
+                    _fill(static_input, given[key])
+            values |= self._static_inputs | self._kept
             if launches:
                 launches.upload()
             for action in self._actions:
@@ -111,53 +124,59 @@ class CudaPlayer:
             if launches:
                 launches.finish()
             for key in script.written:
-                if key in self._inlets and given[key] is not values[key]:
+                if key in self._static_inputs and given[key] is not values[key]:
                     _fill(given[key], values[key])
             fresh = {ref.id: values[ref.id].clone() for ref in script.results if isinstance(ref, TensorRef)}
 
         for key, position in self._incoming.items():
             # A gradient that is a view is somebody's on purpose. Any other moves home, and is not copied again.
             own = given[key].untyped_storage().nbytes() == given[key].nbytes
-            parameters[position].grad = self._inlets[key] if own else given[key]
-        finish(script, values | self._homes[-1] | {key: given[key] for key in script.written}, parameters)
+            parameters[position].grad = self._static_inputs[key] if own else given[key]
+        finish(script, values | self._grad_buffers[-1] | {key: given[key] for key in script.written}, parameters)
         return script.result(fresh, scalars)
 
     def _prepare_step(self, values: Values) -> Launches | None:
         """The host's part of a step whose kernels the graph can hold."""
         if len(self._steps) != 1 or self._captures >= _MOST_CAPTURES:
             return None
-        step, homes = self._steps[0], self._homes[0]
+        step, grad_buffers = self._steps[0], self._grad_buffers[0]
         given = dict(step.arguments)
         if not isinstance(step.hooks, Step) or given["grad_scale"] is not None or given["found_inf"] is not None:
             return None
         params = [values[ref.id] for ref in given["params"]]
-        with lending(params, [ref and homes[ref.id] for ref in given["grads"]]):
+        with lending(params, [ref and grad_buffers[ref.id] for ref in given["grads"]]):
             return step.hooks.launches()
 
     def _capture(self, values: Values, scalars: Sequence[Any], launches: Launches | None) -> None:
         script = self._script
         self._actions, self._kept = None, {}
         self._captures += 1
-        inputs, homes = set(values) - set(script.recording.data), iter(self._homes)
+        inputs, grad_buffers = set(values) - set(script.recording.data), iter(self._grad_buffers)
         wanted = {ref.id for ref in script.results if isinstance(ref, TensorRef)}
         ends = {ref.id for ref in script.gradients.values() if ref is not None}
         last_use = {key: index for index, part in enumerate(script.parts) for key in _needs(part)}
-        at_home: set[tuple[int, int]] = set()
+        already_copied: set[tuple[int, int]] = set()
 
         def settle(places: Values) -> None:
-            moves = [(home, key) for key, home in places.items() if values[key].data_ptr() != home.data_ptr()]
-            moves = [(home, key) for home, key in moves if (id(home), key) not in at_home]
+            moves = [
+                (grad_buffer, key)
+                for key, grad_buffer in places.items()
+                if values[key].data_ptr() != grad_buffer.data_ptr()
+            ]
+            moves = [(grad_buffer, key) for grad_buffer, key in moves if (id(grad_buffer), key) not in already_copied]
             if moves:
                 builder.open()
-                copy_each([home for home, _ in moves], [values[key] for _, key in moves])
-            at_home.update(
-                (id(home), key) for home, key in moves if script.flow.root[key] not in script.flow.written_later
+                copy_each([grad_buffer for grad_buffer, _ in moves], [values[key] for _, key in moves])
+            already_copied.update(
+                (id(grad_buffer), key)
+                for grad_buffer, key in moves
+                if script.flow.root[key] not in script.flow.written_later
             )
 
-        with TURN, below_autograd(), _Builder(self._arena, self._device, generators_of(script)) as builder:
+        with TURN, below_autograd(), _GraphBuilder(self._arena, self._device, generators_of(script)) as builder:
             for index, part in enumerate(script.parts):
                 if isinstance(part, Opaque):
-                    settle(places := next(homes))
+                    settle(places := next(grad_buffers))
                     if launches:
                         builder.open()
                         launches.launch()
@@ -176,7 +195,7 @@ class CudaPlayer:
                 for key in [key for key in values if last_use.get(key, -1) <= index]:
                     if key not in wanted and key not in ends:
                         del values[key]  # so that the next part can use its memory
-            settle(next(homes))
+            settle(next(grad_buffers))
         self._kept = {key: values[key] for key in wanted - inputs if key in values}
         self._actions, self._launch_key = builder.actions, launches and launches.key
 
@@ -190,33 +209,43 @@ class CudaPlayer:
             if ref.status == "new" and facts[ref.id].device == self._device
         }
 
-    def _home(self, param: Tensor, dtype: torch.dtype, key: int) -> Tensor:
+    def _grad_buffer(self, param: Tensor, dtype: torch.dtype, key: int) -> Tensor:
         if param.device != self._device:
             raise Unreplayable("it trains parameters on both the CPU and the GPU")
-        return self._arena.home(param, dtype, self._script.recording.facts[key].strides)
+        return self._arena.grad_buffer(param, dtype, self._script.recording.facts[key].strides)
 
-    def _homes_of(self, params: Sequence[Tensor], grads: Sequence[TensorRef | None]) -> Values:
-        homes: Values = {}
+    def _grad_buffers_of(self, params: Sequence[Tensor], grads: Sequence[TensorRef | None]) -> Values:
+        grad_buffers: Values = {}
         for param, ref in zip(params, grads, strict=True):
-            if ref is not None and homes.setdefault(ref.id, home := self._home(param, ref.dtype, ref.id)) is not home:
+            if (
+                ref is not None
+                and grad_buffers.setdefault(ref.id, grad_buffer := self._grad_buffer(param, ref.dtype, ref.id))
+                is not grad_buffer
+            ):
                 raise Unreplayable("two parameters share one gradient tensor")
-        return homes
+        return grad_buffers
 
     def _refuse_shared_memory(self) -> None:
         """Copies part what was one, and homes join what was two."""
         script, flow = self._script, self._script.flow
-        for key in set(script.written) & self._inlets.keys():
+        for key in set(script.written) & self._static_inputs.keys():
             if any(
-                flow.root[other] == flow.root[key] and other not in self._inlets for other in script.recording.sources
+                flow.root[other] == flow.root[key] and other not in self._static_inputs
+                for other in script.recording.sources
             ):
                 raise Unreplayable("it changes memory that an argument or a gradient shares with another tensor")
         later = set().union(*flow.uses[flow.first_step + bool(self._steps) :])
-        replaced = {id(home): key for homes in self._homes for key, home in homes.items() if key not in self._inlets}
-        if any(id(self._inlets[key]) in replaced and flow.root[key] in later for key in self._incoming):
+        replaced = {
+            id(grad_buffer): key
+            for grad_buffers in self._grad_buffers
+            for key, grad_buffer in grad_buffers.items()
+            if key not in self._static_inputs
+        }
+        if any(id(self._static_inputs[key]) in replaced and flow.root[key] in later for key in self._incoming):
             raise Unreplayable("it keeps a gradient of the previous call after it has replaced it")
 
 
-class _Builder:
+class _GraphBuilder:
     """Gathers CUDA graphs, and the actions between them, in order."""
 
     def __init__(self, arena: Arena, device: torch.device, generators: Sequence[torch.Generator]) -> None:
@@ -226,7 +255,7 @@ class _Builder:
         self._capture = contextlib.ExitStack()
         self._is_open = False
 
-    def __enter__(self) -> _Builder:
+    def __enter__(self) -> _GraphBuilder:
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # the eager calls' memory is of no use to the pool
         return self
@@ -293,8 +322,8 @@ def _needs(part: Code | Opaque) -> Sequence[int]:
     return part.inputs if isinstance(part, Code) else [ref.id for ref in part.operands(TensorRef)]
 
 
-def _step(step: Opaque, homes: Mapping[int, Tensor], values: Values, scalars: Sequence[Any]) -> None:
-    values = {**values, **homes}
+def _step(step: Opaque, grad_buffers: Mapping[int, Tensor], values: Values, scalars: Sequence[Any]) -> None:
+    values = {**values, **grad_buffers}
     step.hooks.run(**{name: resolve(operand, values, scalars) for name, operand in step.arguments})
 
 

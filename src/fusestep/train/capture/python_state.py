@@ -69,7 +69,7 @@ def value_key(value: Any) -> Any:
     return (type(value), value) if isinstance(value, _VALUES) else None
 
 
-class Sight:
+class Snapshot:
     """One walk. A ``thorough`` one also takes in what the code never names.
 
     ``words`` are those that earlier walks met. This one is complete if it meets no more.
@@ -110,7 +110,7 @@ class Sight:
         except ValueError:  # a variable was deleted
             return False
 
-    def difference(self, other: Sight) -> str | None:
+    def difference(self, other: Snapshot) -> str | None:
         """The label of the first value that differs."""
         labels = itertools.chain(self.entries, other.entries)
         return next((label for label in labels if self.entries.get(label) != other.entries.get(label)), None)

@@ -51,7 +51,7 @@ class CaptureStats:
 
 
 @dataclass(eq=False)
-class _Variant:
+class _CacheEntry:
     key: Hashable
     script: Script
     proven: bool = False
@@ -92,8 +92,8 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         """Forget every recording and free its memory. Call it after a change that the checks cannot see."""
         self._surroundings = Surroundings(self._function, {"model": self._owners[0], "optimizer": self._owners[1]})
         self._arena = Arena()
-        self._variants: dict[Hashable, list[_Variant]] = {}
-        self._recent: OrderedDict[_Variant, None] = OrderedDict()
+        self._variants: dict[Hashable, list[_CacheEntry]] = {}
+        self._recent: OrderedDict[_CacheEntry, None] = OrderedDict()
         self._numbers: dict[Hashable, dict[int, Any]] = {}
         #: Why a signature, or a signature in given surroundings, runs eagerly.
         self._refused: dict[Hashable, str] = {}
@@ -112,7 +112,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         elif dispatch_modes() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             result = self._run_eagerly(call, "something else is recording or watching its operators")
         elif not (self._eager or self._recordings):
-            result = self._run_eagerly(call, "the first call compiles kernels and starts the history")
+            result = self._run_eagerly(call, "the first call compiles kernels and starts the state")
         else:
             result = self._run(call, signature)
         return result
@@ -135,8 +135,8 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             else:
                 return self._prove(call, variant, values, scalars, parameters)
 
-        if call.stranger or any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in call.leaves):
-            what = f"is a {call.stranger.__name__}" if call.stranger else "requires gradients"
+        if call.unsupported_arg or any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in call.leaves):
+            what = f"is a {call.unsupported_arg.__name__}" if call.unsupported_arg else "requires gradients"
             self._remember(signature, cause := f"an argument {what}; pass plain tensors, numbers and strings")
             return self._run_refused(call, cause)
         cause = cause or self._change(earlier, key)
@@ -145,11 +145,11 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             return self._run_refused(call, f"it needs new recordings too often: {cause}")
         result, script = self._record(call, key, cause, None)
         if script is not None:
-            self._add(_Variant(key, script))
+            self._add(_CacheEntry(key, script))
         return result
 
     def _replay(
-        self, call: Call, variant: _Variant, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
+        self, call: Call, variant: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> Any:
         script = variant.script
         try:
@@ -170,7 +170,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         return self._run_refused(call, cause)
 
     def _prove(
-        self, call: Call, variant: _Variant, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
+        self, call: Call, variant: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> Any:
         trial = Trial(variant.script, values, scalars, parameters)
         values.clear()
@@ -192,7 +192,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         return result
 
     def _record(
-        self, call: Call, key: Any, reason: str, trial: Trial | None, earlier: _Variant | None = None
+        self, call: Call, key: Any, reason: str, trial: Trial | None, earlier: _CacheEntry | None = None
     ) -> tuple[Any, Script | None]:
         """Run the body. The script is the earlier one itself, if the two recordings agree."""
         self._recordings += 1
@@ -217,8 +217,8 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         else:
             effect = "it draws from Python's or NumPy's random numbers" * (drawn != _python_random_state())
         del before
-        if tracer.strays:
-            self._surroundings.add_parameters(tracer.strays)
+        if tracer.untracked_params:
+            self._surroundings.add_parameters(tracer.untracked_params)
             effect = effect or "it makes tensors that require gradients where a recording cannot see"
         if effect and not tracer.objection:
             self._side_effects[key[0]] += 1
@@ -278,7 +278,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         labels += ["a parameter moved in memory", "autocast, the grad mode or one of torch's switches changed"]
         return next(label for label, a, b in zip(labels, earlier[1], key[1], strict=True) if a != b)
 
-    def _add(self, variant: _Variant) -> None:
+    def _add(self, variant: _CacheEntry) -> None:
         if len(self._recent) >= self._max_graphs:
             self._forget(next(iter(self._recent)))
         if len(self._numbers) > _REMEMBERED:
@@ -286,7 +286,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._variants.setdefault(variant.key, []).append(variant)
         self._recent[variant] = None
 
-    def _forget(self, variant: _Variant) -> None:
+    def _forget(self, variant: _CacheEntry) -> None:
         if self._recent.pop(variant, True) is None:
             self._variants[variant.key].remove(variant)
             if not self._variants[variant.key]:

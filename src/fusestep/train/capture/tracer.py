@@ -45,7 +45,7 @@ class Unreplayable(Exception):
     """Its message finishes the sentence "the step runs eagerly, because ..."."""
 
 
-class Fact(NamedTuple):
+class TensorMeta(NamedTuple):
     """``root`` is the id of the first tensor that was seen in the same memory."""
 
     root: int
@@ -53,7 +53,7 @@ class Fact(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Source(NamedTuple):
+class InputOrigin(NamedTuple):
     """Where an input comes from: a leaf of the arguments, a parameter or its gradient, or anywhere else."""
 
     kind: Literal["argument", "parameter", "gradient", "outside"]
@@ -66,8 +66,8 @@ class Recording:
 
     graph: Graph
     bindings: Bindings
-    facts: dict[int, Fact]
-    sources: dict[int, Source]
+    facts: dict[int, TensorMeta]
+    sources: dict[int, InputOrigin]
     outside: dict[int, weakref.ref[Tensor]]
     data: dict[int, Tensor]
     #: By the index of the operation.
@@ -89,12 +89,12 @@ class Tracer(Recorder):
         self.numbers: weakref.WeakValueDictionary[int, Number] = weakref.WeakValueDictionary()
         self.objection: str | None = None
         #: Leaves with gradients that are not among ``parameters``.
-        self.strays: list[Tensor] = []
+        self.untracked_params: list[Tensor] = []
         self._parameters, self._at_step = parameters, at_step
-        self._facts: dict[int, Fact] = {}
+        self._facts: dict[int, TensorMeta] = {}
         self._roots: dict[int, tuple[int, StorageWeakRef]] = {}
         self._outside: dict[int, weakref.ref[Tensor]] = {}
-        self._sources: dict[int, Source] = {}
+        self._sources: dict[int, InputOrigin] = {}
         self._reads: dict[int, Any] = {}
         self._conditions: dict[tuple[Formula, Hashable], str] = {}
         self._structure: Hashable = None
@@ -104,10 +104,10 @@ class Tracer(Recorder):
         """The function's result, with its tensors detached."""
         incoming = [param.grad for param in self._parameters]
         for index, (param, grad) in enumerate(zip(self._parameters, incoming, strict=True)):
-            self._sources[tensor_id(param)] = Source("parameter", index)
+            self._sources[tensor_id(param)] = InputOrigin("parameter", index)
             if (
                 grad is not None
-                and self._sources.setdefault(tensor_id(grad), Source("gradient", index)).position != index
+                and self._sources.setdefault(tensor_id(grad), InputOrigin("gradient", index)).position != index
             ):
                 self.object("two parameters share one gradient tensor")
         before = [None if grad is None else tensor_id(grad) for grad in incoming]
@@ -141,7 +141,7 @@ class Tracer(Recorder):
             graph,
             bindings,
             {relative[key]: fact._replace(root=relative[fact.root]) for key, fact in self._facts.items()},
-            {key: self._sources.get(concrete[key], Source("outside", concrete[key])) for key in keys},
+            {key: self._sources.get(concrete[key], InputOrigin("outside", concrete[key])) for key in keys},
             {key: self._outside[concrete[key]] for key in keys if concrete[key] in self._outside},
             data,
             self._reads,
@@ -172,7 +172,7 @@ class Tracer(Recorder):
                 return TensorRef(key, (), tensor.dtype, status)
             storage = StorageWeakRef(tensor.untyped_storage())  # which keeps the address from being reused
             root = self._roots.setdefault(storage.cdata, (key, storage))[0]
-            self._facts[key] = Fact(root, tensor.device, tensor.stride())
+            self._facts[key] = TensorMeta(root, tensor.device, tensor.stride())
             if status != "new" and key not in self._sources:
                 self._note_outside(tensor, key, root)
         return super().reference(tensor, status)
@@ -191,7 +191,7 @@ class Tracer(Recorder):
     def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
         if not isinstance(hooks, Step):
             self.object(f"it runs the opaque operation {operator}")
-        elif hooks.reads_the_verdict:
+        elif hooks.reads_skip_flag:
             self.object('nonfinite="raise" reads the verdict on the host; use "skip"')
         elif self._options.have_changed(hooks.optimizer):
             self.object("it changes the optimizer's options before a step; do that outside, or use a tensor")
@@ -236,7 +236,7 @@ class Tracer(Recorder):
                 result[index] = Number(leaf, Formula(None, (index,)), self)
             elif isinstance(leaf, Tensor):
                 result[index] = twins.setdefault(id(leaf), leaf.detach())
-                self._sources.setdefault(tensor_id(result[index]), Source("argument", index))
+                self._sources.setdefault(tensor_id(result[index]), InputOrigin("argument", index))
         return result
 
     def _note_outside(self, tensor: Tensor, key: int, root: int) -> None:
@@ -244,9 +244,9 @@ class Tracer(Recorder):
         if root in self.made:
             self.object("it uses a tensor that was made where a recording cannot see")
         elif tensor.requires_grad and tensor.is_leaf:
-            self.strays.append(tensor)
+            self.untracked_params.append(tensor)
         elif tensor.requires_grad:
-            self.object("it uses a tensor whose autograd history starts outside it; put autocast inside the step")
+            self.object("it uses a tensor whose autograd state starts outside it; put autocast inside the step")
 
     def _note_return(self, result: Any, before: list[int | None]) -> None:
         leaves: list[Any] = []

@@ -1,6 +1,6 @@
 """Prove a recording: it agrees with the next one, and its replay gives what the body then gives.
 
-The replay goes as far as the first fused step and is then undone, so weights and history need no copy.
+The replay goes as far as the first fused step and is then undone, so weights and state need no copy.
 """
 
 from __future__ import annotations

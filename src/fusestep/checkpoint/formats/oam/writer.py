@@ -19,7 +19,7 @@ from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.errors import UnsupportedContent
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.state import packing
-from fusestep.optim.state.spec import Part, check_part, read_count
+from fusestep.optim.state.spec import StateTensorSpec, check_part, read_count
 from fusestep.rules.rule import SEED
 
 
@@ -181,7 +181,7 @@ def _optimizer_section(
     problems, zero = Problems(), torch.zeros((), device="cpu")
     for key, (name, entry) in itertools.product(keys, histories.items()):
         value: Any = packing.gathered(entry).get(key) if record.steps else zero.expand(tensors[name].shape)
-        check_part(name, value, tensors[name], Part(key, torch.float32), problems)
+        check_part(name, value, tensors[name], StateTensorSpec(key, torch.float32), problems)
         if isinstance(value, packing.Packed) and name not in problems:
             value = packing.unpack(value, device=zero.device)
         pieces.append(_Data(value, torch.float32))
