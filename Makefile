@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo bench test lint example package-check
+.PHONY: demo bench test lint docs example package-check
 
 demo: .venv/.base
 	$(BIN)/fusestep demo
@@ -17,6 +17,10 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# mkdocstrings formats signatures with the ruff that it finds on PATH.
+docs: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build --strict
 
 example: .venv/.dev
 	$(BIN)/python examples/finetune.py $(ARGS)

@@ -1,6 +1,6 @@
 """Draw the README's chart from the results of a benchmark. Needs matplotlib.
 
-fusestep bench --output bench.json && python examples/chart.py bench.json docs/speed.svg
+fusestep bench --output bench.json && python examples/chart.py bench.json docs/images/speed.svg
 """
 
 from __future__ import annotations

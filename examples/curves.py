@@ -1,7 +1,7 @@
 """Train the demo's GPT with several optimizers, and plot the held-out loss. Needs matplotlib.
 
-python examples/curves.py muon docs/muon.svg --steps 1000 --seeds 1
-python examples/curves.py memory docs/memory.svg
+python examples/curves.py muon docs/images/muon.svg --steps 1000 --seeds 1
+python examples/curves.py memory docs/images/memory.svg
 """
 
 from __future__ import annotations

@@ -1,12 +1,21 @@
-"""The Python examples of each page run, in order, as one program. Links lead somewhere."""
+"""The Python examples of each page run, in order, as one program. Links lead somewhere.
 
+The manual also covers every public name and every warning.
+"""
+
+import ast
 import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
@@ -18,7 +27,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=page_id)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -29,8 +38,45 @@ def test_examples_run(page, tmp_path, monkeypatch):
     exec(compile(code, str(page), "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def test_the_api_reference_has_every_public_name():
+    """Each class and function is rendered from its docstring, and is in its page's table for plain Markdown."""
+    documented = set()
+    for page in (DOCS / "reference" / "api").glob("*.md"):
+        text = page.read_text("utf-8")
+        for name in re.findall(r"^::: (\S+)", text, re.MULTILINE):
+            assert re.search(rf"^\| `(\w+\.)?{name.rpartition('.')[2]}` \|", text, re.MULTILINE), name
+            documented.add(name)
+
+    public = set(re.findall(r"fusestep[\w.]+", (ROOT / "tests" / "public-names.txt").read_text("utf-8")))
+    modules = {name.rpartition(".")[0] for name in documented}
+    members = {name for name in public if name.rpartition(".")[0] in documented}
+    assert public - modules - members == documented
+
+
+def warning_texts(path):
+    """Yield the longest fixed piece of each message that this source file gives to ``warnings.warn``."""
+    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+    for call in nodes:
+        if isinstance(call, ast.Call) and ast.unparse(call.func) in ("warnings.warn", "warnings.warn_explicit"):
+            message = call.args[0]
+            if isinstance(message, ast.Name):
+                assignments = [n for n in nodes if isinstance(n, ast.Assign) and n.lineno < call.lineno]
+                earlier = [n for n in assignments if ast.unparse(n.targets[0]) == message.id]
+                assert earlier, f"{path}:{call.lineno}: write the message where the warning is given"
+                message = max(earlier, key=lambda n: n.lineno).value
+            yield max((n.value for n in ast.walk(message) if isinstance(getattr(n, "value", None), str)), key=len)
+
+
+def test_the_warnings_guide_quotes_every_warning():
+    guide = (DOCS / "guides" / "warnings.md").read_text("utf-8")
+    texts = [text for path in (ROOT / "src").rglob("*.py") for text in warning_texts(path)]
+    starts = [" ".join(text.split()[:5]) for text in texts]
+    assert [start for start in starts if start not in guide] == []
+    assert len(starts) == guide.count("\n| `"), "the guide should have one row for each warning"
