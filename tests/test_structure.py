@@ -5,9 +5,11 @@ A line that is there may gain optional arguments, and must never go.
 """
 
 import ast
+import graphlib
 import importlib
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -22,42 +24,82 @@ ABOVE_THE_PACKAGE = ("cli", "integrations")
 
 def layers():
     """The depth of each folder or module, from the first column of the page's table."""
-    table = (ROOT / "docs" / "architecture.md").read_text("utf-8").partition("| Job |")[2].partition("\n\n")[0]
-    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    page = (ROOT / "docs" / "internals" / "architecture.md").read_text("utf-8")
+    cells = re.findall(r"^\| (`.*?) \|", page.partition("| Job |")[2].partition("\n\n")[0], re.MULTILINE)
     return {name: depth for depth, cell in enumerate(cells) for name in re.findall(r"`(\w+)(?:/|\.py)`", cell)}
 
 
-def upward_imports(place, source, depths):
-    """Those of a file in the folder or module ``place``, wherever in the file they stand."""
-    for node in ast.walk(ast.parse(source)):
+def sources():
+    """Each file's syntax tree, by the parts of its path: ``("optim", "step", "plan")``."""
+    return {
+        p.relative_to(PACKAGE).with_suffix("").parts: ast.parse(p.read_text("utf-8")) for p in PACKAGE.rglob("*.py")
+    }
+
+
+def imported(tree):
+    """The files of the package that a file imports, wherever the import stands: in a function, or under an ``if``."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, "use absolute imports"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for name in names:
-            package, target, *_ = [*name.split("."), ""]
-            if package != "fusestep":
-                continue
-            if depths[target] < depths[place] if target in depths else place not in ABOVE_THE_PACKAGE:
-                yield name
+        for package, *parts in (name.split(".") for name in names):
+            if package == "fusestep":
+                options = [parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"]]
+                yield next(tuple(o) for o in options if o and PACKAGE.joinpath(*o).with_suffix(".py").is_file())
+
+
+def upward_imports(place, tree, depths):
+    """Those of a file in the folder or module ``place``."""
+    for target, *_ in imported(tree):
+        if depths[target] < depths[place] if target in depths else place not in ABOVE_THE_PACKAGE:
+            yield target
+
+
+def circle(trees):
+    """A circle of imports among the entries of any one folder, in which a subfolder counts as one entry."""
+    sorter = graphlib.TopologicalSorter()
+    for path, tree in trees.items():
+        for target in set(imported(tree)) - {path}:
+            depth = next(i for i, (ours, theirs) in enumerate(zip(path, target, strict=False), 1) if ours != theirs)
+            sorter.add("/".join(path[:depth]), "/".join(target[:depth]))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return set()
 
 
 def test_imports_point_only_downward():
-    depths, found = layers(), {}
-    for path in PACKAGE.rglob("*.py"):
-        place = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if not place.startswith("__") and (names := list(upward_imports(place, path.read_text("utf-8"), depths))):
-            found[str(path.relative_to(PACKAGE))] = names
-    assert found == {}
+    depths = layers()
+    found = {p: list(upward_imports(p[0], tree, depths)) for p, tree in sources().items() if not p[0].startswith("__")}
+    assert {path: targets for path, targets in found.items() if targets} == {}
 
 
 @pytest.mark.parametrize(
     "line",
-    ["import fusestep", "from fusestep import AdamW", "from fusestep import optim", "import fusestep.optim.plan"],
+    ["import fusestep", "from fusestep import AdamW", "from fusestep import optim", "import fusestep.optim.step.plan"],
 )
 def test_an_upward_import_is_seen(line):
-    assert len(list(upward_imports("kernels", f"def late():\n    {line}", layers()))) == 1
+    assert len(list(upward_imports("compiler", ast.parse(f"def late():\n    {line}"), layers()))) == 1
+
+
+def test_no_imports_go_in_a_circle():
+    assert circle(sources()) == set()
+
+
+def test_a_circle_between_folders_is_seen_though_no_file_is_in_one():
+    trees = {
+        ("optim", "step", "plan"): ast.parse("from fusestep.optim.state import spec"),
+        ("optim", "state", "export"): ast.parse("if TYPE_CHECKING: from fusestep.optim.step.build import Launcher"),
+    }
+    assert circle(trees) == {"optim/step", "optim/state"}
+
+
+def test_no_two_classes_share_a_name():
+    classes = [node for tree in sources().values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in Counter(node.name.lstrip("_") for node in classes).items() if count > 1] == []
 
 
 def signature(function):

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 
 from fusestep.optim import builtin
-from fusestep.optim.state.spec import StateMap
+from fusestep.optim.state.state_map import StateMap
 from fusestep.rules.rule import Specialization
 
 #: For each module as a pickle names it: the old names in it, and the classes that they mean today.

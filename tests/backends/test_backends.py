@@ -25,7 +25,7 @@ storage = {"state_dtype": torch.int8, "master_weights": "stochastic"} if narrow 
 opt = fusestep.AdamW([{"params": params[:3], **storage}, {"params": params[3:], "rule": sgd, "momentum": 0.9}])
 opt.step()
 tiling = codegen.ROUNDING_TILING if narrow else codegen.Tiling()
-kernels = runtime.load(codegen.step_source(opt._plan.backends[0]._table.layout, tiling))
+kernels = runtime.load(codegen.step_source(opt._plan.launchers[0]._table.layout, tiling))
 signature = dict(numbers="*fp64", rows="*i64", owners="*i32", control="*fp64", sums="*fp64")
 signature |= dict(sum_count="i32", row_count="i32", first_block="i32")
 for stage in ("measure", "decide", "update"):

@@ -11,20 +11,23 @@ from harness import assert_follows, oracle, parameters
 import fusestep
 from fusestep._compat.symbols import native_symbol
 from fusestep._compat.tensors import implementation_address
-from fusestep.tensor_check import scanner
+from fusestep.tensor_check import markers, python_scan, scanner
+from fusestep.tensor_check.native import library, offsets
+from fusestep.tensor_check.order import TensorOrder
+from fusestep.tensor_check.scanner import Scanner
 
 
 @pytest.fixture(params=["native", "python"])
 def look(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(scanner, "_native", lambda: None)
+        monkeypatch.setattr(library, "load", lambda: None)
     return look_once
 
 
 def watch(objects):
     """A probe of these objects, as one parameter's state, and the state to look at."""
     owner, history = torch.ones(1), {str(index): item for index, item in enumerate(objects)}
-    return scanner.Scanner([owner], [tuple(history)]), {owner: history}
+    return Scanner(TensorOrder([owner], [tuple(history)])), {owner: history}
 
 
 def seen_by(looker, state):
@@ -39,12 +42,12 @@ def look_once(objects):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
 def test_torch_can_be_reached(device, monkeypatch):
     assert native_symbol("GOMP_parallel") and native_symbol("no_such_function") is None
-    monkeypatch.setattr(scanner, "describe", None)
+    monkeypatch.setattr(python_scan, "describe", None)
     with torch.inference_mode():
         made_for_inference = torch.ones(2, device=device)
     tensors = [*parameters(device), made_for_inference]
     with torch.device(device):  # a mode, as ``set_default_device`` leaves on
-        looker = scanner.Scanner(tensors, [("a",)] * 4)
+        looker = Scanner(TensorOrder(tensors, [("a",)] * 4))
         looker.scan({})
     assert looker.addresses[:4].tolist() == [*(tensor.grad.data_ptr() for tensor in tensors[:3]), -1]
     assert look_once(tensors)[0] == [tensor.data_ptr() for tensor in tensors]
@@ -62,10 +65,10 @@ def test_each_difference_of_form_shows(look):
 def test_what_a_kernel_cannot_use(look):
     short = torch.zeros(10)[2::2]
     short.untyped_storage().resize_(36)
-    assert look([short, torch.zeros(0, 3)])[1].count(scanner.UNUSABLE) == 0
+    assert look([short, torch.zeros(0, 3)])[1].count(markers.UNUSABLE) == 0
     short.untyped_storage().resize_(35)
     others = [short, 3, "text", torch.ones(2).to_sparse(), torch.ones(2, device="meta"), torch._efficientzerotensor(2)]
-    assert look([*others, None]) == [[0] * 6 + [-1], [scanner.UNUSABLE] * 6 + [scanner.NONE]]
+    assert look([*others, None]) == [[0] * 6 + [-1], [markers.UNUSABLE] * 6 + [markers.NONE]]
 
 
 CHANGES = {
@@ -102,7 +105,7 @@ def test_gradients_and_histories_are_found_in_any_order(order, look):
     params = [*parameters("cpu", [(2,)] * 40), torch.ones(2), torch.ones(2, requires_grad=True), Doubled(torch.ones(2))]
     params[-1].twice = torch.ones(2)
     state = {param: {"a": torch.ones(2)} for param in [torch.ones(1), *params[::order]]}
-    looker = scanner.Scanner(params, [("a",)] * len(params))
+    looker = Scanner(TensorOrder(params, [("a",)] * len(params)))
     for edit in (lambda: None, lambda: state.pop(params[3]), lambda: state.update({params[4]: 7}), state.clear):
         edit()
         params[0].grad, params[1].grad = params[1].grad, None
@@ -128,8 +131,8 @@ def test_a_lazy_clone_is_not_written_through():
 
 
 def test_without_the_c_interface_steps_work_and_say_so(monkeypatch):
-    monkeypatch.setattr(scanner, "_native", functools.cache(scanner._native.__wrapped__))
-    monkeypatch.setattr(scanner, "native_symbol", lambda name: None)
+    monkeypatch.setattr(library, "load", functools.cache(library.load.__wrapped__))
+    monkeypatch.setattr(library, "native_symbol", lambda name: None)
     params = parameters("cpu")
     opt, reference = fusestep.AdamW(params), oracle(torch.optim.AdamW, params)
     with pytest.warns(fusestep.FusestepWarning, match="checks tensors in Python"):
@@ -148,15 +151,15 @@ def test_stale_bytes_are_not_taken_for_the_gradients_word():
         while len(alive) > draw.randrange(30):
             alive.pop(draw.randrange(len(alive)))
         pair = torch.zeros(5, dtype=torch.complex64)
-        found.add(scanner._offsets([torch.zeros(3), pair.conj(), pair.conj().imag]))
+        found.add(offsets.find_offsets([torch.zeros(3), pair.conj(), pair.conj().imag]))
     assert len(found) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
 def test_a_loop_that_misreads_a_gradient_is_not_believed(monkeypatch):
     params = parameters("cpu")
-    mistaken = scanner._native()._replace(undefined=implementation_address(params[0].grad))
-    monkeypatch.setattr(scanner, "_native", lambda: mistaken)
+    mistaken = library.load()._replace(undefined=implementation_address(params[0].grad))
+    monkeypatch.setattr(library, "load", lambda: mistaken)
     opt, reference = fusestep.AdamW(params), oracle(torch.optim.AdamW, params)
     with pytest.warns(fusestep.FusestepWarning, match="in Python"):
         opt.step()

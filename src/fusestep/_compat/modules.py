@@ -10,6 +10,8 @@ import torch
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+#: The attributes under which ``torch.compile`` and activation checkpointing keep the module that they wrap.
+INNER_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def global_module_hooks() -> list[dict[int, Any]]:

@@ -12,7 +12,6 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from fusestep._llvm import cache
-from fusestep.backends.cpu import vector_math
 
 _lock = threading.Lock()
 
@@ -53,7 +52,7 @@ class Library:
         key = "\n".join([llvmlite.__version__, str(llvm.llvm_version_info), repr(target), source])
         with _lock:
             code = cache.fetch(key, lambda: _compile(source, target))
-            for name, address in {**vector_math.symbols(), **(symbols or {})}.items():
+            for name, address in (symbols or {}).items():
                 llvm.add_symbol(name, address)
             empty = llvm.parse_assembly("")
             empty.triple = target.triple

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -60,8 +61,6 @@ class Operands:
     list_tensors: Callable[[], list[Tensor | None]]
     #: Whether any address but a gradient's may differ from the last step's.
     moved: bool = False
-    #: The partial sums of the norm, if the step's one batch has been bound and measured already.
-    sums: Tensor | None = None
 
     @functools.cached_property
     def tensors(self) -> list[Tensor | None]:
@@ -69,17 +68,70 @@ class Operands:
         return self.list_tensors()
 
 
-class Backend(ABC):
-    """Compiles when it is made, so that a step cannot fail half way for want of a kernel.
+class Traffic(NamedTuple):
+    """The bytes for each element of one parameter, which ``explain`` reports."""
 
-    A step calls ``bind``, then ``measure`` if it is guarded, then ``apply`` and ``finish``. A batch keeps no reference
-    to the operands, so that state which the user moves or deletes is really freed.
+    entry: TableEntry
+    gradient: float
+    #: The weight and its state. A step reads them once and writes them once.
+    stored: float
+    #: What else a step moves, and a few words on why.
+    extra: float = 0.0
+    note: str = ""
+
+
+class Launcher(ABC):
+    """What a step asks of one device. It calls ``bind``, ``measure`` if it takes a norm, ``apply`` and ``finish``.
+
+    A launcher compiles its kernels when it is made, so that a step cannot fail half way for want of one. It keeps no
+    reference to the operands, so that state which the user moves or deletes is really freed.
     """
 
+    device: torch.device
     #: How ``explain`` names the back end.
     description: str
-    #: Whether ``measure`` and ``apply`` only launch kernels, with the same arguments on every step.
+    #: Whether ``measure`` and ``apply`` only launch kernels, with the same arguments on every step. A CUDA graph can
+    #: then hold them.
     launches_repeat = False
+
+    @abstractmethod
+    def bind(self, operands: Operands) -> None:
+        """Send this step's addresses and scalars to where the kernels read them."""
+
+    @abstractmethod
+    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+        """Return float64 partial sums of the squares of the unscaled gradients. Write only scratch memory."""
+
+    def total(self, sums: Tensor, message: Tensor) -> None:
+        """Write this rank's sum of squares and a count of 1 to ``message``, ready for the all-reduce."""
+        torch.sum(sums, 0, keepdim=True, out=message.fill_(1)[:1])
+
+    @abstractmethod
+    def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
+        """Decide whether to skip and how far to clip, and update every parameter. ``sums`` is ``None`` with no norm."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Do the host's work that can wait until all kernels are launched."""
+
+    def launch_key(self, operands: Operands) -> Hashable:
+        """Return a key that is equal for two steps with the same launches. Used only if ``launches_repeat``."""
+        return None
+
+    @abstractmethod
+    def traffic(self) -> Iterator[Traffic]:
+        """Yield the bytes that a step holds and moves for each parameter."""
+
+    def notes(self) -> list[str]:
+        """Return further lines for ``explain``."""
+        return []
+
+
+class Backend(Launcher):
+    """Runs the compiler's programs on one kind of device. An instance serves the parameters of one device.
+
+    To add a back end, subclass this and return the class from ``selection.backend_for``. ``plain_torch.py`` is the
+    shortest example.
+    """
 
     def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
         self.device = device
@@ -89,31 +141,15 @@ class Backend(ABC):
     @classmethod
     @abstractmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
-        """Compile a program for use outside any batch: one launch, with no table and no allocation."""
+        """Compile a program for the functional step: one launch, with no table and no allocation."""
 
     @classmethod
     def matrix_ops(cls, device: torch.device) -> MatrixOps:
-        """The operations of a matrix stage."""
+        """Return the matrix products to orthogonalise with on this device. By default they are torch's."""
         return MatrixOps(torch.float16 if device.type == "cuda" else torch.float32)
 
-    def hold(self, workspace: Tensor) -> None:  # noqa: B027
-        """Treat memory that a step's other launches use like the batch's own."""
-
-    def launch_key(self, operands: Operands) -> Hashable:
-        """Where launches repeat, steps with equal keys have the same ones."""
-        return None
-
-    @abstractmethod
-    def bind(self, operands: Operands) -> None:
-        """Take this step's addresses and numbers."""
-
-    @abstractmethod
-    def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        """Float64 partial sums of the squared, unscaled gradients."""
-
-    def total(self, sums: Tensor, message: Tensor) -> None:
-        """Write two words: the total of ``sums``, and 1."""
-        torch.sum(sums, 0, keepdim=True, out=message.fill_(1)[:1])
+    def hold(self, buffer: Tensor) -> None:
+        """Keep ``buffer`` alive, like the back end's own scratch memory, for as long as queued kernels may use it."""
 
     def apply(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self.decide(operands, control, sums)
@@ -121,14 +157,16 @@ class Backend(ABC):
 
     @abstractmethod
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
-        """Write the verdict on the total of ``sums`` to ``control``, and work out each row's step and coefficients."""
+        """Write the norm and the skip flag to ``control``, and work out each entry's new count and coefficients."""
 
     @abstractmethod
     def update(self, operands: Operands, control: Tensor, entries: range) -> None:
-        """Update these rows, unless the verdict was a skip."""
+        """Update the parameters of these entries, unless ``decide`` set the skip flag."""
 
-    def finish(self) -> None:  # noqa: B027
-        """Host work that can wait until everything is launched."""
+    def traffic(self) -> Iterator[Traffic]:
+        for entry in self.entries:
+            gradient, *stored = entry.variant.bytes_per_element
+            yield Traffic(entry, gradient, sum(stored))
 
 
 def float64_home(device: torch.device) -> torch.device:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fusestep.backends.matrix.task import Iteration
+from fusestep.rules.orthogonalization import Iteration
 
 Action = Callable[[], object]
 

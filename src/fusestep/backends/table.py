@@ -17,9 +17,6 @@ import torch
 from fusestep.backends.backend import Operands, TableEntry
 from fusestep.compiler.passes import Variant
 
-#: The address of a gradient that is ``None``. Zero is taken: an empty tensor has it.
-ABSENT = -1
-
 # The words of a row. Deciding writes STEP (the new count, or 0 to leave the row alone), GRADIENT and
 # the coefficients, which follow the addresses.
 VARIANT, SIZE, UPDATE_START, MEASURE_START, SHARE, SCALARS, NOISE_OFFSET, STEP, COUNTER, GRADIENT = range(10)

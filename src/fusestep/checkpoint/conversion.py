@@ -9,7 +9,7 @@ from fusestep.checkpoint import files, formats, names, store
 from fusestep.checkpoint.api import has_dynamic_scale
 from fusestep.checkpoint.contents import Contents
 from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedFormat
-from fusestep.rules.rule import CODES
+from fusestep.rules.state_keys import CODES
 
 
 def convert(source: Path, target: Path, weights_only: bool, positional: bool) -> tuple[tuple[str, ...], list[str]]:

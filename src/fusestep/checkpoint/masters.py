@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep.compiler.formats import EXACT
-from fusestep.optim.state.spec import holds, master
+from fusestep.optim.state.masters import holds, master
 from fusestep.sharding import shards
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fusestep.checkpoint.contents import identity
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent
-from fusestep.optim.state.spec import is_unset
+from fusestep.optim.checks import is_unset
 from fusestep.sharding import shards
 
 #: How deeply containers may nest.

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fusestep.compiler import codes
 from fusestep.compiler.noise import high_bits
+from fusestep.rules.state_keys import MASTER_COPY, MASTER_REMAINDER
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +108,10 @@ EXACT = {
     torch.float64: _rounded(torch.float64, torch.float64),
     torch.float32: _rounded(torch.float32),
     torch.bfloat16: Format(
-        torch.float32, (torch.bfloat16, torch.int16), _load_split, _store_split, master_key="master_remainder"
+        torch.float32, (torch.bfloat16, torch.int16), _load_split, _store_split, master_key=MASTER_REMAINDER
     ),
     torch.float16: Format(
-        torch.float32, (torch.float16, torch.float32), _load_copy, _store_copy, master_key="master_copy"
+        torch.float32, (torch.float16, torch.float32), _load_copy, _store_copy, master_key=MASTER_COPY
     ),
 }
 STOCHASTIC = {
@@ -123,8 +124,6 @@ WEIGHT_FORMATS = {
     "nearest": EXACT | {dtype: _rounded(dtype) for dtype in STOCHASTIC},
     "stochastic": EXACT | STOCHASTIC,
 }
-#: The keys under which any weight format keeps its extra precision.
-MASTER_KEYS = frozenset(stored.master_key for stored in EXACT.values() if stored.master_key)
 
 #: Always rounded down, a moment at zero could never gather small gradients.
 SIGNED = _packed(signed=True, underflow="stochastic")

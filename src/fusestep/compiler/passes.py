@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusestep.compiler import noise
-from fusestep.compiler.formats import Format, Storage
+from fusestep.compiler.formats import Format
 from fusestep.compiler.program import Program
 from fusestep.compiler.tracing import SCALAR, Input, trace
 
@@ -69,6 +69,11 @@ class Variant(NamedTuple):
         return self.update.tensor_dtypes[: len(self.spans)]
 
     @property
+    def bytes_per_element(self) -> list[float]:
+        """The bytes that one element takes in the gradient and in each tensor that is written."""
+        return [dtype.itemsize / span for dtype, span in zip(self.stored_dtypes, self.spans, strict=True)]
+
+    @property
     def numbered(self) -> bool:
         """Whether it draws noise from each element's number, an int32 that wraps."""
         return len(self.update.tensor_dtypes) > len(self.spans)
@@ -83,33 +88,13 @@ class Variant(NamedTuple):
 Body = Callable[[Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
-def trace_variant(body: Body, scalars: int, storage: Storage, grad_dtype: torch.dtype) -> Variant:
-    """Wrap ``body``, whose values are the master and the state, in the guard's arithmetic and the storage formats."""
-    return _trace(body, scalars, grad_dtype, [storage.weight, *storage.state])
-
-
-def trace_before(body: Body, scalars: int, storage: Storage, grad_dtype: torch.dtype, slot: torch.dtype) -> Variant:
-    """The values of ``body`` are the state and a matrix stage's input, which goes to a ``slot``."""
-    compute = storage.weight.compute_dtype
-    limit = min(torch.finfo(slot).max, torch.finfo(compute).max)
-
-    def store(direction: Tensor) -> tuple[Tensor, ...]:
-        # What is finite must not round to infinity.
-        return (torch.where(direction.isfinite(), direction.clamp(-limit, limit), direction).to(slot),)
-
-    formats = [*storage.state, Format(compute, (slot,), torch.clone, store)]
-    return _trace(body, scalars, grad_dtype, formats)
-
-
-def trace_after(body: Body, scalars: int, storage: Storage, slot: torch.dtype) -> Variant:
-    """The one value of ``body`` is the master. A matrix stage's result takes the gradient's place."""
-    return _trace(body, scalars, slot, [storage.weight], guarded=False)
-
-
-def _trace(
+def trace_body(
     body: Body, scalars: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
 ) -> Variant:
-    """If ``guarded``, the guard scales the gradient."""
+    """Trace ``body``, with its values loaded from and stored to ``formats``.
+
+    If ``guarded``, the gradient is first unscaled and clipped, and negated under ``maximize``.
+    """
     compute, random = formats[0].compute_dtype, any(stored.random for stored in formats)
 
     def whole(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:

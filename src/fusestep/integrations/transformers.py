@@ -10,7 +10,7 @@ import transformers
 
 import fusestep
 from fusestep.errors import InvalidOption
-from fusestep.optim.wrappers import unwrapped
+from fusestep.optim.wrappers import unwrap
 from fusestep.validation import invalid
 
 __all__ = ["Trainer"]
@@ -75,11 +75,11 @@ class _Handover(transformers.TrainerCallback):
         self._steps_before = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer = unwrapped(kwargs["optimizer"])
-        if not isinstance(optimizer, fusestep.FusedOptimizer):
+        optimizer, zero = unwrap(kwargs["optimizer"])
+        if zero is not None or not isinstance(optimizer, fusestep.FusedOptimizer):
             raise invalid(
                 "optimizers",
-                type(optimizer),
+                type(zero or optimizer),
                 "this Trainer leaves clipping to a fusestep optimizer; use transformers.Trainer for others",
             )
         if optimizer.loss_scale is not None:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fusestep.errors import GroupMismatch, InvalidOption, InvalidParameter, UnknownParameter
 from fusestep.optim.options import settled_rate
+from fusestep.optim.state.masters import master
 from fusestep.optim.state.restore import unpack
-from fusestep.optim.state.spec import StateMap, master
+from fusestep.optim.state.state_map import StateMap
 from fusestep.validation import invalid, real_number
 
 _T = TypeVar("_T")

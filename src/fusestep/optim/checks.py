@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep.compiler.formats import EXACT
 from fusestep.errors import DeviceMismatch, FusestepError, InvalidTensor, ShapeMismatch
 from fusestep.sharding import shards
-from fusestep.tensor_check.scanner import extent, is_strided, missing_bytes
+from fusestep.tensor_check.python_scan import extent, is_strided, missing_bytes
 
 _K = TypeVar("_K")
 
@@ -196,3 +196,13 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         offsets = np.add.outer(offsets, np.arange(size, dtype=np.int64) * stride).ravel()
     return tensor.data_ptr() + offsets * tensor.element_size()
+
+
+def is_unset(tensor: Tensor) -> bool:
+    """Whether it is lazy or on the meta device, and so has no values."""
+    return torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
+
+
+def can_hold(param: Tensor) -> bool:
+    """Whether the parameter can have a state."""
+    return not is_unset(param) and param.dtype.to_real() in EXACT

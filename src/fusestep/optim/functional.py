@@ -17,12 +17,13 @@ from fusestep.backends import selection
 from fusestep.backends.backend import Backend, Scalars
 from fusestep.backends.cpu.standalone import compile_scalars
 from fusestep.compiler.passes import clip_factor
+from fusestep.compiler.variants import compile_float32
 from fusestep.errors import InvalidState, InvalidTensor, NonFiniteGradient, StepOverflow
 from fusestep.graph.recorder import refuse_recording
 from fusestep.optim.checks import Problems, check_strict
 from fusestep.optim.guard import check_max_grad_norm, check_scale
 from fusestep.optim.options import read_group
-from fusestep.optim.state.spec import LAST_STEP
+from fusestep.optim.state.counters import LAST_STEP
 from fusestep.optim.step.norm import total_squares
 from fusestep.rules.adam import adam
 from fusestep.rules.rule import Specialization
@@ -252,7 +253,7 @@ def _kernel(
     first: bool,
 ) -> tuple[Callable[[Sequence[float]], list[float]], Callable[..., None]]:
     """The count is on the host, so the coefficients are worked out there."""
-    variant = adam._plain_variant(specialization, grad_dtype)
+    variant = compile_float32(adam, specialization, grad_dtype)
     zeros = dict.fromkeys(range(2, 2 + len(specialization.state)), 0.0) if first else {}
     return compile_scalars(variant.coefficients), backend_class.elementwise(
         variant.update.with_constants(zeros), device

@@ -12,22 +12,25 @@ from torch import Tensor
 
 from fusestep._compat.distributed import zero_redundancy_group
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
-from fusestep.backends.backend import Operands, Scalars
-from fusestep.errors import InvalidParameter, NonFiniteGradient
+from fusestep.backends.backend import Scalars
+from fusestep.compiler.variants import compile_float32
+from fusestep.errors import InvalidParameter
 from fusestep.graph.recorder import is_recording
 from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.checks import Problems
 from fusestep.optim.distributed.collective import check_process_group
+from fusestep.optim.groups import distinct_parameters, parameter_name
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.matrices import check_matrix
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, read_group
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
 from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
 from fusestep.optim.state.restore import StateDictLoad
-from fusestep.optim.state.spec import StateMap
+from fusestep.optim.state.state_map import StateMap
 from fusestep.optim.step.explain import explain
-from fusestep.optim.step.params import distinct_parameters, find_params, parameter_name
+from fusestep.optim.step.params import find_params
 from fusestep.optim.step.plan import Plan
-from fusestep.optim.step.recorded import record_step
+from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep
+from fusestep.optim.step.sequence import Step, checked_step
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.validation import invalid
 
@@ -113,39 +116,48 @@ class FusedOptimizer(BaseOptimizer):
         """Unscale, check, clip and update. ``.grad`` is only read. A refused step changes nothing."""
         loss = run_closure(closure)
         if is_recording():
-            record_step(self)
+            reads_skip_flag = self._guard.nonfinite == "raise"
+            RecordedStep(self, self._read_groups, self._prepare, self._take_step, reads_skip_flag).record()
         else:
-            self._update()
+            self._take_step()
         return loss
 
-    def _update(self) -> None:
+    def _take_step(self) -> None:
         try:
-            plan, operands = self._prepare(self._guard)
-            plan.run(operands, self._guard, "found_inf" in self.__dict__)
-            if self._guard.nonfinite == "raise" and self.skipped:
-                raise NonFiniteGradient._among(zip(plan.names, operands.tensors, strict=False), bool(plan.collective))
+            self._prepare(start_early=True).run()
         except BaseException:
             # GradScaler removes these only after a step that returns, and would compound a stale scale.
-            self.__dict__.pop("grad_scale", None)
-            self.__dict__.pop("found_inf", None)
+            for name in SCALER_ATTRIBUTES:
+                self.__dict__.pop(name, None)
             raise
 
-    def _prepare(self, guard: Guard | None = None) -> tuple[Plan, Operands]:
-        """Check everything, and change nothing that the user can see unless all is well. See ``Plan.gather``."""
-        scalars = self._guard.settings(self.__dict__.get("grad_scale"), self.__dict__.get("found_inf"))
-        groups = self.param_groups
-        group_specs = [read_group(group, index, self._rule, scalars) for index, group in enumerate(groups)]
-        operands = self._plan and self._plan.gather(groups, group_specs, self.state, scalars, guard)
-        if not operands:
-            members = find_params(groups, group_specs, self.state)
-            self._plan = Plan(groups, group_specs, members, scalars, self._process_group)
-            for member in members:
-                found = self.state.setdefault(member.param, {})
-                found.clear()
-                found.update(member.history)
-            operands = self._plan.gather(groups, group_specs, self.state, scalars)
-        assert self._plan is not None and operands is not None
-        return self._plan, operands
+    def _prepare(self, start_early: bool = False) -> Step:
+        """Check the options and the tensors, and return a step that is ready to run.
+
+        The last plan is used again if it still fits. If anything is refused, nothing that the user can see changes.
+        """
+        attributes, groups, guard = self.__dict__, self.param_groups, self._guard
+        scalars = guard.settings(attributes.get("grad_scale"), attributes.get("found_inf"))
+        group_specs = self._read_groups(scalars)
+        has_scaler = "found_inf" in attributes
+        step = None
+        if self._plan is not None and self._plan.fits_groups(groups, group_specs):
+            step = checked_step(self._plan, guard, self.state, scalars, has_scaler, start_early)
+        if step is None:
+            params = find_params(groups, group_specs, self.state)
+            self._plan = Plan(groups, group_specs, params, len(scalars.values), self._process_group)
+            for item in params:
+                entry = self.state.setdefault(item.param, {})
+                entry.clear()
+                entry.update(item.state)
+            step = checked_step(self._plan, guard, self.state, scalars, has_scaler, start_early=False)
+        assert step is not None
+        return step
+
+    def _read_groups(self, scalars: Scalars | None = None) -> list[GroupSpec]:
+        """Check each group's options, and append its numbers to ``scalars``."""
+        scalars = scalars or Scalars([])
+        return [read_group(group, index, self._rule, scalars) for index, group in enumerate(self.param_groups)]
 
     def scale(self, loss: Tensor) -> Tensor:
         """``loss`` times the loss scale, to call ``backward`` on. With no scale, ``loss`` itself."""
@@ -231,7 +243,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
         group_spec = read_group(group, index, self._rule, Scalars([]))
-        group_spec.rule._plain_variant(group_spec.specialization)  # refuse a bad rule now, not at a step
+        compile_float32(group_spec.rule, group_spec.specialization)  # refuse a bad rule now, not at a step
 
     # Saving, loading and copying
 
@@ -264,7 +276,7 @@ class FusedOptimizer(BaseOptimizer):
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             saved = _or_else(hook(self, saved), saved)
         load = StateDictLoad(saved, self.param_groups, self._rule)
-        histories = load.histories()
+        histories = load.states()
 
         self._guard.restore(load.guard_fields)
         for group, restored in zip(self.param_groups, load.groups, strict=True):

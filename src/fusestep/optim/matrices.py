@@ -11,35 +11,41 @@ from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.errors import InvalidTensor
 from fusestep.optim.checks import Problems, dense_strides
 from fusestep.optim.options import GroupSpec
+from fusestep.rules.orthogonalization import Orthogonalization
 from fusestep.sharding import meshes, shards
 
 
+def options_of(group_spec: GroupSpec) -> Orthogonalization | None:
+    """Return the group's options for ``orthogonalize``, or ``None`` if its rule does not call that."""
+    return group_spec.rule_options if isinstance(group_spec.rule_options, Orthogonalization) else None
+
+
 def check_matrix(name: str, param: Tensor, group_spec: GroupSpec, problems: Problems, prefix: str = "") -> None:
-    if group_spec.matrix is None or torch.nn.parameter.is_lazy(param):
+    """Add to ``problems`` why the group's rule cannot orthogonalise this parameter, if it would have to."""
+    if (options := options_of(group_spec)) is None or torch.nn.parameter.is_lazy(param):
         return
-    problem = group_spec.matrix.problem(param)
-    if not problem and shards.is_sharded(param) and is_split(param, group_spec) and not _can_be_gathered(param):
+    problem = options.problem(param)
+    if not problem and is_split(param, options) and not _can_be_gathered(param):
         problem = f"is {shards.describe(param)}, but its part here is no contiguous box of it; give it to AdamW"
     if problem:
         problems.add(InvalidTensor, name, f"{prefix}parameter '{name}' {problem}")
 
 
-def is_split(param: Tensor, group_spec: GroupSpec) -> bool:
-    """Whether its matrices are cut up among ranks. A stack that is only dealt out among them is not."""
-    if group_spec.matrix is None or not shards.is_sharded(param):
+def is_split(param: Tensor, options: Orthogonalization) -> bool:
+    """Return whether the parameter's matrices are cut up among ranks. In a stack sharded by matrix, they are not."""
+    if not shards.is_sharded(param):
         return False
-    stacked = group_spec.matrix.stacked_axes(param.shape)
+    stacked = options.stacked_axes(param.shape)
     cuts = zip(shards.split_axes(param), param.device_mesh.shape, strict=True)
     return stacked is not None and any(a is not None and a >= stacked and n >= meshes.FEWEST_RANKS for a, n in cuts)
 
 
-def task_of(param: Tensor, group_spec: GroupSpec) -> Task | None:
-    if group_spec.matrix is None:
-        return None
-    split = is_split(param, group_spec)
+def task_of(param: Tensor, options: Orthogonalization) -> Task | None:
+    """Return the products to take for this parameter, or ``None`` if it holds no matrix."""
+    split = is_split(param, options)
     seen = torch.empty(param.shape, device="meta") if split else shards.local(param)
     dtype = param.dtype if param.dtype == torch.float64 else matrix_ops_for(param, split).dtype
-    return group_spec.matrix.task(seen.shape, dense_strides(seen), dtype)
+    return Task.of(options, seen.shape, dense_strides(seen), dtype)
 
 
 def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:

@@ -12,8 +12,8 @@ from torch import nn
 
 from fusestep.optim.builtin import CommonExtras, Number, arguments
 from fusestep.optim.fused import FusedOptimizer, Params
+from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.muon_groups import split_parameters
-from fusestep.optim.step.params import distinct_parameters
 from fusestep.rules.adam import adam
 from fusestep.rules.muon import muon
 from fusestep.rules.orthogonalization import JORDAN

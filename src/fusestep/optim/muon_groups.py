@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fusestep.errors import InvalidParameter, InvalidTensor
 from fusestep.optim.checks import Problems
+from fusestep.optim.wrappers import unwrapped_names
 from fusestep.validation import invalid
 
 ROLES = ("muon", "flatten", "batch", "adamw")
@@ -20,7 +21,6 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _HEAD = re.compile(r"(?!pre_)(\w+_)?(head|classifier)|score|qa_outputs|seq_relationship|embed_out|proj_out|unembed\w*")
 #: Words in a parameter's own name that mark a table or a set of vectors.
 _TABLE = re.compile(r"(^|_)(emb\w*|pos|positions?|positional|tokens?|bias|scale|gamma|log|table|wte|wpe|pe)(_|$)")
-_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|checkpoint_wrapped_module)\.")
 
 
 def split_parameters(model: nn.Module, overrides: Mapping[str, str]) -> dict[str, list[tuple[str, Tensor]]]:
@@ -75,8 +75,7 @@ def _paths(name: str) -> list[str]:
 
 def _spellings(name: str) -> list[str]:
     """A parameter's name and those of the modules around it, also without what wrappers add."""
-    plain = _WRAPPERS.sub("", name)
-    return [path for spelled in (name, plain, plain.removeprefix("module.")) for path in _paths(spelled)[1:]]
+    return [path for (spelled,) in ([name], *unwrapped_names([name])) for path in _paths(spelled)[1:]]
 
 
 def _has_two_axes(param: Tensor) -> bool:

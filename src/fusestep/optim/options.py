@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,6 @@ from torch import Tensor
 from fusestep.backends.backend import Scalars
 from fusestep.compiler.formats import WEIGHT_FORMATS
 from fusestep.errors import InvalidOption
-from fusestep.rules.matrix import MatrixRule
-from fusestep.rules.orthogonalization import Orthogonalization
 from fusestep.rules.rule import REQUIRED, Keyword, Rule, Specialization, State
 from fusestep.validation import invalid, real_number
 
@@ -32,7 +30,8 @@ class GroupSpec(NamedTuple):
     rule: Rule
     specialization: Specialization
     scalars: int
-    matrix: Orthogonalization | None
+    #: The group's values for the options that are not keywords of the rule's function, if the rule has any.
+    rule_options: Hashable
     master_weights: str
     state_dtype: torch.dtype
     #: The state that ``state_dtype`` takes below float32.
@@ -61,9 +60,11 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
             value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
             kinds.append(_read_keyword(keyword, value, index, scalars))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule._value(group, s.when))])
-    matrix = rule.read_options(group, _where(index)) if isinstance(rule, MatrixRule) else None
+    rule_options = rule._read_options(group, _where(index)) if rule._options else None
     narrow = () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
-    return GroupSpec(rule, Specialization(tuple(kinds), state), first, matrix, master_weights, state_dtype, narrow)
+    return GroupSpec(
+        rule, Specialization(tuple(kinds), state), first, rule_options, master_weights, state_dtype, narrow
+    )
 
 
 def settled_rate(group: Mapping[str, Any]) -> Any:

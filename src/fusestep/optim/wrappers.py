@@ -1,22 +1,44 @@
-"""The optimizer inside other libraries' wrappers, which hide our attributes."""
+"""See through what other libraries wrap around an optimizer or a model."""
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from fusestep._compat.distributed import is_zero_redundancy
+from fusestep._compat.modules import INNER_WRAPPER_NAMES
+
+#: What DDP and ``DataParallel`` put before every name. A user's own attribute may be called this too.
+_PARALLEL_PREFIX = "module."
+_INNER_WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(INNER_WRAPPER_NAMES)})\.")
 
 
-def unwrapped(optimizer: Any) -> Any:
-    """Without accelerate's wrappers."""
+class Unwrapped(NamedTuple):
+    """The optimizers inside a wrapper."""
+
+    #: The optimizer that holds this rank's state and takes the step.
+    core: Any
+    #: The ``ZeroRedundancyOptimizer`` around ``core``, if there is one. Schedulers set the rates in its groups.
+    zero: Optimizer | None
+
+
+def unwrap(optimizer: Any) -> Unwrapped:
+    """Look inside the wrappers of accelerate, Lightning and ZeRO, which hide our attributes."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
-    return optimizer
+    return Unwrapped(optimizer.optim, optimizer) if is_zero_redundancy(optimizer) else Unwrapped(optimizer, None)
 
 
-def innermost(optimizer: Any) -> Any:
-    """The one that holds this rank's state, inside a ``ZeroRedundancyOptimizer`` too."""
-    found = unwrapped(optimizer)
-    return found.optim if is_zero_redundancy(found) else found
+def unwrapped_names(names: Collection[str]) -> list[list[str]]:
+    """Return the names with more and more of the prefixes of model wrappers removed. The last list has none left.
+
+    ``torch.compile`` and activation checkpointing can add a part anywhere in a name, and those go first. A leading
+    ``module.`` is taken for DDP's only if all of the names have it.
+    """
+    steps = [[_INNER_WRAPPERS.sub("", name) for name in names]]
+    while names and all(name.startswith(_PARALLEL_PREFIX) for name in steps[-1]):
+        steps.append([name.removeprefix(_PARALLEL_PREFIX) for name in steps[-1]])
+    return steps

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from fusestep.rules.matrix import matrix_rule
+from fusestep.rules.orthogonalization import ADDED
 from fusestep.rules.rule import FRACTION, NONNEGATIVE
+from fusestep.rules.torch_format import torch_format
 
 
+@torch_format(saves_step=False, extra_options=ADDED)
 @matrix_rule(state=["momentum_buffer"], limits={"momentum": FRACTION, "weight_decay": NONNEGATIVE})
 def muon(
     param: Tensor,
     grad: Tensor,
     buffer: Tensor,
     *,
-    orthogonalize: Callable[[Tensor], Tensor],
+    orthogonalize: Callable[[Tensor], Tensor] = torch.clone,
     lr: Tensor,
     weight_decay: Tensor | float = 0.1,
     momentum: Tensor | float = 0.95,

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.backends.matrix.schedule import LARGEST_SINGULAR_VALUE
-from fusestep.backends.matrix.task import Geometry, Iteration, Quintic, Task
 from fusestep.validation import invalid, real_number
+
+Quintic = tuple[float, float, float]
+#: What the polynomials may make of a singular value, so that ``R`` and ``M`` stay well within float16.
+LARGEST_SINGULAR_VALUE = 8.0
 
 JORDAN: Quintic = (3.4445, -4.775, 2.0315)
 #: Amsel, Persson, Musco and Gower, "The Polar Express" (2025). All but the last have the paper's margin of 1.01.
@@ -51,6 +53,20 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "eps_mode": ("clamp", "root"),
     "other_ranks": (None, "flatten", "batch", "momentum"),
 }
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """Divide by ``max(hypot(norm, softening), floor)``, then map each singular value through the ``steps``.
+
+    A step ``(a, b, c)`` is the polynomial ``a x + b x**3 + c x**5``. ``run`` is how many in a row may be
+    taken on the Gram matrix before its rounding errors show.
+    """
+
+    steps: tuple[Quintic, ...]
+    run: int
+    floor: float
+    softening: float
 
 
 @dataclass(frozen=True)
@@ -97,12 +113,9 @@ class Orthogonalization:
             return None
         return len(shape) - 2 if self.other_ranks == "batch" else 0
 
-    def task(self, shape: Sequence[int], strides: Sequence[int], fast_dtype: torch.dtype) -> Task | None:
-        """``None`` for a tensor that passes the matrix stage by."""
-        if (stacked := self.stacked_axes(shape)) is None:
-            return None
-        gain = _GAINS[self.adjust_lr_fn](shape[stacked], math.prod(shape[stacked + 1 :]))
-        return Task(self.iteration, Geometry.of(shape, strides, stacked), gain, self.dtype or fast_dtype)
+    def gain(self, rows: int, columns: int) -> float:
+        """Return the factor by which ``adjust_lr_fn`` multiplies the learning rate of such a matrix."""
+        return _GAINS[self.adjust_lr_fn](rows, columns)
 
 
 def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:

@@ -5,19 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, overload
 
-import torch
-from torch import Tensor
-
-from fusestep.compiler import formats
-from fusestep.compiler.divisors import divisors
-from fusestep.compiler.formats import Storage
-from fusestep.compiler.lowering import refusal
-from fusestep.compiler.passes import Variant, trace_variant
-from fusestep.errors import FusestepError, InvalidRule
+from fusestep.errors import InvalidRule
+from fusestep.rules.state_keys import is_reserved
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -27,11 +20,6 @@ RESERVED_KEYWORDS = frozenset(
     | {"max_grad_norm", "loss_scale", "nonfinite", "master_weights", "state_dtype", "process_group"}
     | {"step_count", "dynamic_scale", "good_steps"}
 )
-#: The key in a state of the number that sets a parameter's stochastic rounding apart from the others'.
-SEED = "rounding_seed"
-RESERVED_STATE = frozenset({"step", SEED, *formats.MASTER_KEYS})
-#: Packed state has two keys: its name with each of these.
-CODES, SCALES = ":codes", ":scales"
 
 
 @dataclass(frozen=True)
@@ -114,8 +102,6 @@ class Rule:
             if name not in self._supplied
         )
         self._check_declaration(list(parameters), limits)
-        self._variants: dict[tuple[Specialization, Storage, torch.dtype], Variant] = {}
-        self._known_divisors: dict[Specialization, frozenset[State]] = {}
 
     def __call__(self, *tensors: Any, **keywords: Any) -> Any:
         """The plain function, for trying a rule out on ordinary tensors."""
@@ -132,64 +118,9 @@ class Rule:
         """A keyword's value in a group, or else its default."""
         return group[name] if name in group else next(k.default for k in self.keywords if k.name == name)
 
-    def _variant(self, specialization: Specialization, storage: Storage, grad_dtype: torch.dtype) -> Variant:
-        """The rule's programs, traced on first use."""
-        key = (specialization, storage, grad_dtype)
-        if key not in self._variants:
-            update = functools.partial(self._update, specialization)
-            self._variants[key] = trace_variant(update, specialization.scalar_count, storage, grad_dtype)
-        return self._variants[key]
-
-    def _plain_variant(self, specialization: Specialization, grad_dtype: torch.dtype = torch.float32) -> Variant:
-        """With the weight and the state in float32."""
-        return self._variant(
-            specialization, formats.exact_storage(torch.float32, len(specialization.state)), grad_dtype
-        )
-
-    def _divisors(self, specialization: Specialization) -> frozenset[State]:
-        """The state that the update is only divided by."""
-        if specialization not in self._known_divisors:
-            found = divisors(self._plain_variant(specialization).update)
-            self._known_divisors[specialization] = frozenset(
-                state for i, state in enumerate(specialization.state, 2) if i in found
-            )
-        return self._known_divisors[specialization]
-
-    def _update(
-        self,
-        specialization: Specialization,
-        grad: Tensor,
-        values: Sequence[Tensor],
-        step: Tensor,
-        scalars: Sequence[Tensor],
-        **keywords: Any,
-    ) -> list[Tensor]:
-        param, *state = values
-        supply = iter(scalars)
-        if self.takes_step:
-            keywords["step"] = step
-        for keyword, kind in zip(self.keywords, specialization.keywords, strict=True):
-            several = isinstance(kind, tuple)
-            keywords[keyword.name] = (
-                tuple(next(supply) for _ in kind) if several else next(supply) if kind is float else kind
-            )
-        given = dict(zip(specialization.state, state, strict=True))
-        try:
-            results = self.function(param, grad, *map(given.get, self.state), **keywords)
-        except FusestepError:
-            raise
-        except Exception as error:
-            raise refusal(self._line_of(error), f"failed on sample tensors with {error!r}") from error
-
-        results = list(results) if isinstance(results, tuple | list) else [results]
-        names = ["param", *(entry.name for entry in self.state)]
-        if len(results) != len(names):
-            raise self._refusal(f"returns {len(results)} values, not {len(names)}; return {', '.join(names)}")
-        wanted = [True, *(entry in given for entry in self.state)]
-        for name, result, needed in zip(names, results, wanted, strict=True):
-            if needed and not isinstance(result, Tensor):
-                raise self._refusal(f"returns {result!r} for `{name}`; return a tensor")
-        return [result for result, needed in zip(results, wanted, strict=True) if needed]
+    def _read_options(self, group: Mapping[str, Any], where: str) -> Hashable:
+        """Check a group's values for ``_options``, and return them in whatever form this kind of rule needs."""
+        return None
 
     def _check_declaration(self, parameters: list[inspect.Parameter], limits: Iterable[str]) -> None:
         names = [entry.name for entry in self.state]
@@ -199,7 +130,7 @@ class Rule:
         if variadic or len(positional) != 2 + len(names):
             expected = ", ".join(["param", "grad", *names, "*", "lr", "..."])
             raise self._refusal(f"must take ({expected}): its tensors in order, then keywords after the star")
-        if clash := sorted(keywords & RESERVED_KEYWORDS | {name for name in names if _is_reserved(name)}):
+        if clash := sorted(keywords & RESERVED_KEYWORDS | {name for name in names if is_reserved(name)}):
             raise self._refusal(f"uses the name `{clash[0]}`, which the optimizer keeps for itself; rename it")
         if len(set(names)) < len(names):
             raise self._refusal(f"declares a state twice in {names}; give each its own name")
@@ -209,19 +140,6 @@ class Rule:
 
     def _refusal(self, problem: str) -> InvalidRule:
         return InvalidRule(f"{self.location}: the rule {self.name} {problem}", location=self.location)
-
-    def _line_of(self, error: Exception) -> str:
-        file, location = self.location.rpartition(":")[0], self.location
-        traceback = error.__traceback__
-        while traceback is not None:
-            if traceback.tb_frame.f_code.co_filename == file:
-                location = f"{file}:{traceback.tb_lineno}"
-            traceback = traceback.tb_next
-        return location
-
-
-def _is_reserved(name: str) -> bool:
-    return name in RESERVED_STATE or str(name).endswith((CODES, SCALES))
 
 
 @overload

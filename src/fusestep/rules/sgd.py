@@ -7,8 +7,10 @@ from torch import Tensor
 
 from fusestep.rules.decay import add_decay
 from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
+from fusestep.rules.torch_format import torch_format
 
 
+@torch_format(saves_step=False, extra_options={"shrink": 0})
 @rule(
     state=[State("momentum_buffer", when="momentum")],
     limits={"momentum": NONNEGATIVE, "weight_decay": NONNEGATIVE, "shrink": FRACTION},

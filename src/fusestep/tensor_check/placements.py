@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,18 @@ from torch import Tensor
 
 from fusestep._compat.dtensor import placement_of
 from fusestep.sharding import shards
-from fusestep.tensor_check.scanner import NONE, Scanner
+from fusestep.tensor_check.markers import NONE
+from fusestep.tensor_check.scanner import Scanner
 
 
 class Placements:
     """Knows each placement by its object's address, and keeps that object so that no other can take the address."""
 
-    def __init__(self, scanner: Scanner, params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> None:
+    def __init__(self, scanner: Scanner, state: Mapping[Tensor, Any]) -> None:
         self._scanner = scanner
-        objects = scanner.objects(state)
+        objects = scanner.order.objects(state)
         # An absent gradient is expected to be placed like its parameter when it comes.
-        objects[: len(params)] = [param if param.grad is None else param.grad for param in params]
+        objects[scanner.order.gradients] = [p if p.grad is None else p.grad for p in scanner.order.params]
         self._kept = [placement_of(item) if shards.is_sharded(item) else None for item in objects]
         self._addresses = np.array([0 if kept is None else id(kept) for kept in self._kept], dtype=np.int64)
 
@@ -30,7 +31,7 @@ class Placements:
         if scanner.placements.tobytes() == self._addresses.tobytes():
             return True
         changed = np.flatnonzero((scanner.placements != self._addresses) & (scanner.fingerprints != NONE)).tolist()
-        objects = scanner.objects(state) if changed else []
+        objects = scanner.order.objects(state) if changed else []
         for index in changed:
             kept, item = self._kept[index], objects[index]
             if kept is None or not shards.is_sharded(item):

@@ -25,6 +25,7 @@ from torch import nn
 import fusestep
 from fusestep._llvm import jit
 from fusestep.backends.matrix import workspace
+from fusestep.backends.matrix.task import Task
 from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.rules.muon import muon
@@ -206,7 +207,7 @@ def test_a_small_workspace_takes_more_rounds(device, monkeypatch):
 
 def test_the_workspace_of_llama_is_under_a_tenth_of_its_state():
     shapes = sorted(shape for shape in WORKLOADS["llama"].shapes[1:-1] if len(shape) == 2)
-    tasks = [muon.read_options({}, "").task(shape, (shape[1], 1), torch.float16) for shape in shapes]
+    tasks = [Task.of(muon._read_options({}, ""), shape, (shape[1], 1), torch.float16) for shape in shapes]
     elements = sum(map(math.prod, shapes))
     limit = workspace.budget(elements, torch.device("cuda"))
     memory = workspace.LocalWorkspace(tasks, MatrixOps(torch.float16), torch.device("meta"), limit).buffer
@@ -327,7 +328,9 @@ def test_polar_express_survives_rounding_at_its_upper_end(place, dtype, request)
 
 
 def test_a_large_stack_of_experts_takes_little_beyond_its_slot():
-    task = muon.read_options({"other_ranks": "batch"}, "").task((128, 2880, 5760), (2880 * 5760, 5760, 1), torch.half)
+    task = Task.of(
+        muon._read_options({"other_ranks": "batch"}, ""), (128, 2880, 5760), (2880 * 5760, 5760, 1), torch.half
+    )
     memory = workspace.LocalWorkspace([task], MatrixOps(torch.half), torch.device("meta"), 1 << 30).buffer
     assert memory.nbytes <= 2 * task.geometry.size + (1 << 29)
 

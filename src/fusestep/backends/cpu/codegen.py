@@ -20,6 +20,7 @@ from fusestep.backends.cpu.ops import Register, vector_type
 from fusestep.compiler import codes
 from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
 from fusestep.compiler.program import Program
+from fusestep.tensor_check.markers import ABSENT
 
 BLOCK = 1 << 16
 #: Elements in one pass of a loop: a cache line of float32.
@@ -74,7 +75,7 @@ class _LlvmKernels(LoopEmitter):
                 address = self._gradient(self._owner(block))
                 for count, total in totals.items():
                     self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
-                with self._if(f"icmp ne {address}, {table.ABSENT}"):
+                with self._if(f"icmp ne {address}, {ABSENT}"):
                     for variant in self._variants(layout, row):
                         program = self._native(variant.square)
                         gradient = self.name(f"inttoptr {address} to ptr")
@@ -108,7 +109,7 @@ class _LlvmKernels(LoopEmitter):
                 self.store(Register("0", _I64), row, table.STEP)
                 address = self._gradient(index)
                 self.store(address, row, table.GRADIENT)
-                present = self.name(f"icmp ne {address}, {table.ABSENT}")
+                present = self.name(f"icmp ne {address}, {ABSENT}")
                 with self._if(f"and i1 {go}, {present}"):
                     count = self.load(self.load_pointer(row, table.COUNTER), 0, _I64)
                     step = self.value(f"add {count}, 1", _I64)

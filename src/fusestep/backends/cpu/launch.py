@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep._llvm import jit
 from fusestep.backends.backend import Backend, Elementwise, Operands, TableEntry
-from fusestep.backends.cpu import codegen, standalone, threads
+from fusestep.backends.cpu import codegen, standalone, threads, vector_math
 from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.backends.table import Table, TableLayout
 from fusestep.compiler.program import Program
@@ -20,7 +20,7 @@ from fusestep.compiler.program import Program
 
 @functools.cache
 def _library(layout: TableLayout, target: jit.Target) -> jit.Library:
-    return jit.Library(codegen.step_source(layout, target), target)
+    return jit.Library(codegen.step_source(layout, target), target, vector_math.symbols())
 
 
 class CpuBackend(Backend):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from fusestep._llvm import jit
 from fusestep.backends.backend import Elementwise
-from fusestep.backends.cpu import codegen, threads
+from fusestep.backends.cpu import codegen, threads, vector_math
 from fusestep.compiler.program import Program
 
 
 def compile_scalars(program: Program) -> Callable[[Sequence[float]], list[float]]:
     """A program from float64 numbers to float64 numbers, as a function on the host."""
-    library = jit.Library(codegen.scalars_source(program, jit.host()), jit.host())
+    library = jit.Library(codegen.scalars_source(program, jit.host()), jit.host(), vector_math.symbols())
     address, inputs, results = library.address("scalars"), len(program.inputs), [0.0] * len(program.outputs)
 
     def run(scalars: Sequence[float], _keep_loaded: jit.Library = library) -> list[float]:
@@ -29,7 +29,7 @@ def compile_scalars(program: Program) -> Callable[[Sequence[float]], list[float]
 
 
 def compile_elementwise(program: Program) -> Elementwise:
-    library = jit.Library(codegen.elementwise_source(program, jit.host()), jit.host())
+    library = jit.Library(codegen.elementwise_source(program, jit.host()), jit.host(), vector_math.symbols())
     address = library.address("elementwise")
 
     def run(

@@ -16,6 +16,7 @@ from fusestep.backends import table
 from fusestep.backends.cuda.tiles import Access, TileEmitter, Tiles, Walk
 from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
 from fusestep.compiler.program import Program
+from fusestep.tensor_check.markers import ABSENT
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class _TritonKernels(TileEmitter):
                 self.name(f"tl.load(numbers + {SETTINGS.index('fixed_scale')})"),
                 self.name(f"tl.load(control + {CONTROL.index('dynamic_scale')})"),
             ]
-            with self.block(f"if address != {table.ABSENT}"):
+            with self.block(f"if address != {ABSENT}"):
                 for variant in self._variants(layout):
                     dtype = variant.square.inputs[0].dtype
                     narrow = self.tiling.measure_warps * 32 * 8
@@ -109,9 +110,9 @@ class _TritonKernels(TileEmitter):
             with self._strided("row_count", threads) as (index, inside):
                 self.add(
                     f"row = rows + {index}.to(tl.int64) * {layout.width}",
-                    f"gradient = tl.load(rows - 1 - {index}, mask={inside}, other={table.ABSENT})",
+                    f"gradient = tl.load(rows - 1 - {index}, mask={inside}, other={ABSENT})",
                     f"tl.store(row + {table.GRADIENT}, gradient, mask={inside})",
-                    f"live = (gradient != {table.ABSENT}) & ({decision.skipped} == 0)",
+                    f"live = (gradient != {ABSENT}) & ({decision.skipped} == 0)",
                     f"counter = tl.load(row + {table.COUNTER}, mask=live, other=0).to(tl.pointer_type(tl.int64))",
                     "step = tl.load(counter, mask=live, other=-1) + 1",
                     f"tl.store(row + {table.STEP}, step, mask={inside})",

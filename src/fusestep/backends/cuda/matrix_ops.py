@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusestep.backends.cuda import matrix_kernels, runtime
 from fusestep.backends.cuda.matrix_kernels import BLOCK, DEPTH, PARTS, TILE
-from fusestep.backends.matrix.task import Iteration
 from fusestep.backends.matrix_ops import Action, MatrixOps
+from fusestep.rules.orthogonalization import Iteration
 
 #: Below this side, cuBLAS does a whole product as fast as Triton does half.
 _SMALLEST = 256

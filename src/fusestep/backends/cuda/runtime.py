@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from fusestep._compat.cuda import current_stream
+from fusestep._compat.triton_launcher import direct_launcher
 from fusestep.errors import RecordingError
 
 #: No fused multiply-add: every back end, and both branches of a kernel, must round alike.
@@ -36,21 +37,7 @@ def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequ
     """Compile and load now. Launches go to the current stream and skip Triton's argument analysis."""
     with torch.cuda.device(device):
         compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS, **options)
-        run = compiled.run  # which loads the module
-    index = device.index
-
-    def launch(programs: int, *arguments: Any) -> None:
-        if torch.cuda.current_device() != index:
-            with torch.cuda.device(index):
-                return launch(programs, *arguments)
-        # Given an address, Triton need not ask the driver where a tensor lives.
-        words = [value.data_ptr() if type(value) is Tensor else value for value in arguments]
-        # The launcher's own arguments, as torch.compile passes them. The last three would serve Triton's profiler.
-        run(
-            programs, 1, 1, current_stream(index), compiled.function, compiled.packed_metadata, None, None, None, *words
-        )
-
-    return launch
+        return direct_launcher(compiled, device.index)
 
 
 def has_descriptors(device: torch.device) -> bool:

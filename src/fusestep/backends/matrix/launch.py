@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Backend, Operands, TableEntry
+from fusestep.backends.backend import Backend, Launcher, Operands, TableEntry, Traffic
 from fusestep.backends.matrix.workspace import Arrangement, Workspace
-from fusestep.backends.table import ABSENT
 from fusestep.compiler.passes import Variant
+from fusestep.tensor_check.markers import ABSENT
 
 
 class MatrixEntry(NamedTuple):
@@ -27,7 +28,7 @@ class MatrixEntry(NamedTuple):
     weights: tuple[int, ...]
 
 
-class MatrixBackend:
+class MatrixLauncher(Launcher):
     """Used like a ``Backend``. The matrix stage runs on a skip too, and nothing reads what it leaves.
 
     Slots follow the step's own ``tensor_count`` tensors. The batch has the plain rows, then each matrix's first
@@ -92,6 +93,17 @@ class MatrixBackend:
 
     def finish(self) -> None:
         self._backend.finish()
+
+    def traffic(self) -> Iterator[Traffic]:
+        yield from itertools.islice(self._backend.traffic(), len(self.entries))
+        for entry, after, _ in self.matrices:
+            gradient, *state, slot = entry.variant.bytes_per_element
+            _, *weight = after.bytes_per_element
+            # One kernel writes the slot, and the other reads it.
+            yield Traffic(entry, gradient, sum(state) + sum(weight), 2 * slot, ", around the matrix products")
+
+    def notes(self) -> list[str]:
+        return [line for workspace in self.workspaces for line in workspace.describe()]
 
     def _present(self, operands: Operands) -> np.ndarray:
         return np.asarray(operands.addresses[self._gradients] != ABSENT)

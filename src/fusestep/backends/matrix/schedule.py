@@ -15,14 +15,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusestep.backends.matrix.task import Quintic, Task
+from fusestep.backends.matrix.task import Task
 from fusestep.backends.matrix_ops import Action, MatrixOps
+from fusestep.rules.orthogonalization import Quintic
 
 #: Matrices are held this much too large, which lifts the entries of a large ``R`` out of float16's subnormals.
 #: With more, ``R R`` would overflow where a library sums in float16.
 _LIFT = 4.0
-#: What the polynomials may make of a singular value, so that ``R`` and ``M`` stay well within float16.
-LARGEST_SINGULAR_VALUE = 8.0
 _ALIGNMENT = 256
 
 

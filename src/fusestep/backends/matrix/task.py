@@ -9,21 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-Quintic = tuple[float, float, float]
-
-
-@dataclass(frozen=True)
-class Iteration:
-    """Divide by ``max(hypot(norm, softening), floor)``, then map each singular value through the ``steps``.
-
-    A step ``(a, b, c)`` is the polynomial ``a x + b x**3 + c x**5``. ``run`` is how many in a row may be
-    taken on the Gram matrix before its rounding errors show.
-    """
-
-    steps: tuple[Quintic, ...]
-    run: int
-    floor: float
-    softening: float
+from fusestep.rules.orthogonalization import Iteration, Orthogonalization
 
 
 class Shuffle(NamedTuple):
@@ -71,6 +57,16 @@ class Task:
     geometry: Geometry
     gain: float
     dtype: torch.dtype
+
+    @classmethod
+    def of(
+        cls, options: Orthogonalization, shape: Sequence[int], strides: Sequence[int], fast_dtype: torch.dtype
+    ) -> Task | None:
+        """Return the task for a dense tensor, or ``None`` if under these options it holds no matrix."""
+        if (stacked := options.stacked_axes(shape)) is None:
+            return None
+        gain = options.gain(shape[stacked], math.prod(shape[stacked + 1 :]))
+        return cls(options.iteration, Geometry.of(shape, strides, stacked), gain, options.dtype or fast_dtype)
 
     @property
     def source_dtype(self) -> torch.dtype:

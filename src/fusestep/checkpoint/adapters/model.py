@@ -21,9 +21,8 @@ from fusestep.errors import (
     ParameterRank,
     ShapeMismatch,
 )
-from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.checks import Problems, is_unset, storage_problem
 from fusestep.optim.state.matching import across_wrappers
-from fusestep.optim.state.spec import is_unset
 from fusestep.sharding import shards
 
 

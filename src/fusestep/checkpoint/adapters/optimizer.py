@@ -16,11 +16,11 @@ from fusestep.checkpoint import names
 from fusestep.checkpoint.adapters.model import LiveModel, same_bits
 from fusestep.checkpoint.contents import Contents, identity, is_optimizer_state
 from fusestep.errors import AliasPlacement, CheckpointMismatch, GroupMismatch, UnsupportedContent
+from fusestep.optim.checks import is_unset
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.state.export import without_templates
 from fusestep.optim.state.matching import saved_names
-from fusestep.optim.state.spec import is_unset
-from fusestep.optim.wrappers import innermost, unwrapped
+from fusestep.optim.wrappers import unwrap
 
 #: Under this key, a state on its way to a stock optimizer carries the shape of the parameter that it was saved for.
 SHAPE = "fusestep.shape"
@@ -31,16 +31,15 @@ class LiveOptimizer:
     """``groups`` are copies of the optimizer's. Given a model, they have its names."""
 
     def __init__(self, optimizer: Optimizer, model: LiveModel | None) -> None:
-        self.optimizer, outer = optimizer, unwrapped(optimizer)
-        self.core: Optimizer = innermost(optimizer)
-        #: A ``ZeroRedundancyOptimizer`` has the rates that schedulers set, and its local optimizer has the state.
-        self._outer = None if outer is self.core else outer
-        if self._outer is not None:
+        self.optimizer = optimizer
+        self.core: Optimizer
+        self.core, self._zero = unwrap(optimizer)
+        if self._zero is not None:
             self.optimizer = optimizer = self.core
-            _copy_options(self._outer, optimizer)
+            _copy_options(self._zero, optimizer)
         self.is_fused = isinstance(self.core, FusedOptimizer)
         #: Whether other ranks have an optimizer for other parameters.
-        self.is_partitioned = self._outer is not None or getattr(self.core, "_process_group", None) is not None
+        self.is_partitioned = self._zero is not None or getattr(self.core, "_process_group", None) is not None
         self._model = model
         self.groups = [dict(group) for group in optimizer.param_groups]
         #: Parameters that the model does not have.
@@ -97,8 +96,8 @@ class LiveOptimizer:
         return self._regrouped(self._unflattened(saved) if contents.grouping == "flat" else saved)
 
     def loaded(self) -> None:
-        if self._outer is not None:
-            _copy_options(self.core, self._outer)
+        if self._zero is not None:
+            _copy_options(self.core, self._zero)
 
     def check(self, saved: dict[str, Any]) -> None:
         """Only one of ours can, and only where no hook would change the state dict first."""

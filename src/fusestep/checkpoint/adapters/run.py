@@ -23,8 +23,8 @@ from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
 from fusestep.errors import FusestepWarning, InvalidOption, UnsupportedContent
+from fusestep.optim.checks import is_unset
 from fusestep.optim.distributed.collective import check_process_group
-from fusestep.optim.state.spec import is_unset
 from fusestep.sharding import shards
 from fusestep.validation import invalid, real_number
 

@@ -14,10 +14,9 @@ from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.run import Run, saved_others
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.partition import Names
-from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.optim.state.matching import match, saved_names
 from fusestep.optim.state.restore import unpack
-from fusestep.rules.rule import CODES
+from fusestep.rules.state_keys import CODES, MASTER_KEYS
 from fusestep.sharding import shards
 
 

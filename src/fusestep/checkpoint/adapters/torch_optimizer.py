@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.adapters.optimizer import SHAPE, LiveOptimizer
-from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.errors import (
     FusestepWarning,
     GroupMismatch,
@@ -20,12 +19,15 @@ from fusestep.errors import (
     ShapeMismatch,
     UnknownParameter,
 )
-from fusestep.optim.checks import Problems
+from fusestep.optim.checks import Problems, is_unset
+from fusestep.optim.state.counters import read_count
 from fusestep.optim.state.export import torch_form
 from fusestep.optim.state.matching import match, present_owners
 from fusestep.optim.state.restore import copy_like, unpack
 from fusestep.optim.state.saved_values import check_values
-from fusestep.optim.state.spec import StateTensorSpec, check_part, is_unset, placed, read_count, start_value
+from fusestep.optim.state.spec import StateSpec
+from fusestep.optim.state.tensor_spec import StateTensorSpec, start_value
+from fusestep.rules.state_keys import MASTER_KEYS
 
 #: How the live optimizer runs is its own affair.
 _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -114,25 +116,29 @@ class TorchOptimizerLoad:
         if is_unset(param):
             problems.add(InvalidTensor, name, f"{name!r} is lazy or meta; make it real first")
             return
-        copies = {}
-        for key, value in entry.items():
-            if key == SHAPE:
-                if isinstance(value, Tensor) and value.tolist() != list(param.shape):
-                    shapes = f"was saved for the shape {value.tolist()}, but has {list(param.shape)} here"
-                    problems.add(ShapeMismatch, name, f"{name!r} {shapes}; is it another model's?")
-                continue
-            array = isinstance(value, Tensor) and key not in _SCALARS
-            if array and (value.shape == param.shape or self._keeps_shapes()):
-                part = StateTensorSpec(key, value.dtype, nonnegative=key in _SQUARES)
-                check_part(name, value, param, part, problems)
-                if value.is_floating_point() and self._keeps_shapes():
-                    check_values(name, value, part, problems)
-                copies[key] = None if name in problems else placed(value, param, value.dtype)
-                if value.is_floating_point() and value.element_size() > param.element_size():
-                    self._narrowed[name] = None
-            else:
-                copies[key] = tree.host_copy(value)
-        self._histories[param] = copies
+        entry = dict(entry)
+        if isinstance(shape := entry.pop(SHAPE, None), Tensor) and shape.tolist() != list(param.shape):
+            shapes = f"was saved for the shape {shape.tolist()}, but has {list(param.shape)} here"
+            problems.add(ShapeMismatch, name, f"{name!r} {shapes}; is it another model's?")
+        keeps_shapes = self._keeps_shapes()
+        arrays = {
+            key: value
+            for key, value in entry.items()
+            if isinstance(value, Tensor) and key not in _SCALARS and (keeps_shapes or value.shape == param.shape)
+        }
+        # We do not know this optimizer's rule, so each tensor keeps the dtype in which it was saved.
+        tensors = [StateTensorSpec(key, value.dtype, nonnegative=key in _SQUARES) for key, value in arrays.items()]
+        floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point]
+        spec = StateSpec(param, tensors)
+        spec.check(name, arrays, problems)
+        if keeps_shapes:
+            check_values(name, arrays, floats, problems)
+        if name in problems:
+            return
+        if any(tensor.dtype.itemsize > param.element_size() for tensor in floats):
+            self._narrowed[name] = None
+        fitted = spec.fitted(arrays, share=False)
+        self._histories[param] = {key: fitted[key] if key in fitted else tree.host_copy(entry[key]) for key in entry}
 
     def _keeps_shapes(self) -> bool:
         """Whether each array of state is known to have its parameter's shape."""

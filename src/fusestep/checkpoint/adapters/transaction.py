@@ -19,12 +19,13 @@ from fusestep.checkpoint.adapters.run import Run, saved_others
 from fusestep.checkpoint.adapters.torch_optimizer import TorchOptimizerLoad
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks
-from fusestep.compiler.formats import EXACT, MASTER_KEYS
+from fusestep.compiler.formats import EXACT
 from fusestep.errors import CheckpointMismatch, FusestepError, FusestepWarning
-from fusestep.optim.checks import Problems
+from fusestep.optim.checks import Problems, is_unset
 from fusestep.optim.state.matching import match, saved_names
 from fusestep.optim.state.restore import unpack
-from fusestep.optim.state.spec import is_unset, placed
+from fusestep.optim.state.tensor_spec import placed
+from fusestep.rules.state_keys import MASTER_KEYS
 
 
 class Transaction:

@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor
 
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.formats.base import Staging
+from fusestep.checkpoint.tensor_bytes import Staging
 from fusestep.optim.checks import storage_problem
 from fusestep.sharding import shards
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple, TypeGuard
@@ -15,11 +14,9 @@ import torch
 from torch import Tensor
 
 from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.tensor_bytes import CHUNK
 from fusestep.errors import DamagedCheckpoint
-from fusestep.optim.checks import is_dense
 
-#: Small enough to stay in cache between the copy, the hash and the write.
-_CHUNK = 2 << 20
 MAX_RANK = 64
 
 
@@ -79,7 +76,7 @@ class Reader(ABC):
         view = memoryview(self.data)
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
             pieces = [view[span.start : span.end] for span in spans]
-            large = {i: pool.submit(digest, piece) for i, piece in enumerate(pieces) if len(piece) >= _CHUNK // 4}
+            large = {i: pool.submit(digest, piece) for i, piece in enumerate(pieces) if len(piece) >= CHUNK // 4}
             found = [large[i].result() if i in large else digest(piece) for i, piece in enumerate(pieces)]
         return [Checksum(s.name, s.checksum, s.checksum == value) for s, value in zip(spans, found, strict=True)]
 
@@ -108,41 +105,3 @@ def is_shape(shape: object) -> TypeGuard[list[int]]:
     if not isinstance(shape, list) or len(shape) > MAX_RANK:
         return False
     return all(type(size) is int and size >= 0 for size in shape) and math.prod(max(s, 1) for s in shape) < 2**56
-
-
-class Staging:
-    """Brings tensors of any device and layout to the host, through one small buffer."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        listed = list(tensors)
-        size = min(max([16, *(tensor.nbytes for tensor in listed)]), _CHUNK)
-        pinned = any(tensor.is_cuda for tensor in listed)
-        with torch.inference_mode(False):
-            self._buffer = torch.empty(-(-size // 16) * 16, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self._bytes, self._address = self._buffer.numpy().data, self._buffer.data_ptr()
-
-    def chunks(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[memoryview]:
-        """The row-major bytes. Each chunk is valid until the next, and nothing else can change it."""
-        dtype = dtype or tensor.dtype
-        if tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous() and is_dense(tensor):
-            start, size, room_size = tensor.data_ptr(), tensor.nbytes, len(self._bytes)
-            for done in range(0, size, room_size):
-                count = min(room_size, size - done)
-                ctypes.memmove(self._address, start + done, count)  # needs none of the threads that train
-                yield self._bytes[:count]
-            return
-        room = self._buffer.view(dtype)
-        for piece in _pieces(tensor.detach(), len(room)):
-            room[: piece.numel()].view(piece.shape).copy_(piece)
-            yield self._bytes[: piece.numel() * dtype.itemsize]
-
-
-def _pieces(tensor: Tensor, limit: int) -> Iterable[Tensor]:
-    """Views of at most ``limit`` elements, in row-major order."""
-    if tensor.numel() <= limit:
-        return [tensor] if tensor.numel() else []
-    if tensor.is_contiguous():
-        return list(tensor.view(-1).split(limit))
-    if rows := limit // tensor[0].numel():
-        return list(tensor.split(rows))
-    return (piece for row in tensor for piece in _pieces(row, limit))

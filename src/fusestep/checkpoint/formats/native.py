@@ -16,7 +16,8 @@ from torch import Tensor
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents, identity
 from fusestep.checkpoint.formats import safetensors
-from fusestep.checkpoint.formats.base import Checksum, Reader, Span, Staging, Writer
+from fusestep.checkpoint.formats.base import Checksum, Reader, Span, Writer
+from fusestep.checkpoint.tensor_bytes import Staging
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.state.matching import names_by_id

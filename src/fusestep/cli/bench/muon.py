@@ -16,7 +16,7 @@ from torch import Tensor
 
 import fusestep
 from fusestep.backends import selection
-from fusestep.backends.matrix.launch import MatrixBackend
+from fusestep.backends.matrix.launch import MatrixLauncher
 from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.cli.bench import machine
 from fusestep.cli.bench.report import grid
@@ -118,8 +118,8 @@ def _race(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
     seconds = {name: statistics.median(taken[name] for taken in times[1:]) for name in actions}
 
     ours = optimizers["fusestep"]
-    assert isinstance(ours, fusestep.Muon) and ours._plan and isinstance(ours._plan.backends[0], MatrixBackend)
-    (workspace,) = ours._plan.backends[0].workspaces
+    assert isinstance(ours, fusestep.Muon) and ours._plan and isinstance(ours._plan.launchers[0], MatrixLauncher)
+    (workspace,) = ours._plan.launchers[0].workspaces
     plain = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)
     for name, result in results.items():
         done = workspace.operations if name.startswith("fusestep") else plain

@@ -12,21 +12,18 @@ from torch import Tensor
 
 from fusestep._compat.distributed import is_flattening
 from fusestep.backends.backend import Scalars
-from fusestep.compiler.formats import MASTER_KEYS
-from fusestep.optim.checks import Problems, is_dense
+from fusestep.optim.checks import Problems, can_hold, is_dense
+from fusestep.optim.groups import Groups, distinct_parameters, positions
 from fusestep.optim.guard import SAVED_FIELDS
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
 from fusestep.optim.state import packing
 from fusestep.optim.state.matching import names_by_id
-from fusestep.optim.state.spec import UNCOUNTED, can_hold, new_seed, parts_of, start_value
-from fusestep.optim.state.storage import storage_of
-from fusestep.optim.step.params import Groups, distinct_parameters, positions
-from fusestep.rules.orthogonalization import ADDED
-from fusestep.rules.rule import SEED, Rule
+from fusestep.optim.state.spec import StateSpec
+from fusestep.rules.rule import Rule
+from fusestep.rules.state_keys import MASTER_KEYS, SEED
+from fusestep.rules.torch_format import EXTRA_OPTIONS, WITHOUT_STEP
 from fusestep.sharding import shards
 
-#: Options that torch does not have, with the values at which they change nothing.
-_ADDED = {"shrink": 0, **ADDED}
 _templates = ContextVar("templates", default=True)
 
 
@@ -56,11 +53,7 @@ def export_state(
         if (entry or (param.requires_grad and _templates.get())) and can_hold(param):
             entry.setdefault("step", 0)
             if _templates.get() or not _stands_alone(entry):
-                for part in parts_of(param, group_specs[index], groups[index]):
-                    if entry.get(part.key) is None:
-                        entry[part.key] = start_value(param, part)
-                if storage_of(param, group_specs[index]).random and entry.get(SEED) is None:
-                    entry[SEED] = new_seed(ids[id(param)])
+                entry = StateSpec.of(param, group_specs[index], groups[index]).completed(entry, ids[id(param)])
         if entry:
             entries[ids[id(param)]] = packing.spread(_portable(entry) if portable else entry)
     counts = _counts([entry.get("step", 0) for entry in entries.values()])
@@ -83,8 +76,9 @@ def export_state(
 def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> list[str]:
     """Those that a state dict lists for a trainable parameter."""
     packed = not shards.is_sharded(param) and (param.is_contiguous() or not is_dense(param))
-    keys = [key for part in parts_of(param, group_spec, group) for key in (part.keys if packed else [part.key])]
-    return ["step", *keys, *[SEED] * storage_of(param, group_spec).random]
+    spec = StateSpec.of(param, group_spec, group)
+    keys = [key for tensor in spec.tensors for key in (tensor.keys if packed else [tensor.key])]
+    return ["step", *keys, *[SEED] * spec.has_seed]
 
 
 def plain_state(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
@@ -102,12 +96,12 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
         for key in group["params"]:
             entry = plain_state(names.get(key, str(key)), saved["state"].get(key, {}), problems)
             count = float(entry.pop("step", 0))
-            if group.get("rule") not in [rule.name for rule in UNCOUNTED]:
+            if group.get("rule") not in WITHOUT_STEP:
                 exact = torch.float32 if count <= 2**24 else torch.float64
                 entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
             if count and entry:
                 entries[key] = entry
-        ours = {"rule", *SAVED_FIELDS, *(key for key, default in _ADDED.items() if _is(group.get(key), default))}
+        ours = {"rule", *SAVED_FIELDS, *(key for key, default in EXTRA_OPTIONS.items() if _is(group.get(key), default))}
         groups.append({key: value for key, value in group.items() if key not in ours})
     problems.raise_any()
     return {**saved, "state": entries, "param_groups": groups}

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusestep.errors import AliasPlacement, GroupMismatch
-from fusestep.optim.checks import Problems
-from fusestep.optim.state.spec import is_unset
-from fusestep.optim.step.params import Groups, parameter_name
+from fusestep.optim.checks import Problems, is_unset
+from fusestep.optim.groups import Groups, parameter_name
+from fusestep.optim.wrappers import unwrapped_names
 
 
 class Owner(NamedTuple):
@@ -72,18 +72,11 @@ def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, proble
 def across_wrappers(saved: Collection[str], live: Collection[str]) -> dict[str, str]:
     """Each saved name as it is spelled here, whatever DDP and ``torch.compile`` added on either side."""
     known = set(live)
-    spelling = dict(zip(_unwrapped(live), live, strict=True))
-    renamed = {name: spelling.get(plain, name) for name, plain in zip(saved, _unwrapped(saved), strict=True)}
+    spelling = dict(zip(unwrapped_names(live)[-1], live, strict=True))
+    renamed = {name: spelling.get(plain, name) for name, plain in zip(saved, unwrapped_names(saved)[-1], strict=True)}
     if sum(name in known for name in saved) >= sum(renamed[name] in known for name in saved):
         return {name: name for name in saved}
     return renamed
-
-
-def _unwrapped(names: Collection[str]) -> list[str]:
-    plain = [f".{name}".replace("._orig_mod.", ".")[1:] for name in names]
-    while plain and all(name.startswith("module.") for name in plain):
-        plain = [name.removeprefix("module.") for name in plain]
-    return plain
 
 
 def names_by_id(saved_groups: Sequence[Mapping[str, Any]]) -> dict[Hashable, str]:

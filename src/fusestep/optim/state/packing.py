@@ -13,7 +13,7 @@ from fusestep.compiler import codes, formats, noise
 from fusestep.compiler.formats import Format
 from fusestep.errors import InvalidState
 from fusestep.optim.checks import Problems, is_dense, storage_problem
-from fusestep.rules.rule import CODES, SCALES
+from fusestep.rules.state_keys import CODES, SCALES
 from fusestep.sharding import shards
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.backend import Scalars
-from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.errors import (
     AliasPlacement,
     FusestepWarning,
@@ -22,29 +21,20 @@ from fusestep.errors import (
     InvalidTensor,
     UnknownParameter,
 )
-from fusestep.optim.checks import Problems, storage_problem
+from fusestep.optim.checks import Problems, can_hold, storage_problem
+from fusestep.optim.groups import Groups, distinct_parameters
 from fusestep.optim.guard import SAVED_FIELDS
 from fusestep.optim.matrices import check_matrix
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
 from fusestep.optim.state import packing
+from fusestep.optim.state.counters import place_counters, read_count
 from fusestep.optim.state.matching import Owner, match, present_owners
 from fusestep.optim.state.packing import Packed
 from fusestep.optim.state.saved_values import check_values, loses_precision, same_numbers
-from fusestep.optim.state.spec import (
-    UNCOUNTED,
-    StateTensorSpec,
-    can_hold,
-    check_part,
-    converted,
-    new_seed,
-    parts_of,
-    place_counters,
-    read_count,
-)
-from fusestep.optim.state.storage import storage_of
-from fusestep.optim.step.params import Groups, distinct_parameters
-from fusestep.rules.orthogonalization import ADDED
-from fusestep.rules.rule import CODES, SEED, Rule
+from fusestep.optim.state.spec import StateSpec
+from fusestep.rules.rule import Rule
+from fusestep.rules.state_keys import CODES, MASTER_KEYS, SEED
+from fusestep.rules.torch_format import EXTRA_OPTIONS, WITHOUT_STEP
 from fusestep.sharding import shards
 from fusestep.validation import real_number
 
@@ -52,17 +42,13 @@ from fusestep.validation import real_number
 _LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS, *GUARD_OPTIONS)
 #: Older releases of torch did not save this switch.
 _KIND_SWITCH = "decoupled_weight_decay"
-#: Keywords of our rules that a group of torch's may lack.
-_OPTIONAL = (_KIND_SWITCH, "shrink", *ADDED)
 
 
 @dataclass(frozen=True)
 class _Found:
     name: str
-    param: Tensor
+    spec: StateSpec
     count: int
-    seed: int | None
-    parts: list[StateTensorSpec]
     #: With what is packed gathered.
     entry: Mapping[str, Any]
 
@@ -111,33 +97,24 @@ class StateDictLoad:
         elif not can_hold(param):
             problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
         else:
-            seeded = entry.get(SEED) is not None and storage_of(param, group_spec).random
-            seed = read_count(name, entry[SEED], problems, SEED) if seeded else None
-            parts = parts_of(param, group_spec, self.groups[index])
-            found = _Found(name, param, count, seed, parts, packing.gathered(entry))
+            spec = StateSpec.of(param, group_spec, self.groups[index])
+            found = _Found(name, spec, count, packing.gathered(entry))
             _check_entry(found, group_spec, self.groups[index], problems)
             first = self._found.setdefault(id(param), found)
             if name not in problems and first.name not in problems and not _same_history(first, found):
                 tie = f"'{name}' is tied with '{first.name}' here"
                 problems.add(AliasPlacement, name, f"{tie}, but they were saved with different states; untie them")
 
-    def histories(self) -> dict[Tensor, dict[str, Any]]:
+    def states(self) -> dict[Tensor, dict[str, Any]]:
         """Copies, each placed like its own parameter."""
         result: dict[Tensor, dict[str, Any]] = {}
         narrowed = []
         with torch.inference_mode(False), torch.no_grad():
             for found in self._found.values():
-                keys = {"step", SEED, *(part.key for part in found.parts), *MASTER_KEYS}
-                entry = {key: copy.deepcopy(value) for key, value in found.entry.items() if key not in keys}
-                entry["step"] = found.count
-                for part in found.parts:
-                    if (value := found.entry.get(part.key)) is not None:
-                        entry[part.key] = converted(value, found.param, part)
-                if found.seed is not None:
-                    entry[SEED] = new_seed(found.seed)
-                if loses_precision(found.entry, entry, found.param, found.parts):
+                entry = found.spec.fitted({**found.entry, "step": found.count}, share=False)
+                if loses_precision(found.entry, entry, found.spec):
                     narrowed.append(found.name)
-                result[found.param] = packing.spread(entry)
+                result[found.spec.param] = packing.spread(entry)
             place_counters(result.items())
         if narrowed:
             warnings.warn(
@@ -150,8 +127,8 @@ class StateDictLoad:
 
 
 def _same_history(a: _Found, b: _Found) -> bool:
-    pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.parts]
-    same = (x is y or (x is not None and y is not None and same_numbers(x, y, a.param)) for x, y in pairs)
+    pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.spec.tensors]
+    same = (x is y or (x is not None and y is not None and same_numbers(x, y, a.spec.param)) for x, y in pairs)
     return a.count == b.count and all(same)
 
 
@@ -184,7 +161,7 @@ def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, defaul
     rule: Rule = live.get("rule", default_rule)
     # A group that names its rule needs no other proof; torch's groups are known by their keys.
     known = [*(keyword.name for keyword in rule.keywords), *rule._options]
-    missing = [name for name in known if name not in saved and name not in _OPTIONAL]
+    missing = [name for name in known if name not in saved and name not in (_KIND_SWITCH, *EXTRA_OPTIONS)]
     if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
         sign = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
         raise GroupMismatch(
@@ -231,25 +208,29 @@ def _foreign_keys(entry: Mapping[str, Any], rule: Rule) -> list[str]:
 
 
 def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) -> int:
-    """torch's SGD and Muon keep no count, and leave one of ours as it was. Only SGD asks if a step is the first."""
+    """Return how many steps the saved parameter has taken, or 1 for "some" where the state dict does not say."""
     if "step" not in entry:
         return int(any(value is not None for value in entry.values()))
     count = read_count(name, entry["step"], problems)
-    buffer = shards.local(entry.get("momentum_buffer"))
-    if not count and rule in UNCOUNTED and isinstance(buffer, Tensor) and not storage_problem(buffer):
-        return int(buffer.any())
+    if not count and rule.name in WITHOUT_STEP:
+        # torch's optimizer may have loaded our count of 0, and then trained on without advancing it.
+        return int(_any_nonzero(entry, [state.name for state in rule.state]))
     return count
 
 
 def _has_master(entry: Mapping[str, Any]) -> bool:
     """float32 weights that were loaded into a narrower parameter leave one before its first step."""
-    masters = [shards.local(entry.get(key)) for key in MASTER_KEYS]
-    return any(isinstance(m, Tensor) and not storage_problem(m) and bool(m.any()) for m in masters)
+    return _any_nonzero(entry, MASTER_KEYS)
+
+
+def _any_nonzero(entry: Mapping[str, Any], keys: Iterable[str]) -> bool:
+    values = [shards.local(entry.get(key)) for key in keys]
+    return any(isinstance(value, Tensor) and not storage_problem(value) and bool(value.any()) for value in values)
 
 
 def _check_entry(found: _Found, group_spec: GroupSpec, group: Mapping[str, Any], problems: Problems) -> None:
     name = found.name
-    if "step" not in found.entry and group_spec.rule not in UNCOUNTED:
+    if "step" not in found.entry and group_spec.rule.name not in WITHOUT_STEP:
         problems.add(InvalidState, name, f"state for '{name}' has no 'step'")
     for state in group_spec.specialization.state:
         lack = f"state for '{name}' has no '{state.name}'"
@@ -259,10 +240,8 @@ def _check_entry(found: _Found, group_spec: GroupSpec, group: Mapping[str, Any],
             problems.add(GroupMismatch, name, f"{lack}; is it another optimizer's?")
         elif group_spec.rule._value(group, state.when) is True:
             problems.add(InvalidState, name, f"{lack}, which {state.when}=True needs")
-    for part in found.parts:
-        if (value := found.entry.get(part.key)) is not None:
-            check_part(name, value, found.param, part, problems)
-            check_values(name, value, part, problems)
+    found.spec.check(name, found.entry, problems)
+    check_values(name, found.entry, found.spec.tensors, problems)
 
 
 def _guard_fields(saved: Mapping[str, Any]) -> dict[str, float]:

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep.compiler.formats import MASTER_KEYS
 from fusestep.errors import InvalidState
 from fusestep.optim.checks import Problems
 from fusestep.optim.state import packing
 from fusestep.optim.state.packing import Packed
-from fusestep.optim.state.spec import StateTensorSpec, has_same_codes
+from fusestep.optim.state.spec import StateSpec
+from fusestep.optim.state.tensor_spec import StateTensorSpec, has_same_codes
+from fusestep.rules.state_keys import MASTER_KEYS
 from fusestep.sharding import shards
 
 
-def check_values(name: str, value: Tensor | Packed, part: StateTensorSpec, problems: Problems) -> None:
-    """Note a value that no run can have produced, unless the parameter has a problem already."""
-    if name not in problems and (fault := _impossible_value(shards.local(value), part)):
-        problems.add(InvalidState, name, f"state '{part.key}' for '{name}' holds {fault}; use an earlier checkpoint")
+def check_values(name: str, state: Mapping[str, Any], specs: Iterable[StateTensorSpec], problems: Problems) -> None:
+    """Add to ``problems`` a value that no run can have produced, unless the parameter has a problem already."""
+    for spec in specs:
+        value = state.get(spec.key)
+        if value is not None and name not in problems and (fault := _impossible_value(shards.local(value), spec)):
+            advice = "use an earlier checkpoint"
+            problems.add(InvalidState, name, f"state '{spec.key}' for '{name}' holds {fault}; {advice}")
 
 
 def _impossible_value(value: Tensor | Packed, part: StateTensorSpec) -> str | None:
@@ -50,17 +54,15 @@ def same_numbers(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
     return bool((first == second.to(first.device)).all())
 
 
-def loses_precision(
-    entry: Mapping[str, Any], kept: Mapping[str, Any], param: Tensor, parts: Sequence[StateTensorSpec]
-) -> bool:
+def loses_precision(entry: Mapping[str, Any], kept: Mapping[str, Any], spec: StateSpec) -> bool:
     """Whether the state that was ``kept`` holds less than the saved ``entry``."""
     if any(entry.get(key) is not None and key not in kept for key in MASTER_KEYS):
         return True
-    for part in parts:
+    for part in spec.tensors:
         saved = entry.get(part.key)
-        if saved is None or (isinstance(saved, Packed) and has_same_codes(saved, param, part)):
+        if saved is None or (isinstance(saved, Packed) and has_same_codes(saved, spec.param, part)):
             continue
-        if part.packing and not same_numbers(kept[part.key], saved, param):
+        if part.packing and not same_numbers(kept[part.key], saved, spec.param):
             return True
         is_number = isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())
         if is_number and part.dtype.itemsize < saved.dtype.itemsize:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusestep.compiler import formats, noise
 from fusestep.compiler.formats import Format, Storage
+from fusestep.compiler.variants import divisor_state
 from fusestep.optim.options import GroupSpec
 from fusestep.rules.rule import State
 from fusestep.sharding import shards
@@ -32,7 +33,7 @@ def _narrow(state: State, group_spec: GroupSpec) -> Format:
         return formats.STOCHASTIC[torch.bfloat16]
     if state.nonnegative:
         return formats.UNSIGNED
-    divisors = group_spec.rule._divisors(group_spec.specialization)
+    divisors = divisor_state(group_spec.rule, group_spec.specialization)
     if state in divisors:
         return formats.DIVISOR
     return formats.SIGNED if divisors.issubset(group_spec.narrow) else formats.DAMPED

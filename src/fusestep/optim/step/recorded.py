@@ -1,94 +1,64 @@
-"""The fused step as one operation of a graph, and as kernels inside a CUDA graph."""
+"""The optimizer's step as one opaque operation of a recorded graph."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch.optim import Optimizer
 
-from fusestep.backends.backend import Operands, Scalars
 from fusestep.errors import InvalidBindings
 from fusestep.graph.ir import Hooks
 from fusestep.graph.recorder import run_opaque
-from fusestep.optim.options import read_group
-from fusestep.optim.step.plan import Plan
+from fusestep.optim.step.sequence import Step
 from fusestep.tensor_check.scanner import same_items
 
-if TYPE_CHECKING:
-    from fusestep.optim.fused import FusedOptimizer
-
-#: What a ``GradScaler`` leaves on the optimizer for the length of a step.
-_SCALER_WORDS = ("grad_scale", "found_inf")
-
-
-def record_step(optimizer: FusedOptimizer) -> None:
-    """Take a step. History is no operand, since the optimizer may replace it at any time."""
-    params = _parameters(optimizer)
-    words = {name: optimizer.__dict__.get(name) for name in _SCALER_WORDS}
-    run_opaque("fusestep.step", Step(optimizer), ("params",), params=params, grads=[p.grad for p in params], **words)
+#: The attributes that a ``GradScaler`` sets on an optimizer for the length of a step.
+SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 
 
 @dataclass(frozen=True)
-class Step(Hooks):
-    optimizer: FusedOptimizer
+class RecordedStep(Hooks):
+    """Takes the real step each time that a graph reaches it."""
+
+    optimizer: Optimizer
+    #: The optimizer's methods that check its options, check a step without running it, and take a step.
+    check_options: Callable[[], object]
+    prepare: Callable[[], Step]
+    take_step: Callable[[], None]
+    #: Whether the step waits to read the skip flag, which it does under ``nonfinite="raise"``.
+    reads_skip_flag: bool
+
+    def record(self) -> None:
+        """Take a step and add it to the recording. State is no operand, as the optimizer may replace it at any time."""
+        params = self._params()
+        from_scaler = {name: vars(self.optimizer).get(name) for name in SCALER_ATTRIBUTES}
+        run_opaque("fusestep.step", self, ("params",), params=params, grads=[p.grad for p in params], **from_scaler)
 
     def before(self) -> None:
-        for index, group in enumerate(self.optimizer.param_groups):
-            read_group(group, index, self.optimizer._rule, Scalars([]))
+        self.check_options()
 
     def run(self, **arguments: Any) -> None:
-        if not same_items(arguments["params"], _parameters(self.optimizer)):
+        if not same_items(arguments["params"], self._params()):
             raise InvalidBindings("a recorded step can update only the parameters that its optimizer has now")
-        own = self.optimizer.__dict__
-        lent = {name: arguments[name] for name in _SCALER_WORDS if arguments[name] is not None and name not in own}
-        own.update(lent)
+        attributes = vars(self.optimizer)
+        missing = [name for name in SCALER_ATTRIBUTES if arguments[name] is not None and name not in attributes]
+        attributes.update({name: arguments[name] for name in missing})
         try:
-            with lending(arguments["params"], arguments["grads"]):
-                self.optimizer._update()
+            with using_gradients(arguments["params"], arguments["grads"]):
+                self.take_step()
         finally:
-            for name in lent:
-                own.pop(name, None)
+            for name in missing:
+                attributes.pop(name, None)
 
-    @property
-    def reads_skip_flag(self) -> bool:
-        return self.optimizer._guard.nonfinite == "raise"
-
-    def launches(self) -> Launches | None:
-        """Check a step over the present gradients. ``None`` if it is more than the same launches each time."""
-        plan, operands = self.optimizer._prepare()
-        if not plan.only_launches or operands.scalars.on_device or not plan.updated(operands):
-            return None
-        return Launches(self.optimizer, plan, operands)
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
 
 
-class Launches:
-    """A step in three parts, of which a CUDA graph holds the second."""
-
-    def __init__(self, optimizer: FusedOptimizer, plan: Plan, operands: Operands) -> None:
-        self._guard, self._plan, self._operands = optimizer._guard, plan, operands
-        self._backend = plan.backends[0]
-        self._control = self._guard.control_on(self._backend.device)
-        #: Launches with equal keys are the same kernels with the same arguments.
-        self.key = (plan, self._guard.measures, self._control.data_ptr(), self._backend.launch_key(operands))
-
-    def upload(self) -> None:
-        self._guard.measured = self._guard.measures
-        self._backend.bind(self._operands)
-
-    def launch(self) -> None:
-        sums = self._backend.measure(self._operands, self._control) if self._guard.measures else None
-        self._backend.apply(self._operands, self._control, sums)
-
-    def finish(self) -> None:
-        self._backend.finish()
-        increment_version(self._plan.updated(self._operands))
-
-
-class lending:
-    """The parameters have these gradients for the length of the block."""
+class using_gradients:
+    """A context in which the parameters have these gradients. Their own come back afterwards."""
 
     def __init__(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
         triples = [(param, param.grad, grad) for param, grad in zip(params, grads, strict=True)]
@@ -101,7 +71,3 @@ class lending:
     def __exit__(self, *error: object) -> None:
         for param, own, _ in self._changes:
             param.grad = own
-
-
-def _parameters(optimizer: FusedOptimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]

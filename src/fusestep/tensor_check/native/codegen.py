@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from fusestep.tensor_check.markers import ASK_PYTHON
 from fusestep.tensor_check.native.fingerprint_ir import GETTERS, describing
-from fusestep.tensor_check.native.layout import ASK_PYTHON, PARAMETERS, TENSORS, Offsets
+from fusestep.tensor_check.native.layout import PARAMETERS, TENSORS, Offsets
 from fusestep.tensor_check.native.traversal_ir import finding
 
 TORCH_FUNCTIONS = (*(f"aoti_torch_get_{name}" for name in GETTERS), "aoti_torch_dtype_element_size")

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import random
 
-from fusestep.backends.table import ABSENT
+from fusestep.tensor_check.markers import ABSENT, ASK_PYTHON, NONE, UNUSABLE
 from fusestep.tensor_check.native.layout import (
     ADDRESSES,
-    ASK_PYTHON,
     DIGESTS,
     FINGERPRINTS,
-    NONE,
     OBJECTS,
     PARAMETERS,
     PYTHON_NONE,
-    UNUSABLE,
     Offsets,
 )
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-#: Fingerprints with a meaning. Those of usable tensors are odd.
-NONE, UNUSABLE, ASK_PYTHON = 0, 2, 4
-
 #: The words of the context: five arrays with a word for each tensor, one with a word for each parameter,
 #: four Python objects, the two counts, and what torch stores in place of a missing gradient. Then comes the class
 #: of a wrapper, or null, and the words of its objects that hold the tensor to look at and its placement.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep._compat.dispatch import global_switches
+from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.scanner import Scanner
 from fusestep.train.capture import pytree
 from fusestep.train.capture.bytecode import Words
@@ -94,11 +95,11 @@ class Surroundings:
         self.last_change = (earlier and self._sight.difference(earlier)) or self.last_change
         self._state = _HashedKey(tuple(self._sight.entries.items()))
         params = self._sight.parameters
-        self._probe = Scanner(params, [("step",)] * len(params))
+        self._probe = Scanner(order := TensorOrder(params, [("step",)] * len(params)))
         self._no_history: dict[Tensor, Any] = {param: {} for param in params}
         # A CUDA graph holds addresses. On the CPU a replay takes each tensor as it is.
         on_gpu = any(param.is_cuda for param in params)
-        self._addresses = self._probe.addresses[len(params) : 2 * len(params) if on_gpu else 0]
+        self._addresses = self._probe.addresses[order.parameters if on_gpu else slice(0)]
 
 
 class _HashedKey(Same):

@@ -22,7 +22,8 @@ from fusestep._compat.dispatch import below_autograd
 from fusestep._compat.operators import copy_each
 from fusestep.graph.ir import Opaque, TensorRef
 from fusestep.graph.recorder import tensor_id
-from fusestep.optim.step.recorded import Launches, Step, lending
+from fusestep.optim.step.recorded import RecordedStep, using_gradients
+from fusestep.optim.step.sequence import Step
 from fusestep.train.capture.cuda_stream import TURN, capture_stream
 from fusestep.train.capture.host_player import finish
 from fusestep.train.capture.segments import Code, Script, Values, resolve
@@ -107,7 +108,7 @@ class CudaPlayer:
             if values[key].numel() and values[key].untyped_storage().data_ptr() in memory:
                 raise Unreplayable("it changes an argument that shares its memory with another tensor; clone that one")
         launches = self._prepare_step(values)
-        if self._actions is None or (launches and launches.key) != self._launch_key:
+        if self._actions is None or (launches and launches.launch_key()) != self._launch_key:
             placed = {key: self._grad_buffers[0][grad.id] for key, grad in script.placed.items()}
             self._capture(values | self._static_inputs | placed, scalars, launches)
         assert self._actions is not None
@@ -135,19 +136,24 @@ class CudaPlayer:
         finish(script, values | self._grad_buffers[-1] | {key: given[key] for key in script.written}, parameters)
         return script.result(fresh, scalars)
 
-    def _prepare_step(self, values: Values) -> Launches | None:
+    def _prepare_step(self, values: Values) -> Step | None:
         """The host's part of a step whose kernels the graph can hold."""
         if len(self._steps) != 1 or self._captures >= _MOST_CAPTURES:
             return None
         step, grad_buffers = self._steps[0], self._grad_buffers[0]
         given = dict(step.arguments)
-        if not isinstance(step.hooks, Step) or given["grad_scale"] is not None or given["found_inf"] is not None:
+        if (
+            not isinstance(step.hooks, RecordedStep)
+            or given["grad_scale"] is not None
+            or given["found_inf"] is not None
+        ):
             return None
         params = [values[ref.id] for ref in given["params"]]
-        with lending(params, [ref and grad_buffers[ref.id] for ref in given["grads"]]):
-            return step.hooks.launches()
+        with using_gradients(params, [ref and grad_buffers[ref.id] for ref in given["grads"]]):
+            prepared = step.hooks.prepare()
+        return None if prepared.launch_key() is None else prepared
 
-    def _capture(self, values: Values, scalars: Sequence[Any], launches: Launches | None) -> None:
+    def _capture(self, values: Values, scalars: Sequence[Any], launches: Step | None) -> None:
         script = self._script
         self._actions, self._kept = None, {}
         self._captures += 1
@@ -197,7 +203,7 @@ class CudaPlayer:
                         del values[key]  # so that the next part can use its memory
             settle(next(grad_buffers))
         self._kept = {key: values[key] for key in wanted - inputs if key in values}
-        self._actions, self._launch_key = builder.actions, launches and launches.key
+        self._actions, self._launch_key = builder.actions, launches and launches.launch_key()
 
     def _outlets(self, code: Code) -> Values:
         """Fixed places for the tensors that host code leaves on the GPU."""

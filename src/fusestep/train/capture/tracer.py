@@ -20,8 +20,8 @@ from fusestep.graph.codegen import returns_number
 from fusestep.graph.ir import Hooks, Init, Operation, Scalar, Status, TensorRef
 from fusestep.graph.recorder import Recorder, calling_line, tensor_id, tensors_in
 from fusestep.graph.relative import Bindings, Graph
-from fusestep.optim.step.recorded import Step
-from fusestep.tensor_check.scanner import is_strided
+from fusestep.optim.step.recorded import RecordedStep
+from fusestep.tensor_check.python_scan import is_strided
 from fusestep.train.capture import arithmetic, pytree
 from fusestep.train.capture.cache_key import Call
 from fusestep.train.capture.numbers import Formula, Number, numbers_in
@@ -189,7 +189,7 @@ class Tracer(Recorder):
         self.operations.append(operation)
 
     def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
-        if not isinstance(hooks, Step):
+        if not isinstance(hooks, RecordedStep):
             self.object(f"it runs the opaque operation {operator}")
         elif hooks.reads_skip_flag:
             self.object('nonfinite="raise" reads the verdict on the host; use "skip"')
@@ -197,7 +197,7 @@ class Tracer(Recorder):
             self.object("it changes the optimizer's options before a step; do that outside, or use a tensor")
         elif any(step_hooks(hooks.optimizer)):
             self.object("the optimizer has step hooks, which a replay would not call")
-        if self._at_step is not None and isinstance(hooks, Step):
+        if self._at_step is not None and isinstance(hooks, RecordedStep):
             self._at_step(arguments["grads"])
             self._at_step = None
         super().note_opaque(operator, hooks, writes, arguments)

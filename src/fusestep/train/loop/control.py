@@ -12,8 +12,7 @@ from torch import nn
 
 from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import FusestepWarning
-from fusestep.train.loop.callback import Callback, Every, check_every
-from fusestep.train.loop.loop import Loop
+from fusestep.train.loop.loop import Callback, Every, Loop
 from fusestep.validation import invalid, real_number
 
 
@@ -141,3 +140,10 @@ class Checkpoints(Callback):
 def _warn_unreported(callback: str, metric: str, loop: Loop) -> None:
     known = ", ".join(loop.metrics) or "nothing"
     warnings.warn(f"{callback} watches {metric!r}, but the reports had {known}", FusestepWarning, stacklevel=2)
+
+
+def check_every(every: Any) -> Every:
+    if every != "epoch" and not (type(every) is int and every >= 1):
+        raise invalid("every", every, 'use a number of steps, at least 1, or "epoch"')
+    checked: Every = every
+    return checked

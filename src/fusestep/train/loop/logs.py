@@ -7,49 +7,12 @@ import importlib.util
 import io
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusestep.checkpoint import files
 from fusestep.checkpoint.files import PathLike
 from fusestep.errors import InvalidOption
-from fusestep.train.loop.callback import Callback
-
-if TYPE_CHECKING:
-    from fusestep.train.loop.loop import Loop
-
-_NOT_IN_THE_BAR = ("lr", "items_per_second")
-
-
-class ProgressBar(Callback):
-    def __init__(self) -> None:
-        self._bar: Any = None
-
-    def on_start(self, loop: Loop) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        if (console := Console(stderr=True)).is_terminal:
-            columns = progress.BarColumn(20), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-            text = progress.TextColumn("{task.description}", markup=False)
-            # Output that goes to a file must not be drawn above the bar instead.
-            self._bar = progress.Progress(
-                *columns, text, console=console, refresh_per_second=4, redirect_stdout=Console().is_terminal
-            )
-            self._task = self._bar.add_task("", total=loop.total, completed=loop.step)
-            self._bar.start()
-
-    def on_boundary(self, loop: Loop) -> None:
-        if self._bar:
-            self._bar.update(self._task, completed=loop.step)
-
-    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
-        if self._bar:
-            shown = [f"{name} {value:.4g}" for name, value in loop.metrics.items() if name not in _NOT_IN_THE_BAR]
-            self._bar.update(self._task, description="  ".join(shown).replace("steps_per_second", "steps/s"))
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+from fusestep.train.loop.loop import Callback, Loop
 
 
 class CSV(Callback):

@@ -5,21 +5,53 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 
 from fusestep.errors import InvalidOption
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.fused import FusedOptimizer
-from fusestep.optim.wrappers import innermost
-from fusestep.train.loop.callback import Boundary, Callback, Every
-from fusestep.train.loop.logs import ProgressBar
+from fusestep.optim.wrappers import unwrap
 from fusestep.train.loop.metrics import Metrics, scalar
 from fusestep.train.loop.position import END, Position
+from fusestep.train.loop.progress import ProgressBar
 from fusestep.train.loop.signals import Interruption
 from fusestep.validation import invalid, real_number
+
+Boundary = Literal["step", "epoch", "end", "interrupt"]
+#: A number of steps, or each epoch.
+Every = int | Literal["epoch"]
+
+
+class Callback:
+    """Override what you need. The methods are listed in the order of their calls."""
+
+    def before_start(self, loop: Loop) -> None:
+        """The place to resume."""
+
+    def on_start(self, loop: Loop) -> None:
+        """``loop.step`` is where the run starts."""
+
+    def on_boundary(self, loop: Loop) -> None:
+        """Between two steps. ``loop.due`` says whether a cadence has come round."""
+
+    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
+        """At a boundary that has a report."""
+
+    def after_boundary(self, loop: Loop) -> None:
+        """The place to save, since every other callback has had its turn."""
+
+    def close(self) -> None:
+        """However the loop ends."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps of this callback."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of ``state_dict``."""
 
 
 class Loop:
@@ -65,7 +97,7 @@ class Loop:
             if not isinstance(callback, Callback):
                 raise invalid("callbacks", callback, "derive each from fusestep.callbacks.Callback")
         if progress:
-            self._callbacks.append(ProgressBar())
+            self._callbacks.append(_ShowProgress())
 
         self._optimizer, self._report_every = optimizer, report_every
         self._steps, self._epochs = steps, 1 if steps is None and epochs is None else epochs
@@ -172,7 +204,7 @@ class Loop:
         if self._position:
             self._position.taken += 1
         self._metrics.count(steps=1)
-        core = innermost(self._optimizer)
+        core = unwrap(self._optimizer).core
         if isinstance(core, FusedOptimizer | NoOpOptimizer):
             self._metrics.add("skipped", core.skipped)
             if (norm := core.grad_norm) is not None:
@@ -225,6 +257,25 @@ class Loop:
         for callback in self._callbacks:
             seen[kind := type(callback).__name__] += 1
             yield f"{kind} {seen[kind]}", callback
+
+
+class _ShowProgress(Callback):
+    """Keeps a ``ProgressBar`` up to date."""
+
+    def __init__(self) -> None:
+        self._bar = ProgressBar()
+
+    def on_start(self, loop: Loop) -> None:
+        self._bar.start(loop.step, loop.total)
+
+    def on_boundary(self, loop: Loop) -> None:
+        self._bar.show_step(loop.step)
+
+    def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
+        self._bar.show_metrics(loop.metrics)
+
+    def close(self) -> None:
+        self._bar.stop()
 
 
 def _length(data: Any) -> int | None:

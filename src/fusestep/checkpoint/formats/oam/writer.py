@@ -11,16 +11,17 @@ from torch import Tensor
 
 from fusestep.checkpoint import masters, names
 from fusestep.checkpoint.contents import Contents, identity
-from fusestep.checkpoint.formats.base import Staging, Writer
+from fusestep.checkpoint.formats.base import Writer
 from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
 from fusestep.checkpoint.formats.oam.layout import Section
 from fusestep.checkpoint.formats.oam.optimizers import ADVICE, Record
-from fusestep.compiler.formats import MASTER_KEYS
+from fusestep.checkpoint.tensor_bytes import Staging
 from fusestep.errors import UnsupportedContent
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.state import packing
-from fusestep.optim.state.spec import StateTensorSpec, check_part, read_count
-from fusestep.rules.rule import SEED
+from fusestep.optim.state.counters import read_count
+from fusestep.optim.state.tensor_spec import StateTensorSpec, check_tensor
+from fusestep.rules.state_keys import MASTER_KEYS, SEED
 
 
 class _Data(NamedTuple):
@@ -181,7 +182,7 @@ def _optimizer_section(
     problems, zero = Problems(), torch.zeros((), device="cpu")
     for key, (name, entry) in itertools.product(keys, histories.items()):
         value: Any = packing.gathered(entry).get(key) if record.steps else zero.expand(tensors[name].shape)
-        check_part(name, value, tensors[name], StateTensorSpec(key, torch.float32), problems)
+        check_tensor(name, value, tensors[name], StateTensorSpec(key, torch.float32), problems)
         if isinstance(value, packing.Packed) and name not in problems:
             value = packing.unpack(value, device=zero.device)
         pieces.append(_Data(value, torch.float32))

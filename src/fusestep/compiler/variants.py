@@ -1,0 +1,110 @@
+"""The compiler's entry point: from a rule to its ``Variant`` for one set of switches, storage formats and dtypes."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusestep.compiler import formats
+from fusestep.compiler.divisors import divisors
+from fusestep.compiler.formats import Storage
+from fusestep.compiler.lowering import refusal
+from fusestep.compiler.passes import Variant, trace_body
+from fusestep.errors import FusestepError
+from fusestep.rules.rule import Rule, Specialization, State
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def cached_per_rule(function: Callable[Concatenate[Rule, _P], _T]) -> Callable[Concatenate[Rule, _P], _T]:
+    """Like ``functools.cache``, but forget a rule's results when the rule is freed."""
+    results: weakref.WeakKeyDictionary[Rule, dict[Hashable, _T]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(rule: Rule, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        known, key = results.setdefault(rule, {}), (*args, *kwargs.items())
+        if key not in known:
+            known[key] = function(rule, *args, **kwargs)
+        return known[key]
+
+    return cached
+
+
+@cached_per_rule
+def compile_rule(rule: Rule, specialization: Specialization, storage: Storage, grad_dtype: torch.dtype) -> Variant:
+    """Trace the rule into programs. Raise ``InvalidRule`` if it does something that a kernel cannot."""
+    body = functools.partial(call_rule, rule, specialization)
+    return trace_body(body, specialization.scalar_count, grad_dtype, [storage.weight, *storage.state])
+
+
+def compile_float32(rule: Rule, specialization: Specialization, grad_dtype: torch.dtype = torch.float32) -> Variant:
+    """Call ``compile_rule`` for a weight and state that are stored in float32."""
+    storage = formats.exact_storage(torch.float32, len(specialization.state))
+    return compile_rule(rule, specialization, storage, grad_dtype)
+
+
+@cached_per_rule
+def divisor_state(rule: Rule, specialization: Specialization) -> frozenset[State]:
+    """Return the state that enters the update only as a divisor, as Adam's second moment does."""
+    found = divisors(compile_float32(rule, specialization).update)
+    # The program's first two inputs are the gradient and the weight.
+    return frozenset(state for position, state in enumerate(specialization.state, 2) if position in found)
+
+
+def call_rule(
+    rule: Rule,
+    specialization: Specialization,
+    grad: Tensor,
+    values: Sequence[Tensor],
+    step: Tensor,
+    scalars: Sequence[Tensor],
+    **keywords: Any,
+) -> list[Tensor]:
+    """Call the rule's function on the tracer's sample tensors, and check what it returns.
+
+    ``values`` and the result are the weight, followed by the state that exists under ``specialization``.
+    ``scalars`` stand for the rule's numeric keywords, in order.
+    """
+    param, *state = values
+    supply = iter(scalars)
+    if rule.takes_step:
+        keywords["step"] = step
+    for keyword, kind in zip(rule.keywords, specialization.keywords, strict=True):
+        if isinstance(kind, tuple):
+            keywords[keyword.name] = tuple(next(supply) for _ in kind)
+        else:
+            keywords[keyword.name] = next(supply) if kind is float else kind
+    given = dict(zip(specialization.state, state, strict=True))
+    try:
+        results = rule.function(param, grad, *map(given.get, rule.state), **keywords)
+    except FusestepError:
+        raise
+    except Exception as error:
+        raise refusal(_failing_line(rule, error), f"failed on sample tensors with {error!r}") from error
+
+    results = list(results) if isinstance(results, tuple | list) else [results]
+    names = ["param", *(entry.name for entry in rule.state)]
+    if len(results) != len(names):
+        raise rule._refusal(f"returns {len(results)} values, not {len(names)}; return {', '.join(names)}")
+    wanted = [True, *(entry in given for entry in rule.state)]
+    for name, result, needed in zip(names, results, wanted, strict=True):
+        if needed and not isinstance(result, Tensor):
+            raise rule._refusal(f"returns {result!r} for `{name}`; return a tensor")
+    return [result for result, needed in zip(results, wanted, strict=True) if needed]
+
+
+def _failing_line(rule: Rule, error: Exception) -> str:
+    """Return the last ``file:line`` of the error's traceback that is in the rule's own file."""
+    file, location = rule.location.rpartition(":")[0], rule.location
+    traceback = error.__traceback__
+    while traceback is not None:
+        if traceback.tb_frame.f_code.co_filename == file:
+            location = f"{file}:{traceback.tb_lineno}"
+        traceback = traceback.tb_next
+    return location

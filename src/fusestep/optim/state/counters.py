@@ -1,0 +1,56 @@
+"""The two whole numbers in a parameter's state: its count of steps, and its seed for stochastic rounding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.errors import InvalidState
+from fusestep.optim.checks import Problems, storage_problem
+from fusestep.sharding import shards
+from fusestep.validation import real_number
+
+LAST_STEP = 2**63 - 1
+
+
+def is_counter(value: Any, param: Tensor) -> bool:
+    """Whether a kernel can use ``value`` as the parameter's counter."""
+    if not isinstance(value, Tensor) or storage_problem(value):
+        return False
+    here = value.device == shards.local(param).device
+    return here and value.dtype == torch.int64 and value.shape == () and not value.is_neg()
+
+
+def read_count(name: str, value: Any, problems: Problems, key: str = "step") -> int:
+    """A counter or a seed, in any of the forms that torch uses. Waits for its device."""
+    if isinstance(value, Tensor) and not storage_problem(value) and value.numel() == 1:
+        value = value.item()
+    number = value if type(value) is int else real_number(value)
+    if number is None or not 0 <= number < LAST_STEP or number != int(number):
+        problems.add(InvalidState, name, f"state for '{name}' has {key} {value!r}, which is no count")
+        return 0
+    return int(number)
+
+
+def place_counters(histories: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
+    """Turn each ``step`` that is a number, or missing, into a counter. Those of one device share a buffer."""
+    pending: dict[torch.device, list[dict[str, Any]]] = defaultdict(list)
+    for param, found in histories:
+        if not isinstance(found.get("step"), Tensor):
+            pending[shards.local(param).device].append(found)
+    for device, entries in pending.items():
+        counts = [found.get("step") or 0 for found in entries]
+        counters = torch.zeros(len(counts), dtype=torch.int64, device=device)
+        if any(counts):  # this copy waits, which a first step must not
+            counters.copy_(torch.tensor(counts, device="cpu"))
+        for found, counter in zip(entries, counters.unbind(), strict=True):
+            found["step"] = counter
+
+
+def new_seed(number: int) -> Tensor:
+    """On the host, where a step's table is made. A tensor, since some savers keep nothing else."""
+    return torch.tensor(number, device="cpu")

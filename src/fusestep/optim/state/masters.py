@@ -1,0 +1,34 @@
+"""Read a parameter's master: its value at the full precision that the step keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.compiler.formats import EXACT
+from fusestep.rules.state_keys import MASTER_KEYS
+from fusestep.sharding import shards
+
+
+def master(param: Tensor, history: Mapping[str, Any]) -> Tensor:
+    """The parameter's value at full precision, as a new tensor."""
+    if shards.is_sharded(param):
+        found = {key: value for key in MASTER_KEYS if isinstance(value := history.get(key), Tensor)}
+        own = {key: shards.part_for(value, param) for key, value in found.items() if value.shape == param.shape}
+        return shards.like(param, master(shards.local(param), own))
+    stored = EXACT[param.dtype.to_real()]
+    weight, extra = param.detach().resolve_conj(), history.get(stored.master_key or "")
+    if not stored.master_key or not isinstance(extra, Tensor) or extra.shape != param.shape:
+        return weight.to(stored.compute_dtype.to_complex() if param.is_complex() else stored.compute_dtype, copy=True)
+    tensors = [weight, extra.to(param.device)]
+    if param.is_complex():
+        return torch.view_as_complex(stored.load(*map(torch.view_as_real, tensors)))
+    return stored.load(*tensors)
+
+
+def holds(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a part of ``target`` is saved as ``source``. A remainder may have been widened so that it can be sent."""
+    return source == target or (source, target) == (torch.int32, torch.int16)

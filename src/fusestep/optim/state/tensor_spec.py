@@ -1,0 +1,124 @@
+"""One tensor of a parameter's state: how it starts, and how a given value is checked and converted to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.compiler.formats import Format
+from fusestep.errors import DeviceMismatch, InvalidState, InvalidTensor, ParameterRank, ShapeMismatch
+from fusestep.optim.checks import Problems, dense_strides, has_layout, storage_problem
+from fusestep.optim.state import packing
+from fusestep.optim.state.masters import holds
+from fusestep.optim.state.packing import Packed
+from fusestep.rules.state_keys import CODES, SCALES
+from fusestep.sharding import shards
+
+
+@dataclass(frozen=True)
+class StateTensorSpec:
+    """One value of a state, other than the counter and the seed. With a ``packing`` it is two tensors."""
+
+    key: str
+    dtype: torch.dtype
+    start: Any = 0.0
+    nonnegative: bool = False
+    packing: Format | None = None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key + CODES, self.key + SCALES) if self.packing else (self.key,)
+
+
+def start_value(param: Tensor, part: StateTensorSpec) -> Tensor | Packed:
+    if part.packing:
+        code, scale = packing.pack(torch.full((1,), float(part.start), dtype=part.dtype, device="cpu"), part.packing)
+        codes = _allocate(param, code.dtype).fill_(code.item())
+        scales = codes.new_full((packing.scale_count(codes.numel()),), scale.item(), dtype=scale.dtype)
+        return Packed(shards.like(param, codes), scales)
+    tensor = _allocate(param, part.dtype)
+    (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(part.start)
+    return shards.like(param, tensor)
+
+
+def placed(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy with the parameter's device, strides and placement."""
+    return shards.like(param, _allocate(param, dtype).copy_(shards.part_for(value, param).detach()))
+
+
+def converted(value: Tensor | Packed, param: Tensor, part: StateTensorSpec) -> Tensor | Packed:
+    """A copy of ``value``, which passed ``check_tensor``, that ``fits``. What must be rounded is rounded to nearest."""
+    device = shards.local(param).device
+    if isinstance(value, Packed):
+        if has_same_codes(value, param, part):
+            scales = torch.empty(value.scales.shape, dtype=value.scales.dtype, device=device).copy_(value.scales)
+            return Packed(placed(value.codes, param, value.codes.dtype), scales)
+        value = packing.unpack(Packed(_on(device, value.codes), value.scales))
+    value = placed(value, param, part.dtype)
+    if part.packing is None:
+        return value
+    codes, scales = packing.pack(shards.local(value), part.packing)
+    return Packed(shards.like(param, codes), scales)
+
+
+def has_same_codes(value: Packed, param: Tensor, part: StateTensorSpec) -> bool:
+    """Whether the part would have the very blocks and codes of ``value``."""
+    same_kind = part.packing is not None and value.codes.dtype == packing.codes_dtype(part.packing)
+    return same_kind and _is_laid_out(value.codes, param)
+
+
+def fits(value: Any, param: Tensor, part: StateTensorSpec) -> bool:
+    """Whether a kernel can use ``value``, which passed ``check_tensor``, as it is."""
+    device = shards.local(param).device
+    if isinstance(value, Packed):
+        here = shards.local(value.codes).device == value.scales.device == device
+        return here and has_same_codes(value, param, part) and has_layout(value.scales, (1,))
+    if value is None or part.packing or value.dtype != part.dtype:
+        return False
+    return bool(shards.local(value).device == device) and _is_laid_out(value, param)
+
+
+def _is_laid_out(value: Tensor, param: Tensor) -> bool:
+    return shards.placed_alike(value, param) and has_layout(shards.local(value), dense_strides(shards.local(param)))
+
+
+def _on(device: torch.device, tensor: Tensor) -> Tensor:
+    return shards.like(tensor, shards.local(tensor).to(device))
+
+
+def check_tensor(name: str, value: Any, param: Tensor, part: StateTensorSpec, problems: Problems) -> None:
+    """Note why ``value`` cannot become this part of the parameter's state. Reads no data."""
+    subject, packed = f"state '{part.key}' for '{name}'", isinstance(value, Packed)
+    if packed and (problem := packing.problem_of(value)):
+        problems.add(InvalidState, name, f"{subject} {problem}")
+    elif not isinstance(value := value.codes if packed else value, Tensor):
+        problems.add(InvalidState, name, f"{subject} is a {type(value).__name__}, not a tensor")
+    elif problem := storage_problem(shards.local(value)):
+        problems.add(InvalidTensor, name, f"{subject} {problem}")
+    elif value.shape != param.shape:
+        transposed = value.shape[::-1] == param.shape
+        problems.add(
+            ShapeMismatch if value.ndim == param.ndim else ParameterRank,
+            name,
+            f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}; "
+            + ("was the layer transposed?" if transposed else "remove its state to start it afresh"),
+        )
+    elif problem := shards.misfit(value, param):
+        problems.add(DeviceMismatch, name, f"{subject} {problem}")
+    elif not _converts(torch.float32 if packed else value.dtype, part.dtype):
+        problems.add(InvalidState, name, f"{subject} has dtype {value.dtype}, which cannot stand for {part.dtype}")
+
+
+def _allocate(param: Tensor, dtype: torch.dtype) -> Tensor:
+    own = shards.local(param)
+    return torch.empty_strided(own.shape, dense_strides(own), dtype=dtype, device=own.device)
+
+
+def _converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """Numbers convert within the reals or within the complex."""
+    if holds(source, target):
+        return True
+    return (source.is_floating_point and target.is_floating_point) or (source.is_complex and target.is_complex)

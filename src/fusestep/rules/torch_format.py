@@ -1,0 +1,32 @@
+"""How the state dict of a built-in rule's namesake in ``torch.optim`` differs from ours.
+
+A rule that differs says so with the decorator ``torch_format``. Rules are looked up by name, because a state dict
+may be converted where there is no live optimizer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from fusestep.rules.rule import Rule
+
+_R = TypeVar("_R", bound=Rule)
+
+#: The names of the rules for which torch's optimizer keeps no ``step`` in its state.
+WITHOUT_STEP: list[str] = []
+#: The options that torch's optimizers lack, each with the value at which it changes nothing. They are not kept by
+#: rule, because torch copies an optimizer's defaults into all of its groups, those with another rule too.
+EXTRA_OPTIONS: dict[str, Any] = {}
+
+
+def torch_format(*, saves_step: bool, extra_options: Mapping[str, Any]) -> Callable[[_R], _R]:
+    """Return a decorator that records a rule in ``WITHOUT_STEP`` and ``EXTRA_OPTIONS``."""
+
+    def record(rule: _R) -> _R:
+        if not saves_step:
+            WITHOUT_STEP.append(rule.name)
+        EXTRA_OPTIONS.update(extra_options)
+        return rule
+
+    return record

@@ -1,0 +1,50 @@
+"""The order in which a step lists its tensors. The scan, the plan and the back ends all use these positions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+class TensorOrder:
+    """All the gradients, then all the parameters, then the state of each parameter in turn.
+
+    Args:
+        params: The parameters. They are the only tensors that this object keeps alive.
+        state_keys: For each parameter, the keys of its state to list. There must be at least one.
+    """
+
+    def __init__(self, params: Sequence[Tensor], state_keys: Sequence[tuple[str, ...]]) -> None:
+        # The native scan reads these objects without checking them again.
+        assert len(state_keys) == len(params) and all(state_keys) and all(isinstance(p, Tensor) for p in params)
+        self.params, self.state_keys = list(params), list(state_keys)
+        self._state_starts = list(itertools.accumulate(map(len, state_keys), initial=2 * len(params)))
+        #: How many tensors are listed.
+        self.count = self._state_starts[-1]
+        self.gradients = slice(0, len(params))
+        self.parameters = slice(len(params), 2 * len(params))
+        self.state = slice(2 * len(params), self.count)
+        #: The parameters and the state, which are the tensors that a step writes.
+        self.written = slice(len(params), self.count)
+
+    def gradient_of(self, index: int) -> int:
+        """Return the position of the gradient of ``params[index]``."""
+        return index
+
+    def parameter_of(self, index: int) -> int:
+        """Return the position of ``params[index]`` itself."""
+        return len(self.params) + index
+
+    def state_of(self, index: int) -> range:
+        """Return the positions of the state of ``params[index]``, in the order of its keys."""
+        return range(self._state_starts[index], self._state_starts[index + 1])
+
+    def objects(self, state: Mapping[Tensor, Any]) -> list[Any]:
+        """Return the object at each position, or ``None`` where a gradient or a key is missing."""
+        found = [*(param.grad for param in self.params), *self.params]
+        for entry, keys in zip(map(state.get, self.params), self.state_keys, strict=True):
+            found += [entry.get(key) if isinstance(entry, dict) else None for key in keys]
+        return found

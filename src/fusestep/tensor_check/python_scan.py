@@ -1,0 +1,43 @@
+"""The Python version of the tensor scan, through torch's public accessors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fusestep._compat.tensors import (
+    has_own_dispatch,
+)
+from fusestep.tensor_check.markers import ABSENT, NONE, UNUSABLE
+
+
+def describe(item: Any) -> tuple[int, int]:
+    """One object's address and fingerprint, in Python. These fingerprints are not those of the native loop."""
+    if item is None:
+        return ABSENT, NONE
+    if not isinstance(item, torch.Tensor) or not is_strided(item) or missing_bytes(item):
+        return 0, UNUSABLE
+    form = (item.dtype, item.device, item.shape, item.stride(), item.is_conj(), item.is_neg())
+    return item.data_ptr(), hash(form) | 1
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is plain numbers in memory."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or has_own_dispatch(tensor)
+    return tensor.layout == torch.strided and not special
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """The number of elements from a strided tensor's first to its last, gaps included."""
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def missing_bytes(tensor: torch.Tensor) -> int:
+    """How far a strided tensor reaches past the end of its storage."""
+    if tensor.numel() == 0:
+        return 0
+    needed = (int(tensor.storage_offset()) + extent(tensor)) * tensor.element_size()
+    return max(needed - tensor.untyped_storage().nbytes(), 0)
