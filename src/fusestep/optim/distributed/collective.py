@@ -32,11 +32,11 @@ class Collective:
 
     def __init__(self, params: Iterable[Tensor], others: ProcessGroup | None) -> None:
         others = others if others is not None and others.size() >= meshes.FEWEST_RANKS else None
-        found: dict[frozenset[int], DeviceMesh] = {}
+        by_ranks: dict[frozenset[int], DeviceMesh] = {}
         for mesh in dict.fromkeys(param.device_mesh for param in params if shards.is_sharded(param)):
             if mesh.get_coordinate() is not None and mesh.size() >= meshes.FEWEST_RANKS:
-                found.setdefault(frozenset(meshes.ranks_of(mesh)), mesh)
-        outermost = {ranks: mesh for ranks, mesh in found.items() if not any(ranks < other for other in found)}
+                by_ranks.setdefault(frozenset(meshes.ranks_of(mesh)), mesh)
+        outermost = {ranks: mesh for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)}
         for ranks in outermost if others is not None else ():
             if len(both := ranks.intersection(dist.get_process_group_ranks(others))) > 1:
                 raise invalid(
@@ -45,16 +45,16 @@ class Collective:
                     f"the ranks {sorted(both)} share a mesh, which is summed over in any case. "
                     "Give only ranks that hold other parameters, such as the stages of a pipeline",
                 )
-        self._meshes, self._others = list(outermost.values()), others
+        self._meshes, self._other_ranks = list(outermost.values()), others
         self._ranks = math.prod(map(len, outermost))
         self._route: list[tuple[ProcessGroup, torch.device]] = []
-        self._home: torch.device | None = None
+        self._device: torch.device | None = None
         #: After ``reduce``: the sum of squares over all ranks, and how many of them have gradients.
         self.squares: Tensor
         self.active: Tensor
 
     def __bool__(self) -> bool:
-        return bool(self._meshes) or self._others is not None
+        return bool(self._meshes) or self._other_ranks is not None
 
     def share(self, param: Tensor) -> float:
         """What this rank's squares count for."""
@@ -62,18 +62,18 @@ class Collective:
 
     def message_on(self, device: torch.device) -> Tensor:
         """Two float64 words to fill: the sum of squares here, and 1."""
-        if self._home != device:
-            groups = [*map(meshes.spanning_group, self._meshes), *filter(None, [self._others])]
+        if self._device != device:
+            groups = [*map(meshes.spanning_group, self._meshes), *filter(None, [self._other_ranks])]
             self._route = [(group, meshes.carrier(group, device)) for group in groups]
             with torch.inference_mode(False):
                 self._message = torch.empty(2, dtype=torch.float64, device=device)
                 self.squares, self.active = self._message.split(1)
-            self._home = device
+            self._device = device
         return self._message
 
     def reduce(self) -> None:
         for group, device in self._route:
-            if device == self._home:
+            if device == self._device:
                 dist.all_reduce(self._message, group=group)
             else:
                 dist.all_reduce(carried := self._message.to(device), group=group)
@@ -81,5 +81,5 @@ class Collective:
 
     def describe(self) -> Sequence[str]:
         parts = [f"a mesh of {mesh.size()} ranks" for mesh in self._meshes]
-        parts += [f"a process group of {self._others.size()}"] if self._others is not None else []
+        parts += [f"a process group of {self._other_ranks.size()}"] if self._other_ranks is not None else []
         return [f"norm: one all-reduce of two numbers over {', then '.join(parts)}"] if parts else []

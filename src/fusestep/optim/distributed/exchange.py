@@ -46,7 +46,7 @@ class _Matrix:
 
 
 #: For each rank, the matrices that it orthogonalises in one round.
-_Deal = list[list[_Matrix]]
+_Assignment = list[list[_Matrix]]
 
 
 def _cost(task: Task) -> int:
@@ -55,13 +55,13 @@ def _cost(task: Task) -> int:
     return task.geometry.count * side * side * (2 * length + side) * max(len(task.iteration.steps), 1)
 
 
-def _deal(matrices: Sequence[_Matrix], ranks: int, limit: int) -> list[_Deal]:
+def _assign(matrices: Sequence[_Matrix], ranks: int, limit: int) -> list[_Assignment]:
     """The costliest first, each to the rank with the least work so far. A round ends when one would pass ``limit``."""
     kinds: dict[Task, list[_Matrix]] = defaultdict(list)
     for matrix in matrices:
         kinds[matrix.task].append(matrix)
     loads = [(0, rank) for rank in range(ranks)]
-    rounds: list[_Deal] = []
+    rounds: list[_Assignment] = []
     held: list[int] = []
     for matrix in (matrix for task in sorted(kinds, key=_cost, reverse=True) for matrix in kinds[task]):
         load, owner = loads[0]
@@ -78,30 +78,34 @@ def _deal(matrices: Sequence[_Matrix], ranks: int, limit: int) -> list[_Deal]:
 class ShardedWorkspace:
     """A round is one all-to-all of parts to their owners, the owners' work, and one all-to-all back.
 
-    Every rank does every round, whichever gradients it has. Slots are on ``home``, with the parameters. The work
+    Every rank does every round, whichever gradients it has. Slots are on ``param_device``, with the parameters. The work
     is done where the group can send from, which differs when they are offloaded to the CPU.
     """
 
-    def __init__(self, tasks: Sequence[tuple[DTensor, Task]], matrix_ops: MatrixOps, home: torch.device) -> None:
+    def __init__(
+        self, tasks: Sequence[tuple[DTensor, Task]], matrix_ops: MatrixOps, param_device: torch.device
+    ) -> None:
         mesh = tasks[0][0].device_mesh
         self._group = meshes.spanning_group(mesh)
         self._rank, self._ranks = self._group.rank(), range(self._group.size())
-        self._device = meshes.carrier(self._group, home)
+        self._device = meshes.carrier(self._group, param_device)
         places = dict(zip(meshes.ranks_of(mesh), itertools.product(*map(range, mesh.shape)), strict=True))
         at = [places[rank] for rank in dist.get_process_group_ranks(self._group)]
         matrices = [_Matrix(param, task, [shards.box(param, own) or () for own in at]) for param, task in tasks]
 
         self._limit = budget(sum(task.geometry.size for _, task in tasks) // len(at), self._device) // 2
-        self._deals = _deal(matrices, len(at), self._limit)
+        self._assignments = _assign(matrices, len(at), self._limit)
         self._schedules = {task: Schedule(task, matrix_ops) for _, task in tasks}
         #: In the order of their slots.
-        self.params = [matrix.param for deal in self._deals for owned in deal for matrix in owned]
-        self.buffer = torch.empty(max(map(self._bytes, self._deals)), dtype=torch.uint8, device=self._device)
-        self._home = None
-        if home != self._device:
-            self._home = torch.empty(max(sum(self._sent(d)) for d in self._deals), dtype=torch.uint8, device=home)
+        self.params = [matrix.param for assignment in self._assignments for owned in assignment for matrix in owned]
+        self.buffer = torch.empty(max(map(self._bytes, self._assignments)), dtype=torch.uint8, device=self._device)
+        self._slot_buffer = None
+        if param_device != self._device:
+            self._slot_buffer = torch.empty(
+                max(sum(self._sent(d)) for d in self._assignments), dtype=torch.uint8, device=param_device
+            )
         self._slots: list[Tensor] = []
-        self._rounds = [self._round(deal) for deal in self._deals]
+        self._rounds = [self._round(assignment) for assignment in self._assignments]
         #: For each of ``params``, its index among the members of the step, if it is one.
         self.members: Sequence[int | None] = [None] * len(self.params)
 
@@ -118,56 +122,69 @@ class ShardedWorkspace:
             rounds.append(Round(range(end, end := end + len(own)), [*blanks, *actions]))
         return Arrangement(slots, rounds)
 
-    def _sent(self, deal: _Deal) -> list[int]:
-        return [sum(matrix.bytes_on(self._rank) for matrix in owned) for owned in deal]
+    def _sent(self, assignment: _Assignment) -> list[int]:
+        return [sum(matrix.bytes_on(self._rank) for matrix in owned) for owned in assignment]
 
-    def _received(self, deal: _Deal) -> list[int]:
-        return [sum(matrix.bytes_on(rank) for matrix in deal[self._rank]) for rank in self._ranks]
+    def _received(self, assignment: _Assignment) -> list[int]:
+        return [sum(matrix.bytes_on(rank) for matrix in assignment[self._rank]) for rank in self._ranks]
 
-    def _stacks(self, deal: _Deal) -> list[tuple[Schedule, list[_Matrix], int]]:
+    def _stacks(self, assignment: _Assignment) -> list[tuple[Schedule, list[_Matrix], int]]:
         """This rank's matrices by kind, and how many of each are multiplied at a time."""
         stacks = []
-        for task, equal in itertools.groupby(deal[self._rank], lambda matrix: matrix.task):
+        for task, equal in itertools.groupby(assignment[self._rank], lambda matrix: matrix.task):
             schedule, own = self._schedules[task], list(equal)
             fitting = max(self._limit // schedule.scratch_bytes(0, 1), 1)
             stacks.append((schedule, own, min(fitting, len(own) * task.geometry.count)))
         return stacks
 
-    def _bytes(self, deal: _Deal) -> int:
-        scratch = [schedule.scratch_bytes(len(own), height) for schedule, own, height in self._stacks(deal)]
-        wholes = sum(matrix.whole_bytes for matrix in deal[self._rank])
-        return sum(self._sent(deal)) + sum(self._received(deal)) + wholes + max(scratch, default=0)
+    def _bytes(self, assignment: _Assignment) -> int:
+        scratch = [schedule.scratch_bytes(len(own), height) for schedule, own, height in self._stacks(assignment)]
+        wholes = sum(matrix.whole_bytes for matrix in assignment[self._rank])
+        return sum(self._sent(assignment)) + sum(self._received(assignment)) + wholes + max(scratch, default=0)
 
-    def _round(self, deal: _Deal) -> tuple[range, list[Action]]:
-        memory, sent, received = Memory(self.buffer), self._sent(deal), self._received(deal)
-        outbox, inbox = (memory.take([sum(sizes)], torch.uint8) for sizes in (sent, received))
-        at_home = outbox if self._home is None else self._home[: len(outbox)]
-        slots, first = Memory(at_home), len(self._slots)
-        self._slots += [slots.take(m.shape(self._rank), m.task.source_dtype) for owned in deal for m in owned]
+    def _round(self, assignment: _Assignment) -> tuple[range, list[Action]]:
+        memory, sent, received = Memory(self.buffer), self._sent(assignment), self._received(assignment)
+        send_buffer, receive_buffer = (memory.take([sum(sizes)], torch.uint8) for sizes in (sent, received))
+        slot_memory = send_buffer if self._slot_buffer is None else self._slot_buffer[: len(send_buffer)]
+        slots, first = Memory(slot_memory), len(self._slots)
+        self._slots += [slots.take(m.shape(self._rank), m.task.source_dtype) for owned in assignment for m in owned]
 
-        stacks = self._stacks(deal)
+        stacks = self._stacks(assignment)
         tensors = [memory.take((len(own), s.task.geometry.size), s.task.source_dtype) for s, own, _ in stacks]
         work = [
             action
             for (schedule, _, height), tensor in zip(stacks, tensors, strict=True)
             for action in schedule.actions(tensor, memory.rest, height)
         ]
-        gather, scatter = self._copies(deal[self._rank], [whole for stack in tensors for whole in stack], Memory(inbox))
+        gather, scatter = self._copies(
+            assignment[self._rank], [whole for stack in tensors for whole in stack], Memory(receive_buffer)
+        )
         send = functools.partial(dist.all_to_all_single, group=self._group)
-        actions: list[Action] = [functools.partial(send, inbox, outbox, received, sent), *gather, *work, *scatter]
-        actions.append(functools.partial(send, outbox, inbox, sent, received))
-        if self._home is not None:
-            actions = [functools.partial(outbox.copy_, at_home), *actions, functools.partial(at_home.copy_, outbox)]
+        actions: list[Action] = [
+            functools.partial(send, receive_buffer, send_buffer, received, sent),
+            *gather,
+            *work,
+            *scatter,
+        ]
+        actions.append(functools.partial(send, send_buffer, receive_buffer, sent, received))
+        if self._slot_buffer is not None:
+            actions = [
+                functools.partial(send_buffer.copy_, slot_memory),
+                *actions,
+                functools.partial(slot_memory.copy_, send_buffer),
+            ]
         return range(first, len(self._slots)), actions
 
-    def _copies(self, owned: list[_Matrix], wholes: list[Tensor], inbox: Memory) -> tuple[list[Action], list[Action]]:
+    def _copies(
+        self, owned: list[_Matrix], wholes: list[Tensor], receive_buffer: Memory
+    ) -> tuple[list[Action], list[Action]]:
         """Between the parts and the whole matrices. Of a part's replicas the first is read, and all are answered."""
         every = []
         firsts: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
         for rank in self._ranks:
             for matrix, whole in zip(owned, wholes, strict=True):
                 bits = _BITS[whole.itemsize]  # the result has another dtype than the input
-                part = inbox.take(matrix.shape(rank), bits)
+                part = receive_buffer.take(matrix.shape(rank), bits)
                 if part.numel():
                     every.append(pair := (part, whole.view(bits).view(matrix.param.shape)[matrix.boxes[rank]]))
                     firsts.setdefault((matrix, *(edge.start for edge in matrix.boxes[rank])), pair)
@@ -178,16 +195,16 @@ class ShardedWorkspace:
 
     @property
     def operations(self) -> int:
-        tasks = [matrix.task for deal in self._deals for matrix in deal[self._rank]]
+        tasks = [matrix.task for assignment in self._assignments for matrix in assignment[self._rank]]
         return sum(task.geometry.count * self._schedules[task].operations for task in tasks)
 
     def describe(self) -> list[str]:
         kinds: dict[Schedule, list[tuple[int, int]]] = defaultdict(list)
-        for schedule, own, height in (stack for deal in self._deals for stack in self._stacks(deal)):
+        for schedule, own, height in (stack for assignment in self._assignments for stack in self._stacks(assignment)):
             kinds[schedule].append((len(own), height))
         return [
             f"sharded matrix stage on {self._device}: {len(self.params):,} tensors over {len(self._ranks)} ranks in "
-            f"{2 * len(self._deals)} all-to-alls; here {self.buffer.nbytes / 1e6:,.1f} MB of workspace, "
+            f"{2 * len(self._assignments)} all-to-alls; here {self.buffer.nbytes / 1e6:,.1f} MB of workspace, "
             f"{self.operations / 1e9:,.1f} GFLOP",
             *(describe_kind(s, sum(n for n, _ in own), max(h for _, h in own)) for s, own in kinds.items()),
         ]

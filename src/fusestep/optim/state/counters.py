@@ -36,19 +36,19 @@ def read_count(name: str, value: Any, problems: Problems, key: str = "step") -> 
     return int(number)
 
 
-def place_counters(histories: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
+def place_counters(states: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
     """Turn each ``step`` that is a number, or missing, into a counter. Those of one device share a buffer."""
     pending: dict[torch.device, list[dict[str, Any]]] = defaultdict(list)
-    for param, found in histories:
-        if not isinstance(found.get("step"), Tensor):
-            pending[shards.local(param).device].append(found)
+    for param, entry in states:
+        if not isinstance(entry.get("step"), Tensor):
+            pending[shards.local(param).device].append(entry)
     for device, entries in pending.items():
-        counts = [found.get("step") or 0 for found in entries]
+        counts = [entry.get("step") or 0 for entry in entries]
         counters = torch.zeros(len(counts), dtype=torch.int64, device=device)
         if any(counts):  # this copy waits, which a first step must not
             counters.copy_(torch.tensor(counts, device="cpu"))
-        for found, counter in zip(entries, counters.unbind(), strict=True):
-            found["step"] = counter
+        for entry, counter in zip(entries, counters.unbind(), strict=True):
+            entry["step"] = counter
 
 
 def new_seed(number: int) -> Tensor:

@@ -52,7 +52,7 @@ def export_state(
         # Distributed checkpointing loads only into tensors that are already listed.
         if (entry or (param.requires_grad and _templates.get())) and can_hold(param):
             entry.setdefault("step", 0)
-            if _templates.get() or not _stands_alone(entry):
+            if _templates.get() or not _is_only_a_master(entry):
                 entry = StateSpec.of(param, group_specs[index], groups[index]).completed(entry, ids[id(param)])
         if entry:
             entries[ids[id(param)]] = packing.spread(_portable(entry) if portable else entry)
@@ -83,8 +83,8 @@ def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) 
 
 def plain_state(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
     """Only the count and the moments, and those in float32 at least."""
-    found = packing.unpacked(name, entry, problems)
-    return {key: _widened(value) for key, value in found.items() if key != SEED and key not in MASTER_KEYS}
+    result = packing.unpacked(name, entry, problems)
+    return {key: _widened(value) for key, value in result.items() if key != SEED and key not in MASTER_KEYS}
 
 
 def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +101,11 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
                 entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
             if count and entry:
                 entries[key] = entry
-        ours = {"rule", *SAVED_FIELDS, *(key for key, default in EXTRA_OPTIONS.items() if _is(group.get(key), default))}
+        ours = {
+            "rule",
+            *SAVED_FIELDS,
+            *(key for key, default in EXTRA_OPTIONS.items() if _equals(group.get(key), default)),
+        }
         groups.append({key: value for key, value in group.items() if key not in ours})
     problems.raise_any()
     return {**saved, "state": entries, "param_groups": groups}
@@ -109,15 +113,15 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def _portable(entry: Mapping[str, Any]) -> dict[str, Any]:
     """Blocks follow a shard's own memory, so codes could not be cut up or laid out anew. Their numbers can."""
-    found = dict(entry)
+    result = dict(entry)
     for key, value in entry.items():
         if isinstance(value, packing.Packed) and not packing.problem_of(value):
             if shards.is_sharded(value.codes) or not value.codes.is_contiguous():
                 # Our own saves are bound for the host anyway, and the device may have no room.
-                found[key] = packing.unpack(value, device=None if _templates.get() else torch.device("cpu"))
+                result[key] = packing.unpack(value, device=None if _templates.get() else torch.device("cpu"))
         elif key in MASTER_KEYS and shards.is_sharded(value) and _templates.get():
-            found[key] = _sendable(value)
-    return found
+            result[key] = _sendable(value)
+    return result
 
 
 def _widened(value: Any) -> Any:
@@ -130,11 +134,11 @@ def _sendable(value: Tensor) -> Tensor:
     return shards.like(value, shards.local(value).int()) if value.dtype == torch.int16 else value
 
 
-def _is(value: Any, default: Any) -> bool:
+def _equals(value: Any, default: Any) -> bool:
     return isinstance(value, int | float | str | None) and value == default
 
 
-def _stands_alone(entry: Mapping[str, Any]) -> bool:
+def _is_only_a_master(entry: Mapping[str, Any]) -> bool:
     """Whether the entry is only a master, of a parameter that has taken no step."""
     return type(entry["step"]) is int and entry["step"] == 0
 

@@ -13,14 +13,14 @@ from fusestep.rules.state_keys import MASTER_KEYS
 from fusestep.sharding import shards
 
 
-def master(param: Tensor, history: Mapping[str, Any]) -> Tensor:
+def master(param: Tensor, state: Mapping[str, Any]) -> Tensor:
     """The parameter's value at full precision, as a new tensor."""
     if shards.is_sharded(param):
-        found = {key: value for key in MASTER_KEYS if isinstance(value := history.get(key), Tensor)}
-        own = {key: shards.part_for(value, param) for key, value in found.items() if value.shape == param.shape}
-        return shards.like(param, master(shards.local(param), own))
+        saved = {key: value for key in MASTER_KEYS if isinstance(value := state.get(key), Tensor)}
+        local = {key: shards.part_for(value, param) for key, value in saved.items() if value.shape == param.shape}
+        return shards.like(param, master(shards.local(param), local))
     stored = EXACT[param.dtype.to_real()]
-    weight, extra = param.detach().resolve_conj(), history.get(stored.master_key or "")
+    weight, extra = param.detach().resolve_conj(), state.get(stored.master_key or "")
     if not stored.master_key or not isinstance(extra, Tensor) or extra.shape != param.shape:
         return weight.to(stored.compute_dtype.to_complex() if param.is_complex() else stored.compute_dtype, copy=True)
     tensors = [weight, extra.to(param.device)]

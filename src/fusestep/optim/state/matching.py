@@ -30,7 +30,7 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
     ]
     known = [owner.name for listed in live for owner in listed]
     renamed = across_wrappers([name for saved in saved_groups for name in saved_names(saved)], known)
-    homes = {owner.name: owner.group for listed in live for owner in listed}
+    group_of = {owner.name: owner.group for listed in live for owner in listed}
     owners: dict[Hashable, list[Owner]] = defaultdict(list)
     problems = Problems()
     for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
@@ -41,8 +41,8 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
             for owner in live[index]:
                 waiting[owner.name].append(owner)
             for key, name in zip(saved["params"], names, strict=True):
-                if not waiting[name] and homes.get(name, index) != index:
-                    places = f"was saved in group {index}, but is in group {homes[name]} here"
+                if not waiting[name] and group_of.get(name, index) != index:
+                    places = f"was saved in group {index}, but is in group {group_of[name]} here"
                     problems.add(GroupMismatch, name, f"'{name}' {places}; build the optimizer with the same groups")
                 owners[key].append(waiting[name].popleft() if waiting[name] else Owner(name, None, index))
         elif len(saved["params"]) == len(live[index]):

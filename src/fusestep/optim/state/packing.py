@@ -40,21 +40,21 @@ def gathered(entry: Mapping[str, Any]) -> dict[str, Any]:
 
     Where numbers have been put under that name, they replace the pair.
     """
-    found = dict(entry)
+    result = dict(entry)
     for key in entry:
-        if isinstance(key, str) and key in found and key.endswith((CODES, SCALES)):
+        if isinstance(key, str) and key in result and key.endswith((CODES, SCALES)):
             name = key.rpartition(":")[0]
-            packed = Packed(found.pop(name + CODES, None), found.pop(name + SCALES, None))
-            found[name] = packed if found.get(name) is None else found[name]
-    return found
+            packed = Packed(result.pop(name + CODES, None), result.pop(name + SCALES, None))
+            result[name] = packed if result.get(name) is None else result[name]
+    return result
 
 
 def spread(entry: Mapping[str, Any]) -> dict[str, Any]:
     """The opposite of ``gathered``."""
-    found: dict[str, Any] = {}
+    result: dict[str, Any] = {}
     for key, value in entry.items():
-        found |= {key + CODES: value.codes, key + SCALES: value.scales} if isinstance(value, Packed) else {key: value}
-    return found
+        result |= {key + CODES: value.codes, key + SCALES: value.scales} if isinstance(value, Packed) else {key: value}
+    return result
 
 
 def problem_of(packed: Packed) -> str | None:
@@ -64,13 +64,13 @@ def problem_of(packed: Packed) -> str | None:
             return f"has no {title}"
         if problem := storage_problem(shards.local(tensor) if title == "codes" else tensor):
             return f"has {title} of which the tensor {problem}"
-    own = shards.local(packed.codes)
-    if own.dtype not in (torch.int8, torch.uint8) or not is_dense(own):
-        return f"has codes of {own.dtype} with the strides {own.stride()}; they were dense int8 or uint8"
-    count = scale_count(own.numel())
+    shard = shards.local(packed.codes)
+    if shard.dtype not in (torch.int8, torch.uint8) or not is_dense(shard):
+        return f"has codes of {shard.dtype} with the strides {shard.stride()}; they were dense int8 or uint8"
+    count = scale_count(shard.numel())
     if packed.scales.dtype != torch.bfloat16 or packed.scales.shape != (count,):
-        found = f"{packed.scales.dtype} and shape {tuple(packed.scales.shape)}"
-        return f"has scales of {found}; its codes need {count:,} of torch.bfloat16"
+        result = f"{packed.scales.dtype} and shape {tuple(packed.scales.shape)}"
+        return f"has scales of {result}; its codes need {count:,} of torch.bfloat16"
     return None
 
 
@@ -81,32 +81,32 @@ def pack(value: Tensor, stored: Format) -> Packed:
         value.new_empty(scale_count(value.numel()), dtype=torch.bfloat16),
     )
     half = torch.full((), noise.HALF, dtype=torch.int32, device=value.device)
-    for scalars, own_codes, own_scales in _pieces(value, packed):
+    for scalars, piece_codes, piece_scales in _pieces(value, packed):
         new_codes, new_scales = stored.store(scalars.float(), half)
-        own_codes.copy_(new_codes)
-        own_scales.copy_(new_scales[:: codes.BLOCK])
+        piece_codes.copy_(new_codes)
+        piece_scales.copy_(new_scales[:: codes.BLOCK])
     return packed
 
 
 def unpack(packed: Packed, dtype: torch.dtype = torch.bfloat16, device: torch.device | None = None) -> Tensor:
     """The numbers, laid out and placed like the codes. Even bfloat16 holds them exactly."""
-    own = shards.local(packed.codes)
-    value = torch.empty_like(own, dtype=dtype, device=device)
-    stored = formats.UNSIGNED if own.dtype == torch.uint8 else formats.SIGNED
-    for scalars, own_codes, own_scales in _pieces(value, Packed(own, packed.scales.to(own.device))):
-        scalars.copy_(stored.load(own_codes, codes.for_each_element(own_scales, len(own_codes))).to(dtype))
+    shard = shards.local(packed.codes)
+    value = torch.empty_like(shard, dtype=dtype, device=device)
+    stored = formats.UNSIGNED if shard.dtype == torch.uint8 else formats.SIGNED
+    for scalars, piece_codes, piece_scales in _pieces(value, Packed(shard, packed.scales.to(shard.device))):
+        scalars.copy_(stored.load(piece_codes, codes.for_each_element(piece_scales, len(piece_codes))).to(dtype))
     return shards.like(packed.codes, value)
 
 
 def unpacked(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
     """A copy of a state that may be damaged, with float32 numbers in place of what was packed."""
-    found = gathered(entry)
-    for key, value in found.items():
+    result = gathered(entry)
+    for key, value in result.items():
         if isinstance(value, Packed) and (problem := problem_of(value)):
             problems.add(InvalidState, name, f"state '{key}' for '{name}' {problem}")
         elif isinstance(value, Packed):
-            found[key] = unpack(value, torch.float32)
-    return found
+            result[key] = unpack(value, torch.float32)
+    return result
 
 
 def _pieces(value: Tensor, packed: Packed) -> zip[tuple[Tensor, Tensor, Tensor]]:

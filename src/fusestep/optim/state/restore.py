@@ -41,11 +41,11 @@ from fusestep.validation import real_number
 #: Keys of a live group that a state dict never overwrites.
 _LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS, *GUARD_OPTIONS)
 #: Older releases of torch did not save this switch.
-_KIND_SWITCH = "decoupled_weight_decay"
+_DECAY_SWITCH = "decoupled_weight_decay"
 
 
 @dataclass(frozen=True)
-class _Found:
+class _SavedState:
     name: str
     spec: StateSpec
     count: int
@@ -58,7 +58,9 @@ class StateDictLoad:
 
     def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
         entries, saved_groups = unpack(saved, len(groups))
-        self.groups = [_merge(*pair, i, default_rule) for i, pair in enumerate(zip(groups, saved_groups, strict=True))]
+        self.groups = [
+            _merged_group(*pair, i, default_rule) for i, pair in enumerate(zip(groups, saved_groups, strict=True))
+        ]
         group_specs = [read_group(group, i, default_rule, Scalars([])) for i, group in enumerate(self.groups)]
         for index, (group, group_spec) in enumerate(zip(groups, group_specs, strict=True)):
             _check_switches(read_group(group, index, default_rule, Scalars([])), group_spec, group, index)
@@ -67,18 +69,18 @@ class StateDictLoad:
         for name, param, index in distinct_parameters(groups):
             check_matrix(name, param, group_specs[index], problems, "with the saved options, ")
         owners = match(groups, saved_groups)
-        self._found: dict[int, _Found] = {}
+        self._saved: dict[int, _SavedState] = {}
         for key, entry in entries.items():
             for owner in present_owners(owners, key, problems):
-                self._take(owner, entry, group_specs[owner.group], problems)
+                self._check_and_keep(owner, entry, group_specs[owner.group], problems)
         problems.raise_any()
 
         self.guard_fields = _guard_fields(saved_groups[0])
         # torch's dicts have no count of their own, and torch carries ours along without advancing it.
-        counts = [self.guard_fields.get("step_count", 0), *(found.count for found in self._found.values())]
+        counts = [self.guard_fields.get("step_count", 0), *(checked.count for checked in self._saved.values())]
         self.guard_fields["step_count"] = max(counts)
 
-    def _take(self, owner: Owner, entry: Any, group_spec: GroupSpec, problems: Problems) -> None:
+    def _check_and_keep(self, owner: Owner, entry: Any, group_spec: GroupSpec, problems: Problems) -> None:
         name, param, index = owner
         if not isinstance(entry, Mapping):
             problems.add(InvalidState, name, f"state for '{name}' is a {type(entry).__name__}, not a dict")
@@ -88,8 +90,8 @@ class StateDictLoad:
             )
             problems.add(InvalidState, name, f"state for '{name}' has '{twice[0]}' both packed and plain, {cause}")
         elif param is not None and (foreign := _foreign_keys(packing.gathered(entry), group_spec.rule)):
-            sign = f"has '{foreign[0]}', which the rule '{group_spec.rule.name}' does not keep"
-            problems.add(GroupMismatch, name, f"state for '{name}' {sign}; is it another optimizer's?")
+            reason = f"has '{foreign[0]}', which the rule '{group_spec.rule.name}' does not keep"
+            problems.add(GroupMismatch, name, f"state for '{name}' {reason}; is it another optimizer's?")
         elif not (count := _count(name, entry, group_spec.rule, problems)) and not _has_master(entry):
             return
         elif param is None:
@@ -98,10 +100,10 @@ class StateDictLoad:
             problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
         else:
             spec = StateSpec.of(param, group_spec, self.groups[index])
-            found = _Found(name, spec, count, packing.gathered(entry))
-            _check_entry(found, group_spec, self.groups[index], problems)
-            first = self._found.setdefault(id(param), found)
-            if name not in problems and first.name not in problems and not _same_history(first, found):
+            checked = _SavedState(name, spec, count, packing.gathered(entry))
+            _check_entry(checked, group_spec, self.groups[index], problems)
+            first = self._saved.setdefault(id(param), checked)
+            if name not in problems and first.name not in problems and not _same_state(first, checked):
                 tie = f"'{name}' is tied with '{first.name}' here"
                 problems.add(AliasPlacement, name, f"{tie}, but they were saved with different states; untie them")
 
@@ -110,11 +112,11 @@ class StateDictLoad:
         result: dict[Tensor, dict[str, Any]] = {}
         narrowed = []
         with torch.inference_mode(False), torch.no_grad():
-            for found in self._found.values():
-                entry = found.spec.fitted({**found.entry, "step": found.count}, share=False)
-                if loses_precision(found.entry, entry, found.spec):
-                    narrowed.append(found.name)
-                result[found.spec.param] = packing.spread(entry)
+            for checked in self._saved.values():
+                entry = checked.spec.fitted({**checked.entry, "step": checked.count}, share=False)
+                if loses_precision(checked.entry, entry, checked.spec):
+                    narrowed.append(checked.name)
+                result[checked.spec.param] = packing.spread(entry)
             place_counters(result.items())
         if narrowed:
             warnings.warn(
@@ -126,7 +128,7 @@ class StateDictLoad:
         return result
 
 
-def _same_history(a: _Found, b: _Found) -> bool:
+def _same_state(a: _SavedState, b: _SavedState) -> bool:
     pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.spec.tensors]
     same = (x is y or (x is not None and y is not None and same_numbers(x, y, a.spec.param)) for x, y in pairs)
     return a.count == b.count and all(same)
@@ -157,20 +159,20 @@ def _is_group(group: Any) -> bool:
     return isinstance(group.get("params"), list | tuple) and all(isinstance(i, int | str) for i in group["params"])
 
 
-def _merge(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
+def _merged_group(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
     rule: Rule = live.get("rule", default_rule)
     # A group that names its rule needs no other proof; torch's groups are known by their keys.
     known = [*(keyword.name for keyword in rule.keywords), *rule._options]
-    missing = [name for name in known if name not in saved and name not in (_KIND_SWITCH, *EXTRA_OPTIONS)]
+    missing = [name for name in known if name not in saved and name not in (_DECAY_SWITCH, *EXTRA_OPTIONS)]
     if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
-        sign = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
+        reason = f"the rule {saved['rule']!r}" if "rule" in saved else f"an optimizer without {', '.join(missing)}"
         raise GroupMismatch(
-            f"group {index} was saved by {sign}, but uses the rule '{rule.name}' here; "
+            f"group {index} was saved by {reason}, but uses the rule '{rule.name}' here; "
             "load it into the kind of optimizer that saved it"
         )
-    if _KIND_SWITCH in live and saved.get(_KIND_SWITCH, live[_KIND_SWITCH]) != live[_KIND_SWITCH]:
+    if _DECAY_SWITCH in live and saved.get(_DECAY_SWITCH, live[_DECAY_SWITCH]) != live[_DECAY_SWITCH]:
         raise GroupMismatch(
-            f"group {index} was saved with {_KIND_SWITCH}={saved[_KIND_SWITCH]}, but has {live[_KIND_SWITCH]} "
+            f"group {index} was saved with {_DECAY_SWITCH}={saved[_DECAY_SWITCH]}, but has {live[_DECAY_SWITCH]} "
             "here; load Adam's state into Adam, and AdamW's into AdamW"
         )
     values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in SAVED_FIELDS}
@@ -228,28 +230,28 @@ def _any_nonzero(entry: Mapping[str, Any], keys: Iterable[str]) -> bool:
     return any(isinstance(value, Tensor) and not storage_problem(value) and bool(value.any()) for value in values)
 
 
-def _check_entry(found: _Found, group_spec: GroupSpec, group: Mapping[str, Any], problems: Problems) -> None:
-    name = found.name
-    if "step" not in found.entry and group_spec.rule.name not in WITHOUT_STEP:
+def _check_entry(checked: _SavedState, group_spec: GroupSpec, group: Mapping[str, Any], problems: Problems) -> None:
+    name = checked.name
+    if "step" not in checked.entry and group_spec.rule.name not in WITHOUT_STEP:
         problems.add(InvalidState, name, f"state for '{name}' has no 'step'")
     for state in group_spec.specialization.state:
         lack = f"state for '{name}' has no '{state.name}'"
-        if found.entry.get(state.name) is not None or not found.count:
+        if checked.entry.get(state.name) is not None or not checked.count:
             continue
         if state.when is None:
             problems.add(GroupMismatch, name, f"{lack}; is it another optimizer's?")
         elif group_spec.rule._value(group, state.when) is True:
             problems.add(InvalidState, name, f"{lack}, which {state.when}=True needs")
-    found.spec.check(name, found.entry, problems)
-    check_values(name, found.entry, found.spec.tensors, problems)
+    checked.spec.check(name, checked.entry, problems)
+    check_values(name, checked.entry, checked.spec.tensors, problems)
 
 
 def _guard_fields(saved: Mapping[str, Any]) -> dict[str, float]:
-    words = {}
+    fields = {}
     for key, (low, high) in SAVED_FIELDS.items():
         if key in saved:
             number = real_number(saved[key])
             if number is None or not low <= number <= high:
                 raise InvalidState(f"the saved {key} is {saved[key]!r}, outside {low:g} to {high:g}")
-            words[key] = number
-    return words
+            fields[key] = number
+    return fields

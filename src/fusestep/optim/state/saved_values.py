@@ -28,24 +28,24 @@ def check_values(name: str, state: Mapping[str, Any], specs: Iterable[StateTenso
             problems.add(InvalidState, name, f"state '{spec.key}' for '{name}' holds {fault}; {advice}")
 
 
-def _impossible_value(value: Tensor | Packed, part: StateTensorSpec) -> str | None:
+def _impossible_value(value: Tensor | Packed, spec: StateTensorSpec) -> str | None:
     if isinstance(value, Packed):
         if bool(value.scales.signbit().any()):
             return "a negative scale"
-        signs_matter = part.nonnegative and value.codes.dtype == torch.int8
+        signs_matter = spec.nonnegative and value.codes.dtype == torch.int8
         value = shards.local(packing.unpack(value)) if signs_matter else value.scales
-    if (value.dtype, part.dtype) == (torch.int32, torch.int16) and not torch.equal(value.short().int(), value):
+    if (value.dtype, spec.dtype) == (torch.int32, torch.int16) and not torch.equal(value.short().int(), value):
         return "a value beyond int16"
-    if part.key in MASTER_KEYS or not value.numel():
+    if spec.key in MASTER_KEYS or not value.numel():
         return None
     real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     real = real.float() if real.element_size() == 1 else real
     lowest, highest = torch.stack(real.detach().aminmax()).tolist()  # NaN if any element is
     if math.isnan(lowest):
         return "NaN"
-    if part.nonnegative:  # a square can overflow in a run that is otherwise healthy
+    if spec.nonnegative:  # a square can overflow in a run that is otherwise healthy
         return "a negative value" if lowest < 0 else None
-    return "infinity" if math.inf in (-lowest, highest) and math.isfinite(part.start) else None
+    return "infinity" if math.inf in (-lowest, highest) and math.isfinite(spec.start) else None
 
 
 def same_numbers(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
@@ -54,17 +54,17 @@ def same_numbers(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
     return bool((first == second.to(first.device)).all())
 
 
-def loses_precision(entry: Mapping[str, Any], kept: Mapping[str, Any], spec: StateSpec) -> bool:
+def loses_precision(entry: Mapping[str, Any], kept: Mapping[str, Any], state_spec: StateSpec) -> bool:
     """Whether the state that was ``kept`` holds less than the saved ``entry``."""
     if any(entry.get(key) is not None and key not in kept for key in MASTER_KEYS):
         return True
-    for part in spec.tensors:
-        saved = entry.get(part.key)
-        if saved is None or (isinstance(saved, Packed) and has_same_codes(saved, spec.param, part)):
+    for spec in state_spec.tensors:
+        saved = entry.get(spec.key)
+        if saved is None or (isinstance(saved, Packed) and has_same_codes(saved, state_spec.param, spec)):
             continue
-        if part.packing and not same_numbers(kept[part.key], saved, spec.param):
+        if spec.packing and not same_numbers(kept[spec.key], saved, state_spec.param):
             return True
         is_number = isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())
-        if is_number and part.dtype.itemsize < saved.dtype.itemsize:
+        if is_number and spec.dtype.itemsize < saved.dtype.itemsize:
             return True
     return False

@@ -33,14 +33,14 @@ class StateTensorSpec:
         return (self.key + CODES, self.key + SCALES) if self.packing else (self.key,)
 
 
-def start_value(param: Tensor, part: StateTensorSpec) -> Tensor | Packed:
-    if part.packing:
-        code, scale = packing.pack(torch.full((1,), float(part.start), dtype=part.dtype, device="cpu"), part.packing)
+def start_value(param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
+    if spec.packing:
+        code, scale = packing.pack(torch.full((1,), float(spec.start), dtype=spec.dtype, device="cpu"), spec.packing)
         codes = _allocate(param, code.dtype).fill_(code.item())
         scales = codes.new_full((packing.scale_count(codes.numel()),), scale.item(), dtype=scale.dtype)
         return Packed(shards.like(param, codes), scales)
-    tensor = _allocate(param, part.dtype)
-    (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(part.start)
+    tensor = _allocate(param, spec.dtype)
+    (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(spec.start)
     return shards.like(param, tensor)
 
 
@@ -49,34 +49,34 @@ def placed(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     return shards.like(param, _allocate(param, dtype).copy_(shards.part_for(value, param).detach()))
 
 
-def converted(value: Tensor | Packed, param: Tensor, part: StateTensorSpec) -> Tensor | Packed:
+def converted(value: Tensor | Packed, param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
     """A copy of ``value``, which passed ``check_tensor``, that ``fits``. What must be rounded is rounded to nearest."""
     device = shards.local(param).device
     if isinstance(value, Packed):
-        if has_same_codes(value, param, part):
+        if has_same_codes(value, param, spec):
             scales = torch.empty(value.scales.shape, dtype=value.scales.dtype, device=device).copy_(value.scales)
             return Packed(placed(value.codes, param, value.codes.dtype), scales)
-        value = packing.unpack(Packed(_on(device, value.codes), value.scales))
-    value = placed(value, param, part.dtype)
-    if part.packing is None:
+        value = packing.unpack(Packed(_moved_to(device, value.codes), value.scales))
+    value = placed(value, param, spec.dtype)
+    if spec.packing is None:
         return value
-    codes, scales = packing.pack(shards.local(value), part.packing)
+    codes, scales = packing.pack(shards.local(value), spec.packing)
     return Packed(shards.like(param, codes), scales)
 
 
-def has_same_codes(value: Packed, param: Tensor, part: StateTensorSpec) -> bool:
+def has_same_codes(value: Packed, param: Tensor, spec: StateTensorSpec) -> bool:
     """Whether the part would have the very blocks and codes of ``value``."""
-    same_kind = part.packing is not None and value.codes.dtype == packing.codes_dtype(part.packing)
+    same_kind = spec.packing is not None and value.codes.dtype == packing.codes_dtype(spec.packing)
     return same_kind and _is_laid_out(value.codes, param)
 
 
-def fits(value: Any, param: Tensor, part: StateTensorSpec) -> bool:
+def fits(value: Any, param: Tensor, spec: StateTensorSpec) -> bool:
     """Whether a kernel can use ``value``, which passed ``check_tensor``, as it is."""
     device = shards.local(param).device
     if isinstance(value, Packed):
         here = shards.local(value.codes).device == value.scales.device == device
-        return here and has_same_codes(value, param, part) and has_layout(value.scales, (1,))
-    if value is None or part.packing or value.dtype != part.dtype:
+        return here and has_same_codes(value, param, spec) and has_layout(value.scales, (1,))
+    if value is None or spec.packing or value.dtype != spec.dtype:
         return False
     return bool(shards.local(value).device == device) and _is_laid_out(value, param)
 
@@ -85,13 +85,13 @@ def _is_laid_out(value: Tensor, param: Tensor) -> bool:
     return shards.placed_alike(value, param) and has_layout(shards.local(value), dense_strides(shards.local(param)))
 
 
-def _on(device: torch.device, tensor: Tensor) -> Tensor:
+def _moved_to(device: torch.device, tensor: Tensor) -> Tensor:
     return shards.like(tensor, shards.local(tensor).to(device))
 
 
-def check_tensor(name: str, value: Any, param: Tensor, part: StateTensorSpec, problems: Problems) -> None:
+def check_tensor(name: str, value: Any, param: Tensor, spec: StateTensorSpec, problems: Problems) -> None:
     """Note why ``value`` cannot become this part of the parameter's state. Reads no data."""
-    subject, packed = f"state '{part.key}' for '{name}'", isinstance(value, Packed)
+    subject, packed = f"state '{spec.key}' for '{name}'", isinstance(value, Packed)
     if packed and (problem := packing.problem_of(value)):
         problems.add(InvalidState, name, f"{subject} {problem}")
     elif not isinstance(value := value.codes if packed else value, Tensor):
@@ -108,13 +108,13 @@ def check_tensor(name: str, value: Any, param: Tensor, part: StateTensorSpec, pr
         )
     elif problem := shards.misfit(value, param):
         problems.add(DeviceMismatch, name, f"{subject} {problem}")
-    elif not _converts(torch.float32 if packed else value.dtype, part.dtype):
-        problems.add(InvalidState, name, f"{subject} has dtype {value.dtype}, which cannot stand for {part.dtype}")
+    elif not _converts(torch.float32 if packed else value.dtype, spec.dtype):
+        problems.add(InvalidState, name, f"{subject} has dtype {value.dtype}, which cannot stand for {spec.dtype}")
 
 
 def _allocate(param: Tensor, dtype: torch.dtype) -> Tensor:
-    own = shards.local(param)
-    return torch.empty_strided(own.shape, dense_strides(own), dtype=dtype, device=own.device)
+    shard = shards.local(param)
+    return torch.empty_strided(shard.shape, dense_strides(shard), dtype=dtype, device=shard.device)
 
 
 def _converts(source: torch.dtype, target: torch.dtype) -> bool:

@@ -30,9 +30,9 @@ def total_squares(grads: Sequence[Tensor], scale: float) -> Tensor:
 
 
 def _on_device(device: torch.device, grads: list[Tensor], scale: float) -> Tensor:
-    forms = tuple((grad.numel(), grad.dtype) for grad in grads)
-    user = threading.get_ident(), torch.cuda.current_stream(device) if device.type == "cuda" else None
-    backend, control = _backend(selection.backend_for(device), device, forms, user)
+    sizes = tuple((grad.numel(), grad.dtype) for grad in grads)
+    owner = threading.get_ident(), torch.cuda.current_stream(device) if device.type == "cuda" else None
+    backend, control = _measuring_backend(selection.backend_for(device), device, sizes, owner)
     scalars = Scalars([scale if name == "fixed_scale" else 0.0 for name in SETTINGS])
     operands = Operands(np.array([grad.data_ptr() for grad in grads], dtype=np.int64), scalars, lambda: list(grads))
     backend.bind(operands)
@@ -42,12 +42,12 @@ def _on_device(device: torch.device, grads: list[Tensor], scale: float) -> Tenso
 
 
 @functools.lru_cache(maxsize=8)
-def _backend(
-    backend_class: type[Backend], device: torch.device, forms: tuple[tuple[int, torch.dtype], ...], user: object
+def _measuring_backend(
+    backend_class: type[Backend], device: torch.device, sizes: tuple[tuple[int, torch.dtype], ...], owner: object
 ) -> tuple[Backend, Tensor]:
-    """A batch has scratch memory, so each ``user``, a thread on a stream, has its own."""
+    """A batch has scratch memory, so each ``owner``, a thread on a stream, has its own."""
     # Measuring never looks at a row's counter, so the gradient stands in for it.
-    entries = [TableEntry(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(forms)]
+    entries = [TableEntry(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(sizes)]
     with torch.inference_mode(False):
         control = torch.ones(len(CONTROL), dtype=torch.float64, device=float64_home(device))
         return backend_class(device, entries, len(SETTINGS)), control
