@@ -21,7 +21,7 @@ class FusestepError(Exception):
             setattr(self, name, fact)
 
     @classmethod
-    def _listing(cls, problems: Mapping[str, str], **facts: Any) -> Self:
+    def _from_messages(cls, problems: Mapping[str, str], **facts: Any) -> Self:
         """One error for several parameters, from a sentence about each."""
         lines = list(problems.values())
         message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} parameters:", *lines])

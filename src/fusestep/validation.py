@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import numbers as abstract
+import numbers
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,6 @@ def real_number(value: Any) -> float | None:
         readable = value.numel() == 1 and value.is_cpu and not value.is_complex()
         return float(value.detach()) if readable else None
     try:
-        return float(value) if isinstance(value, abstract.Real) and not isinstance(value, bool) else None
+        return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
     except OverflowError:  # an integer of hundreds of digits
         return None

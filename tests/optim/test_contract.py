@@ -48,7 +48,7 @@ def test_ids_are_unique_and_survive_a_load(opt):
     assert ids[0] == first and len(set(ids)) == 4
 
 
-def test_count_place_and_explanation(opt):
+def test_count_device_and_explanation(opt):
     idle = isinstance(opt, fusestep.NoOpOptimizer)
     assert opt.step(lambda: 7) == 7
     opt.zero_grad()
@@ -73,7 +73,7 @@ def test_no_op_optimizer_takes_no_parameters_and_no_bad_rate():
     assert fusestep.NoOpOptimizer().learning_rate == 0
 
 
-def test_freezing_drops_the_gradient_and_keeps_the_history():
+def test_freezing_drops_the_gradient_and_keeps_the_state():
     (param,) = parameters("cpu", [(3,)])
     opt = fusestep.AdamW([param])
     opt.step()

@@ -192,7 +192,7 @@ def test_dynamic_scale_grows_after_2000_good_steps_up_to_a_ceiling(start, end, d
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler_gives_the_scale_and_adds_its_verdict(unscale_first, device):
+def test_grad_scaler_gives_the_scale_and_adds_its_skip_flag(unscale_first, device):
     params = parameters(device)
     opt = fusestep.AdamW(params, lr=0.01, max_grad_norm=None if unscale_first else 1.0)
     reference = oracle(torch.optim.AdamW, params, lr=0.01)

@@ -57,15 +57,15 @@ def test_random_layouts(case, device):
         opt.step()
         assert opt.grad_norm.item() == pytest.approx(reference.step().item(), rel=1e-6)
         if step == 0:  # move the state between canaries too
-            for history in opt.state.values():
-                history.update({key: arena.view(value, value.stride()) for key, value in history.items()})
-            placed = [value.data_ptr() for history in opt.state.values() for value in history.values()]
-    assert placed == [value.data_ptr() for history in opt.state.values() for value in history.values()]
+            for state in opt.state.values():
+                state.update({key: arena.view(value, value.stride()) for key, value in state.items()})
+            placed = [value.data_ptr() for state in opt.state.values() for value in state.values()]
+    assert placed == [value.data_ptr() for state in opt.state.values() for value in state.values()]
     arena.check()
     assert_follows(opt, params, reference)
 
 
-def test_channels_last_weight_with_contiguous_gradient_and_restored_history(device):
+def test_channels_last_weight_with_contiguous_gradient_and_restored_state(device):
     param = torch.nn.Parameter(torch.randn(4, 3, 2, 5).to(device, memory_format=torch.channels_last))
     reference = oracle(torch.optim.AdamW, [param], lr=0.1)
     new_gradients([param])

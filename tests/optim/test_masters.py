@@ -82,7 +82,7 @@ def test_nan_and_overflow_stay_visible(dtype, device):
     assert param[0].isnan() and param[1:].tolist() == [-math.inf, math.inf]
 
 
-def test_master_is_a_copy_and_only_for_own_parameters():
+def test_master_is_a_copy_and_only_for_the_optimizers_parameters():
     (param,) = parameters("cpu", [(3,)])
     opt = fusestep.AdamW([param])
     assert torch.equal(opt.master(param), param) and opt.master(param).data_ptr() != param.data_ptr()

@@ -63,7 +63,7 @@ def test_state_passes_to_and_from_torch(name, options, stock, direction):
     torch.testing.assert_close(target.param_groups[0]["params"], params)
 
 
-def test_float32_history_is_not_rounded_for_a_bfloat16_parameter():
+def test_float32_state_is_not_rounded_for_a_bfloat16_parameter():
     stock = torch.optim.AdamW(parameters("cpu", [(4,)]))
     stock.step()
     saved = stock.state_dict()
@@ -85,7 +85,7 @@ def test_dropping_the_remainder_warns():
 
 
 @pytest.mark.parametrize("string_ids", [False, True])
-def test_history_is_matched_by_name(string_ids):
+def test_state_is_matched_by_name(string_ids):
     a, b = parameters("cpu", [(4,), (4,)])
     source = fusestep.AdamW([("a", a), ("b", b)])
     source.step()
@@ -100,7 +100,7 @@ def test_history_is_matched_by_name(string_ids):
     assert target.param_groups[0]["param_names"] == ["b", "a"]
 
 
-def test_a_loaded_history_is_a_copy():
+def test_a_loaded_state_is_a_copy():
     params = parameters("cpu")
     source = fusestep.AdamW(params, lr=torch.tensor(0.1))
     source.step()
@@ -122,31 +122,31 @@ def _stock(kind, **options):
     return make
 
 
-def _history(**changes):
+def _with_state(**changes):
     return lambda saved: saved["state"][1].update(changes)
 
 
-def _group(**changes):
+def _with_group(**changes):
     return lambda saved: saved["param_groups"][0].update(changes)
 
 
 BAD = {
-    "too few elements": (_history(exp_avg=torch.ones(4)), fusestep.ShapeMismatch, r"'b' has shape \(4,\)"),
-    "another rank": (_history(exp_avg=torch.ones(8, 8)), fusestep.ParameterRank, "'b'"),
+    "too few elements": (_with_state(exp_avg=torch.ones(4)), fusestep.ShapeMismatch, r"'b' has shape \(4,\)"),
+    "another rank": (_with_state(exp_avg=torch.ones(8, 8)), fusestep.ParameterRank, "'b'"),
     "transposed": (lambda s: s["state"][0]["exp_avg"].t_(), fusestep.ShapeMismatch, "transposed"),
-    "NaN": (_history(exp_avg=torch.full((64,), math.nan)), fusestep.InvalidState, "NaN"),
-    "infinity": (_history(exp_avg=torch.full((64,), -math.inf)), fusestep.InvalidState, "infinity"),
-    "negative second moment": (_history(exp_avg_sq=-torch.ones(64)), fusestep.InvalidState, "negative"),
-    "integer moment": (_history(exp_avg=torch.ones(64).int()), fusestep.InvalidState, "int32"),
-    "fractional step": (_history(step=torch.tensor(1.5)), fusestep.InvalidState, "1.5"),
-    "NaN step": (_history(step=math.nan), fusestep.InvalidState, "nan"),
+    "NaN": (_with_state(exp_avg=torch.full((64,), math.nan)), fusestep.InvalidState, "NaN"),
+    "infinity": (_with_state(exp_avg=torch.full((64,), -math.inf)), fusestep.InvalidState, "infinity"),
+    "negative second moment": (_with_state(exp_avg_sq=-torch.ones(64)), fusestep.InvalidState, "negative"),
+    "integer moment": (_with_state(exp_avg=torch.ones(64).int()), fusestep.InvalidState, "int32"),
+    "fractional step": (_with_state(step=torch.tensor(1.5)), fusestep.InvalidState, "1.5"),
+    "NaN step": (_with_state(step=math.nan), fusestep.InvalidState, "nan"),
     "no step": (lambda s: s["state"][1].pop("step"), fusestep.InvalidState, "step"),
     "missing moment": (lambda s: s["state"][1].pop("exp_avg"), fusestep.GroupMismatch, "exp_avg"),
-    "unknown name": (_group(param_names=["a", "z"]), fusestep.UnknownParameter, "'z'"),
+    "unknown name": (_with_group(param_names=["a", "z"]), fusestep.UnknownParameter, "'z'"),
     "unknown id": (lambda s: s["state"].update({7: s["state"][0]}), fusestep.UnknownParameter, "'7'"),
     "more groups": (lambda s: s["param_groups"].append({"params": []}), fusestep.GroupMismatch, "2 parameter groups"),
-    "negative lr": (_group(lr=-1.0), fusestep.InvalidOption, "lr"),
-    "zero scale": (_group(dynamic_scale=0.0), fusestep.InvalidState, "dynamic_scale"),
+    "negative lr": (_with_group(lr=-1.0), fusestep.InvalidOption, "lr"),
+    "zero scale": (_with_group(dynamic_scale=0.0), fusestep.InvalidState, "dynamic_scale"),
     "SGD": (_stock(torch.optim.SGD, momentum=0.9), fusestep.GroupMismatch, "betas"),
     "RAdam": (_stock(torch.optim.RAdam), fusestep.GroupMismatch, "amsgrad"),
     "Adam": (_stock(torch.optim.Adam), fusestep.GroupMismatch, "decoupled"),
@@ -183,7 +183,7 @@ def test_templates_are_listed_but_never_stored():
     assert opt.state and len(opt.state) == 0
 
 
-def test_frozen_history_stays_and_departed_history_is_pruned():
+def test_frozen_state_stays_and_departed_state_is_pruned():
     params = parameters("cpu")
     opt = fusestep.AdamW(params)
     opt.step()
@@ -205,7 +205,7 @@ def test_the_constructor_decides_the_guard():
 
 def test_each_hook_runs_once():
     opt, calls = fusestep.AdamW(parameters("cpu")), []
-    stages = [
+    hooks = [
         "step_pre",
         "step_post",
         "state_dict_pre",
@@ -213,13 +213,13 @@ def test_each_hook_runs_once():
         "load_state_dict_pre",
         "load_state_dict_post",
     ]
-    for stage in stages:
-        getattr(opt, f"register_{stage}_hook")(lambda *_, stage=stage: calls.append(stage))
+    for hook in hooks:
+        getattr(opt, f"register_{hook}_hook")(lambda *_, hook=hook: calls.append(hook))
     opt.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
     opt.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"])
     opt.step()
     opt.load_state_dict(opt.state_dict())
-    assert calls == stages
+    assert calls == hooks
 
 
 def test_momentum_that_torch_built_on_a_template_comes_back():

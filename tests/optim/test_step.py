@@ -46,7 +46,7 @@ def test_bias_correction_is_in_float64(device):
     assert param.item() == pytest.approx(-1.0, rel=1e-6)
 
 
-def test_new_numbers_and_new_gradient_tensors_need_no_new_plan(device, monkeypatch):
+def test_new_scalars_and_new_gradient_tensors_need_no_new_plan(device, monkeypatch):
     params = parameters(device)
     opt = fusestep.Adam(params, max_grad_norm=1.0)
     reference = oracle(torch.optim.Adam, params, max_grad_norm=1.0)
@@ -114,7 +114,7 @@ def test_a_gradient_may_have_another_dtype(device):
 
 
 @pytest.mark.parametrize("edit", ["clear", "delete", "new tensors"])
-def test_a_user_may_reset_history(edit, device):
+def test_a_user_may_reset_state(edit, device):
     params = parameters(device)
     opt = fusestep.AdamW(params, lr=0.1)
     opt.step()
@@ -133,7 +133,7 @@ def test_a_user_may_reset_history(edit, device):
     assert_follows(opt, params, reference)
 
 
-def test_nothing_keeps_dropped_history_or_gradients_alive(device):
+def test_nothing_keeps_dropped_state_or_gradients_alive(device):
     params = parameters(device)
     opt = fusestep.AdamW(params, max_grad_norm=1.0)
     opt.step()
@@ -161,7 +161,7 @@ def test_replaced_data_and_swapped_parameters_are_followed(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
-def test_history_follows_a_model_that_is_cast(dtype, device):
+def test_state_follows_a_model_that_is_cast(dtype, device):
     model = torch.nn.Linear(4, 3, device=device, dtype=torch.bfloat16 if dtype == torch.float16 else None)
     params = list(model.parameters())
     opt, reference = fusestep.AdamW(params, lr=0.1), oracle(torch.optim.AdamW, params, lr=0.1)
@@ -216,23 +216,23 @@ def test_explain_gives_back_end_kernels_and_bytes():
         assert fact in opt.explain()
 
 
-def test_a_norm_that_was_started_early_is_dropped_if_the_history_has_changed(device):
+def test_a_norm_that_was_started_early_is_dropped_if_the_state_has_changed(device):
     """A GPU measures while the states are checked."""
     params = parameters(device)
     opt = fusestep.AdamW(params, max_grad_norm=1.0)
     reference = oracle(torch.optim.AdamW, params, max_grad_norm=1.0)
     for change in (None, "refused", "replaced", None):
         new_gradients(params)
-        history, before = opt.state.get(params[1]), snapshot(opt)
+        state, before = opt.state.get(params[1]), snapshot(opt)
         if change == "refused":
-            kept, history["exp_avg"] = history["exp_avg"], history["exp_avg"][:2]
+            kept, state["exp_avg"] = state["exp_avg"], state["exp_avg"][:2]
             norm = opt.grad_norm
             with pytest.raises(fusestep.ShapeMismatch):
                 opt.step()
-            history["exp_avg"] = kept
+            state["exp_avg"] = kept
             assert snapshot(opt) == before and opt.grad_norm == norm
         elif change == "replaced":
-            history["exp_avg"] = history["exp_avg"].clone()
+            state["exp_avg"] = state["exp_avg"].clone()
         opt.step()
         assert float(opt.grad_norm) == pytest.approx(float(reference.step()), rel=1e-6)
     assert_follows(opt, params, reference)

@@ -93,7 +93,7 @@ def test_small_wide_and_complex_tensors_keep_full_precision():
 
 
 @narrow_dtypes
-def test_a_narrow_second_moment_does_not_stall(state_dtype):
+def test_a_low_precision_second_moment_does_not_stall(state_dtype):
     (param,) = params = parameters("cpu", [16384])
     opt = fusestep.Adam(params, state_dtype=state_dtype)
     param.grad.fill_(1000**0.5)
@@ -260,7 +260,7 @@ def test_groups_have_their_own_storage_and_may_change_it():
     torch.testing.assert_close(moments(opt, 1)["exp_avg_sq"], before[1], rtol=0.2, atol=0)
 
 
-def test_a_moment_or_a_seed_that_is_put_in_the_history_is_used():
+def test_a_moment_or_a_seed_that_is_put_in_the_state_is_used():
     first, second = params = [torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16)) for _ in range(2)]
     take_steps(opt := fusestep.SGD(params, lr=0.0, momentum=0.9, **SMALLEST), params, 2)
     opt.zero_grad(set_to_none=False)

@@ -109,7 +109,7 @@ def test_copies_share_the_rule(clone):
 
 @pytest.mark.parametrize("source", [fusestep.AdamW, torch.optim.AdamW])
 @pytest.mark.parametrize("target", [fusestep.Lion, lambda params: FusedOptimizer(params, signum, lr=0.1)])
-def test_another_rules_history_is_refused(source, target):
+def test_another_rules_state_is_refused(source, target):
     params = parameters("cpu")
     saved = source(params)
     saved.step()

@@ -41,11 +41,13 @@ class BaseOptimizer(torch.optim.Optimizer):
     @property
     def learning_rate(self) -> float:
         """The rate that all groups share. Setting it sets every group's."""
-        given = [settled_rate(group) for group in self._rated_groups()]
-        rates = [float(rate) for rate in given]
+        group_rates = [settled_rate(group) for group in self._groups_with_lr()]
+        rates = [float(rate) for rate in group_rates]
         # A tensor holds the same rate as a number only to its own precision.
-        slack = max(torch.finfo(r.dtype).eps if isinstance(r, Tensor) and r.is_floating_point() else 0 for r in given)
-        if not all(math.isclose(rate, rates[0], rel_tol=slack) for rate in rates):
+        tolerance = max(
+            torch.finfo(r.dtype).eps if isinstance(r, Tensor) and r.is_floating_point() else 0 for r in group_rates
+        )
+        if not all(math.isclose(rate, rates[0], rel_tol=tolerance) for rate in rates):
             raise InvalidOption(
                 f"the groups have different learning rates, {rates}; read param_groups[i]['lr'] instead",
                 option="lr",
@@ -56,7 +58,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
         rate = _check_rate(value)
-        for group in self._rated_groups():
+        for group in self._groups_with_lr():
             if isinstance(group["lr"], Tensor) and group["lr"].is_floating_point():
                 group["lr"].detach().fill_(rate)
             else:
@@ -68,8 +70,8 @@ class BaseOptimizer(torch.optim.Optimizer):
             wanted = torch.device(device)
         except (RuntimeError, TypeError) as error:
             raise invalid("device", device, 'name one such as "cpu" or "cuda:0"') from error
-        places = {param.device for group in self.param_groups for param in group["params"]}
-        return all(place.type == wanted.type and wanted.index in (None, place.index or 0) for place in places)
+        devices = {param.device for group in self.param_groups for param in group["params"]}
+        return all(actual.type == wanted.type and wanted.index in (None, actual.index or 0) for actual in devices)
 
     def master(self, param: Tensor) -> Tensor:
         """A copy of the parameter's value at the precision that the step keeps: float32, or float64."""
@@ -77,7 +79,7 @@ class BaseOptimizer(torch.optim.Optimizer):
             raise UnknownParameter("this tensor is not one of the optimizer's parameters")
         return master(param, self.state.get(param, {}))
 
-    def _rated_groups(self) -> list[dict[str, Any]]:
+    def _groups_with_lr(self) -> list[dict[str, Any]]:
         groups = [group for group in self.param_groups if "lr" in group]
         if not groups:
             raise InvalidOption("this optimizer's rule has no keyword `lr`", option="lr", value=None)

@@ -44,10 +44,10 @@ class CommonExtras(Extras, total=False):
     fused: bool | None
 
 
-def arguments(scope: dict[str, Any]) -> dict[str, Any]:
+def constructor_keywords(local_variables: dict[str, Any]) -> dict[str, Any]:
     """A constructor's ``locals()`` as keywords for ``FusedOptimizer``."""
-    named = {key: value for key, value in scope.items() if key not in ("self", "extras", "__class__")}
-    return named | dict(scope["extras"])
+    keywords = {key: value for key, value in local_variables.items() if key not in ("self", "extras", "__class__")}
+    return keywords | dict(local_variables["extras"])
 
 
 class SGD(FusedOptimizer):
@@ -73,7 +73,7 @@ class SGD(FusedOptimizer):
         shrink: Number = 0.0,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(rule=sgd, **arguments(locals()))
+        super().__init__(rule=sgd, **constructor_keywords(locals()))
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
         super()._check_group(group, index)
@@ -101,7 +101,7 @@ class Adam(FusedOptimizer):
         decoupled_weight_decay: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(rule=adam, **arguments(locals()))
+        super().__init__(rule=adam, **constructor_keywords(locals()))
 
 
 class AdamW(Adam):
@@ -131,7 +131,7 @@ class AdamW(Adam):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(decoupled_weight_decay=True, **arguments(locals()))
+        super().__init__(decoupled_weight_decay=True, **constructor_keywords(locals()))
 
 
 class RMSprop(FusedOptimizer):
@@ -154,7 +154,7 @@ class RMSprop(FusedOptimizer):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(rule=rmsprop, **arguments(locals()))
+        super().__init__(rule=rmsprop, **constructor_keywords(locals()))
 
 
 class Adagrad(FusedOptimizer):
@@ -176,7 +176,7 @@ class Adagrad(FusedOptimizer):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(rule=adagrad, **arguments(locals()))
+        super().__init__(rule=adagrad, **constructor_keywords(locals()))
 
 
 class Lion(FusedOptimizer):
@@ -190,7 +190,7 @@ class Lion(FusedOptimizer):
         weight_decay: Number = 0.0,
         **extras: Unpack[CommonExtras],
     ) -> None:
-        super().__init__(rule=lion, **arguments(locals()))
+        super().__init__(rule=lion, **constructor_keywords(locals()))
 
 
 class Adan(FusedOptimizer):
@@ -205,4 +205,4 @@ class Adan(FusedOptimizer):
         weight_decay: Number = 0.0,
         **extras: Unpack[CommonExtras],
     ) -> None:
-        super().__init__(rule=adan, **arguments(locals()))
+        super().__init__(rule=adan, **constructor_keywords(locals()))

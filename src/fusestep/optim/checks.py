@@ -22,23 +22,23 @@ class Problems:
     """Gathers what is wrong with each parameter, so that one error can name them all."""
 
     def __init__(self) -> None:
-        self._kind: type[FusestepError] | None = None
-        self._found: dict[str, str] = {}
+        self._error_class: type[FusestepError] | None = None
+        self._messages: dict[str, str] = {}
 
-    def add(self, kind: type[FusestepError], name: str, sentence: str) -> None:
-        self._kind = self._kind or kind
-        self._found.setdefault(name, sentence)
+    def add(self, error_class: type[FusestepError], name: str, message: str) -> None:
+        self._error_class = self._error_class or error_class
+        self._messages.setdefault(name, message)
 
     def __bool__(self) -> bool:
-        return self._kind is not None
+        return self._error_class is not None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._found
+        return name in self._messages
 
     def raise_any(self) -> None:
         """The error has the class of the first problem."""
-        if self._kind is not None:
-            raise self._kind._listing(self._found)
+        if self._error_class is not None:
+            raise self._error_class._from_messages(self._messages)
 
 
 def storage_problem(tensor: Tensor) -> str | None:
@@ -61,7 +61,7 @@ def storage_problem(tensor: Tensor) -> str | None:
     return None
 
 
-def number_problem(tensor: Tensor) -> str | None:
+def _storage_or_dtype_problem(tensor: Tensor) -> str | None:
     """``storage_problem``, and whether a step can compute with the dtype."""
     problem = storage_problem(tensor)
     if problem is None and tensor.dtype.to_real() not in EXACT:
@@ -73,18 +73,18 @@ def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems
     """Note the first thing that is wrong with a parameter or its gradient."""
     if shards.is_sharded(param) or shards.is_sharded(grad):
         _check_sharded_pair(name, param, grad, problems)
-    elif problem := number_problem(param):
+    elif problem := _storage_or_dtype_problem(param):
         problems.add(InvalidTensor, name, f"parameter '{name}' {problem}")
     elif not is_dense(param) and len(np.unique(_addresses(param))) < param.numel():
         problems.add(InvalidTensor, name, f"parameter '{name}' has elements that share memory; clone it")
     elif grad is None:
         return
-    elif problem := number_problem(grad):
+    elif problem := _storage_or_dtype_problem(grad):
         problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
     elif grad.is_complex() != param.is_complex():
         problems.add(InvalidTensor, name, f"the gradient of '{name}' is {grad.dtype}, but it is {param.dtype}")
     elif grad.shape != param.shape:
-        _note_shapes(name, param, grad, problems)
+        _add_shape_mismatch(name, param, grad, problems)
     elif grad.device != param.device:
         places = f"is on {grad.device}, but the parameter is on {param.device}"
         problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; move them together")
@@ -100,14 +100,14 @@ def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems:
         places = f"is {shards.describe(grad)}, but the parameter is {shards.describe(param)}"
         problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; put them on one mesh")
     elif grad.shape != param.shape:
-        _note_shapes(name, param, grad, problems)
-    elif problem := number_problem(own := shards.local(grad)):
+        _add_shape_mismatch(name, param, grad, problems)
+    elif problem := _storage_or_dtype_problem(grad_shard := shards.local(grad)):
         problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
     else:
-        check_pair(name, shards.local(param), own.new_empty(()).expand(shards.local(param).shape), problems)
+        check_pair(name, shards.local(param), grad_shard.new_empty(()).expand(shards.local(param).shape), problems)
 
 
-def _note_shapes(name: str, param: Tensor, grad: Tensor, problems: Problems) -> None:
+def _add_shape_mismatch(name: str, param: Tensor, grad: Tensor, problems: Problems) -> None:
     shapes = f"has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}"
     problems.add(ShapeMismatch, name, f"the gradient of '{name}' {shapes}; was it resized after backward?")
 
@@ -117,7 +117,7 @@ def check_strict(
     subject: str,
     tensor: object,
     dtypes: Sequence[torch.dtype],
-    model: tuple[str, Tensor] | None,
+    reference: tuple[str, Tensor] | None,
     problems: Problems,
 ) -> None:
     """For the functional step, which never copies or casts. ``model`` gives the shape and the device."""
@@ -129,11 +129,11 @@ def check_strict(
         problems.add(InvalidTensor, name, f"{subject} has dtype {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
     elif not tensor.is_contiguous() or tensor.is_neg():
         problems.add(InvalidTensor, name, f"{subject} is not contiguous in memory; pass a contiguous copy")
-    elif model is not None and tensor.shape != model[1].shape:
-        shapes = f"has shape {tuple(tensor.shape)}, but {model[0]} has {tuple(model[1].shape)}"
+    elif reference is not None and tensor.shape != reference[1].shape:
+        shapes = f"has shape {tuple(tensor.shape)}, but {reference[0]} has {tuple(reference[1].shape)}"
         problems.add(ShapeMismatch, name, f"{subject} {shapes}; nothing is broadcast")
-    elif model is not None and tensor.device != model[1].device:
-        places = f"is on {tensor.device}, but {model[0]} is on {model[1].device}"
+    elif reference is not None and tensor.device != reference[1].device:
+        places = f"is on {tensor.device}, but {reference[0]} is on {reference[1].device}"
         problems.add(DeviceMismatch, name, f"{subject} {places}; move them together")
 
 
@@ -172,9 +172,9 @@ def overlaps(tensors: Sequence[tuple[_K, Tensor]]) -> Iterator[tuple[_K, _K]]:
         if tensor.numel():
             start = tensor.data_ptr()
             spans[tensor.device].append((start, start + extent(tensor) * tensor.element_size(), index))
-    for found in spans.values():
+    for device_spans in spans.values():
         open_spans: list[tuple[int, int]] = []
-        for start, end, index in sorted(found):
+        for start, end, index in sorted(device_spans):
             open_spans = [span for span in open_spans if span[0] > start]
             for _, other in open_spans:
                 if _share_memory(tensors[other][1], tensors[index][1]):

@@ -137,12 +137,16 @@ class GuardedUpdate(NamedTuple):
 
 
 Entry = tuple[Tensor, Tensor, AdamWState | None]
-_PLAIN = StepControl()
+_DEFAULT_CONTROL = StepControl()
 
 
 @hide_from_compile
 def adamw_step(
-    param: Tensor, grad: Tensor, state: AdamWState | None, options: AdamWOptions, control: StepControl = _PLAIN
+    param: Tensor,
+    grad: Tensor,
+    state: AdamWState | None,
+    options: AdamWOptions,
+    control: StepControl = _DEFAULT_CONTROL,
 ) -> AdamWUpdate:
     """One update in one launch, outside autograd. The inputs are only read, and nothing is checked for NaN.
 
@@ -158,7 +162,7 @@ def adamw_step(
 def guarded_adamw_step(
     entries: Iterable[Entry],
     options: AdamWOptions,
-    control: StepControl = _PLAIN,
+    control: StepControl = _DEFAULT_CONTROL,
     max_grad_norm: float | None = None,
     nonfinite: Literal["skip", "raise"] = "skip",
 ) -> GuardedUpdate:
@@ -166,19 +170,19 @@ def guarded_adamw_step(
     limit = check_max_grad_norm(max_grad_norm) or math.inf
     if nonfinite not in ("skip", "raise"):
         raise invalid("nonfinite", nonfinite, 'use "skip" or "raise"')
-    named = {f"entries[{index}]": entry for index, entry in enumerate(entries)}
-    _check(named, options, control)
-    unchanged = [AdamWUpdate(param, state, False) for param, _, state in named.values()]
+    by_name = {f"entries[{index}]": entry for index, entry in enumerate(entries)}
+    _check(by_name, options, control)
+    unchanged = [AdamWUpdate(param, state, False) for param, _, state in by_name.values()]
     if control.skip_update:
         return GuardedUpdate(unchanged, None, True)
 
-    norm = total_squares([grad for _, grad, _ in named.values()], control.gradient_scale).sqrt()
+    norm = total_squares([grad for _, grad, _ in by_name.values()], control.gradient_scale).sqrt()
     stats, on_host = _stats(norm), norm.cpu()
     if on_host.isfinite():
         clip = float(clip_factor(on_host, on_host.new_tensor(limit)))
-        return GuardedUpdate([_update(entry, options, control, clip) for entry in named.values()], stats, False)
+        return GuardedUpdate([_update(entry, options, control, clip) for entry in by_name.values()], stats, False)
     if nonfinite == "raise":
-        raise NonFiniteGradient._among((name, grad) for name, (_, grad, _) in named.items())
+        raise NonFiniteGradient._among((name, grad) for name, (_, grad, _) in by_name.items())
     return GuardedUpdate(unchanged, stats, True)
 
 
@@ -187,12 +191,12 @@ def gradient_stats(grads: Iterable[Tensor], gradient_scale: float = 1.0) -> Grad
     """The norm and finiteness of ``grads / gradient_scale``, in one pass."""
     refuse_recording("gradient_stats()")
     scale = check_scale("gradient_scale", gradient_scale)
-    listed = [grads] if isinstance(grads, Tensor) else list(grads)
+    grad_list = [grads] if isinstance(grads, Tensor) else list(grads)
     problems = Problems()
-    for index, grad in enumerate(listed):
+    for index, grad in enumerate(grad_list):
         check_strict(f"grads[{index}]", f"grads[{index}]", grad, _GRADIENT_DTYPES, None, problems)
     problems.raise_any()
-    return _stats(total_squares(listed, scale).sqrt())
+    return _stats(total_squares(grad_list, scale).sqrt())
 
 
 def _stats(norm: Tensor) -> GradientStats:
@@ -214,15 +218,15 @@ def _check(entries: dict[str, Entry], options: AdamWOptions, control: StepContro
         check_strict(name, name, param, _FLOAT32, None, problems)
         if name in problems:
             continue
-        model = ("the parameter", param)
-        check_strict(name, f"the gradient of {name}", grad, _GRADIENT_DTYPES, model, problems)
+        reference = ("the parameter", param)
+        check_strict(name, f"the gradient of {name}", grad, _GRADIENT_DTYPES, reference, problems)
         if state is None:
             continue
         if not isinstance(state, AdamWState):
             problems.add(InvalidState, name, f"the state of {name} is a {type(state).__name__}, not an AdamWState")
             continue
         for key, moment in state._moments():
-            check_strict(name, f"the {key} of {name}", moment, _FLOAT32, model, problems)
+            check_strict(name, f"the {key} of {name}", moment, _FLOAT32, reference, problems)
         if (state.max_second_moment is not None) != bool(options.amsgrad):
             modes = f"was made with amsgrad={not options.amsgrad}, but the options have {options.amsgrad}"
             problems.add(InvalidState, name, f"the state of {name} {modes}; keep one mode for a run")
@@ -250,11 +254,11 @@ def _kernel(
     device: torch.device,
     specialization: Specialization,
     grad_dtype: torch.dtype,
-    first: bool,
+    is_first_step: bool,
 ) -> tuple[Callable[[Sequence[float]], list[float]], Callable[..., None]]:
     """The count is on the host, so the coefficients are worked out there."""
     variant = compile_float32(adam, specialization, grad_dtype)
-    zeros = dict.fromkeys(range(2, 2 + len(specialization.state)), 0.0) if first else {}
+    zeros = dict.fromkeys(range(2, 2 + len(specialization.state)), 0.0) if is_first_step else {}
     return compile_scalars(variant.coefficients), backend_class.elementwise(
         variant.update.with_constants(zeros), device
     )

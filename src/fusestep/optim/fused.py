@@ -98,10 +98,10 @@ class FusedOptimizer(BaseOptimizer):
 
         if isinstance(params, Tensor | torch.nn.Module) or not isinstance(params, Iterable):
             raise InvalidParameter(f"params is one {type(params).__name__}; pass a list, or model.parameters()")
-        listed: list[Any] = list(params)
-        if not listed:
+        param_list: list[Any] = list(params)
+        if not param_list:
             raise InvalidParameter("optimizer got an empty parameter list; was a generator already used up?")
-        super().__init__(listed, defaults)
+        super().__init__(param_list, defaults)
 
     # The step
 
@@ -137,7 +137,7 @@ class FusedOptimizer(BaseOptimizer):
         The last plan is used again if it still fits. If anything is refused, nothing that the user can see changes.
         """
         attributes, groups, guard = self.__dict__, self.param_groups, self._guard
-        scalars = guard.settings(attributes.get("grad_scale"), attributes.get("found_inf"))
+        scalars = guard.step_scalars(attributes.get("grad_scale"), attributes.get("found_inf"))
         group_specs = self._read_groups(scalars)
         has_scaler = "found_inf" in attributes
         step = None
@@ -212,19 +212,19 @@ class FusedOptimizer(BaseOptimizer):
             raise InvalidParameter(f"group {index} must be a dict with the key 'params'")
         # A ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
         for option in param_group.keys() & GUARD_OPTIONS:
-            if not self._guard.has(option, param_group[option]):
+            if not self._guard.option_equals(option, param_group[option]):
                 raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
         group = self._storage | param_group
         rule = group.get("rule", self._rule)
         if isinstance(rule, Rule) and rule is not self._rule:
             # Another rule's keywords may share names with ours, but not meanings. Only a gap is filled.
-            gaps = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"} & self._given
-            group = {k.name: k.default for k in rule.keywords if k.name not in gaps} | {**rule._options, **group}
+            inherited = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"} & self._given
+            group = {k.name: k.default for k in rule.keywords if k.name not in inherited} | {**rule._options, **group}
         self._check_group(self.defaults | group, index)
 
         if not isinstance(group["params"], Tensor | set) and isinstance(group["params"], Iterable):
             group["params"] = entries = list(group["params"])
-            list(distinct_parameters([*self.param_groups, _as_listed(entries)]))
+            list(distinct_parameters([*self.param_groups, _as_group(entries)]))
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
@@ -251,7 +251,7 @@ class FusedOptimizer(BaseOptimizer):
         """torch's layout, with nothing rounded. As in torch, the moments are the live tensors."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
-        saved = export_state(self.param_groups, self._rule, self.state, self._guard.saved(), portable=True)
+        saved = export_state(self.param_groups, self._rule, self.state, self._guard.saved_fields(), portable=True)
         for hook in state_dict_hooks(self, "state_dict_post"):
             saved = _or_else(hook(self, saved), saved)
         return saved
@@ -276,26 +276,26 @@ class FusedOptimizer(BaseOptimizer):
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             saved = _or_else(hook(self, saved), saved)
         load = StateDictLoad(saved, self.param_groups, self._rule)
-        histories = load.states()
+        states = load.states()
 
         self._guard.restore(load.guard_fields)
         for group, restored in zip(self.param_groups, load.groups, strict=True):
             group.update(restored)
-        self.state = StateMap(dict, histories)
+        self.state = StateMap(dict, states)
         self._plan = None  # it holds the old seeds
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {key: self.__dict__[key] for key in ("_rule", "_given", "_storage", "_guard", "_process_group")}
-        return {**super().__getstate__(), **own}
+        attributes = {key: self.__dict__[key] for key in ("_rule", "_given", "_storage", "_guard", "_process_group")}
+        return {**super().__getstate__(), **attributes}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A process group cannot be copied, and is shared."""
         memo[id(self._process_group)] = self._process_group
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return duplicate
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -307,7 +307,7 @@ def _or_else(result: _T | None, otherwise: _T) -> _T:
     return otherwise if result is None else result
 
 
-def _as_listed(entries: list[Any]) -> dict[str, Any]:
+def _as_group(entries: list[Any]) -> dict[str, Any]:
     """A group of parameters that may still be (name, parameter) pairs."""
     pairs = [entry for entry in entries if isinstance(entry, tuple) and len(entry) == 2]
     if len(pairs) < len(entries):

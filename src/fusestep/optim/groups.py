@@ -22,25 +22,25 @@ def parameter_name(group: Mapping[str, Any], index: int, position: int) -> str:
 
 def distinct_parameters(groups: Groups) -> Iterator[tuple[str, Tensor, int]]:
     """Each parameter's name and group index, once even if it is tied. Raises if one is in two groups."""
-    homes: dict[int, int] = {}
+    group_of: dict[int, int] = {}
     problems = Problems()
     for index, group in enumerate(groups):
         for position, param in enumerate(group["params"]):
             name = parameter_name(group, index, position)
             if not isinstance(param, Tensor):
                 problems.add(InvalidParameter, name, f"'{name}' is a {type(param).__name__}, not a tensor")
-            elif id(param) not in homes:
-                homes[id(param)] = index
+            elif id(param) not in group_of:
+                group_of[id(param)] = index
                 yield name, param, index
-            elif homes[id(param)] != index:
-                places = f"is in groups {homes[id(param)]} and {index}"
+            elif group_of[id(param)] != index:
+                places = f"is in groups {group_of[id(param)]} and {index}"
                 problems.add(InvalidParameter, name, f"parameter '{name}' {places}; keep it in one")
     problems.raise_any()
 
 
 def positions(groups: Groups) -> dict[int, int]:
     """Where each parameter first comes in all groups, by its ``id``. That is its key in a state dict, and its seed."""
-    found: dict[int, int] = {}
+    first_positions: dict[int, int] = {}
     for position, param in enumerate(param for group in groups for param in group["params"]):
-        found.setdefault(id(param), position)
-    return found
+        first_positions.setdefault(id(param), position)
+    return first_positions

@@ -57,11 +57,11 @@ class Guard:
         self.scale_read = not self.dynamic
         self.control = _control_tensor({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
 
-    def has(self, option: str, value: Any) -> bool:
+    def option_equals(self, option: str, value: Any) -> bool:
         """Whether that is what it was given."""
         scale = "dynamic" if self.dynamic else self.fixed_scale
-        own = {"max_grad_norm": self.max_grad_norm, "loss_scale": scale, "nonfinite": self.nonfinite}
-        return option in own and isinstance(value, str | int | float | None) and value == own[option]
+        options = {"max_grad_norm": self.max_grad_norm, "loss_scale": scale, "nonfinite": self.nonfinite}
+        return option in options and isinstance(value, str | int | float | None) and value == options[option]
 
     @property
     def scales(self) -> bool:
@@ -71,7 +71,7 @@ class Guard:
     def measures(self) -> bool:
         return self.max_grad_norm is not None or self.nonfinite is not None or self.scales
 
-    def settings(self, grad_scale: Any, found_inf: Any) -> Scalars:
+    def step_scalars(self, grad_scale: Any, found_inf: Any) -> Scalars:
         """The first numbers of a step. The arguments are what a ``GradScaler`` left, if one is in use."""
         if self.scales and (grad_scale is not None or found_inf is not None):
             raise invalid(
@@ -98,10 +98,10 @@ class Guard:
 
     def control_on(self, device: torch.device) -> Tensor:
         """The control words, moved for good to where a step on ``device`` decides."""
-        if self.control.device != device and self.control.device != (home := float64_home(device)):
+        if self.control.device != device and self.control.device != (target := float64_home(device)):
             with torch.inference_mode(False):
-                pinned = self.control.is_cpu and home.type == "cuda"
-                self.control = (self.control.pin_memory() if pinned else self.control).to(home, non_blocking=pinned)
+                pinned = self.control.is_cpu and target.type == "cuda"
+                self.control = (self.control.pin_memory() if pinned else self.control).to(target, non_blocking=pinned)
         return self.control
 
     def field(self, name: str) -> Tensor:
@@ -118,7 +118,7 @@ class Guard:
         self.field("norm").zero_()
         self.field("skipped").zero_()
 
-    def saved(self) -> dict[str, int | float]:
+    def saved_fields(self) -> dict[str, int | float]:
         """What a state dict keeps, in its first group."""
         fields = dict(zip(CONTROL, self.control.tolist(), strict=True))
         saved: dict[str, int | float] = {"step_count": int(fields["step_count"])}
@@ -128,8 +128,9 @@ class Guard:
 
     def restore(self, saved: Mapping[str, float]) -> None:
         """A dynamic scale that was not saved stays as it is; one that is not wanted is dropped."""
-        kept = self.saved()
-        self.control.copy_(_control_tensor({"dynamic_scale": 1.0} | {key: saved.get(key, kept[key]) for key in kept}))
+        current = self.saved_fields()
+        restored = {key: saved.get(key, current[key]) for key in current}
+        self.control.copy_(_control_tensor({"dynamic_scale": 1.0} | restored))
         self.measured = False
 
 

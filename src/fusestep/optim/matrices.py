@@ -43,9 +43,9 @@ def is_split(param: Tensor, options: Orthogonalization) -> bool:
 def task_of(param: Tensor, options: Orthogonalization) -> Task | None:
     """Return the products to take for this parameter, or ``None`` if it holds no matrix."""
     split = is_split(param, options)
-    seen = torch.empty(param.shape, device="meta") if split else shards.local(param)
+    template = torch.empty(param.shape, device="meta") if split else shards.local(param)
     dtype = param.dtype if param.dtype == torch.float64 else matrix_ops_for(param, split).dtype
-    return Task.of(options, seen.shape, dense_strides(seen), dtype)
+    return Task.of(options, template.shape, dense_strides(template), dtype)
 
 
 def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, Unpack
 import torch
 from torch import nn
 
-from fusestep.optim.builtin import CommonExtras, Number, arguments
+from fusestep.optim.builtin import CommonExtras, Number, constructor_keywords
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.muon_groups import split_parameters
@@ -20,9 +20,8 @@ from fusestep.rules.orthogonalization import JORDAN
 from fusestep.validation import invalid
 
 _ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad")
-_ASSIGN = "use assign={...}"
 #: ``explain`` folds names that differ only in their numbers into one, if there are more of them.
-_MOST_NAMES = 8
+_MAX_LISTED_NAMES = 8
 
 
 class Muon(FusedOptimizer):
@@ -54,7 +53,7 @@ class Muon(FusedOptimizer):
         other_ranks: Literal["flatten", "batch", "momentum"] | None = None,
         **extras: Unpack[CommonExtras],
     ) -> None:
-        super().__init__(rule=muon, **arguments(locals()))
+        super().__init__(rule=muon, **constructor_keywords(locals()))
 
     @classmethod
     def for_model(
@@ -84,18 +83,19 @@ class Muon(FusedOptimizer):
         """
         if not isinstance(adamw, Mapping | None) or not set(adamw or ()) <= set(_ADAMW_OPTIONS):
             raise invalid("adamw", adamw, f"use a dict with any of {', '.join(_ADAMW_OPTIONS)}")
-        for option, remedy in (("betas", "give it in adamw={...}"), ("other_ranks", _ASSIGN), ("rule", _ASSIGN)):
+        remedies = {"betas": "give it in adamw={...}", "other_ranks": "use assign={...}", "rule": "use assign={...}"}
+        for option, remedy in remedies.items():
             if option in options:
                 raise invalid(option, options[option], remedy)
-        own: dict[str, dict[str, Any]] = {
+        group_options: dict[str, dict[str, Any]] = {
             "muon": {},
             "flatten": {"other_ranks": "flatten"},
             "batch": {"other_ranks": "batch"},
             "adamw": {"rule": adam, "decoupled_weight_decay": True, "betas": (0.9, 0.95), "weight_decay": weight_decay},
         }
-        own["adamw"] |= {"lr": lr, **(adamw or {})}
-        members = split_parameters(model, {} if assign is None else assign)
-        groups = [{"params": members[role], **own[role]} for role in own if role in members]
+        group_options["adamw"] |= {"lr": lr, **(adamw or {})}
+        params = split_parameters(model, {} if assign is None else assign)
+        groups = [{"params": params[name], **group_options[name]} for name in group_options if name in params]
         return cls(groups, lr, weight_decay, **{"adjust_lr_fn": "match_rms_adamw", **options})
 
     def explain(self) -> str:
@@ -103,19 +103,22 @@ class Muon(FusedOptimizer):
         names: dict[int, list[str]] = defaultdict(list)
         for name, _, index in distinct_parameters(self.param_groups):
             names[index].append(name)
-        lines = [f"group {index}, {_title(self.param_groups[index])}: {_folded(own)}" for index, own in names.items()]
+        lines = [f"group {i}, {_rule_label(self.param_groups[i])}: {_abbreviate(names[i])}" for i in names]
         return "\n".join([*lines, super().explain()])
 
 
-def _title(group: Mapping[str, Any]) -> str:
+def _rule_label(group: Mapping[str, Any]) -> str:
     rule = group.get("rule", muon)
     if rule is muon:
         return f"Muon ({group['other_ranks']})" if group.get("other_ranks") else "Muon"
     return "AdamW" if rule is adam and group.get("decoupled_weight_decay") else str(rule.name)
 
 
-def _folded(names: Sequence[str]) -> str:
-    alike: dict[str, list[str]] = defaultdict(list)
+def _abbreviate(names: Sequence[str]) -> str:
+    by_pattern: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        alike[re.sub(r"(?<![^.\[])\d+(?![^.\]])", "*", name)].append(name)
-    return ", ".join(f"{key} ({len(own)})" if len(own) > _MOST_NAMES else ", ".join(own) for key, own in alike.items())
+        by_pattern[re.sub(r"(?<![^.\[])\d+(?![^.\]])", "*", name)].append(name)
+    return ", ".join(
+        f"{key} ({len(similar)})" if len(similar) > _MAX_LISTED_NAMES else ", ".join(similar)
+        for key, similar in by_pattern.items()
+    )

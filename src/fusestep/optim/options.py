@@ -48,22 +48,28 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
     master_weights, state_dtype = [_read_storage(option, group, index) for option in STORAGE_OPTIONS]
 
     values = scalars.values
-    first = len(values)
+    scalar_offset = len(values)
     values.append(-1.0 if _read_flag("maximize", group.get("maximize"), index) else 1.0)
-    kinds: list[Any] = []
+    keyword_specs: list[Any] = []
     for keyword in rule.keywords:
         value = group.get(keyword.name, keyword.default)
         if type(value) is float and keyword.is_number and keyword.low < value < keyword.high:
             values.append(value)  # the usual case, kept short
-            kinds.append(float)
+            keyword_specs.append(float)
         else:
             value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
-            kinds.append(_read_keyword(keyword, value, index, scalars))
+            keyword_specs.append(_read_keyword(keyword, value, index, scalars))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule._value(group, s.when))])
     rule_options = rule._read_options(group, _where(index)) if rule._options else None
     narrow = () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
     return GroupSpec(
-        rule, Specialization(tuple(kinds), state), first, rule_options, master_weights, state_dtype, narrow
+        rule,
+        Specialization(tuple(keyword_specs), state),
+        scalar_offset,
+        rule_options,
+        master_weights,
+        state_dtype,
+        narrow,
     )
 
 
@@ -89,28 +95,28 @@ def _is_exact(state: State, rule: Rule, group: Mapping[str, Any]) -> bool:
 
 def _read_keyword(keyword: Keyword, value: Any, index: int | None, scalars: Scalars) -> Any:
     """The keyword's default or limits, where it has any, say whether it is a switch, a number or several."""
-    model = value if keyword.default is REQUIRED or keyword.default is None else keyword.default
+    template = value if keyword.default is REQUIRED or keyword.default is None else keyword.default
     limited = keyword.low > -math.inf or keyword.high < math.inf
-    if limited and not isinstance(model, tuple | list) and not (value is None is keyword.default):
-        model = 0.0
+    if limited and not isinstance(template, tuple | list) and not (value is None is keyword.default):
+        template = 0.0
     if value is REQUIRED:
         raise InvalidOption(
             f"the rule needs `{keyword.name}`{_where(index)}, which has no default; pass it",
             option=keyword.name,
             value=None,
         )
-    if isinstance(model, bool):
+    if isinstance(template, bool):
         return _read_flag(keyword.name, value, index)
-    if isinstance(model, str) or model is None:
+    if isinstance(template, str) or template is None:
         if not (value is None or isinstance(value, str)):
             raise invalid(keyword.name, value, "use a string", _where(index))
         return value
-    if not isinstance(model, tuple | list):
+    if not isinstance(template, tuple | list):
         _read_number(keyword, value, value, index, scalars)
         return float
     value = value.tolist() if isinstance(value, np.ndarray) else value
-    if not isinstance(value, tuple | list) or len(value) != len(model):
-        raise invalid(keyword.name, value, f"give {len(model)} numbers", _where(index))
+    if not isinstance(value, tuple | list) or len(value) != len(template):
+        raise invalid(keyword.name, value, f"give {len(template)} numbers", _where(index))
     for item in value:
         _read_number(keyword, item, value, index, scalars)
     return (float,) * len(value)
@@ -122,7 +128,7 @@ def _read_flag(option: str, value: Any, index: int | None) -> bool:
     return bool(value)
 
 
-def _read_number(keyword: Keyword, item: Any, whole: Any, index: int | None, scalars: Scalars) -> None:
+def _read_number(keyword: Keyword, item: Any, option_value: Any, index: int | None, scalars: Scalars) -> None:
     number = item if type(item) is float else real_number(item)
     if number is None and _is_device_number(item):
         scalars.on_device.append((len(scalars.values), item))
@@ -132,8 +138,8 @@ def _read_number(keyword: Keyword, item: Any, whole: Any, index: int | None, sca
     else:
         bounds = [f"at least {keyword.low:g}"] * (keyword.low > -math.inf)
         bounds += [f"below {keyword.high:g}"] * (keyword.high < math.inf)
-        wanted = "use a finite number" if item is whole else "use finite numbers"
-        raise invalid(keyword.name, whole, ", ".join([wanted, *bounds]), _where(index))
+        wanted = "use a finite number" if item is option_value else "use finite numbers"
+        raise invalid(keyword.name, option_value, ", ".join([wanted, *bounds]), _where(index))
 
 
 def _is_device_number(value: Any) -> bool:

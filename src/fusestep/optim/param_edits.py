@@ -23,12 +23,12 @@ def set_requires_grad(param: Tensor, flag: bool) -> None:
 
 def replace_data(param: Tensor, value: Tensor) -> None:
     """Copy ``value`` into ``param`` in place, so that ties and state hold and a stale backward raises."""
-    for role, tensor in (("parameter", param), ("new value", value)):
+    for label, tensor in (("parameter", param), ("new value", value)):
         problem = (
             storage_problem(shards.local(tensor)) if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
         )
         if problem:
-            raise InvalidTensor(f"the {role} {problem}")
+            raise InvalidTensor(f"the {label} {problem}")
     if value.shape != param.shape:
         raise ShapeMismatch(f"the new value has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}")
     if value.dtype != param.dtype:
@@ -40,5 +40,7 @@ def replace_data(param: Tensor, value: Tensor) -> None:
             f"the new value is on {value.device}, but the parameter is on {param.device}; move it first"
         )
     with torch.no_grad():
-        own, part = shards.local(param), shards.part_for(value, param)
-        shards.overwrite(param, part.clone() if any(overlaps([("parameter", own), ("value", part)])) else part)
+        shard, new_shard = shards.local(param), shards.part_for(value, param)
+        shards.overwrite(
+            param, new_shard.clone() if any(overlaps([("parameter", shard), ("value", new_shard)])) else new_shard
+        )

@@ -15,7 +15,7 @@ from fusestep.rules.rule import NONNEGATIVE, State, rule
 def adagrad(
     param: Tensor,
     grad: Tensor,
-    total: Tensor,
+    state_sum: Tensor,
     *,
     step: Tensor,
     lr: Tensor,
@@ -25,5 +25,5 @@ def adagrad(
     eps: Tensor | float = 1e-10,
 ) -> tuple[Tensor, Tensor]:
     grad = add_decay(grad, param, weight_decay)
-    total = total + grad * grad
-    return param - lr / (1 + (step - 1) * lr_decay) * (grad / (total.sqrt() + eps)), total
+    state_sum = state_sum + grad * grad
+    return param - lr / (1 + (step - 1) * lr_decay) * (grad / (state_sum.sqrt() + eps)), state_sum

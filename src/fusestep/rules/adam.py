@@ -20,9 +20,9 @@ from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
 def adam(
     param: Tensor,
     grad: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    peak: Tensor | None,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    max_exp_avg_sq: Tensor | None,
     *,
     step: Tensor,
     lr: Tensor,
@@ -37,9 +37,10 @@ def adam(
         param = param * (1 - lr * weight_decay)
     else:
         grad = add_decay(grad, param, weight_decay)
-    mean = mean.lerp(grad, 1 - beta1)
-    square = beta2 * square + (1 - beta2) * grad * grad
-    if peak is not None:
-        peak = torch.maximum(peak, square)
-    denominator = (square if peak is None else peak).sqrt() * (1 - beta2**step).rsqrt() + eps
-    return param - lr / (1 - beta1**step) * (mean / denominator), mean, square, peak
+    exp_avg = exp_avg.lerp(grad, 1 - beta1)
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
+    if max_exp_avg_sq is not None:
+        max_exp_avg_sq = torch.maximum(max_exp_avg_sq, exp_avg_sq)
+    second_moment = exp_avg_sq if max_exp_avg_sq is None else max_exp_avg_sq
+    denominator = second_moment.sqrt() * (1 - beta2**step).rsqrt() + eps
+    return param - lr / (1 - beta1**step) * (exp_avg / denominator), exp_avg, exp_avg_sq, max_exp_avg_sq

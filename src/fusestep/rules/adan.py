@@ -18,10 +18,10 @@ from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
 def adan(
     param: Tensor,
     grad: Tensor,
-    mean: Tensor,
-    trend: Tensor,
-    square: Tensor,
-    previous: Tensor,
+    exp_avg: Tensor,
+    exp_avg_diff: Tensor,
+    exp_avg_sq: Tensor,
+    previous_grad: Tensor,
     *,
     step: Tensor,
     lr: Tensor,
@@ -30,11 +30,11 @@ def adan(
     weight_decay: Tensor | float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     beta1, beta2, beta3 = betas
-    change = torch.where(step == 1, 0, grad - previous)
-    mean = mean.lerp(grad, 1 - beta1)
-    trend = trend.lerp(change, 1 - beta2)
-    ahead = grad + beta2 * change
-    square = beta3 * square + (1 - beta3) * ahead * ahead
-    direction = mean * (lr / (1 - beta1**step)) + trend * (lr * beta2 / (1 - beta2**step))
-    update = direction / (square.sqrt() * (1 - beta3**step).rsqrt() + eps)
-    return (param - update) / (1 + lr * weight_decay), mean, trend, square, grad
+    grad_diff = torch.where(step == 1, 0, grad - previous_grad)
+    exp_avg = exp_avg.lerp(grad, 1 - beta1)
+    exp_avg_diff = exp_avg_diff.lerp(grad_diff, 1 - beta2)
+    lookahead = grad + beta2 * grad_diff
+    exp_avg_sq = beta3 * exp_avg_sq + (1 - beta3) * lookahead * lookahead
+    direction = exp_avg * (lr / (1 - beta1**step)) + exp_avg_diff * (lr * beta2 / (1 - beta2**step))
+    update = direction / (exp_avg_sq.sqrt() * (1 - beta3**step).rsqrt() + eps)
+    return (param - update) / (1 + lr * weight_decay), exp_avg, exp_avg_diff, exp_avg_sq, grad

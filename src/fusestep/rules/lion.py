@@ -11,12 +11,12 @@ from fusestep.rules.rule import FRACTION, NONNEGATIVE, rule
 def lion(
     param: Tensor,
     grad: Tensor,
-    mean: Tensor,
+    exp_avg: Tensor,
     *,
     lr: Tensor,
     betas: tuple[Tensor | float, Tensor | float] = (0.9, 0.99),
     weight_decay: Tensor | float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     beta1, beta2 = betas
-    direction = mean.lerp(grad, 1 - beta1).sign()
-    return param * (1 - lr * weight_decay) - lr * direction, mean.lerp(grad, 1 - beta2)
+    direction = exp_avg.lerp(grad, 1 - beta1).sign()
+    return param * (1 - lr * weight_decay) - lr * direction, exp_avg.lerp(grad, 1 - beta2)

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from fusestep.rules.matrix import matrix_rule
-from fusestep.rules.orthogonalization import ADDED
+from fusestep.rules.orthogonalization import EXTRA_DEFAULTS
 from fusestep.rules.rule import FRACTION, NONNEGATIVE
 from fusestep.rules.torch_format import torch_format
 
 
-@torch_format(saves_step=False, extra_options=ADDED)
+@torch_format(saves_step=False, extra_options=EXTRA_DEFAULTS)
 @matrix_rule(state=["momentum_buffer"], limits={"momentum": FRACTION, "weight_decay": NONNEGATIVE})
 def muon(
     param: Tensor,
     grad: Tensor,
-    buffer: Tensor,
+    momentum_buffer: Tensor,
     *,
     orthogonalize: Callable[[Tensor], Tensor] = torch.clone,
     lr: Tensor,
@@ -27,6 +27,6 @@ def muon(
     nesterov: bool = True,
 ) -> tuple[Tensor, Tensor]:
     # Not lerp, whose difference can overflow between finite ends.
-    buffer = momentum * buffer + (1 - momentum) * grad
-    direction = momentum * buffer + (1 - momentum) * grad if nesterov else buffer
-    return param * (1 - lr * weight_decay) - lr * orthogonalize(direction), buffer
+    momentum_buffer = momentum * momentum_buffer + (1 - momentum) * grad
+    direction = momentum * momentum_buffer + (1 - momentum) * grad if nesterov else momentum_buffer
+    return param * (1 - lr * weight_decay) - lr * orthogonalize(direction), momentum_buffer

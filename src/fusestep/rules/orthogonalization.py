@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers as abstract
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +38,14 @@ POLAR_EXPRESS: tuple[Quintic, ...] = (
 )
 
 #: The options that torch's Muon does not have.
-ADDED: dict[str, Any] = {"ns_dtype": None, "eps_mode": "clamp", "other_ranks": None}
-DEFAULTS: dict[str, Any] = {"ns_coefficients": JORDAN, "eps": 1e-7, "ns_steps": 5, "adjust_lr_fn": None, **ADDED}
+EXTRA_DEFAULTS: dict[str, Any] = {"ns_dtype": None, "eps_mode": "clamp", "other_ranks": None}
+DEFAULTS: dict[str, Any] = {
+    "ns_coefficients": JORDAN,
+    "eps": 1e-7,
+    "ns_steps": 5,
+    "adjust_lr_fn": None,
+    **EXTRA_DEFAULTS,
+}
 
 #: What the rate is multiplied by, given the rows and the columns.
 _GAINS: dict[str | None, Callable[[int, int], float]] = {
@@ -77,26 +83,26 @@ class Orthogonalization:
     other_ranks: str | None
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], where: str) -> Orthogonalization:
+    def read(cls, options: Mapping[str, Any], where: str) -> Orthogonalization:
         for option, choices in _CHOICES.items():
-            if not isinstance(given[option], str | torch.dtype | None) or given[option] not in choices:
-                raise invalid(option, given[option], f"use one of {', '.join(map(repr, choices))}", where)
-        eps, count = real_number(given["eps"]), given["ns_steps"]
+            if not isinstance(options[option], str | torch.dtype | None) or options[option] not in choices:
+                raise invalid(option, options[option], f"use one of {', '.join(map(repr, choices))}", where)
+        eps, count = real_number(options["eps"]), options["ns_steps"]
         if eps is None or not 0 <= eps < 1e19:
-            raise invalid("eps", given["eps"], "use a number, at least 0 and below 1e19", where)
-        if not isinstance(count, abstract.Integral) or isinstance(count, bool) or not 0 <= int(count) < 100:
+            raise invalid("eps", options["eps"], "use a number, at least 0 and below 1e19", where)
+        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or not 0 <= int(count) < 100:
             raise invalid("ns_steps", count, "use a whole number from 0 to 99", where)
-        listed = _read_polynomials(given["ns_coefficients"], where)
-        steps = (listed + listed[-1:] * int(count))[: int(count)]
-        slack = 1e-7 if given["ns_dtype"] in (torch.float32, torch.float64) else 0.009
-        if not _is_stable(steps, slack):
+        polynomials = _read_polynomials(options["ns_coefficients"], where)
+        steps = (polynomials + polynomials[-1:] * int(count))[: int(count)]
+        rounding_error = 1e-7 if options["ns_dtype"] in (torch.float32, torch.float64) else 0.009
+        if not _is_stable(steps, rounding_error):
             growth = f"in {count} steps, they or rounding can take a singular value beyond {LARGEST_SINGULAR_VALUE:g}"
             remedy = 'use ones that converge from 0 to 1.01, such as "polar_express"'
-            raise invalid("ns_coefficients", given["ns_coefficients"], f"{growth}; {remedy}", where)
+            raise invalid("ns_coefficients", options["ns_coefficients"], f"{growth}; {remedy}", where)
         # Polar Express overshoots by a tenth in a run of three in float16. What others would do is not known.
-        run = 3 if listed == (JORDAN,) else 2
-        iteration = Iteration(steps, run, *((eps, 0.0) if given["eps_mode"] == "clamp" else (0.0, math.sqrt(eps))))
-        return cls(iteration, given["adjust_lr_fn"], given["ns_dtype"], given["other_ranks"])
+        run = 3 if polynomials == (JORDAN,) else 2
+        iteration = Iteration(steps, run, *((eps, 0.0) if options["eps_mode"] == "clamp" else (0.0, math.sqrt(eps))))
+        return cls(iteration, options["adjust_lr_fn"], options["ns_dtype"], options["other_ranks"])
 
     def problem(self, param: Tensor) -> str | None:
         """Why the parameter cannot be stepped with these options."""
@@ -123,23 +129,23 @@ def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
         return POLAR_EXPRESS
     rows = value.tolist() if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu) else value
     rows = rows if isinstance(rows, tuple | list) and rows and isinstance(rows[0], tuple | list) else [rows]
-    listed = []
+    polynomials = []
     for row in rows:
         a, b, c = map(real_number, row) if isinstance(row, tuple | list) and len(row) == 3 else (None,) * 3
         if a is None or b is None or c is None or not math.isfinite(a + b + c):
             wanted = 'use three finite numbers, a list with three for each step, or "polar_express"'
             raise invalid("ns_coefficients", value, wanted, where)
-        listed.append((a, b, c))
-    return tuple(listed)
+        polynomials.append((a, b, c))
+    return tuple(polynomials)
 
 
 @functools.lru_cache(maxsize=64)
-def _is_stable(steps: tuple[Quintic, ...], slack: float) -> bool:
+def _is_stable(steps: tuple[Quintic, ...], rounding_error: float) -> bool:
     """Whether singular values stay bounded, though rounding may add the share ``slack`` before each step."""
-    reach = 1.0
+    largest = 1.0
     for a, b, c in steps:
-        values = np.linspace(0, reach * (1 + slack), 4001)
-        reach = float(np.abs(a * values + b * values**3 + c * values**5).max())
-        if not reach <= LARGEST_SINGULAR_VALUE:
+        values = np.linspace(0, largest * (1 + rounding_error), 4001)
+        largest = float(np.abs(a * values + b * values**3 + c * values**5).max())
+        if not largest <= LARGEST_SINGULAR_VALUE:
             return False
     return True

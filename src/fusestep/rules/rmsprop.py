@@ -20,9 +20,9 @@ from fusestep.rules.rule import NONNEGATIVE, State, rule
 def rmsprop(
     param: Tensor,
     grad: Tensor,
-    square: Tensor,
-    buffer: Tensor | None,
-    mean: Tensor | None,
+    square_avg: Tensor,
+    momentum_buffer: Tensor | None,
+    grad_avg: Tensor | None,
     *,
     lr: Tensor,
     alpha: Tensor | float = 0.99,
@@ -32,12 +32,12 @@ def rmsprop(
     centered: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     grad = add_decay(grad, param, weight_decay)
-    variance = square = alpha * square + (1 - alpha) * grad * grad
-    if mean is not None:
-        mean = mean.lerp(grad, 1 - alpha)
+    variance = square_avg = alpha * square_avg + (1 - alpha) * grad * grad
+    if grad_avg is not None:
+        grad_avg = grad_avg.lerp(grad, 1 - alpha)
         # Under a steady gradient, rounding can take this below zero, and its root would be NaN.
-        variance = (square - mean * mean).clamp(min=0)
+        variance = (square_avg - grad_avg * grad_avg).clamp(min=0)
     update = grad / (variance.sqrt() + eps)
-    if buffer is not None:
-        update = buffer = momentum * buffer + update
-    return param - lr * update, square, buffer, mean
+    if momentum_buffer is not None:
+        update = momentum_buffer = momentum * momentum_buffer + update
+    return param - lr * update, square_avg, momentum_buffer, grad_avg

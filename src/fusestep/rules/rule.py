@@ -66,7 +66,7 @@ class Specialization(NamedTuple):
 
     @property
     def scalar_count(self) -> int:
-        return sum(len(kind) if isinstance(kind, tuple) else kind is float for kind in self.keywords)
+        return sum(len(spec) if isinstance(spec, tuple) else spec is float for spec in self.keywords)
 
 
 NONNEGATIVE = (0.0, math.inf)
@@ -93,12 +93,12 @@ class Rule:
         self.location = f"{code.co_filename}:{code.co_firstlineno}"
 
         parameters = inspect.signature(function).parameters.values()
-        named = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        self.takes_step = "step" in named
-        limits = {"lr": NONNEGATIVE, **limits} if "lr" in named else limits
+        defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self.takes_step = "step" in defaults
+        limits = {"lr": NONNEGATIVE, **limits} if "lr" in defaults else limits
         self.keywords = tuple(
             Keyword(name, default, *limits.get(name, _FINITE))
-            for name, default in named.items()
+            for name, default in defaults.items()
             if name not in self._supplied
         )
         self._check_declaration(list(parameters), limits)
@@ -129,16 +129,16 @@ class Rule:
         variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in positional)
         if variadic or len(positional) != 2 + len(names):
             expected = ", ".join(["param", "grad", *names, "*", "lr", "..."])
-            raise self._refusal(f"must take ({expected}): its tensors in order, then keywords after the star")
+            raise self._invalid(f"must take ({expected}): its tensors in order, then keywords after the star")
         if clash := sorted(keywords & RESERVED_KEYWORDS | {name for name in names if is_reserved(name)}):
-            raise self._refusal(f"uses the name `{clash[0]}`, which the optimizer keeps for itself; rename it")
+            raise self._invalid(f"uses the name `{clash[0]}`, which the optimizer keeps for itself; rename it")
         if len(set(names)) < len(names):
-            raise self._refusal(f"declares a state twice in {names}; give each its own name")
+            raise self._invalid(f"declares a state twice in {names}; give each its own name")
         mentioned = [*limits, *(key for s in self.state for key in (s.start, s.when, s.exact) if isinstance(key, str))]
         if unknown := [key for key in mentioned if key not in keywords]:
-            raise self._refusal(f"has no keyword `{unknown[0]}`, which its declaration mentions")
+            raise self._invalid(f"has no keyword `{unknown[0]}`, which its declaration mentions")
 
-    def _refusal(self, problem: str) -> InvalidRule:
+    def _invalid(self, problem: str) -> InvalidRule:
         return InvalidRule(f"{self.location}: the rule {self.name} {problem}", location=self.location)
 
 

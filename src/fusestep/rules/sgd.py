@@ -18,7 +18,7 @@ from fusestep.rules.torch_format import torch_format
 def sgd(
     param: Tensor,
     grad: Tensor,
-    buffer: Tensor | None,
+    momentum_buffer: Tensor | None,
     *,
     step: Tensor,
     lr: Tensor,
@@ -29,7 +29,7 @@ def sgd(
     shrink: Tensor | float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
     grad = add_decay(grad, param, weight_decay)
-    if buffer is not None:
-        buffer = torch.where(step == 1, grad, momentum * buffer + (1 - dampening) * grad)
-        grad = grad + momentum * buffer if nesterov else buffer
-    return param * (1 - shrink) - lr * grad, buffer
+    if momentum_buffer is not None:
+        momentum_buffer = torch.where(step == 1, grad, momentum * momentum_buffer + (1 - dampening) * grad)
+        grad = grad + momentum * momentum_buffer if nesterov else momentum_buffer
+    return param * (1 - shrink) - lr * grad, momentum_buffer

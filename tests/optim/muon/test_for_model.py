@@ -13,9 +13,9 @@ from fusestep.cli.demo.model import ByteGPT, Size
 
 def split(model, **options):
     opt = fusestep.Muon.for_model(model, **options)
-    roles = {"adamw" if "rule" in g else g["other_ranks"] or "muon": g["param_names"] for g in opt.param_groups}
-    assert sorted(name for names in roles.values() for name in names) == sorted(dict(model.named_parameters()))
-    return roles
+    groups = {"adamw" if "rule" in g else g["other_ranks"] or "muon": g["param_names"] for g in opt.param_groups}
+    assert sorted(name for names in groups.values() for name in names) == sorted(dict(model.named_parameters()))
+    return groups
 
 
 class Mixed(nn.Module):
@@ -30,16 +30,16 @@ class Mixed(nn.Module):
 
 
 def test_each_kind_of_parameter_finds_its_rule():
-    roles = split(Mixed())
-    assert roles["muon"] == ["attention.in_proj_weight", "attention.out_proj.weight"]
-    assert roles["flatten"] == ["line.weight", "plane.weight"] and roles["batch"] == ["experts"]
+    groups = split(Mixed())
+    assert groups["muon"] == ["attention.in_proj_weight", "attention.out_proj.weight"]
+    assert groups["flatten"] == ["line.weight", "plane.weight"] and groups["batch"] == ["experts"]
 
 
 def test_the_last_layer_is_the_head_unless_a_repeated_block_has_it():
     assert split(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)))["muon"] == ["0.weight", "1.weight"]
     assert list(split(nn.Linear(4, 4))) == ["adamw"]
-    roles = split(ByteGPT(Size(layers=2, width=8, heads=2, context=4, batch=1, lr=0.1)))
-    assert len(roles["muon"]) == 8 and {"positions", "tokens.weight"} <= set(roles["adamw"])
+    groups = split(ByteGPT(Size(layers=2, width=8, heads=2, context=4, batch=1, lr=0.1)))
+    assert len(groups["muon"]) == 8 and {"positions", "tokens.weight"} <= set(groups["adamw"])
 
 
 def test_several_heads_and_what_only_looks_like_one():
@@ -82,8 +82,10 @@ def test_models_of_transformers():
 def test_the_split_is_overridden_by_name_and_explained():
     assign = {"attention": "adamw", "*.out_proj": "muon", "head": "muon", "experts": "flatten"}
     for model in (Mixed(), torch.compile(Mixed())):
-        roles = {role: [n.removeprefix("_orig_mod.") for n in own] for role, own in split(model, assign=assign).items()}
-        assert roles["muon"] == ["head.weight", "attention.out_proj.weight"] and "experts" in roles["flatten"]
+        groups = {
+            group: [n.removeprefix("_orig_mod.") for n in own] for group, own in split(model, assign=assign).items()
+        }
+        assert groups["muon"] == ["head.weight", "attention.out_proj.weight"] and "experts" in groups["flatten"]
     lines = fusestep.Muon.for_model(Mixed(), assign=assign).explain().splitlines()
     assert lines[0] == "group 0, Muon: head.weight, attention.out_proj.weight" and "AdamW: pos_embed" in lines[2]
     deep = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))

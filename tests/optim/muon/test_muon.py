@@ -327,7 +327,7 @@ def test_polar_express_survives_rounding_at_its_upper_end(place, dtype, request)
     assert torch.linalg.matrix_norm(result, 2).max() < 1.2
 
 
-def test_a_large_stack_of_experts_takes_little_beyond_its_slot():
+def test_a_large_stack_of_experts_takes_little_workspace_beyond_its_own_copy():
     task = Task.of(
         muon._read_options({"other_ranks": "batch"}, ""), (128, 2880, 5760), (2880 * 5760, 5760, 1), torch.half
     )
