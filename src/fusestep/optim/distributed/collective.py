@@ -1,4 +1,4 @@
-"""One norm over all ranks."""
+"""Add up the gradient norm over all ranks, so that they clip and skip together."""
 
 from __future__ import annotations
 
@@ -19,15 +19,20 @@ if TYPE_CHECKING:
 
 
 def check_process_group(group: object) -> None:
+    """Raise ``InvalidOption`` unless ``group`` is a process group or ``None``."""
     if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise invalid("process_group", group, "pass a ProcessGroup that this rank belongs to, or None")
 
 
 class Collective:
-    """Sums over each mesh that no other contains, and then over ``others``, whose ranks hold other parameters.
+    """The all-reduces of one step's norm. It is false if the parameters are on this rank alone.
 
-    It is built from all parameters, with a gradient or not, so that every rank does the same. A tensor is taken
-    to be replicated wherever it is not split. Every replica adds its share, and so a NaN in any of them is seen.
+    The sum runs over each device mesh that no other contains, and then over ``others``, a process group whose ranks
+    hold different parameters. It is built from all parameters, with a gradient or not, so that every rank makes the
+    same calls.
+
+    A tensor is taken to be replicated wherever it is not sharded. Every replica adds a fraction of its squares, rather
+    than one of them all, so that a NaN in any replica is seen.
     """
 
     def __init__(self, params: Iterable[Tensor], others: ProcessGroup | None) -> None:
@@ -57,11 +62,11 @@ class Collective:
         return bool(self._meshes) or self._other_ranks is not None
 
     def share(self, param: Tensor) -> float:
-        """What this rank's squares count for."""
+        """Return the factor on this rank's squares of ``param``: one over the number of its replicas."""
         return shards.shard_count(param) / self._ranks
 
     def message_on(self, device: torch.device) -> Tensor:
-        """Two float64 words to fill: the sum of squares here, and 1."""
+        """Return the two float64 values to fill before ``reduce``: this rank's sum of squares, and a count of 1."""
         if self._device != device:
             groups = [*map(meshes.spanning_group, self._meshes), *filter(None, [self._other_ranks])]
             self._route = [(group, meshes.carrier(group, device)) for group in groups]
@@ -72,6 +77,7 @@ class Collective:
         return self._message
 
     def reduce(self) -> None:
+        """Add up the message over all ranks, in place."""
         for group, device in self._route:
             if device == self._device:
                 dist.all_reduce(self._message, group=group)
@@ -80,6 +86,7 @@ class Collective:
                 self._message.copy_(carried)
 
     def describe(self) -> Sequence[str]:
+        """Return the lines for ``explain``."""
         parts = [f"a mesh of {mesh.size()} ranks" for mesh in self._meshes]
         parts += [f"a process group of {self._other_ranks.size()}"] if self._other_ranks is not None else []
         return [f"norm: one all-reduce of two numbers over {', then '.join(parts)}"] if parts else []

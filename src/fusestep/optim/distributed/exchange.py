@@ -1,4 +1,4 @@
-"""The matrix stage for matrices that are split over a mesh: each is made whole on one rank, and sent back."""
+"""Orthogonalise matrices that are sharded over a mesh: gather each on one rank, and send the result back."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class _Matrix:
-    """``boxes`` are the parts of the group's ranks, in its order."""
+    """A sharded parameter. ``boxes`` has, for each rank of the process group, the slices that it holds."""
 
     param: DTensor
     task: Task
@@ -50,13 +50,16 @@ _Assignment = list[list[_Matrix]]
 
 
 def _cost(task: Task) -> int:
-    """The same on every rank, whatever its hardware."""
+    """Estimate the work of a task. Every rank must get the same number, so it does not depend on the hardware."""
     side, length = sorted((task.geometry.rows, task.geometry.columns))
     return task.geometry.count * side * side * (2 * length + side) * max(len(task.iteration.steps), 1)
 
 
 def _assign(matrices: Sequence[_Matrix], ranks: int, limit: int) -> list[_Assignment]:
-    """The costliest first, each to the rank with the least work so far. A round ends when one would pass ``limit``."""
+    """Give each matrix an owner and a round: the costliest first, each to the rank with the least work so far.
+
+    A new round starts when an owner's memory would pass ``limit``.
+    """
     kinds: dict[Task, list[_Matrix]] = defaultdict(list)
     for matrix in matrices:
         kinds[matrix.task].append(matrix)
@@ -76,10 +79,13 @@ def _assign(matrices: Sequence[_Matrix], ranks: int, limit: int) -> list[_Assign
 
 
 class ShardedWorkspace:
-    """A round is one all-to-all of parts to their owners, the owners' work, and one all-to-all back.
+    """A ``Workspace`` for sharded matrices.
 
-    Every rank does every round, whichever gradients it has. Slots are on ``param_device``, with the parameters. The work
-    is done where the group can send from, which differs when they are offloaded to the CPU.
+    Each round is one all-to-all that brings the shards to their owners, the owners' matrix products, and one all-to-all
+    back. Every rank takes part in every round, whichever gradients it has.
+
+    The slots are on ``param_device``. The products run on a device that the process group can send from, which is
+    another one if the parameters are offloaded to the CPU.
     """
 
     def __init__(
@@ -96,7 +102,7 @@ class ShardedWorkspace:
         self._limit = budget(sum(task.geometry.size for _, task in tasks) // len(at), self._device) // 2
         self._assignments = _assign(matrices, len(at), self._limit)
         self._schedules = {task: Schedule(task, matrix_ops) for _, task in tasks}
-        #: In the order of their slots.
+        #: The parameters, in the order of their slots.
         self.params = [matrix.param for assignment in self._assignments for owned in assignment for matrix in owned]
         self.buffer = torch.empty(max(map(self._bytes, self._assignments)), dtype=torch.uint8, device=self._device)
         self._slot_buffer = None
@@ -106,11 +112,11 @@ class ShardedWorkspace:
             )
         self._slots: list[Tensor] = []
         self._rounds = [self._round(assignment) for assignment in self._assignments]
-        #: For each of ``params``, its index among the members of the step, if it is one.
+        #: For each of ``params``, its index among this workspace's table entries, if it has one.
         self.members: Sequence[int | None] = [None] * len(self.params)
 
     def arrange(self, present: Sequence[bool]) -> Arrangement:
-        """A part with no gradient is sent as zeros."""
+        """Return the slots and rounds of a step. A shard with no gradient is sent as zeros."""
         slots: list[Tensor | None] = [None] * len(present)
         rounds, end = [], 0
         for places, actions in self._rounds:
@@ -129,7 +135,7 @@ class ShardedWorkspace:
         return [sum(matrix.bytes_on(rank) for matrix in assignment[self._rank]) for rank in self._ranks]
 
     def _stacks(self, assignment: _Assignment) -> list[tuple[Schedule, list[_Matrix], int]]:
-        """This rank's matrices by kind, and how many of each are multiplied at a time."""
+        """Return this rank's matrices by task: the schedule, the matrices, and how many are multiplied at a time."""
         stacks = []
         for task, equal in itertools.groupby(assignment[self._rank], lambda matrix: matrix.task):
             schedule, own = self._schedules[task], list(equal)
@@ -138,11 +144,13 @@ class ShardedWorkspace:
         return stacks
 
     def _bytes(self, assignment: _Assignment) -> int:
+        """Return the size of the buffer that one round needs on this rank."""
         scratch = [schedule.scratch_bytes(len(own), height) for schedule, own, height in self._stacks(assignment)]
         wholes = sum(matrix.whole_bytes for matrix in assignment[self._rank])
         return sum(self._sent(assignment)) + sum(self._received(assignment)) + wholes + max(scratch, default=0)
 
     def _round(self, assignment: _Assignment) -> tuple[range, list[Action]]:
+        """Lay out one round in the buffer. Return the indices of its slots, and its actions."""
         memory, sent, received = Memory(self.buffer), self._sent(assignment), self._received(assignment)
         send_buffer, receive_buffer = (memory.take([sum(sizes)], torch.uint8) for sizes in (sent, received))
         slot_memory = send_buffer if self._slot_buffer is None else self._slot_buffer[: len(send_buffer)]
@@ -178,7 +186,10 @@ class ShardedWorkspace:
     def _copies(
         self, owned: list[_Matrix], wholes: list[Tensor], receive_buffer: Memory
     ) -> tuple[list[Action], list[Action]]:
-        """Between the parts and the whole matrices. Of a part's replicas the first is read, and all are answered."""
+        """Return the actions that copy the received shards into whole matrices, and those that copy the results back.
+
+        If several ranks hold the same shard, the first one's is read, and all of them get the result.
+        """
         every = []
         firsts: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
         for rank in self._ranks:

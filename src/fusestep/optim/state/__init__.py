@@ -1,1 +1,4 @@
-"""The per-parameter state in ``optimizer.state``: its layout and storage, and its state dicts."""
+"""The per-parameter state in ``optimizer.state``: what it holds, how it is stored, and its state dicts.
+
+Start with ``spec.py``. ``export.py`` writes a state dict, and ``restore.py`` loads one.
+"""

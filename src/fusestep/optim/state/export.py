@@ -1,4 +1,4 @@
-"""Write an optimizer's state as a dict: ours, which keeps every bit, or torch's."""
+"""Write an optimizer's state dict: in our form, which keeps every bit, or in the form that torch saves."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ _templates = ContextVar("templates", default=True)
 
 @contextlib.contextmanager
 def without_templates() -> Iterator[None]:
-    """``state_dict`` lists only the state that exists, as it is stored, through any wrapper or override."""
+    """A context in which ``state_dict`` lists only the state that exists, in the dtypes in which it is stored.
+
+    Normally it also lists *templates*: starting values for the parameters that have not stepped yet. This is a context,
+    not an argument, so that it reaches through any wrapper or override of ``state_dict``.
+    """
     token = _templates.set(False)
     try:
         yield
@@ -40,9 +44,9 @@ def without_templates() -> Iterator[None]:
 def export_state(
     groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_fields: Mapping[str, float], portable: bool
 ) -> dict[str, Any]:
-    """torch's layout. Tensors of state are the live ones; counters are float64 copies on the CPU.
+    """Return a state dict in torch's layout. It shares the live state tensors; step counts are float64 copies.
 
-    If ``portable``, a tensor that means something only to this rank or with its strides is a copy that does not.
+    With ``portable``, a tensor that only this rank or this memory layout could use is replaced by a copy that any can.
     """
     group_specs = [read_group(group, i, default_rule, Scalars([])) for i, group in enumerate(groups)]
     ids = positions(groups)
@@ -74,7 +78,7 @@ def export_state(
 
 
 def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> list[str]:
-    """Those that a state dict lists for a trainable parameter."""
+    """Return the keys that a state dict lists in the state of a trainable parameter."""
     packed = not shards.is_sharded(param) and (param.is_contiguous() or not is_dense(param))
     spec = StateSpec.of(param, group_spec, group)
     keys = [key for tensor in spec.tensors for key in (tensor.keys if packed else [tensor.key])]
@@ -82,13 +86,13 @@ def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) 
 
 
 def plain_state(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
-    """Only the count and the moments, and those in float32 at least."""
+    """Return a parameter's state without its master and seed, and with its moments in at least float32."""
     result = packing.unpacked(name, entry, problems)
     return {key: _widened(value) for key, value in result.items() if key != SEED and key not in MASTER_KEYS}
 
 
 def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """One of our state dicts, less all that torch does not keep. It may share the tensors of ``saved``."""
+    """Convert one of our state dicts to what torch would have saved. The result may share its tensors."""
     entries = {}
     groups = []
     problems, names = Problems(), names_by_id(saved["param_groups"])
@@ -112,7 +116,11 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _portable(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Blocks follow a shard's own memory, so codes could not be cut up or laid out anew. Their numbers can."""
+    """Return the state in a form that survives resharding and a change of strides.
+
+    The blocks of 8-bit codes follow a shard's own memory, so the codes cannot be cut up or reordered. Their decoded
+    values can.
+    """
     result = dict(entry)
     for key, value in entry.items():
         if isinstance(value, packing.Packed) and not packing.problem_of(value):
@@ -130,7 +138,10 @@ def _widened(value: Any) -> Any:
 
 
 def _sendable(value: Tensor) -> Tensor:
-    """Neither NCCL nor gloo can gather int16. Its values, unlike its bits in another dtype, survive torch's casts."""
+    """Widen an int16 remainder to int32, because neither NCCL nor gloo can gather int16.
+
+    Viewing its bits as a 16-bit float would not do, since torch may cast the tensor.
+    """
     return shards.like(value, shards.local(value).int()) if value.dtype == torch.int16 else value
 
 
@@ -139,12 +150,12 @@ def _equals(value: Any, default: Any) -> bool:
 
 
 def _is_only_a_master(entry: Mapping[str, Any]) -> bool:
-    """Whether the entry is only a master, of a parameter that has taken no step."""
+    """Return whether the parameter has taken no step, so that its state can only be a loaded master."""
     return type(entry["step"]) is int and entry["step"] == 0
 
 
 def _counts(steps: list[Any]) -> list[Any]:
-    """One transfer for each device, rather than one for each counter."""
+    """Read the step counters as numbers, with one transfer for each device rather than one for each counter."""
     for device in {step.device for step in steps if isinstance(step, Tensor)}:
         here = [i for i, step in enumerate(steps) if isinstance(step, Tensor) and step.device == device]
         for i, count in zip(here, torch.stack([steps[i].reshape(()) for i in here]).tolist(), strict=True):

@@ -14,7 +14,7 @@ from fusestep.sharding import shards
 
 
 def master(param: Tensor, state: Mapping[str, Any]) -> Tensor:
-    """The parameter's value at full precision, as a new tensor."""
+    """Return the parameter's value at full precision, from the weight and its ``state``, as a new tensor."""
     if shards.is_sharded(param):
         saved = {key: value for key in MASTER_KEYS if isinstance(value := state.get(key), Tensor)}
         local = {key: shards.part_for(value, param) for key, value in saved.items() if value.shape == param.shape}
@@ -30,5 +30,9 @@ def master(param: Tensor, state: Mapping[str, Any]) -> Tensor:
 
 
 def holds(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether a part of ``target`` is saved as ``source``. A remainder may have been widened so that it can be sent."""
+    """Return whether a saved tensor of dtype ``source`` holds the exact values of one of ``target``.
+
+    A sharded state dict widens the int16 remainder of a bfloat16 master to int32, because collectives cannot send
+    int16.
+    """
     return source == target or (source, target) == (torch.int32, torch.int16)

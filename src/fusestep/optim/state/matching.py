@@ -1,4 +1,4 @@
-"""Which live parameter each id of a state dict stands for."""
+"""Match the parameter ids of a state dict with the optimizer's live parameters."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fusestep.optim.wrappers import unwrapped_names
 
 
 class Owner(NamedTuple):
-    """``param`` is ``None`` for a saved name that nothing here has."""
+    """The live parameter that a saved id belongs to. ``param`` is ``None`` if nothing here has the saved name."""
 
     name: str
     param: Tensor | None
@@ -23,7 +23,10 @@ class Owner(NamedTuple):
 
 
 def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Hashable, list[Owner]]:
-    """By name where both sides have names, and otherwise by position. A tied id has several owners."""
+    """Return the owners of each saved id. An id that was saved for tied parameters has several.
+
+    A group is matched by name if it has names on both sides, and otherwise by position.
+    """
     live = [
         [Owner(parameter_name(group, index, i), param, index) for i, param in enumerate(group["params"])]
         for index, group in enumerate(groups)
@@ -58,7 +61,7 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
 
 
 def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, problems: Problems) -> list[Owner]:
-    """Those who get the state under ``key``, or one without a parameter if nobody does."""
+    """Return the live parameters that get the state saved under ``key``, or else one owner with no parameter."""
     listed = owners.get(key, [Owner(str(key), None, 0)])
     # One name of a tie is enough, as ``named_parameters`` gives only the first.
     present = [owner for owner in listed if owner.param is not None] or listed[:1]
@@ -70,7 +73,10 @@ def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, proble
 
 
 def across_wrappers(saved: Collection[str], live: Collection[str]) -> dict[str, str]:
-    """Each saved name as it is spelled here, whatever DDP and ``torch.compile`` added on either side."""
+    """Map each saved name to its live spelling, whatever prefixes model wrappers added on either side.
+
+    The names stay as they are unless dropping the prefixes makes more of them match.
+    """
     known = set(live)
     spelling = dict(zip(unwrapped_names(live)[-1], live, strict=True))
     renamed = {name: spelling.get(plain, name) for name, plain in zip(saved, unwrapped_names(saved)[-1], strict=True)}
@@ -80,11 +86,15 @@ def across_wrappers(saved: Collection[str], live: Collection[str]) -> dict[str, 
 
 
 def names_by_id(saved_groups: Sequence[Mapping[str, Any]]) -> dict[Hashable, str]:
+    """Return the saved name of each parameter id that has one."""
     return {key: name for saved in saved_groups for key, name in zip(saved["params"], saved_names(saved), strict=False)}
 
 
 def saved_names(saved: Mapping[str, Any]) -> list[str]:
-    """Distributed checkpointing uses names as ids, and leaves ``param_names`` in another order."""
+    """Return the names of a saved group's parameters, in order, or nothing if it has none.
+
+    Distributed checkpointing uses the names as ids, and leaves ``param_names`` in another order, so such ids win.
+    """
     if all(isinstance(key, str) for key in saved["params"]):
         return list(saved["params"])
     return [str(name) for name in saved.get("param_names", ())]

@@ -1,4 +1,7 @@
-"""Moments in 8 bits, outside a kernel: their keys in a state, and their conversion to and from numbers."""
+"""State in 8 bits, outside a kernel: its keys in ``optimizer.state``, and its conversion to and from floats.
+
+``compiler/codes.py`` describes the encoding.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,10 @@ from fusestep.sharding import shards
 
 
 class Packed(NamedTuple):
-    """``codes`` is shaped and placed like the parameter: int8 with a sign bit, or uint8.
+    """One state tensor in 8 bits.
 
-    ``scales`` has one for each block of this rank's codes, in the order in which those lie in memory.
+    ``codes`` is shaped and placed like the parameter. It is int8 if the codes have a sign bit, and otherwise uint8.
+    ``scales`` has one value for each block of this rank's codes, in the order in which the blocks lie in memory.
     """
 
     codes: Tensor
@@ -32,13 +36,15 @@ def codes_dtype(stored: Format) -> torch.dtype:
 
 
 def scale_count(size: int) -> int:
+    """Return how many scales a tensor of ``size`` elements needs."""
     return -(-size // codes.BLOCK)
 
 
 def gathered(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a state, with each pair of codes and scales as one value under the state's name.
+    """Return a copy of a parameter's state in which each pair of codes and scales is one ``Packed`` value.
 
-    Where numbers have been put under that name, they replace the pair.
+    The value goes under the state's plain name, such as ``exp_avg``. If the user has put a tensor under that name, the
+    tensor wins and the pair is dropped.
     """
     result = dict(entry)
     for key in entry:
@@ -50,7 +56,7 @@ def gathered(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def spread(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """The opposite of ``gathered``."""
+    """Undo ``gathered``: return the state with each ``Packed`` value under its two keys."""
     result: dict[str, Any] = {}
     for key, value in entry.items():
         result |= {key + CODES: value.codes, key + SCALES: value.scales} if isinstance(value, Packed) else {key: value}
@@ -58,7 +64,7 @@ def spread(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def problem_of(packed: Packed) -> str | None:
-    """Why it cannot be unpacked. Reads no data."""
+    """Return a phrase for why ``packed`` cannot be unpacked, or ``None``. Read none of its elements."""
     for title, tensor in packed._asdict().items():
         if not isinstance(tensor, Tensor):
             return f"has no {title}"
@@ -69,13 +75,13 @@ def problem_of(packed: Packed) -> str | None:
         return f"has codes of {shard.dtype} with the strides {shard.stride()}; they were dense int8 or uint8"
     count = scale_count(shard.numel())
     if packed.scales.dtype != torch.bfloat16 or packed.scales.shape != (count,):
-        result = f"{packed.scales.dtype} and shape {tuple(packed.scales.shape)}"
-        return f"has scales of {result}; its codes need {count:,} of torch.bfloat16"
+        given = f"{packed.scales.dtype} and shape {tuple(packed.scales.shape)}"
+        return f"has scales of {given}; its codes need {count:,} of torch.bfloat16"
     return None
 
 
 def pack(value: Tensor, stored: Format) -> Packed:
-    """A dense tensor, rounded to nearest. The codes get its strides."""
+    """Encode a dense tensor, rounding to nearest. The codes get its strides."""
     packed = Packed(
         torch.empty_like(value, dtype=codes_dtype(stored)),
         value.new_empty(scale_count(value.numel()), dtype=torch.bfloat16),
@@ -89,7 +95,7 @@ def pack(value: Tensor, stored: Format) -> Packed:
 
 
 def unpack(packed: Packed, dtype: torch.dtype = torch.bfloat16, device: torch.device | None = None) -> Tensor:
-    """The numbers, laid out and placed like the codes. Even bfloat16 holds them exactly."""
+    """Decode into a tensor that is laid out and placed like the codes. Even bfloat16 holds the values exactly."""
     shard = shards.local(packed.codes)
     value = torch.empty_like(shard, dtype=dtype, device=device)
     stored = formats.UNSIGNED if shard.dtype == torch.uint8 else formats.SIGNED
@@ -99,7 +105,7 @@ def unpack(packed: Packed, dtype: torch.dtype = torch.bfloat16, device: torch.de
 
 
 def unpacked(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
-    """A copy of a state that may be damaged, with float32 numbers in place of what was packed."""
+    """Return a copy of a parameter's state with float32 in place of 8 bits. Damaged codes go to ``problems``."""
     result = gathered(entry)
     for key, value in result.items():
         if isinstance(value, Packed) and (problem := problem_of(value)):
@@ -110,6 +116,7 @@ def unpacked(name: str, entry: Mapping[str, Any], problems: Problems) -> dict[st
 
 
 def _pieces(value: Tensor, packed: Packed) -> zip[tuple[Tensor, Tensor, Tensor]]:
+    """Split values, codes and scales into matching pieces, which bounds the memory of temporaries."""
     return zip(
         flat(value, value.dtype).split(PIECE),
         flat(packed.codes, torch.int8).split(PIECE),

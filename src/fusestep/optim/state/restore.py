@@ -1,4 +1,4 @@
-"""Check all of a state dict before any of it is used."""
+"""Load a state dict into an optimizer: check all of it first, so that a bad one changes nothing."""
 
 from __future__ import annotations
 
@@ -40,21 +40,27 @@ from fusestep.validation import real_number
 
 #: Keys of a live group that a state dict never overwrites.
 _LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS, *GUARD_OPTIONS)
-#: Older releases of torch did not save this switch.
+#: The switch that tells AdamW from Adam. Older releases of torch did not save it.
 _DECAY_SWITCH = "decoupled_weight_decay"
 
 
 @dataclass(frozen=True)
 class _SavedState:
+    """The saved state of one live parameter."""
+
     name: str
     spec: StateSpec
     count: int
-    #: With what is packed gathered.
+    #: As ``packing.gathered`` gives it.
     entry: Mapping[str, Any]
 
 
 class StateDictLoad:
-    """A state dict that has passed every check against a live optimizer."""
+    """Checks a state dict against a live optimizer, and holds what the optimizer must then take over.
+
+    The constructor raises if anything is wrong. Afterwards ``groups``, ``guard_fields`` and ``states()`` are the new
+    values.
+    """
 
     def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
         entries, saved_groups = unpack(saved, len(groups))
@@ -76,7 +82,7 @@ class StateDictLoad:
         problems.raise_any()
 
         self.guard_fields = _guard_fields(saved_groups[0])
-        # torch's dicts have no count of their own, and torch carries ours along without advancing it.
+        # torch's optimizers keep no total of steps. If one loaded ours, it saved it again without advancing it.
         counts = [self.guard_fields.get("step_count", 0), *(checked.count for checked in self._saved.values())]
         self.guard_fields["step_count"] = max(counts)
 
@@ -108,7 +114,7 @@ class StateDictLoad:
                 problems.add(AliasPlacement, name, f"{tie}, but they were saved with different states; untie them")
 
     def states(self) -> dict[Tensor, dict[str, Any]]:
-        """Copies, each placed like its own parameter."""
+        """Return a fitted copy of each parameter's saved state. Warn if any of it loses precision."""
         result: dict[Tensor, dict[str, Any]] = {}
         narrowed = []
         with torch.inference_mode(False), torch.no_grad():
@@ -135,13 +141,13 @@ def _same_state(a: _SavedState, b: _SavedState) -> bool:
 
 
 def is_state_dict(saved: Any) -> bool:
-    """Whether it has the layout of an optimizer's."""
+    """Return whether ``saved`` has the layout of an optimizer's state dict."""
     entries, groups = (saved.get("state"), saved.get("param_groups")) if isinstance(saved, Mapping) else (None, None)
     return isinstance(entries, Mapping) and isinstance(groups, list | tuple) and all(map(_is_group, groups))
 
 
 def unpack(saved: Any, group_count: int) -> tuple[Mapping[Any, Any], Sequence[Mapping[str, Any]]]:
-    """The states and the groups."""
+    """Return the ``state`` and the ``param_groups`` of a state dict. Raise unless it has ``group_count`` groups."""
     if not is_state_dict(saved):
         raise InvalidState("this is no optimizer's state dict: one has 'state', and 'param_groups' that list ids")
     entries, groups = saved["state"], saved["param_groups"]
@@ -160,8 +166,9 @@ def _is_group(group: Any) -> bool:
 
 
 def _merged_group(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
+    """Return the live group with the saved options in it. Raise if another kind of optimizer saved them."""
     rule: Rule = live.get("rule", default_rule)
-    # A group that names its rule needs no other proof; torch's groups are known by their keys.
+    # Our state dicts name each group's rule. In torch's, the only sign of the optimizer is the group's keys.
     known = [*(keyword.name for keyword in rule.keywords), *rule._options]
     missing = [name for name in known if name not in saved and name not in (_DECAY_SWITCH, *EXTRA_OPTIONS)]
     if saved.get("rule", rule.name) != rule.name or ("rule" not in saved and missing):
@@ -180,7 +187,7 @@ def _merged_group(live: Mapping[str, Any], saved: Mapping[str, Any], index: int,
 
 
 def copy_like(value: Any, live: Any) -> Any:
-    """A deep copy, whose tensors are on the devices of those that they replace."""
+    """Deep-copy ``value``, putting each tensor on the device of the one that it replaces in ``live``."""
     if isinstance(value, Tensor):
         return value.detach().to(live.device if isinstance(live, Tensor) else value.device, copy=True)
     if isinstance(value, dict) and isinstance(live, dict):
@@ -194,7 +201,10 @@ def copy_like(value: Any, live: Any) -> Any:
 
 
 def _check_switches(live: GroupSpec, saved: GroupSpec, group: Mapping[str, Any], index: int) -> None:
-    """A switch that adds state, such as ``amsgrad``, is the constructor's to set. A number is not."""
+    """Raise if the saved group differs in a switch that adds state, such as ``amsgrad``.
+
+    Only the constructor sets those. A number that adds state, such as ``momentum``, may be loaded.
+    """
     for state in set(live.specialization.state).symmetric_difference(saved.specialization.state):
         if state.when is not None and isinstance(value := live.rule._value(group, state.when), bool):
             raise InvalidState(
@@ -204,6 +214,7 @@ def _check_switches(live: GroupSpec, saved: GroupSpec, group: Mapping[str, Any],
 
 
 def _foreign_keys(entry: Mapping[str, Any], rule: Rule) -> list[str]:
+    """Return the keys of the tensors, scalars aside, that the rule does not keep: a sign of another optimizer."""
     known = {"step", SEED, *MASTER_KEYS, *(state.name for state in rule.state)}
     arrays = [key for key, v in entry.items() if isinstance(v, Packed) or (isinstance(v, Tensor) and v.ndim)]
     return [key for key in arrays if key not in known]
@@ -221,7 +232,7 @@ def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) 
 
 
 def _has_master(entry: Mapping[str, Any]) -> bool:
-    """float32 weights that were loaded into a narrower parameter leave one before its first step."""
+    """Return whether the state holds a master, as it can before any step if float32 weights were loaded."""
     return _any_nonzero(entry, MASTER_KEYS)
 
 
@@ -231,6 +242,7 @@ def _any_nonzero(entry: Mapping[str, Any], keys: Iterable[str]) -> bool:
 
 
 def _check_entry(checked: _SavedState, group_spec: GroupSpec, group: Mapping[str, Any], problems: Problems) -> None:
+    """Add to ``problems`` what a parameter's saved state lacks, and what in it cannot be used."""
     name = checked.name
     if "step" not in checked.entry and group_spec.rule.name not in WITHOUT_STEP:
         problems.add(InvalidState, name, f"state for '{name}' has no 'step'")
@@ -247,6 +259,7 @@ def _check_entry(checked: _SavedState, group_spec: GroupSpec, group: Mapping[str
 
 
 def _guard_fields(saved: Mapping[str, Any]) -> dict[str, float]:
+    """Return the step count and the loss scale that the first saved group holds, checked for their ranges."""
     fields = {}
     for key, (low, high) in SAVED_FIELDS.items():
         if key in saved:

@@ -1,4 +1,4 @@
-"""What the numbers of a saved state say. Unlike the checks of its form, these read data."""
+"""Check the values in a saved state. Unlike the checks of shape and dtype, these read every element."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ def check_values(name: str, state: Mapping[str, Any], specs: Iterable[StateTenso
 
 
 def _impossible_value(value: Tensor | Packed, spec: StateTensorSpec) -> str | None:
+    """Return a phrase for the first kind of value that the rule cannot have produced, or ``None``."""
     if isinstance(value, Packed):
         if bool(value.scales.signbit().any()):
             return "a negative scale"
@@ -49,13 +50,13 @@ def _impossible_value(value: Tensor | Packed, spec: StateTensorSpec) -> str | No
 
 
 def same_numbers(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
-    """Whether they stand for the same numbers in this rank's part of the parameter."""
+    """Return whether two saved tensors, packed or not, have the same values in this rank's shard."""
     first, second = (shards.part_for(packing.unpack(v) if isinstance(v, Packed) else v, param) for v in (a, b))
     return bool((first == second.to(first.device)).all())
 
 
 def loses_precision(entry: Mapping[str, Any], kept: Mapping[str, Any], state_spec: StateSpec) -> bool:
-    """Whether the state that was ``kept`` holds less than the saved ``entry``."""
+    """Return whether the state that was ``kept`` is less precise than the saved ``entry`` that it came from."""
     if any(entry.get(key) is not None and key not in kept for key in MASTER_KEYS):
         return True
     for spec in state_spec.tensors:

@@ -11,13 +11,15 @@ from fusestep._compat.distributed import unflattening_optimizer
 
 
 class StateMap(defaultdict[Tensor, dict[str, Any]]):
-    """``optimizer.state``. Always true: distributed checkpointing takes a step to fill an empty one."""
+    """A ``defaultdict`` from each parameter to its state, with two changes for torch's distributed checkpointing."""
 
     def __bool__(self) -> bool:
+        # If the state were false, distributed checkpointing would take a step with zero gradients to fill it.
         return True
 
     def __getitem__(self, param: Tensor) -> dict[str, Any]:
-        # From a flat state dict it restores the keys that it finds here, and needs those of a state dict.
+        # To unflatten a state dict, distributed checkpointing looks here for the keys to restore. It must see those
+        # of our state dict, which exist before the first step and can differ from the live ones.
         if (optimizer := unflattening_optimizer()) is not None and optimizer.state is self:
             return dict.fromkeys(optimizer._state_keys(param))
         return super().__getitem__(param)

@@ -1,4 +1,4 @@
-"""Which formats a parameter gets from its group's ``master_weights`` and ``state_dtype``."""
+"""Choose a parameter's storage formats from its group's ``master_weights`` and ``state_dtype``."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ FEWEST_NARROW = 4096
 
 
 def storage_of(param: Tensor, group_spec: GroupSpec) -> Storage:
-    """A sharded parameter counts as a whole, so that all ranks choose alike."""
+    """Return the formats of the weight and of its state. A ``DTensor``'s size is its whole size, so ranks agree."""
     weight = formats.WEIGHT_FORMATS[group_spec.master_weights][param.dtype.to_real()]
     full = formats.EXACT[weight.compute_dtype]
     can_narrow = group_spec.narrow and weight.compute_dtype == torch.float32 and not param.is_complex()
@@ -29,6 +29,7 @@ def storage_of(param: Tensor, group_spec: GroupSpec) -> Storage:
 
 
 def _narrow(state: State, group_spec: GroupSpec) -> Format:
+    """Return the format below float32 for one state. In 8 bits, it depends on how the rule uses that state."""
     if group_spec.state_dtype == torch.bfloat16:
         return formats.STOCHASTIC[torch.bfloat16]
     if state.nonnegative:
@@ -40,7 +41,11 @@ def _narrow(state: State, group_spec: GroupSpec) -> Format:
 
 
 def noise_offset(param: Tensor, seed: int) -> int:
-    """Replicas get the same, and a shard of whole rows gets what its elements would have if unsharded."""
+    """Return the number of this rank's first element in the stream of noise for stochastic rounding.
+
+    Replicas get the same offset, and so round alike. A shard of whole rows gets the noise that its elements would have
+    in the unsharded tensor.
+    """
     box = shards.box(param) if shards.is_sharded(param) else None
     offset = sum(edge.start * stride for edge, stride in zip(box, param.stride(), strict=True)) if box else 0
     return noise.noise_offset(seed, offset * (2 if param.is_complex() else 1))

@@ -20,20 +20,24 @@ from fusestep.sharding import shards
 
 @dataclass(frozen=True)
 class StateTensorSpec:
-    """One value of a state, other than the counter and the seed. With a ``packing`` it is two tensors."""
+    """Describes one tensor of a parameter's state, such as ``exp_avg`` or the master. It has the parameter's shape."""
 
     key: str
     dtype: torch.dtype
+    #: The value of every element before the first step.
     start: Any = 0.0
     nonnegative: bool = False
+    #: The 8-bit format, if it has one. It is then stored as two tensors, the codes and their scales.
     packing: Format | None = None
 
     @property
     def keys(self) -> tuple[str, ...]:
+        """The keys under which ``optimizer.state[param]`` holds it."""
         return (self.key + CODES, self.key + SCALES) if self.packing else (self.key,)
 
 
 def start_value(param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
+    """Return a new tensor for this state, filled with its starting value and laid out like the parameter."""
     if spec.packing:
         code, scale = packing.pack(torch.full((1,), float(spec.start), dtype=spec.dtype, device="cpu"), spec.packing)
         codes = _allocate(param, code.dtype).fill_(code.item())
@@ -45,12 +49,12 @@ def start_value(param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
 
 
 def placed(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy with the parameter's device, strides and placement."""
+    """Return a copy of ``value`` with the parameter's device, strides and ``DTensor`` placements."""
     return shards.like(param, _allocate(param, dtype).copy_(shards.part_for(value, param).detach()))
 
 
 def converted(value: Tensor | Packed, param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
-    """A copy of ``value``, which passed ``check_tensor``, that ``fits``. What must be rounded is rounded to nearest."""
+    """Return a copy of ``value``, which passed ``check_tensor``, that ``fits``. Narrowing rounds to nearest."""
     device = shards.local(param).device
     if isinstance(value, Packed):
         if has_same_codes(value, param, spec):
@@ -65,13 +69,13 @@ def converted(value: Tensor | Packed, param: Tensor, spec: StateTensorSpec) -> T
 
 
 def has_same_codes(value: Packed, param: Tensor, spec: StateTensorSpec) -> bool:
-    """Whether the part would have the very blocks and codes of ``value``."""
+    """Return whether 8-bit state can be used without repacking: the same kind of code, in the same blocks."""
     same_kind = spec.packing is not None and value.codes.dtype == packing.codes_dtype(spec.packing)
     return same_kind and _is_laid_out(value.codes, param)
 
 
 def fits(value: Any, param: Tensor, spec: StateTensorSpec) -> bool:
-    """Whether a kernel can use ``value``, which passed ``check_tensor``, as it is."""
+    """Return whether a kernel can use ``value``, which passed ``check_tensor``, as it is."""
     device = shards.local(param).device
     if isinstance(value, Packed):
         here = shards.local(value.codes).device == value.scales.device == device
@@ -90,7 +94,7 @@ def _moved_to(device: torch.device, tensor: Tensor) -> Tensor:
 
 
 def check_tensor(name: str, value: Any, param: Tensor, spec: StateTensorSpec, problems: Problems) -> None:
-    """Note why ``value`` cannot become this part of the parameter's state. Reads no data."""
+    """Add to ``problems`` why ``value`` cannot be converted to this state. Read none of its elements."""
     subject, packed = f"state '{spec.key}' for '{name}'", isinstance(value, Packed)
     if packed and (problem := packing.problem_of(value)):
         problems.add(InvalidState, name, f"{subject} {problem}")
@@ -118,7 +122,7 @@ def _allocate(param: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _converts(source: torch.dtype, target: torch.dtype) -> bool:
-    """Numbers convert within the reals or within the complex."""
+    """Return whether a conversion makes sense: between real floating-point types, or between complex ones."""
     if holds(source, target):
         return True
     return (source.is_floating_point and target.is_floating_point) or (source.is_complex and target.is_complex)

@@ -1,4 +1,4 @@
-"""Say in words what a step does."""
+"""Write the text of ``optimizer.explain()``."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from fusestep.optim.step.plan import Plan
 
 
 def explain(plan: Plan | None, guard: Guard) -> str:
+    """Describe the guard, and the kernels and memory traffic of the last step."""
     lines = [f"guard: {_guard(guard)}"]
     if plan is None or not plan.launchers:
         return "\n".join([*lines, "no kernels yet: they are chosen at the first step that has gradients"])

@@ -1,4 +1,4 @@
-"""The measuring stage alone, for gradients that belong to no optimizer."""
+"""Run the measure pass alone, for the functional API, whose gradients belong to no optimizer."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from fusestep.compiler.passes import CONTROL, SETTINGS, measuring_variant
 
 
 def total_squares(grads: Sequence[Tensor], scale: float) -> Tensor:
-    """The float64 sum of ``(grad / scale) ** 2`` over checked, dense gradients, on an accelerator if any is."""
+    """Return the float64 sum of ``(grad / scale) ** 2`` over dense gradients that have been checked.
+
+    The result is on an accelerator if any gradient is.
+    """
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for grad in grads:
         by_device[grad.device].append(grad)
@@ -45,8 +48,11 @@ def _on_device(device: torch.device, grads: list[Tensor], scale: float) -> Tenso
 def _measuring_backend(
     backend_class: type[Backend], device: torch.device, sizes: tuple[tuple[int, torch.dtype], ...], owner: object
 ) -> tuple[Backend, Tensor]:
-    """A batch has scratch memory, so each ``owner``, a thread on a stream, has its own."""
-    # Measuring never looks at a row's counter, so the gradient stands in for it.
+    """Return a back end and a control tensor for gradients of these sizes and dtypes.
+
+    A back end has scratch memory, so each ``owner``, which is a thread on a stream, gets its own.
+    """
+    # The measure pass never reads an entry's step counter, so the gradient stands in for it.
     entries = [TableEntry(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(sizes)]
     with torch.inference_mode(False):
         control = torch.ones(len(CONTROL), dtype=torch.float64, device=float64_home(device))
