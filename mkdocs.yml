@@ -2,6 +2,8 @@ site_name: fusestep
 site_description: A drop-in for torch.optim whose step is fused, guarded and exactly resumable.
 use_directory_urls: false # so that site/index.html works without a server
 
+exclude_docs: "*.py*"
+
 theme:
   name: material
   font: false
@@ -27,11 +29,13 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
+            extensions: [docs/fence_doctests.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_if_no_docstring: true
             show_root_heading: true
             show_source: false
 
