@@ -32,7 +32,7 @@ def path(tmp_path):
     return tmp_path / "model.oam"
 
 
-def facts(sample):
+def expected_values(sample):
     return json.loads(sample.with_suffix(".json").read_text())
 
 
@@ -43,20 +43,20 @@ def model_of(shapes):
 
 @samples("v")
 def test_every_sample_loads(sample):
-    known, contents = facts(sample), formats.read(sample)
+    recorded, contents = expected_values(sample), formats.read(sample)
     weights = [tensor for name, tensor in contents.model.items() if name not in contents.buffers]
-    assert [list(weight.shape) for weight in weights] == known["shapes"]
-    assert fusestep.load(sample).step == known.get("step")
-    if "weights_first4" in known:
-        assert [weight.flatten()[:4].tolist() for weight in weights] == known["weights_first4"]
+    assert [list(weight.shape) for weight in weights] == recorded["shapes"]
+    assert fusestep.load(sample).step == recorded.get("step")
+    if "weights_first4" in recorded:
+        assert [weight.flatten()[:4].tolist() for weight in weights] == recorded["weights_first4"]
         assert fusestep.load(sample).metric == 0.75
         return
-    fusestep.load(sample, model=(model := model_of(known["shapes"])))
+    fusestep.load(sample, model=(model := model_of(recorded["shapes"])))
     for param, values in zip(
-        model.parameters(), known.get("weights") or known["weights_before_quantization"], strict=True
+        model.parameters(), recorded.get("weights") or recorded["weights_before_quantization"], strict=True
     ):
         expected = torch.tensor(values)
-        if "weights" not in known and param.ndim > 1:
+        if "weights" not in recorded and param.ndim > 1:
             limit = 7 if "q4" in sample.stem else 127
             blocks = [(block, block.abs().max() / limit) for block in expected.split(32)]
             expected = torch.cat([(block / scale).round() * scale for block, scale in blocks])
@@ -66,15 +66,15 @@ def test_every_sample_loads(sample):
 @samples("sgd", "adam")
 @pytest.mark.parametrize("library", [fusestep, torch.optim], ids=["ours", "stock"])
 def test_runs_continue_to_the_weights_of_oa(sample, library):
-    known = facts(sample)
-    model = model_of(known["shapes"])
-    opt = getattr(library, known["optimizer"])([{"params": [param]} for param in model.parameters()])
+    recorded = expected_values(sample)
+    model = model_of(recorded["shapes"])
+    opt = getattr(library, recorded["optimizer"])([{"params": [param]} for param in model.parameters()])
     if library is torch.optim and "step0" in sample.stem:
         with pytest.raises(fusestep.GroupMismatch, match="shrink"):
             fusestep.load(sample, model=model, optimizer=opt)
         return
     fusestep.load(sample, model=model, optimizer=opt)
-    for step in known["steps_after_save"]:
+    for step in recorded["steps_after_save"]:
         for param, grad in zip(model.parameters(), step["grads"], strict=True):
             param.grad = torch.tensor(grad).view(param.shape)
         opt.step()
@@ -85,13 +85,15 @@ def test_runs_continue_to_the_weights_of_oa(sample, library):
 @samples("oa086_muon")
 @on_real_devices
 def test_muon_continues_to_the_weights_of_oa_and_is_written_back(sample, place, path):
-    known = facts(sample)
-    model = model_of(known["shapes"]).to(place)
-    opt = fusestep.Muon(model.parameters(), ns_steps=known["hyperparameters"]["ns5_iterations"], other_ranks="momentum")
+    recorded = expected_values(sample)
+    model = model_of(recorded["shapes"]).to(place)
+    opt = fusestep.Muon(
+        model.parameters(), ns_steps=recorded["hyperparameters"]["ns5_iterations"], other_ranks="momentum"
+    )
     fusestep.load(sample, model=model, optimizer=opt)
     fusestep.save(path, model=model, optimizer=opt, positional=True)
     assert path.read_bytes() == sample.read_bytes()
-    for step in known["steps_after_save"]:
+    for step in recorded["steps_after_save"]:
         for param, grad in zip(model.parameters(), step["grads"], strict=True):
             param.grad = torch.tensor(grad, device=place).view(param.shape)
         opt.step()
@@ -124,15 +126,15 @@ def test_current_samples_come_back_byte_for_byte(sample, tmp_path):
 
 @samples("oa086_adam", "oa086_sgd")
 def test_we_write_what_oa_writes(sample, path):
-    known = facts(sample)
-    model = model_of(known["shapes"])
-    opt = getattr(fusestep, known["optimizer"])(model.parameters())
+    recorded = expected_values(sample)
+    model = model_of(recorded["shapes"])
+    opt = getattr(fusestep, recorded["optimizer"])(model.parameters())
     fusestep.load(sample, model=model, optimizer=opt)
     fusestep.save(path, model=model, optimizer=opt, positional=True)
     assert path.read_bytes() == sample.read_bytes()
 
 
-def slow_hash(data):
+def reference_fnv1a(data):
     value = 0xCBF29CE484222325
     for byte in data:
         value = (value ^ byte) * 0x100000001B3 % 2**64
@@ -142,15 +144,15 @@ def slow_hash(data):
 def test_checksum():
     data = random.Random(0).randbytes(1001)
     assert (fnv1a(b""), fnv1a(b"a")) == (0xCBF29CE484222325, 0xAF63DC4C8601EC8C)
-    assert fnv1a(data[400:], fnv1a(data[:400])) == slow_hash(data)
+    assert fnv1a(data[400:], fnv1a(data[:400])) == reference_fnv1a(data)
 
 
-def trained(kind=fusestep.AdamW, dtype=torch.float32, device="cpu", steps=2, **options):
+def trained(optimizer_class=fusestep.AdamW, dtype=torch.float32, device="cpu", steps=2, **options):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).to(device, dtype)
     model[2].weight = model[0].weight
     model[1].bias.requires_grad_(False)
     params = list(model.parameters())
-    opt = kind([{"params": params[2:]}, {"params": params[:2]}], **{"lr": 0.01} | options)
+    opt = optimizer_class([{"params": params[2:]}, {"params": params[:2]}], **{"lr": 0.01} | options)
     for _ in range(steps):
         new_gradients([param for param in params if param.requires_grad])
         opt.step()
@@ -168,7 +170,7 @@ def test_a_round_trip_keeps_every_bit(kind, dtype, place, path):
     assert frozen(target["model"].state_dict()) == frozen(source["model"].state_dict())
 
 
-def _change(edit, *arguments, **options):
+def _edited(edit, *arguments, **options):
     def build():
         parts = trained(*arguments, **options)
         edit(parts)
@@ -193,14 +195,14 @@ UNWRITABLE = {
     "shrink": lambda: trained(fusestep.SGD, steps=0, momentum=0.9, weight_decay=0.1),
     "Adam's weight_decay": lambda: trained(fusestep.Adam, weight_decay=0.1),
     "float64": lambda: trained(dtype=torch.float64),
-    "'0.bias' has done 2 of 3": _change(_one_more_step),
-    "differing": _change(lambda parts: parts["optimizer"].param_groups[0].update(lr=0.5)),
-    "scheduler": _change(lambda p: p.update(scheduler=torch.optim.lr_scheduler.StepLR(p["optimizer"], 1))),
-    "extra": _change(lambda parts: parts.update(extra={"a": 1})),
-    "holds a model": _change(lambda parts: parts.pop("model")),
-    "127 bytes": _change(lambda parts: parts["model"].register_buffer("é" * 64, torch.ones(1))),
-    "8 dimensions": _change(lambda parts: parts["model"].register_buffer("deep", torch.ones([1] * 9))),
-    "only parameters": _change(lambda parts: parts.update(positional=True)),
+    "'0.bias' has done 2 of 3": _edited(_one_more_step),
+    "differing": _edited(lambda parts: parts["optimizer"].param_groups[0].update(lr=0.5)),
+    "scheduler": _edited(lambda p: p.update(scheduler=torch.optim.lr_scheduler.StepLR(p["optimizer"], 1))),
+    "extra": _edited(lambda parts: parts.update(extra={"a": 1})),
+    "holds a model": _edited(lambda parts: parts.pop("model")),
+    "127 bytes": _edited(lambda parts: parts["model"].register_buffer("é" * 64, torch.ones(1))),
+    "8 dimensions": _edited(lambda parts: parts["model"].register_buffer("deep", torch.ones([1] * 9))),
+    "only parameters": _edited(lambda parts: parts.update(positional=True)),
 }
 
 
@@ -228,9 +230,12 @@ PROGRESS = bytes(104)
 
 
 def entry(name=b"w", position=0, size=8, code=0, shape=(2,), encoding=0, block=0, zero=0, rank=None):
-    form = bytes([code, len(shape) if rank is None else rank, encoding, block]) + struct.pack("<I", zero)
+    fields = bytes([code, len(shape) if rank is None else rank, encoding, block]) + struct.pack("<I", zero)
     return (
-        name.ljust(128, b"\0") + struct.pack("<QQ", position, size) + form + struct.pack("<8Q", *(*shape, *[0] * 8)[:8])
+        name.ljust(128, b"\0")
+        + struct.pack("<QQ", position, size)
+        + fields
+        + struct.pack("<8Q", *(*shape, *[0] * 8)[:8])
     )
 
 
@@ -242,7 +247,7 @@ def optimizer(kind=b"AdamW", steps=1, elements=2, arrays=bytes(16)):
     return kind.ljust(16, b"\0") + struct.pack("<5fqQ", 0.1, 0.9, 0.99, 1e-8, 0, steps, elements) + bytes(16) + arrays
 
 
-def built(*sections, version=3, required=((5, PROGRESS), (1, CONFIG)), gap=1, compression=0):
+def oam_bytes(*sections, version=3, required=((5, PROGRESS), (1, CONFIG)), gap=1, compression=0):
     table, body, xor = b"", b"", 0
     for code, payload in (*required, *sections):
         body += bytes(max(gap, 0))
@@ -251,14 +256,14 @@ def built(*sections, version=3, required=((5, PROGRESS), (1, CONFIG)), gap=1, co
         table += struct.pack("<IB7xQQQQ20x", code, compression, start, len(payload), 0, fnv1a(payload))
         xor ^= fnv1a(payload)
     head = b"OAM\0" + struct.pack("<III Q", version, len(table) // 64, 0, 4096 + len(body))
-    checksum = xor if version == 1 else slow_hash(head + bytes(40) + table)
+    checksum = xor if version == 1 else reference_fnv1a(head + bytes(40) + table)
     return (head + struct.pack("<Q", checksum) + bytes(32) + table).ljust(4096, b"\0") + body
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_any_order_gaps_and_odd_alignment_are_read(version, path):
     weights = tensors(entry(position=3), entry(b"e\0junk", 4, 0, shape=(0, 5)), data=b"???" + struct.pack("<2f", 1, 2))
-    path.write_bytes(built((6, b"cache"), (2, weights), version=version))
+    path.write_bytes(oam_bytes((6, b"cache"), (2, weights), version=version))
     model = formats.read(path).model
     assert model["w"].tolist() == [1, 2] and model["e"].shape == (0, 5)
 
@@ -266,7 +271,7 @@ def test_any_order_gaps_and_odd_alignment_are_read(version, path):
 def test_quantized_blocks_are_decoded(path):
     q4, q8 = bytes([0xE0, 0x78]).ljust(16, b"\x77"), struct.pack("<32b", -127, 5, *[0] * 30)
     entries = entry(b"a", 0, 20, shape=(3,), encoding=1, block=32), entry(b"b", 20, 36, encoding=2, block=32)
-    path.write_bytes(built((2, tensors(*entries, data=q4 + struct.pack("<f", 0.5) + q8 + struct.pack("<f", 2)))))
+    path.write_bytes(oam_bytes((2, tensors(*entries, data=q4 + struct.pack("<f", 0.5) + q8 + struct.pack("<f", 2)))))
     assert {name: t.tolist() for name, t in formats.read(path).model.items()} == {
         "a": [-3.5, 3.5, 0.5],
         "b": [-254, 10],
@@ -275,7 +280,7 @@ def test_quantized_blocks_are_decoded(path):
 
 def test_an_optimizer_over_some_of_the_weights_is_split_by_the_live_one(path):
     weights = tensors(entry(b"a"), entry(b"b", 8))
-    path.write_bytes(built((2, weights), (4, optimizer(arrays=struct.pack("<4f", 1, 2, 3, 4)))))
+    path.write_bytes(oam_bytes((2, weights), (4, optimizer(arrays=struct.pack("<4f", 1, 2, 3, 4)))))
     model = nn.ParameterDict({"a": torch.ones(2), "b": torch.ones(2)})
     with pytest.raises(fusestep.GroupMismatch, match="2 elements"):
         fusestep.load(path, model=model, optimizer=fusestep.AdamW(model.parameters()))
@@ -285,35 +290,35 @@ def test_an_optimizer_over_some_of_the_weights_is_split_by_the_live_one(path):
 
 Q8 = {"size": 36, "encoding": 2, "block": 32}
 MALFORMED = {
-    "version 4": built(version=4),
-    "cut short": built()[:-1],
-    "its header says": built() + b"\0",
-    "0 sections": built(required=()),
-    "33 sections": built(*[(6, b"")] * 31),
-    "unknown type 7": built((7, b"")),
-    "repeated": built((1, CONFIG)),
-    "no Progress": built(required=[(1, CONFIG)]),
-    "compressed": built(compression=1),
-    "sections overlap": built(gap=-4),
-    "Config section has the wrong size": built(required=[(1, CONFIG + b"\0"), (5, PROGRESS)]),
-    "Progress section has the wrong size": built(required=[(1, CONFIG), (5, PROGRESS[1:])]),
-    "zero byte": built((2, tensors(entry(b"w" * 128)))),
-    "UTF-8": built((2, tensors(entry(b"\xff")))),
-    "element type 15": built((2, tensors(entry(code=15)))),
-    "too short": built((2, struct.pack("<II", 2**31, 0))),
-    "malformed": built((2, tensors(entry(zero=1)))),
-    "entry of 'w'": built((2, tensors(entry(rank=9)))),
-    "entry of 'v'": built((2, tensors(entry(b"v", size=0, shape=(0, 2**63, 2**63))))),
-    "empty or repeated": built((2, tensors(entry(), entry(position=8)))),
-    "encoding that is unknown": built((2, tensors(entry(block=32)))),
-    "not allowed": built((2, tensors(entry(**Q8))), version=2),
-    "allowed there": built((3, tensors(entry(**Q8)))),
-    "does not fit its shape": built((2, tensors(entry(shape=(2**40,))))),
-    "outside its Weights": built((2, tensors(entry(position=2**64 - 4)))),
-    "two tensors": built((2, tensors(entry(), entry(b"v", 4)))),
-    "MuonAdamW": built((4, optimizer(b"MuonAdamW"))),
-    "does not fit its kind": built((4, optimizer(elements=2**61 + 2))),
-    "-1 steps": built((4, optimizer(steps=-1))),
+    "version 4": oam_bytes(version=4),
+    "cut short": oam_bytes()[:-1],
+    "its header says": oam_bytes() + b"\0",
+    "0 sections": oam_bytes(required=()),
+    "33 sections": oam_bytes(*[(6, b"")] * 31),
+    "unknown type 7": oam_bytes((7, b"")),
+    "repeated": oam_bytes((1, CONFIG)),
+    "no Progress": oam_bytes(required=[(1, CONFIG)]),
+    "compressed": oam_bytes(compression=1),
+    "sections overlap": oam_bytes(gap=-4),
+    "Config section has the wrong size": oam_bytes(required=[(1, CONFIG + b"\0"), (5, PROGRESS)]),
+    "Progress section has the wrong size": oam_bytes(required=[(1, CONFIG), (5, PROGRESS[1:])]),
+    "zero byte": oam_bytes((2, tensors(entry(b"w" * 128)))),
+    "UTF-8": oam_bytes((2, tensors(entry(b"\xff")))),
+    "element type 15": oam_bytes((2, tensors(entry(code=15)))),
+    "too short": oam_bytes((2, struct.pack("<II", 2**31, 0))),
+    "malformed": oam_bytes((2, tensors(entry(zero=1)))),
+    "entry of 'w'": oam_bytes((2, tensors(entry(rank=9)))),
+    "entry of 'v'": oam_bytes((2, tensors(entry(b"v", size=0, shape=(0, 2**63, 2**63))))),
+    "empty or repeated": oam_bytes((2, tensors(entry(), entry(position=8)))),
+    "encoding that is unknown": oam_bytes((2, tensors(entry(block=32)))),
+    "not allowed": oam_bytes((2, tensors(entry(**Q8))), version=2),
+    "allowed there": oam_bytes((3, tensors(entry(**Q8)))),
+    "does not fit its shape": oam_bytes((2, tensors(entry(shape=(2**40,))))),
+    "outside its Weights": oam_bytes((2, tensors(entry(position=2**64 - 4)))),
+    "two tensors": oam_bytes((2, tensors(entry(), entry(b"v", 4)))),
+    "MuonAdamW": oam_bytes((4, optimizer(b"MuonAdamW"))),
+    "does not fit its kind": oam_bytes((4, optimizer(elements=2**61 + 2))),
+    "-1 steps": oam_bytes((4, optimizer(steps=-1))),
 }
 
 
@@ -325,7 +330,7 @@ def test_a_malformed_file_is_refused(message, path):
 
 
 def test_a_flipped_bit_is_refused_unless_it_is_padding(path):
-    whole = built((2, tensors(entry())), (4, optimizer()), gap=0)
+    whole = oam_bytes((2, tensors(entry())), (4, optimizer()), gap=0)
     for place in [*range(64 * 5), *range(4096, len(whole))]:
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
         with pytest.raises((fusestep.DamagedCheckpoint, fusestep.UnsupportedFormat)):
@@ -347,7 +352,7 @@ def test_fuzzed_sections_with_valid_checksums_raise_only_our_errors(path):
             place = draw.choice(fields) if code == 2 else draw.randrange(len(payload))
             payload[place] = draw.choice([0, 1, 2, 8, 32, 127, 255, draw.randrange(256)])
         payload = payload[: draw.randrange(len(payload))] if draw.random() < 0.1 else payload
-        path.write_bytes(built(*(sections | {code: bytes(payload)}).items(), required=(), gap=draw.randrange(4)))
+        path.write_bytes(oam_bytes(*(sections | {code: bytes(payload)}).items(), required=(), gap=draw.randrange(4)))
         before = snapshot(opt)
         try:
             fusestep.load(path, model=model, optimizer=opt)

@@ -24,7 +24,7 @@ def test_record_runs_the_function_and_keeps_concrete_values():
     assert dict(total.arguments)["dim"] == (0,) and mul.location.startswith(f"{__file__}:")
 
 
-def test_statuses_follow_lives():
+def test_statuses_follow_tensor_lifetimes():
     def function(x):
         twice = x * 2
         x.cos()
@@ -91,7 +91,7 @@ def test_a_mismatch_gives_the_first_difference(function, shape, dtype, index):
     assert caught.value.index == index
 
 
-def test_graphs_are_values():
+def test_graphs_are_immutable_and_compare_by_value():
     first, second = (Graph.capture(record(torch.mul, torch.ones(n), n))[0] for n in (2, 3))
     assert first == second and len({first, second}) == 1
     assert str(first) == "graph(t0) -> (t1)\n  t1:float32[1] = aten.mul.Tensor(self=t0:float32[1], other=scalars[0])"

@@ -21,7 +21,7 @@ def sample(x, y, factor=2.0, stop=3):
     return (x * factor + y)[1:stop].to(torch.float64).sum(0).clamp(max=float("inf"))
 
 
-def prepared(function, *args):
+def record_with_runner(function, *args):
     """A runner that holds copies of the arguments as they were before the recording."""
     runner = Runner()
     runner.store.update({fusestep.graph.tensor_id(a): a.clone() for a in args if torch.is_tensor(a)})
@@ -33,12 +33,12 @@ def prepared(function, *args):
 
 @on_real_devices
 def test_one_graph_replays_with_other_tensors_sizes_scalars_and_ranges(place):
-    runner, operations, _ = prepared(sample, torch.randn(4, 5, device=place), torch.randn(5, device=place))
+    runner, operations, _ = record_with_runner(sample, torch.randn(4, 5, device=place), torch.randn(5, device=place))
     graph, _ = Graph.capture(operations)
     key = runner.register(Graph.from_json(graph.to_json()))
 
     x, y = torch.randn(9, 7, device=place), torch.randn(7, device=place)
-    other, operations, expected = prepared(sample, x, y, -0.5, 7)
+    other, operations, expected = record_with_runner(sample, x, y, -0.5, 7)
     runner.store |= other.store
     bindings = Bindings.from_json(graph.bindings_for(operations).to_json())
     stored = runner.store[fusestep.graph.tensor_id(y)]
@@ -83,7 +83,7 @@ def _random_program(seed):
 def test_random_programs_replay_as_they_ran(seed):
     for index in range(50):
         inputs = torch.randn(4, 3), torch.randn(3, 3)
-        runner, operations, expected = prepared(_random_program(seed * 50 + index), *inputs)
+        runner, operations, expected = record_with_runner(_random_program(seed * 50 + index), *inputs)
         graph, bindings = Graph.capture(operations)
         assert Graph.from_json(graph.to_json()) == graph and Bindings.from_json(bindings.to_json()) == bindings
         results = runner.replay(runner.register(graph), bindings)
@@ -97,7 +97,7 @@ def test_intermediates_are_freed_at_their_last_use():
             x = x + 1
         return x
 
-    runner, operations, result = prepared(chain, torch.ones(1000))
+    runner, operations, result = record_with_runner(chain, torch.ones(1000))
     graph, bindings = Graph.capture(operations)
     key = runner.register(graph)
     assert peak_memory(lambda: runner.replay(key, bindings), torch.device("cpu")) < 3 * result.nbytes
@@ -165,7 +165,7 @@ def test_hooks_run_before_and_after_a_replay():
     ],
 )
 def test_bad_bindings_are_refused_before_anything_runs(changes, message):
-    runner, operations, _ = prepared(sample, torch.ones(4, 5), torch.ones(5))
+    runner, operations, _ = record_with_runner(sample, torch.ones(4, 5), torch.ones(5))
     graph, bindings = Graph.capture(operations)
     with pytest.raises(fusestep.InvalidBindings, match=message):
         runner.replay(runner.register(graph), dataclasses.replace(bindings, **changes))
@@ -173,7 +173,7 @@ def test_bad_bindings_are_refused_before_anything_runs(changes, message):
 
 
 def test_unknown_ids_and_operators_are_refused():
-    runner, operations, _ = prepared(torch.neg, torch.ones(2))
+    runner, operations, _ = record_with_runner(torch.neg, torch.ones(2))
     graph, bindings = Graph.capture(operations)
     key = runner.register(graph)
     with pytest.raises(fusestep.UnknownGraph):
@@ -181,19 +181,19 @@ def test_unknown_ids_and_operators_are_refused():
     runner.release(key)
     with pytest.raises(fusestep.UnknownGraph):
         runner.release(key)
-    strange = dataclasses.replace(graph.operations[0], operator="aten.no_such.default")
+    unknown = dataclasses.replace(graph.operations[0], operator="aten.no_such.default")
     with pytest.raises(fusestep.InvalidGraph, match="no_such"):
-        runner.register(dataclasses.replace(graph, operations=(strange,)))
+        runner.register(dataclasses.replace(graph, operations=(unknown,)))
 
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def test_version_1_opens_whole():
+def test_version_1_json_loads_and_replays():
     graph = Graph.from_json((FIXTURES / "graph-1.json").read_text())
     bindings = Bindings.from_json((FIXTURES / "bindings-1.json").read_text())
-    runner, given = Runner(), [torch.ones(1), torch.ones(5), torch.ones(4, 5)]
-    runner.store |= {bindings.tensors[key]: tensor for key, tensor in zip(graph.inputs, given, strict=True)}
+    runner, inputs = Runner(), [torch.ones(1), torch.ones(5), torch.ones(4, 5)]
+    runner.store |= {bindings.tensors[key]: tensor for key, tensor in zip(graph.inputs, inputs, strict=True)}
     assert runner.replay(runner.register(graph), bindings)[0].tolist() == [8.0] * 5
 
 

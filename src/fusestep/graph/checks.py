@@ -13,8 +13,8 @@ from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Scalar, 
 from fusestep.graph.recorder import SLICES
 
 #: An operator with such an argument reaches outside its tensors.
-_OUTWARD_NAMES = ("filename", "file", "path")
-_OUTWARD_TYPES = ("Storage", "Stream")
+_EXTERNAL_ARGUMENT_NAMES = ("filename", "file", "path")
+_EXTERNAL_ARGUMENT_TYPES = ("Storage", "Stream")
 #: How schemas spell the types of torch's options.
 _OPTION_TYPES = {
     torch.dtype: ("ScalarType", "int"),
@@ -38,40 +38,40 @@ def check_operations(operations: Sequence[Operation]) -> None:
                 problem = problem or f"uses t{ref.id} after its end, or produces it twice"
             seen.add(ref.id)
         if problem:
-            raise _refusal(index, operation, problem)
+            raise _invalid_operation(index, operation, problem)
         ended.update(ref.id for ref in operation.tensors() if ref.status == "consumed" or isinstance(operation, Drop))
 
 
 def check_portable(operations: Sequence[Operation]) -> None:
     for index, operation in enumerate(operations):
         if isinstance(operation, Opaque):
-            raise _refusal(index, operation, "is opaque, and exists only in this process")
+            raise _invalid_operation(index, operation, "is opaque, and exists only in this process")
         if isinstance(operation, Init | Drop):
             continue
         operator = find_operator(operation.operator) if operation.operator.startswith("aten.") else None
         if operator is None:
-            raise _refusal(index, operation, "is not one of torch's tensor operators")
+            raise _invalid_operation(index, operation, "is not one of torch's tensor operators")
         schema = schema_arguments(operator)
         types = [*result_types(operator), *(argument.type for argument in schema)]
-        outward = any(a.name in _OUTWARD_NAMES or a.type.endswith(_OUTWARD_TYPES) for a in schema)
-        if outward or not any("Tensor" in name for name in types):
-            raise _refusal(index, operation, "does something other than compute with tensors")
+        external = any(a.name in _EXTERNAL_ARGUMENT_NAMES or a.type.endswith(_EXTERNAL_ARGUMENT_TYPES) for a in schema)
+        if external or not any("Tensor" in name for name in types):
+            raise _invalid_operation(index, operation, "does something other than compute with tensors")
 
 
 def _call_problem(operation: Operation) -> str | None:
-    given = operation.operands(TensorRef)
-    numbers = [slot.index for slot in operation.operands(Slot)] + [size.value for size in operation.operands(Dimension)]
+    tensor_arguments = operation.operands(TensorRef)
+    indices = [slot.index for slot in operation.operands(Slot)] + [size.value for size in operation.operands(Dimension)]
     if len(operation.operands(Scalar)) + len(operation.operands(SliceRange)):
         return "has concrete numbers; use Graph.capture"
-    if any(type(number) is not int or number < 0 for number in numbers):
+    if any(type(number) is not int or number < 0 for number in indices):
         return "has a slot or dimension that is not a whole number"
     if any(slot.kind not in ("scalars", "ranges") for slot in operation.operands(Slot)):
         return "has a slot of an unknown kind"
-    if any(ref.status == "new" for ref in given):
+    if any(ref.status == "new" for ref in tensor_arguments):
         return "has an argument that is marked as new"
     if isinstance(operation, Init | Drop):
         expected = (0, 1) if isinstance(operation, Init) else (1, 0)
-        return None if (len(given), len(operation.results)) == expected else "must have exactly one tensor"
+        return None if (len(tensor_arguments), len(operation.results)) == expected else "must have exactly one tensor"
     if isinstance(operation, Opaque):
         return "is opaque, so it can have no results" if operation.results else None
     if (operator := find_operator(operation.operator)) is None:
@@ -85,27 +85,27 @@ def _schema_problem(operation: Operation, operator: Any) -> str | None:
         if not isinstance(slot := arguments.pop("range", None), Slot) or slot.kind != "ranges":
             return "has no range"
         schema = tuple(argument for argument in schema if argument.name not in ("start", "end", "step"))
-    known = {argument.name: argument for argument in schema}
-    if unknown := [name for name in arguments if name not in known]:
+    schema_by_name = {argument.name: argument for argument in schema}
+    if unknown := [name for name in arguments if name not in schema_by_name]:
         return f"has no argument {unknown[0]!r}"
     # One that a later torch has added is left at its default.
-    if missing := [a.name for a in schema if a.name not in arguments and a.default is None and not _optional(a)]:
+    if missing := [a.name for a in schema if a.name not in arguments and a.default is None and not _is_optional(a)]:
         return f"lacks the argument {missing[0]!r}"
     for name, value in arguments.items():
-        if not _fits(value, known[name]):
-            return f"takes {known[name].type} for {name!r}"
-    if any(slot.kind == "ranges" for slot in operation.operands(Slot, known)):
+        if not _fits(value, schema_by_name[name]):
+            return f"takes {schema_by_name[name].type} for {name!r}"
+    if any(slot.kind == "ranges" for slot in operation.operands(Slot, schema_by_name)):
         return "has a range where none belongs"
     if set(operation.writes) != {argument.name for argument in schema if argument.written}:
         return "does not declare what it changes"
     results = result_types(operator)
-    most = sum("Tensor" in name for name in results)
-    if len(operation.results) > most and "List[Tensor]" not in results:
-        return f"returns at most {most} tensors"
+    max_results = sum("Tensor" in name for name in results)
+    if len(operation.results) > max_results and "List[Tensor]" not in results:
+        return f"returns at most {max_results} tensors"
     return None
 
 
-def _optional(argument: SchemaArgument) -> bool:
+def _is_optional(argument: SchemaArgument) -> bool:
     return argument.type.startswith("Optional")
 
 
@@ -120,11 +120,11 @@ def _fits(value: Any, argument: SchemaArgument) -> bool:
         return "str" in argument.type
     if isinstance(value, float | complex):  # a number that is computed with has a slot
         return "float" in argument.type or "number" in argument.type
-    for kind, names in _OPTION_TYPES.items():
-        if isinstance(value, kind):
+    for option_type, names in _OPTION_TYPES.items():
+        if isinstance(value, option_type):
             return any(name in argument.type for name in names)
     return isinstance(value, Slot) or not any(name in argument.type for name in ("Tensor", "str", "Device"))
 
 
-def _refusal(index: int, operation: Operation, problem: str) -> InvalidGraph:
+def _invalid_operation(index: int, operation: Operation, problem: str) -> InvalidGraph:
     return InvalidGraph(f"operation {index}, {operation.operator[:80]!r}, {problem}", index=index)

@@ -27,28 +27,32 @@ def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Se
     """
     writer = _FunctionWriter()
     last_use = {ref.id: index for index, operation in enumerate(operations) for ref in operation.tensors()}
-    ending: list[list[int]] = [[] for _ in operations]
+    freed_after: list[list[int]] = [[] for _ in operations]
     for key in last_use.keys() - {*inputs, *outputs}:
-        ending[last_use[key]].append(key)
+        freed_after[last_use[key]].append(key)
     # Without autograd a detached tensor is the tensor itself, unless one of the two is reshaped in place.
-    kept = None if any(map(reshapes_in_place, operations)) else set(outputs)
+    needs_detach = None if any(map(reshapes_in_place, operations)) else set(outputs)
 
-    lines = [f"[{_names(inputs)}] = inputs"]
-    values = []
+    lines = [f"[{_tensor_names(inputs)}] = inputs"]
+    number_names = []
     for index, operation in enumerate(operations):
         if returns_number(operation):
-            values.append(f"v{index}")
+            number_names.append(f"v{index}")
             lines.append(f"v{index} = {writer.call(operation)}")
-        elif operation.operator == "aten.detach.default" and kept is not None and operation.results[0].id not in kept:
+        elif (
+            operation.operator == "aten.detach.default"
+            and needs_detach is not None
+            and operation.results[0].id not in needs_detach
+        ):
             lines.append(f"t{operation.results[0].id} = t{operation.operands(TensorRef)[0].id}")
         elif not isinstance(operation, Drop):
             lines.append(writer.statement(operation))
-        if ending[index]:
-            lines.append(f"del {_names(sorted(ending[index]))}")
-    lines.append(f"return ({''.join(f't{key}, ' for key in outputs)}{''.join(f'{value}, ' for value in values)})")
+        if freed_after[index]:
+            lines.append(f"del {_tensor_names(sorted(freed_after[index]))}")
+    lines.append(f"return ({''.join(f't{key}, ' for key in outputs)}{''.join(f'{value}, ' for value in number_names)})")
     source = "\n    ".join(["def replay(inputs, shapes, scalars, ranges):", *lines])
-    exec(compile(source, "<fusestep graph>", "exec"), writer.names)
-    function: Function = writer.names.pop("replay")
+    exec(compile(source, "<fusestep graph>", "exec"), writer.globals)
+    function: Function = writer.globals.pop("replay")
     return function
 
 
@@ -70,8 +74,8 @@ def returns_number(operation: Operation) -> bool:
 
 class _FunctionWriter:
     def __init__(self) -> None:
-        self.names: dict[str, Any] = {"first": _first_tensors}
-        self._known: dict[int, str] = {}
+        self.globals: dict[str, Any] = {"first": _first_tensors}
+        self._constant_names: dict[int, str] = {}
 
     def statement(self, operation: Operation) -> str:
         keys = [ref.id for ref in operation.results]
@@ -86,23 +90,23 @@ class _FunctionWriter:
         if types == ("Tensor",):
             return f"t{keys[0]} = {call}"
         if types == ("List[Tensor]",) or types == ("Tensor",) * len(keys):
-            return f"[{_names(keys)}] = {call}"
-        return f"[{_names(keys)}] = first({call}, {len(keys)})"
+            return f"[{_tensor_names(keys)}] = {call}"
+        return f"[{_tensor_names(keys)}] = first({call}, {len(keys)})"
 
     def call(self, operation: Operation) -> str:
-        operator, given = operator_of(operation), dict(operation.arguments)
-        words = []
+        operator, recorded = operator_of(operation), dict(operation.arguments)
+        sources = []
         for argument in schema_arguments(operator):
-            if isinstance(bounds := given.get("range"), Slot) and argument.name in ("start", "end", "step"):
-                word = f"ranges[{bounds.index}].{argument.name}"
-            elif argument.name not in given or _is_default(given[argument.name], argument):
+            if isinstance(bounds := recorded.get("range"), Slot) and argument.name in ("start", "end", "step"):
+                source = f"ranges[{bounds.index}].{argument.name}"
+            elif argument.name not in recorded or _is_default(recorded[argument.name], argument):
                 if argument.keyword_only:
                     continue
-                word = self.constant(argument.default)
+                source = self.constant(argument.default)
             else:
-                word = self.operand(given[argument.name])
-            words.append(f"{argument.name}={word}" if argument.keyword_only else word)
-        return f"{self.constant(direct_call(operator))}({', '.join(words)})"
+                source = self.operand(recorded[argument.name])
+            sources.append(f"{argument.name}={source}" if argument.keyword_only else source)
+        return f"{self.constant(direct_call(operator))}({', '.join(sources)})"
 
     def operand(self, value: Any) -> str:
         if isinstance(value, TensorRef):
@@ -118,10 +122,10 @@ class _FunctionWriter:
     def constant(self, value: Any) -> str:
         if value is None or type(value) in (bool, int):
             return repr(value)
-        if id(value) not in self._known:
-            self._known[id(value)] = name = f"c{len(self._known)}"
-            self.names[name] = value
-        return self._known[id(value)]
+        if id(value) not in self._constant_names:
+            self._constant_names[id(value)] = name = f"c{len(self._constant_names)}"
+            self.globals[name] = value
+        return self._constant_names[id(value)]
 
 
 def _is_default(value: Any, argument: SchemaArgument) -> bool:
@@ -135,5 +139,5 @@ def _first_tensors(result: Any, count: int) -> list[torch.Tensor]:
     return list(itertools.islice(tensors_in(result), count))
 
 
-def _names(keys: Sequence[int]) -> str:
+def _tensor_names(keys: Sequence[int]) -> str:
     return ", ".join(f"t{key}" for key in keys)

@@ -94,11 +94,11 @@ class Operation:
 
     def operands(self, kind: type[_T], names: Collection[str] | None = None) -> list[_T]:
         """Those of one class, in all arguments or in the named ones."""
-        found: list[_T] = []
+        matches: list[_T] = []
         for name, value in self.arguments:
             if names is None or name in names:
-                _gather(value, kind, found)
-        return found
+                _gather(value, kind, matches)
+        return matches
 
     def map(self, change: Callable[[Any], Any]) -> Operation:
         """A copy with ``change`` applied to every operand, arguments first."""
@@ -150,12 +150,12 @@ class Opaque(Operation):
     hooks: Hooks = field(default_factory=Hooks, repr=False)
 
 
-def _gather(value: Any, kind: type[_T], found: list[_T]) -> None:
+def _gather(value: Any, kind: type[_T], matches: list[_T]) -> None:
     if isinstance(value, kind):
-        found.append(value)
+        matches.append(value)
     elif isinstance(value, tuple):
         for item in value:
-            _gather(item, kind, found)
+            _gather(item, kind, matches)
 
 
 def _map(value: Any, change: Callable[[Any], Any]) -> Any:

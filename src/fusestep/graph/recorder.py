@@ -30,14 +30,14 @@ _SIZE_ARGUMENTS = {
     "output_size",
     "split_sizes",
 }
-_OWN_SIZE_ARGUMENTS = {"aten.eye": {"n", "m"}, "aten.randperm": {"n"}, "aten.linspace": {"steps"}}
+_SIZE_ARGUMENTS_BY_OPERATOR = {"aten.eye": {"n", "m"}, "aten.randperm": {"n"}, "aten.linspace": {"steps"}}
 _INTEGER_SCALARS = {"index"}
 _SCALAR_TYPES = ("Tensor", "number", "float", "complex")
-_NO_WORK = ("profiler.", "prim.device.", "aten.record_stream.")
+_UNRECORDED = ("profiler.", "prim.device.", "aten.record_stream.")
 SLICES = {"aten.slice", "aten.slice_copy", "aten.slice_backward", "aten.slice_scatter"}
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_PLUMBING = tuple(
+_LIBRARY_FOLDERS = tuple(
     folder + os.sep
     for folder in (
         os.path.dirname(torch.__file__),
@@ -95,7 +95,7 @@ def refuse_recording(what: str) -> None:
 def calling_line() -> str:
     """``file:line`` of the innermost caller outside torch and the recording machinery."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PLUMBING):
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -111,24 +111,25 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        form = _form(func)
-        if form.name == "aten.lift_fresh.default":
-            brought = (self.result(args[0]),)
-            self.note(Init(results=brought, location=calling_line(), data=args[0].clone()), func, args[0])
+        info = _operator_info(func)
+        if info.name == "aten.lift_fresh.default":
+            results = (self.result(args[0]),)
+            self.note(Init(results=results, location=calling_line(), data=args[0].clone()), func, args[0])
             return args[0]
-        if form.name.startswith(_NO_WORK):
+        if info.name.startswith(_UNRECORDED):
             return func(*args, **kwargs)
 
         # Arguments are described before the call, which may reshape one in place.
-        given = [*args, *(kwargs.get(argument.name, argument.default) for argument in form.schema[len(args) :])]
+        values = [*args, *(kwargs.get(argument.name, argument.default) for argument in info.schema[len(args) :])]
         arguments = {
-            a.name: self.operand(value, kind) for a, kind, value in zip(form.schema, form.kinds, given, strict=True)
+            a.name: self.operand(value, number_type)
+            for a, number_type, value in zip(info.schema, info.number_types, values, strict=True)
         }
-        if form.slices:
+        if info.is_slice:
             arguments["range"] = SliceRange(*(arguments.pop(name) for name in ("start", "end", "step")))
         result = func(*args, **kwargs)
         results = tuple([self.result(tensor) for tensor in tensors_in(result)])
-        operation = Operation(form.name, tuple(arguments.items()), results, form.writes, form.views, calling_line())
+        operation = Operation(info.name, tuple(arguments.items()), results, info.writes, info.views, calling_line())
         self.note(operation, func, result)
         return result
 
@@ -139,15 +140,15 @@ class Recorder(TorchDispatchMode):
         described = tuple((name, self.operand(value, Scalar)) for name, value in arguments.items())
         self.operations.append(Opaque(operator, described, writes=writes, location=calling_line(), hooks=hooks))
 
-    def operand(self, value: Any, kind: type | None) -> Any:
-        """``kind`` is what a number means here: ``Scalar``, ``Dimension``, or ``None`` for an option."""
+    def operand(self, value: Any, number_type: type | None) -> Any:
+        """``number_type`` is what a number means here: ``Scalar``, ``Dimension``, or ``None`` for an option."""
         if isinstance(value, torch.Tensor):
             return self.reference(value, "read")
         if isinstance(value, list | tuple):
-            return tuple([self.operand(item, kind) for item in value])
-        if kind is Scalar and isinstance(value, int | float | complex):
+            return tuple([self.operand(item, number_type) for item in value])
+        if number_type is Scalar and isinstance(value, int | float | complex):
             return Scalar(value)
-        return Dimension(value) if kind is Dimension and isinstance(value, int) and value >= 0 else value
+        return Dimension(value) if number_type is Dimension and isinstance(value, int) and value >= 0 else value
 
     def result(self, tensor: torch.Tensor) -> TensorRef:
         if id(tensor) in _ids:
@@ -162,24 +163,24 @@ class Recorder(TorchDispatchMode):
 class _OperatorInfo(NamedTuple):
     name: str
     schema: tuple[SchemaArgument, ...]
-    kinds: tuple[type | None, ...]
+    number_types: tuple[type | None, ...]
     writes: tuple[str, ...]
     views: tuple[str, ...]
-    slices: bool
+    is_slice: bool
 
 
 @functools.cache
-def _form(func: Any) -> _OperatorInfo:
+def _operator_info(func: Any) -> _OperatorInfo:
     schema, family = schema_arguments(func), str(func.overloadpacket)
-    sizes = _SIZE_ARGUMENTS | _OWN_SIZE_ARGUMENTS.get(family, set())
+    sizes = _SIZE_ARGUMENTS | _SIZE_ARGUMENTS_BY_OPERATOR.get(family, set())
 
-    def kind(argument: SchemaArgument) -> type | None:
+    def number_type(argument: SchemaArgument) -> type | None:
         if argument.name in _INTEGER_SCALARS or any(name in argument.type for name in _SCALAR_TYPES):
             return Scalar
         return Dimension if argument.name in sizes else None
 
     writes, views = (tuple(a.name for a in schema if getattr(a, how)) for how in ("written", "viewed"))
-    return _OperatorInfo(str(func), schema, tuple(map(kind, schema)), writes, views, family in SLICES)
+    return _OperatorInfo(str(func), schema, tuple(map(number_type, schema)), writes, views, family in SLICES)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

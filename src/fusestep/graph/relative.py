@@ -85,16 +85,16 @@ class Graph:
     def bindings_for(self, operations: Iterable[Operation]) -> Bindings:
         """The bindings of another recording with this structure. Raises ``GraphMismatch`` otherwise."""
         other, bindings = self.capture(operations)
-        for index, (ours, theirs) in enumerate(itertools.zip_longest(self.operations, other.operations)):
-            if ours != theirs:
-                where = f" (at {theirs.location})" if theirs and theirs.location else ""
+        for index, (expected, recorded) in enumerate(itertools.zip_longest(self.operations, other.operations)):
+            if expected != recorded:
+                where = f" (at {recorded.location})" if recorded and recorded.location else ""
                 raise GraphMismatch(
                     f"operation {index}{where} differs; capture a new graph for these operations\n"
-                    f"  the graph has:     {ours or 'no more operations'}\n"
-                    f"  the recording has: {theirs or 'no more operations'}",
+                    f"  the graph has:     {expected or 'no more operations'}\n"
+                    f"  the recording has: {recorded or 'no more operations'}",
                     index=index,
-                    expected=ours,
-                    found=theirs,
+                    expected=expected,
+                    found=recorded,
                 )
         return bindings
 

@@ -36,7 +36,7 @@ class Runner:
 
     def __init__(self) -> None:
         self.store: dict[int, Tensor] = {}
-        self._graphs: dict[GraphId, _Registered] = {}
+        self._graphs: dict[GraphId, _RegisteredGraph] = {}
 
     def add(self, *tensors: Tensor) -> None:
         """Store tensors under the ids that recordings give them."""
@@ -54,7 +54,7 @@ class Runner:
             raise InvalidGraph(f"a runner takes a Graph, not a {type(graph).__name__}; see Graph.capture")
         graph.check()
         key = GraphId(next(_next_id))
-        self._graphs[key] = _Registered(graph)
+        self._graphs[key] = _RegisteredGraph(graph)
         return key
 
     def release(self, graph_id: GraphId) -> None:
@@ -63,60 +63,62 @@ class Runner:
 
     def replay(self, graph_id: GraphId, bindings: Bindings) -> tuple[Tensor, ...]:
         """Check the bindings, run the graph outside autograd, and return its outputs."""
-        found = self._find(graph_id)
-        inputs = found.inputs_from(self.store, bindings)
-        for hooks in found.hooks:
+        registered = self._find(graph_id)
+        inputs = registered.inputs_from(self.store, bindings)
+        for hooks in registered.hooks:
             hooks.before()
         with below_autograd():
-            results = found.function(inputs, bindings.shapes, bindings.scalars, bindings.ranges)
-        increment_version([inputs[index] for index in found.written if not inputs[index].is_inference()])
-        for key in found.ended:
+            results = registered.function(inputs, bindings.shapes, bindings.scalars, bindings.ranges)
+        increment_version([inputs[index] for index in registered.written_inputs if not inputs[index].is_inference()])
+        for key in registered.consumed_inputs:
             self.store.pop(bindings.tensors[key], None)
-        self.store.update((bindings.tensors[key], tensor) for key, tensor in zip(found.results, results, strict=False))
-        for hooks in found.hooks:
+        self.store.update(
+            (bindings.tensors[key], tensor) for key, tensor in zip(registered.result_ids, results, strict=False)
+        )
+        for hooks in registered.hooks:
             hooks.after()
-        return results[: len(found.graph.outputs)]
+        return results[: len(registered.graph.outputs)]
 
-    def _find(self, graph_id: GraphId) -> _Registered:
+    def _find(self, graph_id: GraphId) -> _RegisteredGraph:
         if not isinstance(graph_id, int) or graph_id not in self._graphs:
             raise UnknownGraph(f"this runner has no graph {graph_id!r}; it was released, or never registered here")
         return self._graphs[graph_id]
 
 
-class _Registered:
+class _RegisteredGraph:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.hooks = [operation.hooks for operation in graph.operations if isinstance(operation, Opaque)]
-        self._first: dict[int, TensorRef] = {}
-        self._needed = {"shapes": 1, "scalars": 0, "ranges": 0}
+        self._first_refs: dict[int, TensorRef] = {}
+        self._binding_counts = {"shapes": 1, "scalars": 0, "ranges": 0}
         bases: dict[int, int] = {}
-        written, ended, brought = set(), set(), set()
+        written, ended, from_init = set(), set(), set()
         for operation in graph.operations:
             refs = list(operation.tensors())
             for ref in refs:
-                self._first.setdefault(ref.id, ref)
+                self._first_refs.setdefault(ref.id, ref)
             sizes = [*(size for ref in refs for size in ref.shape), *(d.value for d in operation.operands(Dimension))]
             uses = [("shapes", max(sizes, default=0)), *((s.kind, s.index) for s in operation.operands(Slot))]
             for kind, index in uses:
-                self._needed[kind] = max(self._needed[kind], index + 1)
+                self._binding_counts[kind] = max(self._binding_counts[kind], index + 1)
             for viewed in operation.operands(TensorRef, operation.views)[:1]:
                 bases.update((ref.id, bases.get(viewed.id, viewed.id)) for ref in operation.results)
             written |= {bases.get(ref.id, ref.id) for ref in operation.operands(TensorRef, operation.writes)}
             ended |= {ref.id for ref in refs if ref.status == "consumed" or isinstance(operation, Drop)}
-            brought |= {ref.id for ref in refs if isinstance(operation, Init)}
-        self.written = [index for index, key in enumerate(graph.inputs) if key in written - brought]
+            from_init |= {ref.id for ref in refs if isinstance(operation, Init)}
+        self.written_inputs = [index for index, key in enumerate(graph.inputs) if key in written - from_init]
         #: Inputs that leave the store. The data of an ``Init`` stays, for the next replay.
-        self.ended = ended.intersection(graph.inputs) - brought
-        self.results = (*graph.outputs, *sorted(brought - ended))
-        self.function = generate(graph.operations, graph.inputs, self.results)
+        self.consumed_inputs = ended.intersection(graph.inputs) - from_init
+        self.result_ids = (*graph.outputs, *sorted(from_init - ended))
+        self.function = generate(graph.operations, graph.inputs, self.result_ids)
 
     def inputs_from(self, store: Mapping[int, Tensor], bindings: Bindings) -> list[Tensor]:
         if not isinstance(bindings, Bindings):
             raise InvalidBindings(f"a replay takes Bindings, not a {type(bindings).__name__}")
-        listed = all(isinstance(getattr(bindings, kind), Sequence) for kind in self._needed)
-        if not listed or not isinstance(bindings.tensors, Mapping):
+        are_sequences = all(isinstance(getattr(bindings, kind), Sequence) for kind in self._binding_counts)
+        if not are_sequences or not isinstance(bindings.tensors, Mapping):
             raise InvalidBindings("bindings have a dict of tensors, and sequences of shapes, scalars and ranges")
-        for kind, count in self._needed.items():
+        for kind, count in self._binding_counts.items():
             if len(getattr(bindings, kind)) != count:
                 raise InvalidBindings(
                     f"the graph needs {count} {kind}, but the bindings have {len(getattr(bindings, kind))}"
@@ -132,13 +134,13 @@ class _Registered:
 
         inputs = []
         for key in self.graph.inputs:
-            tensor, ref = store.get(bindings.tensors[key]), self._first[key]
+            tensor, ref = store.get(bindings.tensors[key]), self._first_refs[key]
             shape = tuple(bindings.shapes[size] for size in ref.shape)
             if not isinstance(tensor, Tensor):
                 raise InvalidBindings(f"t{key} is bound to the id {bindings.tensors[key]}, which is not in the store")
             if (tuple(tensor.shape), tensor.dtype) != (shape, ref.dtype):
-                found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
-                raise InvalidBindings(f"t{key} must be {ref.dtype} of shape {shape}, but the stored tensor is {found}")
+                actual = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+                raise InvalidBindings(f"t{key} must be {ref.dtype} of shape {shape}, but the stored tensor is {actual}")
             inputs.append(tensor)
         return inputs
 

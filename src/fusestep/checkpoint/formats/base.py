@@ -77,8 +77,8 @@ class Reader(ABC):
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
             pieces = [view[span.start : span.end] for span in spans]
             large = {i: pool.submit(digest, piece) for i, piece in enumerate(pieces) if len(piece) >= CHUNK // 4}
-            found = [large[i].result() if i in large else digest(piece) for i, piece in enumerate(pieces)]
-        return [Checksum(s.name, s.checksum, s.checksum == value) for s, value in zip(spans, found, strict=True)]
+            computed = [large[i].result() if i in large else digest(piece) for i, piece in enumerate(pieces)]
+        return [Checksum(s.name, s.checksum, s.checksum == value) for s, value in zip(spans, computed, strict=True)]
 
     def tensor(self, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         """A view of bytes that are known to be there, or a copy if they are not aligned."""

@@ -27,7 +27,7 @@ VERSION = 1
 # Every version starts so, and seals its header alike. That is how a newer file is told from a damaged one.
 _OPENING = b'{"__metadata__":{"fusestep.seal":"'
 _SEAL = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
-_BLANK = "0" * 16
+_BLANK_CHECKSUM = "0" * 16
 
 
 class TensorNames:
@@ -35,7 +35,7 @@ class TensorNames:
 
     def __init__(self, contents: Contents) -> None:
         groups = contents.optimizer["param_groups"] if contents.optimizer else ()
-        self._labels = names_by_id(groups)
+        self._param_names = names_by_id(groups)
         self._names: dict[Hashable, str] = {}
         self.tensors: dict[str, Tensor] = {}
         self.parts: dict[str, Hashable] = {}
@@ -43,7 +43,7 @@ class TensorNames:
     def add(self, tensor: Tensor, path: tree.Path) -> str:
         if (key := identity(tensor)) not in self._names:
             if path[:2] == ("optimizer", "state") and len(path) > 2:
-                path = ("optimizer", self._labels.get(path[2], path[2]), *path[3:])
+                path = ("optimizer", self._param_names.get(path[2], path[2]), *path[3:])
             # The model's tensors keep their own names, so that other tools find them.
             name = "/".join(map(str, path[1:] if path[0] == "model" else path))
             while name in self.tensors or name == safetensors.METADATA:
@@ -72,8 +72,8 @@ class NativeWriter(Writer):
         # With the widest first, every tensor is aligned.
         tensors = dict(sorted(self._tensors.items(), key=lambda item: -item[1].element_size()))
         metadata = {
-            "fusestep.seal": _BLANK,
-            "fusestep.checksums": _BLANK * len(tensors),
+            "fusestep.seal": _BLANK_CHECKSUM,
+            "fusestep.checksums": _BLANK_CHECKSUM * len(tensors),
             "fusestep.version": str(VERSION),
             "fusestep.contents": self._manifest,
             "format": "pt",
@@ -105,12 +105,12 @@ class NativeReader(Reader):
         sealed = header.startswith(_OPENING, 8)
         if sealed and header[_SEAL] != seal(header):
             raise DamagedCheckpoint("it is damaged: its header fails its checksum; use another copy")
-        self._metadata, listed = safetensors.split_header(safetensors.parse_json(header[8:]))
+        self._metadata, raw_entries = safetensors.split_header(safetensors.parse_json(header[8:]))
         if not sealed and any(key.startswith("fusestep.") for key in self._metadata):
             raise DamagedCheckpoint("it is damaged, or another tool rewrote it: its header has lost its checksum")
         self.format = "fusestep" if sealed else "safetensors"
         self.version = self._version() if sealed else None
-        self._entries = safetensors.read_entries(listed, len(header), len(data))
+        self._entries = safetensors.read_entries(raw_entries, len(header), len(data))
 
     @staticmethod
     def recognises(data: mmap.mmap) -> bool:
@@ -161,7 +161,7 @@ class NativeReader(Reader):
 def seal(header: bytes | bytearray) -> bytes:
     """The checksum of the length and the header, taking its own digits as zeros."""
     digest, view = xxhash.xxh3_64(), memoryview(header)
-    for part in (view[: _SEAL.start], _BLANK.encode(), view[_SEAL.stop :]):
+    for part in (view[: _SEAL.start], _BLANK_CHECKSUM.encode(), view[_SEAL.stop :]):
         digest.update(part)
     return digest.hexdigest().encode()
 

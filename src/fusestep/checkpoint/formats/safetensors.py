@@ -84,7 +84,7 @@ def header_end(data: mmap.mmap) -> int:
 
 def parse_json(text: bytes | str) -> Any:
     try:
-        return json.loads(text if isinstance(text, str) else text.decode(), object_pairs_hook=_distinct)
+        return json.loads(text if isinstance(text, str) else text.decode(), object_pairs_hook=_dict_without_repeats)
     except RecursionError:
         raise DamagedCheckpoint("its header nests too deeply") from None
     except ValueError as error:
@@ -99,9 +99,9 @@ def split_header(header: Any) -> tuple[dict[str, str], dict[str, Any]]:
     return metadata, header
 
 
-def read_entries(listed: Mapping[str, Any], start: int, size: int) -> dict[str, Entry]:
+def read_entries(raw_entries: Mapping[str, Any], start: int, size: int) -> dict[str, Entry]:
     """They must cover the file from ``start`` to ``size``, with no gap or overlap."""
-    entries = {name: _entry(name, fields, start) for name, fields in listed.items()}
+    entries = {name: _parse_entry(name, fields, start) for name, fields in raw_entries.items()}
     for name, entry in sorted(entries.items(), key=lambda item: item[1][2:]):
         if entry.start != start:
             raise DamagedCheckpoint(f"the tensor {name!r} does not start where the one before it ends")
@@ -112,19 +112,19 @@ def read_entries(listed: Mapping[str, Any], start: int, size: int) -> dict[str, 
     return entries
 
 
-def _entry(name: str, fields: Any, base: int) -> Entry:
+def _parse_entry(name: str, fields: Any, data_start: int) -> Entry:
     code, shape, span = map(fields.get, ("dtype", "shape", "data_offsets")) if type(fields) is dict else (None,) * 3
     if type(code) is str and type(span) is list and len(span) == 2 and is_shape(shape):
         if code not in DTYPES:
             raise UnsupportedFormat(f"the tensor {name!r} has the unknown dtype {code!r}")
         start, end = span
-        sound = type(start) is type(end) is int and 0 <= start < 2**63
-        if sound and end - start == math.prod(shape) * DTYPES[code].itemsize:
-            return Entry(DTYPES[code], shape, base + start, base + end)
+        valid_offsets = type(start) is type(end) is int and 0 <= start < 2**63
+        if valid_offsets and end - start == math.prod(shape) * DTYPES[code].itemsize:
+            return Entry(DTYPES[code], shape, data_start + start, data_start + end)
     raise DamagedCheckpoint(f"the header's entry for {name!r} is malformed")
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         raise ValueError("a key is repeated")

@@ -21,11 +21,11 @@ from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFo
 from fusestep.optim.checks import storage_problem
 
 #: A tensor with a stride of 0 can be far larger than its file.
-_LARGEST_EXPANDED = 1 << 30
+_MAX_EXPANDED_BYTES = 1 << 30
 #: Marks a file of ours, whose keys are the fields of ``Contents``.
-_MARK = "fusestep_version"
+_VERSION_KEY = "fusestep_version"
 #: The keys under which training scripts commonly keep each part.
-_KEYS = {
+_COMMON_KEYS = {
     "model": ("model", "model_state_dict", "model_state", "state_dict", "net"),
     "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states", "optim", "opt"),
     "scheduler": ("scheduler", "scheduler_state_dict", "lr_scheduler", "lr_schedulers"),
@@ -37,12 +37,16 @@ class TorchWriter(Writer):
     """A checkpoint of only a model becomes its bare state dict."""
 
     def __init__(self, contents: Contents) -> None:
-        bare = contents.parts == ("model",) and not contents.step and contents.metric is None
-        self._tree = tree.map_leaves(contents.model if bare else {_MARK: 1, **contents.to_tree()}, _without_numpy)
-        skeleton = io.BytesIO()
-        torch.save(tree.map_leaves(self._tree, lambda leaf: None if isinstance(leaf, Tensor) else leaf), skeleton)
+        model_only = contents.parts == ("model",) and not contents.step and contents.metric is None
+        self._tree = tree.map_leaves(
+            contents.model if model_only else {_VERSION_KEY: 1, **contents.to_tree()}, _without_numpy
+        )
+        without_tensors = io.BytesIO()
+        torch.save(
+            tree.map_leaves(self._tree, lambda leaf: None if isinstance(leaf, Tensor) else leaf), without_tensors
+        )
         try:
-            torch.load(io.BytesIO(skeleton.getvalue()), weights_only=True)
+            torch.load(io.BytesIO(without_tensors.getvalue()), weights_only=True)
         except pickle.UnpicklingError:
             raise UnsupportedContent("it has a value that torch.load(weights_only=True) would refuse") from None
 
@@ -72,7 +76,7 @@ class TorchReader(Reader):
                 if any(member.file_size > len(self.data) for member in members):
                     raise zipfile.BadZipFile("a member is larger than the file")
                 # torch can be told to leave the checksums out.
-                return [Checksum(m.filename, m.CRC, _is_whole(archive, m)) for m in members if m.CRC]
+                return [Checksum(m.filename, m.CRC, _crc_matches(archive, m)) for m in members if m.CRC]
         except Exception as error:
             raise DamagedCheckpoint(f"its archive is damaged or cut short ({error})") from error
 
@@ -93,7 +97,7 @@ class TorchReader(Reader):
     def _check_tensor(self, tensor: Tensor, path: tree.Path) -> str:
         if problem := storage_problem(tensor):
             raise UnsupportedContent(f"{tree.show(path)} {problem.partition(';')[0]}")
-        if tensor.nbytes > max(len(self.data), _LARGEST_EXPANDED):
+        if tensor.nbytes > max(len(self.data), _MAX_EXPANDED_BYTES):
             raise UnsupportedContent(f"{tree.show(path)} repeats its elements to {tensor.nbytes:,} bytes")
         return ""
 
@@ -102,8 +106,8 @@ class TorchReader(Reader):
         return self.data[:2] == b"PK"
 
 
-def names_a_part(loaded: Mapping[str, Any]) -> bool:
-    return any(key in loaded for keys in _KEYS.values() for key in keys)
+def has_common_key(loaded: Mapping[str, Any]) -> bool:
+    return any(key in loaded for keys in _COMMON_KEYS.values() for key in keys)
 
 
 def interpret(loaded: Any) -> Contents:
@@ -111,7 +115,7 @@ def interpret(loaded: Any) -> Contents:
     if not isinstance(loaded, dict) or not all(isinstance(key, str) for key in loaded):
         raise UnsupportedFormat(f"it holds a {type(loaded).__name__}, not state dicts by name")
     rest = dict(loaded)
-    if (version := rest.pop(_MARK, None)) is not None:
+    if (version := rest.pop(_VERSION_KEY, None)) is not None:
         if type(version) is not int or version != 1:
             raise UnsupportedFormat(f"it has format version {version!r}; upgrade fusestep")
         return Contents.from_tree(rest)
@@ -119,11 +123,11 @@ def interpret(loaded: Any) -> Contents:
         return Contents(optimizer=rest)
 
     parts: dict[str, Any] = {}
-    for part, keys in _KEYS.items():
+    for part, keys in _COMMON_KEYS.items():
         for key in keys:
             value: Any = rest.get(key)
             value = value[0] if isinstance(value, list) and len(value) == 1 else value  # as Lightning lists them
-            if part not in parts and _can_be(part, value):
+            if part not in parts and _looks_like(part, value):
                 parts[part] = dict(value)
                 del rest[key]
     if not parts and any(isinstance(value, Tensor) for value in rest.values()):
@@ -136,7 +140,7 @@ def interpret(loaded: Any) -> Contents:
     )
 
 
-def _can_be(part: str, value: Any) -> bool:
+def _looks_like(part: str, value: Any) -> bool:
     if part == "optimizer":
         return is_optimizer_state(value)
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -152,7 +156,7 @@ def _is_json(value: Any) -> bool:
     return True
 
 
-def _is_whole(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+def _crc_matches(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
     try:
         with archive.open(member) as stream:
             while stream.read(256 * io.DEFAULT_BUFFER_SIZE):

@@ -27,13 +27,13 @@ from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
 NAME = ".metadata"
 VERSION = 1
 #: Each save writes its data to a new subfolder with such a name.
-DATA = re.compile(r"fusestep-[0-9a-f]{12}")
+DATA_FOLDER = re.compile(r"fusestep-[0-9a-f]{12}")
 
 _MAGIC = b"fusestep"
 #: The manifest's length, the checksum of all that precedes that checksum, and the magic.
 _FOOTER = struct.Struct("<QQ8s")
 #: All that torch's pickle may name, beside dtypes.
-_CLASSES = {
+_ALLOWED_GLOBALS = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
         *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
@@ -50,7 +50,7 @@ def is_complete(folder: Path) -> bool:
 
 
 def is_unfinished(folder: Path) -> bool:
-    return not is_complete(folder) and any(DATA.fullmatch(path.name) for path in folder.iterdir())
+    return not is_complete(folder) and any(DATA_FOLDER.fullmatch(path.name) for path in folder.iterdir())
 
 
 def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
@@ -63,7 +63,7 @@ def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
 def remove_data(folder: Path, keep: str | None = None) -> None:
     """That of earlier and of unfinished saves."""
     for path in folder.iterdir():
-        if DATA.fullmatch(path.name) and path.name != keep:
+        if DATA_FOLDER.fullmatch(path.name) and path.name != keep:
             shutil.rmtree(path, ignore_errors=True)
 
 
@@ -98,13 +98,13 @@ class Index:
         self._data = data = (folder / NAME).read_bytes()
         self.manifest: dict[str, Any] | None = None
         if len(data) < _FOOTER.size or not data.endswith(_MAGIC):
-            if any(DATA.match(path) for path in data_files(self.metadata())):
+            if any(DATA_FOLDER.match(path) for path in data_files(self.metadata())):
                 raise DamagedCheckpoint(f"it is damaged: its {NAME} has lost its checksum; use another copy")
             return
         length, checksum, _ = _FOOTER.unpack(data[-_FOOTER.size :])
         if checksum != xxhash.xxh3_64_intdigest(data[:-16]):
             raise DamagedCheckpoint(f"it is damaged: its {NAME} fails its checksum; use another copy")
-        self.manifest = _checked(safetensors.parse_json(data[-_FOOTER.size - length : -_FOOTER.size]))
+        self.manifest = _checked_manifest(safetensors.parse_json(data[-_FOOTER.size - length : -_FOOTER.size]))
 
     def metadata(self) -> Any:
         return read_metadata(self._data)
@@ -113,12 +113,12 @@ class Index:
         """Only the step and the metric."""
         if self.manifest is None:
             return Contents()
-        own = self.manifest["ranks"][0]
-        fields = {name: self.manifest["parts"][own[name]] for name in ("step", "metric") if name in own}
+        first_rank = self.manifest["ranks"][0]
+        fields = {name: self.manifest["parts"][first_rank[name]] for name in ("step", "metric") if name in first_rank}
         return Contents.from_tree(tree.decode(fields, {}))
 
 
-def _checked(manifest: Any) -> dict[str, Any]:
+def _checked_manifest(manifest: Any) -> dict[str, Any]:
     version = manifest.get("version") if isinstance(manifest, dict) else None
     if type(version) is int and version > VERSION:
         raise UnsupportedFormat(
@@ -126,12 +126,12 @@ def _checked(manifest: Any) -> dict[str, Any]:
             version=version,
         )
     try:
-        places = [place for own in manifest["ranks"] for place in own.values()]
-        sound = version == VERSION and manifest["ranks"] and set(places) <= set(range(len(manifest["parts"])))
-        sound = sound and all(map(_is_inside, manifest["files"].keys()))
+        positions = [position for rank_fields in manifest["ranks"] for position in rank_fields.values()]
+        valid = version == VERSION and manifest["ranks"] and set(positions) <= set(range(len(manifest["parts"])))
+        valid = valid and all(map(_is_inside, manifest["files"].keys()))
     except (KeyError, TypeError, AttributeError):
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         raise DamagedCheckpoint("its list of contents is malformed")
     return dict(manifest)
 
@@ -139,7 +139,7 @@ def _checked(manifest: Any) -> dict[str, Any]:
 def read_metadata(data: bytes) -> Any:
     """torch would run whatever code the pickle names. This builds only its own records."""
     try:
-        metadata = _Unpickler(io.BytesIO(data)).load()
+        metadata = _MetadataUnpickler(io.BytesIO(data)).load()
         inside = all(map(_is_inside, data_files(metadata))) and isinstance(metadata.state_dict_metadata, dict)
     except Exception as error:
         raise DamagedCheckpoint(f"its {NAME} is damaged, or is not torch's ({error})") from error
@@ -156,8 +156,10 @@ def _is_inside(path: str) -> bool:
     return not PurePosixPath(path).is_absolute() and ".." not in PurePosixPath(path).parts
 
 
-class _Unpickler(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name in _CLASSES.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+        if name in _ALLOWED_GLOBALS.get(module, ()) or (
+            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        ):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it names {module}.{name}")

@@ -26,9 +26,9 @@ from fusestep.errors import DamagedCheckpoint, FusestepError
 class FolderReader:
     """``sketches`` has the contents of each rank that saved, with meta tensors. They share what was equal."""
 
-    def __init__(self, folder: Path, opened: index.Index) -> None:
+    def __init__(self, folder: Path, folder_index: index.Index) -> None:
         self._folder = folder
-        self._manifest, self._metadata = opened.manifest, opened.metadata()
+        self._manifest, self._metadata = folder_index.manifest, folder_index.metadata()
         self.format = "distributed checkpoint" if self._manifest is None else "fusestep folder"
         self.version = None if self._manifest is None else self._manifest["version"]
         with _reading():
@@ -39,26 +39,33 @@ class FolderReader:
                 if isinstance(record, dcp.TensorStorageMetadata)
             }
             self._keys = {tensor: key for key, tensor in tensors.items()}
-            self.sketches = self._ours(self._manifest, tensors) if self._manifest else [self._theirs(tensors)]
+            self.sketches = (
+                self._sketches_from_manifest(self._manifest, tensors)
+                if self._manifest
+                else [self._sketch_from_metadata(tensors)]
+            )
 
-    def _ours(self, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[Contents]:
+    def _sketches_from_manifest(self, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[Contents]:
         parts = [tree.decode(part, tensors) for part in manifest["parts"]]
-        return [Contents.from_tree({name: parts[place] for name, place in own.items()}) for own in manifest["ranks"]]
+        return [
+            Contents.from_tree({name: parts[position] for name, position in rank_fields.items()})
+            for rank_fields in manifest["ranks"]
+        ]
 
-    def _theirs(self, tensors: Mapping[str, Tensor]) -> Contents:
+    def _sketch_from_metadata(self, tensors: Mapping[str, Tensor]) -> Contents:
         values = {**tensors, **self._read(dict.fromkeys(self._metadata.state_dict_metadata.keys() - tensors.keys()))}
         root: dict[Any, Any] = {}
         for key in filter(values.__contains__, self._metadata.state_dict_metadata):
             *outer, last = (self._metadata.planner_data or {}).get(key, (key,))
             functools.reduce(lambda node, name: node.setdefault(name, {}), outer, root)[last] = values[key]
-        found = _with_lists(root)
+        state_dicts = _restore_lists(root)
         while (
-            len(found) == 1
-            and not torch_save.names_a_part(found)
-            and isinstance(inner := next(iter(found.values())), dict)
+            len(state_dicts) == 1
+            and not torch_save.has_common_key(state_dicts)
+            and isinstance(inner := next(iter(state_dicts.values())), dict)
         ):
-            found = inner  # such as the "app" of torch's tutorial
-        return torch_save.interpret(found)
+            state_dicts = inner  # such as the "app" of torch's tutorial
+        return torch_save.interpret(state_dicts)
 
     @property
     def size(self) -> int:
@@ -67,46 +74,46 @@ class FolderReader:
 
     def verify(self, rank: int = 0, ranks: int = 1) -> list[Checksum]:
         """Read one rank's share of the files in full."""
-        found = []
+        checksums = []
         for name, stored in sorted((self._manifest or {"files": {}})["files"].items())[rank::ranks]:
             path = self._folder / name
-            found.append(Checksum(name, int(stored, 16), path.is_file() and index.file_checksum(path) == stored))
-        return found
+            checksums.append(Checksum(name, int(stored, 16), path.is_file() and index.file_checksum(path) == stored))
+        return checksums
 
     def contents(self, strict: bool = False) -> Contents:
         """Every tensor in full. Of what differs from rank to rank, the first rank's. ``strict`` is as in ``dealt``."""
-        whole = functools.partial(torch.zeros_like, device="cpu")
-        return self.fill(partition.dealt(self.sketches[0], self.sketches[1:], partition.Names(), strict), whole)
+        allocate_full = functools.partial(torch.zeros_like, device="cpu")
+        return self.fill(partition.dealt(self.sketches[0], self.sketches[1:], partition.Names(), strict), allocate_full)
 
-    def fill(self, sketch: Contents, room: Callable[[Tensor], Tensor | None]) -> Contents:
+    def fill(self, sketch: Contents, allocate: Callable[[Tensor], Tensor | None]) -> Contents:
         """Read each tensor into the ``room`` given for it. One with none is unused, and gets only a shape."""
-        made: dict[Tensor, Tensor] = {}
-        wanted: dict[str, Tensor] = {}
+        replacements: dict[Tensor, Tensor] = {}
+        to_read: dict[str, Tensor] = {}
 
-        def place(leaf: Any) -> Any:
+        def replace_leaf(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or leaf not in self._keys:
                 return leaf
-            if leaf not in made and (target := room(leaf)) is not None:
-                made[leaf] = wanted[self._keys[leaf]] = target
-            elif leaf not in made:
-                made[leaf] = torch.zeros((), dtype=leaf.dtype, device="cpu").expand(leaf.shape)
-            return made[leaf]
+            if leaf not in replacements and (target := allocate(leaf)) is not None:
+                replacements[leaf] = to_read[self._keys[leaf]] = target
+            elif leaf not in replacements:
+                replacements[leaf] = torch.zeros((), dtype=leaf.dtype, device="cpu").expand(leaf.shape)
+            return replacements[leaf]
 
-        contents = Contents(**tree.map_leaves(vars(sketch), place))
+        contents = Contents(**tree.map_leaves(vars(sketch), replace_leaf))
         with _reading():
-            self._read(wanted)
+            self._read(to_read)
         return contents
 
     def _read(self, targets: dict[str, Any]) -> dict[str, Any]:
         """Fills the tensors, and returns the other values. No rank waits for another here."""
-        planner, storage = _Planner(), dcp.FileSystemReader(self._folder)
+        planner, storage = _WeightsOnlyPlanner(), dcp.FileSystemReader(self._folder)
         planner.set_up_planner(targets, self._metadata, True)
         storage.set_up_storage_reader(self._metadata, True)
         storage.read_data(planner.create_local_plan(), planner).wait()
         return planner.values
 
 
-class _Planner(dcp.DefaultLoadPlanner):
+class _WeightsOnlyPlanner(dcp.DefaultLoadPlanner):
     """Passes over a value that only running its code could build."""
 
     def __init__(self) -> None:
@@ -118,18 +125,18 @@ class _Planner(dcp.DefaultLoadPlanner):
             self.values[read_item.dest_index.fqn] = torch.load(value, weights_only=True, map_location="cpu")
 
 
-def _with_lists(node: Any) -> Any:
+def _restore_lists(node: Any) -> Any:
     """torch turns the items of a list into keys that are numbers."""
     if not isinstance(node, dict):
         return node
     if node and set(node) == set(range(len(node))):
-        return [_with_lists(node[position]) for position in range(len(node))]
-    found = {key: _with_lists(value) for key, value in node.items()}
-    if isinstance(found.get("param_groups"), list):
+        return [_restore_lists(node[position]) for position in range(len(node))]
+    restored = {key: _restore_lists(value) for key, value in node.items()}
+    if isinstance(restored.get("param_groups"), list):
         # It drops an empty state too, and turns ids into text.
-        ids = {str(key): key for group in found["param_groups"] for key in group.get("params", ())}
-        found["state"] = {ids.get(key, key): entry for key, entry in found.get("state", {}).items()}
-    return found
+        ids = {str(key): key for group in restored["param_groups"] for key in group.get("params", ())}
+        restored["state"] = {ids.get(key, key): entry for key, entry in restored.get("state", {}).items()}
+    return restored
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class FolderWriter:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         groups = contents.optimizer["param_groups"] if contents.optimizer else ()
-        self._labels = names_by_id(groups)
+        self._param_names = names_by_id(groups)
         self._keys: dict[Hashable, str] = {}
         self._tensors: dict[str, Tensor] = {}
         #: The further names of tied weights.
@@ -53,80 +53,84 @@ class FolderWriter:
 
     def _add(self, tensor: Tensor, path: tree.Path) -> str:
         if path[:2] == ("optimizer", "state") and len(path) > 2:
-            path = (*path[:2], self._labels.get(path[2], path[2]), *path[3:])
+            path = (*path[:2], self._param_names.get(path[2], path[2]), *path[3:])
         key = ".".join(map(str, path))
         if identity(tensor) in self._keys:
             self._aliases |= {key: self._keys[identity(tensor)]} if path[0] == "model" else {}
             return self._keys[identity(tensor)]
         while key in self._tensors:
             key += "'"
-        if problem := _problem(tensor):
+        if problem := _tensor_problem(tensor):
             self._problems.add(UnsupportedContent, key, f"{key!r} {problem}, which cannot be saved")
         self._keys[identity(tensor)], self._tensors[key] = key, tensor
         return key
 
     def write(self, folder: Path, ranks: Ranks) -> None:
         """Until the last rename, an earlier checkpoint in ``folder`` stays whole and is the one that counts."""
-        data = folder / ranks.first(lambda: _new_subfolder(folder))
+        data_folder = folder / ranks.first(lambda: _new_subfolder(folder))
         try:
-            spelling = self._spelling(ranks)
+            stored_keys = self._stored_keys(ranks)
             with ranks.together():
-                if not data.is_dir():
+                if not data_folder.is_dir():
                     raise CheckpointIOError("this rank does not see the first rank's folder; use a shared file system")
-            self._write_data(data, spelling, ranks)
+            self._write_data(data_folder, stored_keys, ranks)
             with ranks.together():
-                own = sorted(data.glob("*.distcp"))[ranks.rank :: ranks.size]
-                checksums = {f"{data.name}/{path.name}": index.file_checksum(path) for path in own}
-                encoded = tree.encode(self._contents.to_tree(), lambda t, _: spelling[self._keys[identity(t)]])
+                files_to_hash = sorted(data_folder.glob("*.distcp"))[ranks.rank :: ranks.size]
+                checksums = {f"{data_folder.name}/{path.name}": index.file_checksum(path) for path in files_to_hash}
+                encoded = tree.encode(self._contents.to_tree(), lambda t, _: stored_keys[self._keys[identity(t)]])
         except Exception:
             if ranks.rank == 0:
-                shutil.rmtree(data, ignore_errors=True)
+                shutil.rmtree(data_folder, ignore_errors=True)
             raise
-        aliases = {alias: spelling[key] for alias, key in self._aliases.items()}
+        aliases = {alias: stored_keys[key] for alias, key in self._aliases.items()}
         reports = ranks.gather_on_first(
             (checksums, aliases, {name: json.dumps(part) for name, part in encoded.items()})
         )
-        ranks.first(lambda: _complete(data, reports))
+        ranks.first(lambda: _complete(data_folder, reports))
 
-    def _spelling(self, ranks: Ranks) -> dict[str, str]:
+    def _stored_keys(self, ranks: Ranks) -> dict[str, str]:
         """torch takes tensors with one key for copies, and keeps any one. Those that differ get keys of their own."""
         with while_all_live():
-            me = dist.get_rank()
+            global_rank = dist.get_rank()
         holders = {
-            key: tuple(meshes.ranks_of(t.device_mesh)) if shards.is_sharded(t) else (me,)
+            key: tuple(meshes.ranks_of(t.device_mesh)) if shards.is_sharded(t) else (global_rank,)
             for key, t in self._tensors.items()
         }
-        everyone = ranks.gather((me, holders))
-        shared: dict[str, dict[tuple[int, ...], None]] = defaultdict(dict)
-        for _, theirs in everyone:
-            for key, holder in theirs.items():
-                shared[key][holder] = None
+        gathered = ranks.gather((global_rank, holders))
+        holders_by_key: dict[str, dict[tuple[int, ...], None]] = defaultdict(dict)
+        for _, rank_holders in gathered:
+            for key, holder in rank_holders.items():
+                holders_by_key[key][holder] = None
         with ranks.together():
-            if absent := {rank for own in holders.values() for rank in own} - {rank for rank, _ in everyone}:
+            if absent := {rank for holder in holders.values() for rank in holder} - {rank for rank, _ in gathered}:
                 raise UnsupportedContent(f"the ranks {sorted(absent)} hold shards, but are not in the process group")
-            own = {key: tensor_digest(tensor) for key, tensor in self._tensors.items() if len(shared[key]) > 1}
-        digests = dict(ranks.gather((me, own)))
-        spelling = {key: key for key in self._tensors}
-        for key in own:
-            values = {holder: [digests[rank].get(key) for rank in holder] for holder in shared[key]}
+            local_digests = {
+                key: tensor_digest(tensor) for key, tensor in self._tensors.items() if len(holders_by_key[key]) > 1
+            }
+        digests = dict(ranks.gather((global_rank, local_digests)))
+        stored_keys = {key: key for key in self._tensors}
+        for key in local_digests:
+            values = {holder: [digests[rank].get(key) for rank in holder] for holder in holders_by_key[key]}
             position, first = next((i, h) for i, h in enumerate(values) if values[h] == values[holders[key]])
-            spelling[key] = f"{key}@rank{first[0]}" if position else key
-        return spelling
+            stored_keys[key] = f"{key}@rank{first[0]}" if position else key
+        return stored_keys
 
-    def _write_data(self, data: Path, spelling: Mapping[str, str], ranks: Ranks) -> None:
+    def _write_data(self, data_folder: Path, stored_keys: Mapping[str, str], ranks: Ranks) -> None:
         items = dict(self._options) if ranks.rank == 0 else {}
-        items |= {spelling[key]: tensor.detach() for key, tensor in self._tensors.items()}
+        items |= {stored_keys[key]: tensor.detach() for key, tensor in self._tensors.items()}
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         try:
             with while_all_live():
-                dcp.save(items, storage_writer=dcp.FileSystemWriter(data), planner=planner, process_group=ranks.group)
+                dcp.save(
+                    items, storage_writer=dcp.FileSystemWriter(data_folder), planner=planner, process_group=ranks.group
+                )
         except dcp.CheckpointException as failure:  # which is no Exception
             rank, (cause, _) = next(iter(failure.failures.items()))
             reason = cause.__context__ if isinstance(cause.__context__, OSError) else cause
             raise CheckpointIOError(f"on rank {rank}: {reason}", errno=getattr(reason, "errno", None)) from failure
 
 
-def _problem(tensor: Tensor) -> str | None:
+def _tensor_problem(tensor: Tensor) -> str | None:
     if shards.is_partial(tensor):
         return "is a partial sum"
     if shards.is_sharded(tensor) and not shards.is_regular(tensor):
@@ -145,30 +149,32 @@ def _new_subfolder(folder: Path) -> str:
     return name
 
 
-def _complete(data: Path, reports: Sequence[tuple[dict[str, str], dict[str, str], dict[str, str]]]) -> None:
+def _complete(data_folder: Path, reports: Sequence[tuple[dict[str, str], dict[str, str], dict[str, str]]]) -> None:
     """Each rank reports its share of the checksums, its aliases, and each field of its contents as JSON."""
-    metadata = index.read_metadata((data / index.NAME).read_bytes())
+    metadata = index.read_metadata((data_folder / index.NAME).read_bytes())
     metadata.storage_meta.checkpoint_id = None  # the path of this machine
     aliases: dict[str, list[str]] = defaultdict(list)
-    for alias, key in {alias: key for _, own, _ in reversed(reports) for alias, key in own.items()}.items():
+    for alias, key in {alias: key for _, names, _ in reversed(reports) for alias, key in names.items()}.items():
         if alias not in metadata.state_dict_metadata:
             metadata.state_dict_metadata[alias] = metadata.state_dict_metadata[key]
             aliases[key].append(alias)
-    for place, info in list(metadata.storage_data.items()):
+    for location, info in list(metadata.storage_data.items()):
         moved = copy.copy(info)
-        moved.relative_path = f"{data.name}/{info.relative_path}"
-        for key in (place.fqn, *aliases.get(place.fqn, ())):
-            metadata.storage_data[dataclasses.replace(place, fqn=key)] = moved
+        moved.relative_path = f"{data_folder.name}/{info.relative_path}"
+        for key in (location.fqn, *aliases.get(location.fqn, ())):
+            metadata.storage_data[dataclasses.replace(location, fqn=key)] = moved
 
     parts: dict[str, int] = {}
     manifest: dict[str, Any] = {
-        "files": {name: checksum for own, _, _ in reports for name, checksum in own.items()},
-        "ranks": [{name: parts.setdefault(text, len(parts)) for name, text in own.items()} for _, _, own in reports],
+        "files": {name: checksum for checksums, _, _ in reports for name, checksum in checksums.items()},
+        "ranks": [
+            {name: parts.setdefault(text, len(parts)) for name, text in fields.items()} for _, _, fields in reports
+        ],
     }
     if manifest["files"].keys() < index.data_files(metadata):
         raise CheckpointIOError("not every rank's file could be seen; use a shared file system")
-    (data / index.NAME).unlink()
-    for synced in (data, data.parent, data.parent.parent):
+    (data_folder / index.NAME).unlink()
+    for synced in (data_folder, data_folder.parent, data_folder.parent.parent):
         files.sync_folder(synced)
-    index.write(data.parent, metadata, manifest | {"parts": list(map(json.loads, parts))})
-    index.remove_data(data.parent, keep=data.name)
+    index.write(data_folder.parent, metadata, manifest | {"parts": list(map(json.loads, parts))})
+    index.remove_data(data_folder.parent, keep=data_folder.name)

@@ -41,7 +41,7 @@ _KEYWORDS = {
 }
 
 
-class Record(NamedTuple):
+class OptimizerHeader(NamedTuple):
     """The head of the Optimizer section."""
 
     kind: str
@@ -53,102 +53,104 @@ class Record(NamedTuple):
     steps: int
 
 
-def decimal(number: float) -> float:
-    """The shortest decimal that gives this float32, so that a rate of 0.01 comes back as 0.01."""
+def shortest_decimal(number: float) -> float:
+    """The shortest shortest_decimal that gives this float32, so that a rate of 0.01 comes back as 0.01."""
     return float(str(np.float32(number)))
 
 
-def attach(contents: Contents, record: Record, arrays: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Contents:
+def attach(
+    contents: Contents, header: OptimizerHeader, arrays: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+) -> Contents:
     """``contents`` with the optimizer's state dict."""
-    group = _group(record) | {"maximize": False, "step_count": record.steps}
+    group = _param_group(header) | {"maximize": False, "step_count": header.steps}
     sizes = [weight.numel() for weight in weights.values()]
     # The C++ releases list whatever parameters the optimizer was given, so only a live optimizer can split those.
-    flat = bool(record.steps) and any(len(array) != sum(sizes) for array in arrays.values())
+    flat = bool(header.steps) and any(len(array) != sum(sizes) for array in arrays.values())
     if flat:
-        histories = [dict(arrays)]
+        param_states = [dict(arrays)]
     else:
-        histories = [{} for _ in weights] if record.steps else []
+        param_states = [{} for _ in weights] if header.steps else []
         group["param_names"] = list(weights)
-        for key, array in arrays.items() if histories else ():
-            for history, piece, weight in zip(histories, array.split(sizes), weights.values(), strict=True):
-                history[key] = piece.view(weight.shape)
+        for key, array in arrays.items() if param_states else ():
+            for param_state, piece, weight in zip(param_states, array.split(sizes), weights.values(), strict=True):
+                param_state[key] = piece.view(weight.shape)
     group["params"] = list(range(1 if flat else len(weights)))
-    step = torch.tensor(record.steps, dtype=torch.float64, device="cpu")
-    state = {index: {"step": step.clone(), **history} for index, history in enumerate(histories)}
+    step = torch.tensor(header.steps, dtype=torch.float64, device="cpu")
+    state = {index: {"step": step.clone(), **param_state} for index, param_state in enumerate(param_states)}
     optimizer = {"state": state, "param_groups": [group]}
-    return contents.replace(optimizer=optimizer, step=contents.step or record.steps, grouping="flat" if flat else "any")
+    return contents.replace(optimizer=optimizer, step=contents.step or header.steps, grouping="flat" if flat else "any")
 
 
-def _group(record: Record) -> dict[str, Any]:
-    lr, beta1, beta2, eps, decay = map(decimal, record[1:6])
-    if record.kind == "Muon":
+def _param_group(header: OptimizerHeader) -> dict[str, Any]:
+    lr, beta1, beta2, eps, decay = map(shortest_decimal, header[1:6])
+    if header.kind == "Muon":
         return {"rule": "muon", "lr": lr, "momentum": beta1, "eps": eps, "weight_decay": decay, **_MUON}
-    if record.kind == "SGD":
+    if header.kind == "SGD":
         # The C++ releases, known by their beta2, store a momentum and never apply it.
-        momentum = 0.0 if record.beta2 else beta1
+        momentum = 0.0 if header.beta2 else beta1
         decays = {"weight_decay": 0.0, "shrink": decay} if momentum else {"weight_decay": decay, "shrink": 0.0}
         return {"rule": "sgd", "lr": lr, "momentum": momentum, "dampening": 0.0, "nesterov": False, **decays}
-    decoupled = record.kind == "AdamW"
+    decoupled = header.kind == "AdamW"
     decays = {"weight_decay": decay if decoupled else 0.0, "decoupled_weight_decay": decoupled}
     return {"rule": "adam", "lr": lr, "betas": (beta1, beta2), "eps": eps, "amsgrad": False, **decays}
 
 
-def describe(group: Mapping[str, Any], saved_by: str | None, steps: int) -> Record:
-    """The record under which OA does what this group does. ``saved_by`` is the optimizer's class, if known."""
-    rule = _rule(group, saved_by)
+def describe(group: Mapping[str, Any], saved_by: str | None, steps: int) -> OptimizerHeader:
+    """The header under which OA does what this group does. ``saved_by`` is the optimizer's class, if known."""
+    rule = _rule_name(group, saved_by)
     for switch in ("maximize", "amsgrad", "nesterov", "dampening", "decoupled_weight_decay", "adjust_lr_fn"):
-        _refuse(not isinstance(group.get(switch), int | float | str | None), f"{switch}={group.get(switch)!r}")
-    _refuse(bool(group.get("maximize")), "maximize=True")
-    _refuse(steps >= 2**32, "a count of 2**32 steps or more")
-    lr, decay = _number(settled_rate(group), "lr"), _number(group["weight_decay"], "weight_decay")
+        _refuse_if(not isinstance(group.get(switch), int | float | str | None), f"{switch}={group.get(switch)!r}")
+    _refuse_if(bool(group.get("maximize")), "maximize=True")
+    _refuse_if(steps >= 2**32, "a count of 2**32 steps or more")
+    lr, decay = _as_float32(settled_rate(group), "lr"), _as_float32(group["weight_decay"], "weight_decay")
     if rule == "sgd":
-        momentum, shrink = _number(group["momentum"], "momentum"), _number(group.get("shrink", 0), "shrink")
-        _refuse(momentum > 0 and steps > 0, "SGD's momentum buffer")
-        _refuse(bool(momentum and (group["nesterov"] or group["dampening"])), "SGD's nesterov or dampening")
-        _refuse(bool(momentum and decay), "weight_decay with SGD's momentum: OA's decay there is our `shrink`")
-        _refuse(bool(shrink and not momentum), "`shrink` without momentum")
-        return Record("SGD", lr, momentum, 0.0, 0.0, decay or shrink, steps)
-    eps = _number(group["eps"], "eps")
-    _refuse(not eps, "an eps that is 0 in float32")
+        momentum, shrink = _as_float32(group["momentum"], "momentum"), _as_float32(group.get("shrink", 0), "shrink")
+        _refuse_if(momentum > 0 and steps > 0, "SGD's momentum buffer")
+        _refuse_if(bool(momentum and (group["nesterov"] or group["dampening"])), "SGD's nesterov or dampening")
+        _refuse_if(bool(momentum and decay), "weight_decay with SGD's momentum: OA's decay there is our `shrink`")
+        _refuse_if(bool(shrink and not momentum), "`shrink` without momentum")
+        return OptimizerHeader("SGD", lr, momentum, 0.0, 0.0, decay or shrink, steps)
+    eps = _as_float32(group["eps"], "eps")
+    _refuse_if(not eps, "an eps that is 0 in float32")
     if rule == "muon":
-        needed = [f"{key}={value!r}" for key, value in _MUON.items() if not _is(group.get(key), value)]
-        _refuse(bool(needed), f"any Muon but OA's, which is fusestep.Muon with {', '.join(needed)}")
-        return Record("Muon", lr, _number(group["momentum"], "momentum", 1), 0.0, eps, decay, steps)
-    _refuse(bool(group["amsgrad"]), "AMSGrad")
+        needed = [f"{key}={value!r}" for key, value in _MUON.items() if not _option_equals(group.get(key), value)]
+        _refuse_if(bool(needed), f"any Muon but OA's, which is fusestep.Muon with {', '.join(needed)}")
+        return OptimizerHeader("Muon", lr, _as_float32(group["momentum"], "momentum", 1), 0.0, eps, decay, steps)
+    _refuse_if(bool(group["amsgrad"]), "AMSGrad")
     decoupled = group.get("decoupled_weight_decay", saved_by == "AdamW" if saved_by else None)
-    _refuse(decoupled is None and bool(decay), "a weight decay that may be Adam's or AdamW's")
-    _refuse(bool(decay and not decoupled), "Adam's weight_decay, which is not AdamW's")
-    _refuse(not isinstance(group["betas"], list | tuple) or len(group["betas"]) != 2, f"betas={group['betas']!r}")
-    beta1, beta2 = (_number(beta, "betas", 1) for beta in group["betas"])
-    return Record("AdamW" if decoupled else "Adam", lr, beta1, beta2, eps, decay, steps)
+    _refuse_if(decoupled is None and bool(decay), "a weight decay that may be Adam's or AdamW's")
+    _refuse_if(bool(decay and not decoupled), "Adam's weight_decay, which is not AdamW's")
+    _refuse_if(not isinstance(group["betas"], list | tuple) or len(group["betas"]) != 2, f"betas={group['betas']!r}")
+    beta1, beta2 = (_as_float32(beta, "betas", 1) for beta in group["betas"])
+    return OptimizerHeader("AdamW" if decoupled else "Adam", lr, beta1, beta2, eps, decay, steps)
 
 
-def _rule(group: Mapping[str, Any], saved_by: str | None) -> str:
-    named = group.get("rule") or (saved_by and saved_by.lower().replace("adamw", "adam"))
+def _rule_name(group: Mapping[str, Any], saved_by: str | None) -> str:
+    rule_name = group.get("rule") or (saved_by and saved_by.lower().replace("adamw", "adam"))
     for rule, keywords in _KEYWORDS.items():
-        if keywords <= group.keys() and named in (None, rule):
+        if keywords <= group.keys() and rule_name in (None, rule):
             return rule
-    what = f"the rule {named!r}" if named else "this kind of optimizer"
+    what = f"the rule {rule_name!r}" if rule_name else "this kind of optimizer"
     raise UnsupportedContent(f"an .oam file has no place for {what}, only for {', '.join(ARRAYS)}{ADVICE}")
 
 
-def _is(value: Any, wanted: Any) -> bool:
+def _option_equals(value: Any, wanted: Any) -> bool:
     if isinstance(wanted, tuple):
         return isinstance(value, list | tuple) and tuple(map(real_number, value)) == wanted
     return isinstance(value, int | str | torch.dtype) and bool(value == wanted)
 
 
-def _number(value: Any, option: str, below: float = math.inf) -> float:
+def _as_float32(value: Any, option: str, below: float = math.inf) -> float:
     number = real_number(value.cpu() if isinstance(value, Tensor) else value)
     with np.errstate(over="ignore"):
         rounded = math.nan if number is None else float(np.float32(number))
-    _refuse(not 0 <= rounded < below, f"{option}={value!r}")
+    _refuse_if(not 0 <= rounded < below, f"{option}={value!r}")
     return rounded
 
 
 ADVICE = "; use a .safetensors file, or leave the optimizer out"
 
 
-def _refuse(condition: bool, what: str) -> None:
+def _refuse_if(condition: bool, what: str) -> None:
     if condition:
         raise UnsupportedContent(f"an .oam file has no place for {what}{ADVICE}")

@@ -43,9 +43,9 @@ class OamReader(Reader):
         _require(len(head) == 64 + 64 * count, "its table of sections runs past its end")
         table = list(layout.TABLE_ENTRY.iter_unpack(head[64:]))
         head[layout.FILE_CHECKSUM] = bytes(8)
-        found = fnv1a(head) if self.version > 1 else functools.reduce(operator.xor, (entry[-1] for entry in table))
-        _require(found == self._checksum, "it is damaged: its header fails its checksum; use another copy")
-        self._sections = self._place(table)
+        computed = fnv1a(head) if self.version > 1 else functools.reduce(operator.xor, (entry[-1] for entry in table))
+        _require(computed == self._checksum, "it is damaged: its header fails its checksum; use another copy")
+        self._sections = self._locate_sections(table)
 
     @staticmethod
     def recognises(data: mmap.mmap) -> bool:
@@ -58,20 +58,20 @@ class OamReader(Reader):
         config, progress = (self.data[s.start : s.end] for s in map(self._sections.__getitem__, _REQUIRED))
         layout.check_config(config)
         layout.check_progress(progress)
-        weights, state = self._tensors(Section.WEIGHTS), self._tensors(Section.STATE)
-        if shared := sorted(weights.keys() & state.keys()):
+        weights, buffers = self._read_tensors(Section.WEIGHTS), self._read_tensors(Section.STATE)
+        if shared := sorted(weights.keys() & buffers.keys()):
             raise UnsupportedFormat(f"{shared[0]!r} is both a weight and a buffer, which a torch model cannot have")
         _, step, _, _, _, metric, _, _ = layout.PROGRESS.unpack(progress)
         contents = Contents(
-            model=weights | state,
-            buffers=list(state),
+            model=weights | buffers,
+            buffers=list(buffers),
             step=step if step > 0 else None,
-            metric=optimizers.decimal(metric) or None,
+            metric=optimizers.shortest_decimal(metric) or None,
             oam={"config": config, "progress": progress},
         )
         return self._with_optimizer(contents, weights) if Section.OPTIMIZER in self._sections else contents
 
-    def _place(self, table: list[tuple[int, ...]]) -> dict[Section, Span]:
+    def _locate_sections(self, table: list[tuple[int, ...]]) -> dict[Section, Span]:
         sections: dict[Section, Span] = {}
         for code, compression, start, size, compressed, checksum in table:
             _require(1 <= code <= len(Section), f"it has a section of the unknown type {code}")
@@ -82,20 +82,20 @@ class OamReader(Reader):
             sections[section] = Span(section.title, start, start + size, checksum)
         for section in _REQUIRED:
             _require(section in sections, f"it has no {section.title}")
-        _require(_apart((span.start, span.end) for span in sections.values()), "two of its sections overlap")
+        _require(_are_disjoint((span.start, span.end) for span in sections.values()), "two of its sections overlap")
         return sections
 
-    def _tensors(self, section: Section) -> dict[str, Tensor]:
+    def _read_tensors(self, section: Section) -> dict[str, Tensor]:
         if (span := self._sections.get(section)) is None:
             return {}
-        first = span.start + layout.TENSOR_COUNT.size
-        _require(first <= span.end, f"its {span.name} is too short")
+        entries_start = span.start + layout.TENSOR_COUNT.size
+        _require(entries_start <= span.end, f"its {span.name} is too short")
         count, zero = layout.TENSOR_COUNT.unpack_from(self.data, span.start)
-        area = first + count * layout.TENSOR_ENTRY.size
-        _require(area <= span.end and not zero, f"its {span.name} is too short for its entries, or malformed")
-        entries = list(layout.TENSOR_ENTRY.iter_unpack(self.data[first:area]))
-        _require(all(area + e[1] + e[2] <= span.end for e in entries), f"a tensor lies outside its {span.name}")
-        _require(_apart((e[1], e[1] + e[2]) for e in entries), f"two tensors of its {span.name} overlap")
+        data_start = entries_start + count * layout.TENSOR_ENTRY.size
+        _require(data_start <= span.end and not zero, f"its {span.name} is too short for its entries, or malformed")
+        entries = list(layout.TENSOR_ENTRY.iter_unpack(self.data[entries_start:data_start]))
+        _require(all(data_start + e[1] + e[2] <= span.end for e in entries), f"a tensor lies outside its {span.name}")
+        _require(_are_disjoint((e[1], e[1] + e[2]) for e in entries), f"two tensors of its {span.name} overlap")
 
         tensors: dict[str, Tensor] = {}
         for field, position, size, code, rank, encoding, block, zero, *extents in entries:
@@ -106,12 +106,12 @@ class OamReader(Reader):
             dtype, elements = layout.DTYPES[code], math.prod(shape)
             if encoding == Encoding.DENSE and not block:
                 _require(size == elements * dtype.itemsize, f"the size of {name!r} does not fit its shape")
-                tensors[name] = self.tensor(area + position, dtype, shape)
+                tensors[name] = self.tensor(data_start + position, dtype, shape)
             else:
                 allowed = self.version >= 3 and section == Section.WEIGHTS and dtype == torch.float32 and elements > 0
                 known = encoding in (Encoding.Q4, Encoding.Q8) and block == BLOCK
                 _require(allowed and known, f"{name!r} has an encoding that is unknown, or not allowed there")
-                tensors[name] = self._dequantized(name, area + position, size, encoding, elements).view(shape)
+                tensors[name] = self._dequantized(name, data_start + position, size, encoding, elements).view(shape)
         return tensors
 
     def _dequantized(self, name: str, start: int, size: int, encoding: int, elements: int) -> Tensor:
@@ -126,18 +126,20 @@ class OamReader(Reader):
 
     def _with_optimizer(self, contents: Contents, weights: dict[str, Tensor]) -> Contents:
         span = self._sections[Section.OPTIMIZER]
-        first = span.start + layout.OPTIMIZER.size
-        _require(first <= span.end, "its Optimizer section is too short")
+        arrays_start = span.start + layout.OPTIMIZER.size
+        _require(arrays_start <= span.end, "its Optimizer section is too short")
         field, *numbers, elements = layout.OPTIMIZER.unpack_from(self.data, span.start)
-        record = optimizers.Record(layout.text(field, "the optimizer's kind"), *numbers)
-        if record.kind not in optimizers.ARRAYS:
-            raise UnsupportedFormat(f"its optimizer is {record.kind!r}; only {', '.join(optimizers.ARRAYS)} are read")
-        keys = optimizers.ARRAYS[record.kind]
-        fits = span.end - first == 4 * elements * len(keys) and (bool(keys) or not elements)
+        header = optimizers.OptimizerHeader(layout.text(field, "the optimizer's kind"), *numbers)
+        if header.kind not in optimizers.ARRAYS:
+            raise UnsupportedFormat(f"its optimizer is {header.kind!r}; only {', '.join(optimizers.ARRAYS)} are read")
+        keys = optimizers.ARRAYS[header.kind]
+        fits = span.end - arrays_start == 4 * elements * len(keys) and (bool(keys) or not elements)
         _require(fits, "the size of its Optimizer section does not fit its kind and its count of elements")
-        _require(record.steps >= 0, f"its optimizer has done {record.steps} steps")
-        arrays = {key: self.tensor(first + 4 * elements * i, torch.float32, [elements]) for i, key in enumerate(keys)}
-        return optimizers.attach(contents, record, arrays, weights)
+        _require(header.steps >= 0, f"its optimizer has done {header.steps} steps")
+        arrays = {
+            key: self.tensor(arrays_start + 4 * elements * i, torch.float32, [elements]) for i, key in enumerate(keys)
+        }
+        return optimizers.attach(contents, header, arrays, weights)
 
 
 _REQUIRED = (Section.CONFIG, Section.PROGRESS)
@@ -148,6 +150,6 @@ def _require(condition: bool, problem: str) -> None:
         raise DamagedCheckpoint(problem)
 
 
-def _apart(spans: Iterable[tuple[int, int]]) -> bool:
+def _are_disjoint(spans: Iterable[tuple[int, int]]) -> bool:
     ordered = sorted(span for span in spans if span[0] < span[1])
     return all(a[1] <= b[0] for a, b in itertools.pairwise(ordered))

@@ -14,7 +14,7 @@ from fusestep.checkpoint.contents import Contents, identity
 from fusestep.checkpoint.formats.base import Writer
 from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
 from fusestep.checkpoint.formats.oam.layout import Section
-from fusestep.checkpoint.formats.oam.optimizers import ADVICE, Record
+from fusestep.checkpoint.formats.oam.optimizers import ADVICE, OptimizerHeader
 from fusestep.checkpoint.tensor_bytes import Staging
 from fusestep.errors import UnsupportedContent
 from fusestep.optim.checks import Problems, storage_problem
@@ -24,15 +24,15 @@ from fusestep.optim.state.tensor_spec import StateTensorSpec, check_tensor
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
 
 
-class _Data(NamedTuple):
-    """A tensor to be written in ``dtype``, after its master is worked out if it has ``extras``."""
+class _TensorData(NamedTuple):
+    """A tensor to be written in ``dtype``, after its master is worked out if it has ``param_state``."""
 
     tensor: Tensor
     dtype: torch.dtype
-    extras: Mapping[str, Any] | None = None
+    param_state: Mapping[str, Any] | None = None
 
     def chunks(self, staging: Staging) -> Iterator[memoryview]:
-        return staging.chunks(masters.full_value(self.tensor, self.extras or {}), self.dtype)
+        return staging.chunks(masters.full_value(self.tensor, self.param_state or {}), self.dtype)
 
     @property
     def size(self) -> int:
@@ -48,7 +48,7 @@ class OamWriter(Writer):
                 raise UnsupportedContent(f"an .oam file has no place for `{part}`; use a .safetensors file")
         if contents.model is None:
             raise UnsupportedContent("an .oam file holds a model; pass one")
-        tensors = _checked(contents.model)
+        tensors = _checked_tensors(contents.model)
         records = {"config": layout.DEFAULT_CONFIG, "progress": layout.DEFAULT_PROGRESS} | (contents.oam or {})
         layout.check_config(records["config"])
         layout.check_progress(records["progress"])
@@ -57,26 +57,28 @@ class OamWriter(Writer):
         if contents.metric is not None:
             progress[5] = torch.tensor(contents.metric, dtype=torch.float32, device="cpu").item()
 
-        self._sections: dict[Section, Sequence[bytes | _Data]] = {Section.CONFIG: [records["config"]]}
+        self._sections: dict[Section, Sequence[bytes | _TensorData]] = {Section.CONFIG: [records["config"]]}
         if contents.optimizer is None:
-            weights = {name: _Data(tensors[name], tensors[name].dtype) for name in names.parameter_names(contents)}
+            weights = {
+                name: _TensorData(tensors[name], tensors[name].dtype) for name in names.parameter_names(contents)
+            }
         else:
-            histories = _histories(contents, tensors)
-            record = _record(contents, histories)
-            progress[4] = record.lr
-            weights = {name: _Data(tensors[name], torch.float32, entry) for name, entry in histories.items()}
-            self._sections[Section.OPTIMIZER] = _optimizer_section(record, histories, tensors)
-        state = {name: _Data(tensor, tensor.dtype) for name, tensor in tensors.items() if name not in weights}
-        if state and weights and names.are_positional(tensors):
+            param_states = _param_states(contents, tensors)
+            header = _optimizer_header(contents, param_states)
+            progress[4] = header.lr
+            weights = {name: _TensorData(tensors[name], torch.float32, entry) for name, entry in param_states.items()}
+            self._sections[Section.OPTIMIZER] = _optimizer_section(header, param_states, tensors)
+        buffers = {name: _TensorData(tensor, tensor.dtype) for name, tensor in tensors.items() if name not in weights}
+        if buffers and weights and names.are_positional(tensors):
             raise UnsupportedContent(f"positional names leave no place for a parameter that is not trained{ADVICE}")
-        for section, listed in ((Section.WEIGHTS, weights), (Section.STATE, state)):
-            if listed:
-                self._sections[section] = _tensor_section(listed)
+        for section, section_tensors in ((Section.WEIGHTS, weights), (Section.STATE, buffers)):
+            if section_tensors:
+                self._sections[section] = _tensor_section(section_tensors)
         self._sections[Section.PROGRESS] = [layout.PROGRESS.pack(*progress)]
 
     def write(self, file: BinaryIO) -> None:
         pieces = itertools.chain(*self._sections.values())
-        staging = Staging(piece.tensor for piece in pieces if isinstance(piece, _Data))
+        staging = Staging(piece.tensor for piece in pieces if isinstance(piece, _TensorData))
         table, start = [], layout.PAGE
         for section in sorted(self._sections):
             file.seek(start)
@@ -94,7 +96,7 @@ class OamWriter(Writer):
         file.write(head)
 
 
-def _checked(model: Mapping[str, Any]) -> dict[str, Tensor]:
+def _checked_tensors(model: Mapping[str, Any]) -> dict[str, Tensor]:
     problems = Problems()
     for name, value in model.items():
         if problem := _tensor_problem(name, value):
@@ -117,20 +119,20 @@ def _tensor_problem(name: str, value: Any) -> str | None:
     return None if valid else "needs a name of 1 to 127 bytes of text"
 
 
-def _tensor_section(listed: Mapping[str, _Data]) -> list[bytes | _Data]:
-    entries, position = [layout.TENSOR_COUNT.pack(len(listed), 0)], 0
-    for name, data in listed.items():
+def _tensor_section(tensors: Mapping[str, _TensorData]) -> list[bytes | _TensorData]:
+    entries, position = [layout.TENSOR_COUNT.pack(len(tensors), 0)], 0
+    for name, data in tensors.items():
         extents = [*data.tensor.shape, *[0] * layout.MAX_RANK][: layout.MAX_RANK]
-        form = layout.DTYPES.index(data.dtype), data.tensor.ndim
-        entries.append(layout.TENSOR_ENTRY.pack(name.encode(), position, data.size, *form, 0, 0, 0, *extents))
+        dtype_and_rank = layout.DTYPES.index(data.dtype), data.tensor.ndim
+        entries.append(layout.TENSOR_ENTRY.pack(name.encode(), position, data.size, *dtype_and_rank, 0, 0, 0, *extents))
         position += data.size
-    return [b"".join(entries), *listed.values()]
+    return [b"".join(entries), *tensors.values()]
 
 
-def _histories(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str, Mapping[str, Any]]:
+def _param_states(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str, Mapping[str, Any]]:
     """For each trained name, in the model's order. The names of a tie cannot share bytes, so each is listed."""
     assert contents.optimizer is not None
-    found: dict[Hashable, Mapping[str, Any]] = {}
+    by_identity: dict[Hashable, Mapping[str, Any]] = {}
     problems = Problems()
     for key, name in names.optimizer_names(contents).items():
         if name not in tensors:
@@ -139,34 +141,34 @@ def _histories(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str, M
             problems.add(UnsupportedContent, name, f"{name!r} is {tensors[name].dtype}; OA trains in float32{ADVICE}")
         # A frozen parameter that has never moved is as good as a buffer.
         elif (entry := contents.optimizer["state"].get(key, {})) or name not in (contents.frozen or ()):
-            found[identity(tensors[name])] = entry
+            by_identity[identity(tensors[name])] = entry
     problems.raise_any()
-    return {name: found[identity(tensor)] for name, tensor in tensors.items() if identity(tensor) in found}
+    return {name: by_identity[identity(tensor)] for name, tensor in tensors.items() if identity(tensor) in by_identity}
 
 
-def _record(contents: Contents, histories: Mapping[str, Mapping[str, Any]]) -> Record:
+def _optimizer_header(contents: Contents, param_states: Mapping[str, Mapping[str, Any]]) -> OptimizerHeader:
     assert contents.optimizer is not None
     problems = Problems()
     # torch's SGD and Muon keep no count.
-    uncounted = max(contents.step or 0, int(any(map(_has_tensors, histories.values()))))
+    assumed_steps = max(contents.step or 0, int(any(map(_has_tensors, param_states.values()))))
     groups = [group for group in contents.optimizer["param_groups"] if group["params"]]
-    counted = any("step" in entry for entry in histories.values()) or any("betas" in group for group in groups)
+    has_counts = any("step" in entry for entry in param_states.values()) or any("betas" in group for group in groups)
     counts = {
-        name: read_count(name, entry.get("step", 0), problems) if counted else uncounted
-        for name, entry in histories.items()
+        name: read_count(name, entry.get("step", 0), problems) if has_counts else assumed_steps
+        for name, entry in param_states.items()
     }
     problems.raise_any()
     steps = max(counts.values(), default=0)
-    records = {optimizers.describe(group, contents.kinds.get("optimizer"), steps) for group in groups}
-    if len(records) != 1:
-        what = "groups with differing options" if records else "an optimizer with no parameters"
+    headers = {optimizers.describe(group, contents.kinds.get("optimizer"), steps) for group in groups}
+    if len(headers) != 1:
+        what = "groups with differing options" if headers else "an optimizer with no parameters"
         raise UnsupportedContent(f"an .oam file has no place for {what}{ADVICE}")
     if behind := [name for name, count in counts.items() if count != steps]:
         raise UnsupportedContent(
             f"an .oam file has one count of steps, but {behind[0]!r} has done {counts[behind[0]]} of {steps}{ADVICE}",
             parameters=behind,
         )
-    return records.pop()
+    return headers.pop()
 
 
 def _has_tensors(entry: Mapping[str, Any]) -> bool:
@@ -174,17 +176,17 @@ def _has_tensors(entry: Mapping[str, Any]) -> bool:
 
 
 def _optimizer_section(
-    record: Record, histories: Mapping[str, Mapping[str, Any]], tensors: Mapping[str, Tensor]
-) -> list[bytes | _Data]:
-    keys = optimizers.ARRAYS[record.kind]
-    elements = sum(tensors[name].numel() for name in histories) if keys else 0
-    pieces: list[bytes | _Data] = [layout.OPTIMIZER.pack(record.kind.encode(), *record[1:], elements)]
+    header: OptimizerHeader, param_states: Mapping[str, Mapping[str, Any]], tensors: Mapping[str, Tensor]
+) -> list[bytes | _TensorData]:
+    keys = optimizers.ARRAYS[header.kind]
+    elements = sum(tensors[name].numel() for name in param_states) if keys else 0
+    pieces: list[bytes | _TensorData] = [layout.OPTIMIZER.pack(header.kind.encode(), *header[1:], elements)]
     problems, zero = Problems(), torch.zeros((), device="cpu")
-    for key, (name, entry) in itertools.product(keys, histories.items()):
-        value: Any = packing.gathered(entry).get(key) if record.steps else zero.expand(tensors[name].shape)
+    for key, (name, entry) in itertools.product(keys, param_states.items()):
+        value: Any = packing.gathered(entry).get(key) if header.steps else zero.expand(tensors[name].shape)
         check_tensor(name, value, tensors[name], StateTensorSpec(key, torch.float32), problems)
         if isinstance(value, packing.Packed) and name not in problems:
             value = packing.unpack(value, device=zero.device)
-        pieces.append(_Data(value, torch.float32))
+        pieces.append(_TensorData(value, torch.float32))
     problems.raise_any()
     return pieces
