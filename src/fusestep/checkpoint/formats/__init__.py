@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 from fusestep.checkpoint import files
 from fusestep.checkpoint.contents import Contents
@@ -11,20 +11,23 @@ from fusestep.checkpoint.formats import native, oam, torch_save
 from fusestep.checkpoint.formats.base import Reader, Writer, refuse_damage
 from fusestep.errors import UnsupportedFormat
 
-Format = Literal["native", "oam", "torch"]
 
-SUFFIXES: dict[str, Format] = {".safetensors": "native", ".oam": "oam"}
-SUFFIXES |= dict.fromkeys([".pt", ".pth", ".bin", ".ckpt", ".tar"], "torch")
-_READERS: dict[Format, type[Reader]] = {
-    "native": native.NativeReader,
-    "oam": oam.OamReader,
-    "torch": torch_save.TorchReader,
+class _FormatSpec(NamedTuple):
+    #: Lower-case suffixes that select the format. Error messages recommend the first.
+    suffixes: tuple[str, ...]
+    reader: type[Reader]
+    writer: type[Writer]
+
+
+_FORMATS = {
+    "native": _FormatSpec((".safetensors",), native.NativeReader, native.NativeWriter),
+    "oam": _FormatSpec((".oam",), oam.OamReader, oam.OamWriter),
+    "torch": _FormatSpec((".pt", ".pth", ".bin", ".ckpt", ".tar"), torch_save.TorchReader, torch_save.TorchWriter),
 }
-_WRITERS: dict[Format, type[Writer]] = {
-    "native": native.NativeWriter,
-    "oam": oam.OamWriter,
-    "torch": torch_save.TorchWriter,
-}
+
+#: The name of a format: a key of ``_FORMATS``.
+Format = str
+SUFFIXES = {suffix: name for name, spec in _FORMATS.items() for suffix in spec.suffixes}
 
 
 def format_of(path: Path) -> Format:
@@ -34,11 +37,11 @@ def format_of(path: Path) -> Format:
 def reader(path: Path) -> Reader:
     """Checks the header, and reads no more."""
     data, expected = files.map_file(path), format_of(path)
-    for name, kind in _READERS.items():
-        if name != expected and kind.recognises(data) and not _READERS[expected].recognises(data):
+    for name, spec in _FORMATS.items():
+        if name != expected and spec.reader.recognises(data) and not _FORMATS[expected].reader.recognises(data):
             advice = ", then use `fusestep convert`" if name == "torch" else ""
-            raise UnsupportedFormat(f"it is {kind.title}; give it the suffix {kind.suffix}{advice}")
-    return _READERS[expected](path, data)
+            raise UnsupportedFormat(f"it is {spec.reader.title}; give it the suffix {spec.suffixes[0]}{advice}")
+    return _FORMATS[expected].reader(path, data)
 
 
 def read(path: Path) -> Contents:
@@ -52,7 +55,7 @@ def read(path: Path) -> Contents:
 def writer(path: Path, contents: Contents) -> Writer:
     """Refuses what the format cannot hold, and writes nothing."""
     with files.blaming("save", path):
-        return _WRITERS[format_of(path)](contents)
+        return _FORMATS[format_of(path)].writer(contents)
 
 
 def write(path: Path, prepared: Writer) -> None:

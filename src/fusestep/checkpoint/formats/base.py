@@ -47,7 +47,6 @@ class Reader(ABC):
     """The constructor checks the header against the size of the file."""
 
     title: ClassVar[str]
-    suffix: ClassVar[str]
     format: str
     version: int | None = None
 

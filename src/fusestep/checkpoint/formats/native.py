@@ -97,7 +97,7 @@ class NativeWriter(Writer):
 class NativeReader(Reader):
     """Also reads a safetensors file of plain weights, which has no checksums."""
 
-    title, suffix = "a safetensors file", ".safetensors"
+    title = "a safetensors file"
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         super().__init__(path, data)

@@ -58,7 +58,7 @@ class TorchWriter(Writer):
 
 
 class TorchReader(Reader):
-    title, suffix, format = "a file of torch.save", ".pt", "torch"
+    title, format = "a file of torch.save", "torch"
 
     @staticmethod
     def recognises(data: mmap.mmap) -> bool:

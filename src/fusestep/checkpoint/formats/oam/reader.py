@@ -22,7 +22,7 @@ from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
 
 
 class OamReader(Reader):
-    title, suffix, format = "an OA model file", ".oam", "oam"
+    title, format = "an OA model file", "oam"
     version: int
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
