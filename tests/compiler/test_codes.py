@@ -8,7 +8,7 @@ import torch
 from fusestep.compiler import formats, noise
 from fusestep.optim.state import packing
 
-KINDS = {"signed": formats.SIGNED, "divisor": formats.DIVISOR, "unsigned": formats.UNSIGNED}
+FORMATS = {"signed": formats.SIGNED, "divisor": formats.DIVISOR, "unsigned": formats.UNSIGNED}
 
 
 def nearest_level(number):
@@ -24,33 +24,33 @@ def levels_below(number, count):
     return number
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_value_becomes_the_nearest_level_in_its_blocks_range(kind):
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_value_becomes_the_nearest_level_in_its_blocks_range(name):
     values = 10 ** (torch.rand(1000) * 12 - 9) * (torch.rand(1000) > 0.1)
-    values = values if kind == "unsigned" else values * torch.randn(1000).sign()
+    values = values if name == "unsigned" else values * torch.randn(1000).sign()
     expected = []
     for block in values.split(32):
         levels = [nearest_level(number) for number in block.tolist()]
-        lowest = levels_below(max(map(abs, levels)), 254 if kind == "unsigned" else 126)
+        lowest = levels_below(max(map(abs, levels)), 254 if name == "unsigned" else 126)
         for number, level in zip(block.tolist(), levels, strict=True):
-            vanishes = abs(number) <= (lowest / 2 if kind == "signed" else 0)
+            vanishes = abs(number) <= (lowest / 2 if name == "signed" else 0)
             expected.append(0 if vanishes else math.copysign(max(abs(level), lowest), level))
-    packed = packing.pack(values, KINDS[kind])
+    packed = packing.pack(values, FORMATS[name])
     assert packing.unpack(packed).tolist() == expected and packed.scales.shape == (32,)
-    assert packing.unpack(packing.pack(packing.unpack(packed), KINDS[kind])).tolist() == expected
+    assert packing.unpack(packing.pack(packing.unpack(packed), FORMATS[name])).tolist() == expected
 
 
 def test_the_ends_of_float32_are_kept():
     values = torch.zeros(5, 32)
     values[:, 0] = torch.tensor([math.inf, math.nan, 1e-45, 3e38, 0])
     values[1, 1] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
-    found = packing.unpack(packing.pack(values, formats.UNSIGNED)).float()
-    assert found[0, 0] == math.inf and found[1, :2].isnan().all() and found[2, 0] > 0 and not found[:, 2:].any()
-    assert found[3, 0] == nearest_level(3e38) and found[4, 0] == 0
+    actual = packing.unpack(packing.pack(values, formats.UNSIGNED)).float()
+    assert actual[0, 0] == math.inf and actual[1, :2].isnan().all() and actual[2, 0] > 0 and not actual[:, 2:].any()
+    assert actual[3, 0] == nearest_level(3e38) and actual[4, 0] == 0
 
 
 @pytest.mark.parametrize(
-    ("stored", "number", "low", "high"),
+    ("fmt", "number", "low", "high"),
     [
         (formats.STOCHASTIC[torch.bfloat16], -1.001, -1 - 2**-7, -1),
         (formats.STOCHASTIC[torch.float16], 1.0003, 1, 1 + 2**-10),
@@ -60,36 +60,36 @@ def test_the_ends_of_float32_are_kept():
         (formats.UNSIGNED, 1.01, 1, 1.125),
     ],
 )
-def test_stochastic_rounding_is_unbiased(stored, number, low, high):
+def test_stochastic_rounding_is_unbiased(fmt, number, low, high):
     count = 1 << 16
     bits = noise.draw(torch.tensor(7.0), torch.arange(count, dtype=torch.int32))
-    found = stored.load(*stored.store(torch.full((count,), number), bits)).double()
-    assert set(found.tolist()) == {low, high}
-    assert abs(found.mean() - number) < 2 * (high - low) / count**0.5  # four standard deviations
+    actual = fmt.load(*fmt.store(torch.full((count,), number), bits)).double()
+    assert set(actual.tolist()) == {low, high}
+    assert abs(actual.mean() - number) < 2 * (high - low) / count**0.5  # four standard deviations
 
 
-@pytest.mark.parametrize("share", [0.01, 0.5, 0.97])
-def test_a_first_moment_below_its_blocks_range_is_right_on_average(share):
+@pytest.mark.parametrize("fraction", [0.01, 0.5, 0.97])
+def test_a_first_moment_below_its_blocks_range_is_right_on_average(fraction):
     lowest, count = levels_below(1.0, 126), 1 << 16
-    values = torch.full((count,), -share * lowest).index_fill_(0, torch.arange(0, count, 32), 1)
+    values = torch.full((count,), -fraction * lowest).index_fill_(0, torch.arange(0, count, 32), 1)
     bits = noise.draw(torch.tensor(7.0), torch.arange(count, dtype=torch.int32))
-    found = formats.SIGNED.load(*formats.SIGNED.store(values, bits))[values < 0] / -lowest
-    assert set(found.tolist()) == {0, 1} and found.mean() == pytest.approx(
-        share, abs=4 * (share * (1 - share) / count) ** 0.5
+    actual = formats.SIGNED.load(*formats.SIGNED.store(values, bits))[values < 0] / -lowest
+    assert set(actual.tolist()) == {0, 1} and actual.mean() == pytest.approx(
+        fraction, abs=4 * (fraction * (1 - fraction) / count) ** 0.5
     )
 
 
 def test_stochastic_float16_overflows_only_where_nearest_does():
-    (found,) = formats.STOCHASTIC[torch.float16].store(torch.tensor([-65519.0, 65536]), torch.tensor(-1).int())
-    assert found.tolist() == [-65504, math.inf]
+    (actual,) = formats.STOCHASTIC[torch.float16].store(torch.tensor([-65519.0, 65536]), torch.tensor(-1).int())
+    assert actual.tolist() == [-65504, math.inf]
 
 
 @pytest.mark.parametrize("dtype", formats.STOCHASTIC)
 def test_stochastic_rounding_leaves_every_16_bit_value_alone(dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     for bits in (0, -1):
-        (found,) = formats.STOCHASTIC[dtype].store(values.float(), torch.tensor(bits, dtype=torch.int32))
-        assert torch.where(values.isnan(), found.isnan(), found.view(torch.int16) == values.view(torch.int16)).all()
+        (actual,) = formats.STOCHASTIC[dtype].store(values.float(), torch.tensor(bits, dtype=torch.int32))
+        assert torch.where(values.isnan(), actual.isnan(), actual.view(torch.int16) == values.view(torch.int16)).all()
 
 
 def test_noise_is_uncorrelated_across_elements_steps_and_parameters():

@@ -18,57 +18,67 @@ from fusestep.tensor_check.scanner import Scanner
 
 
 @pytest.fixture(params=["native", "python"])
-def look(request, monkeypatch):
+def scan(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(library, "load", lambda: None)
-    return look_once
+    return scan_once
 
 
-def watch(objects):
+def scanner_for(objects):
     """A probe of these objects, as one parameter's state, and the state to look at."""
-    owner, history = torch.ones(1), {str(index): item for index, item in enumerate(objects)}
-    return Scanner(TensorOrder([owner], [tuple(history)])), {owner: history}
+    owner, param_state = torch.ones(1), {str(index): item for index, item in enumerate(objects)}
+    return Scanner(TensorOrder([owner], [tuple(param_state)])), {owner: param_state}
 
 
-def seen_by(looker, state):
-    looker.scan(state)
-    return [looker.addresses[2:].tolist(), looker.fingerprints[2:].tolist()]
+def scan_results(tensor_scanner, state):
+    tensor_scanner.scan(state)
+    return [tensor_scanner.addresses[2:].tolist(), tensor_scanner.fingerprints[2:].tolist()]
 
 
-def look_once(objects):
-    return seen_by(*watch(objects))
+def scan_once(objects):
+    return scan_results(*scanner_for(objects))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
-def test_torch_can_be_reached(device, monkeypatch):
+def test_the_native_scan_loads_and_needs_no_python(device, monkeypatch):
     assert native_symbol("GOMP_parallel") and native_symbol("no_such_function") is None
-    monkeypatch.setattr(python_scan, "describe", None)
+    monkeypatch.setattr(python_scan, "scan_tensor", None)
     with torch.inference_mode():
         made_for_inference = torch.ones(2, device=device)
     tensors = [*parameters(device), made_for_inference]
     with torch.device(device):  # a mode, as ``set_default_device`` leaves on
-        looker = Scanner(TensorOrder(tensors, [("a",)] * 4))
-        looker.scan({})
-    assert looker.addresses[:4].tolist() == [*(tensor.grad.data_ptr() for tensor in tensors[:3]), -1]
-    assert look_once(tensors)[0] == [tensor.data_ptr() for tensor in tensors]
+        tensor_scanner = Scanner(TensorOrder(tensors, [("a",)] * 4))
+        tensor_scanner.scan({})
+    assert tensor_scanner.addresses[:4].tolist() == [*(tensor.grad.data_ptr() for tensor in tensors[:3]), -1]
+    assert scan_once(tensors)[0] == [tensor.data_ptr() for tensor in tensors]
 
 
-def test_each_difference_of_form_shows(look):
-    base, pair = torch.zeros(4, 4), torch.zeros(4, 4, dtype=torch.complex64)
-    forms = [base, base.T, base[:3], base.view(16), base[None], base.int(), torch._neg_view(base), pair, pair.conj()]
-    addresses, fingerprints = look(forms)
-    assert addresses == [tensor.data_ptr() for tensor in forms]
-    assert len(set(fingerprints)) == len(forms) and all(value % 2 for value in fingerprints)
-    assert look([torch.nn.Parameter(torch.ones(4, 4)), torch.ones(20)[4:].view(4, 4)])[1] == [fingerprints[0]] * 2
+def test_each_difference_of_metadata_shows(scan):
+    base, complex_tensor = torch.zeros(4, 4), torch.zeros(4, 4, dtype=torch.complex64)
+    tensors = [
+        base,
+        base.T,
+        base[:3],
+        base.view(16),
+        base[None],
+        base.int(),
+        torch._neg_view(base),
+        complex_tensor,
+        complex_tensor.conj(),
+    ]
+    addresses, fingerprints = scan(tensors)
+    assert addresses == [tensor.data_ptr() for tensor in tensors]
+    assert len(set(fingerprints)) == len(tensors) and all(value % 2 for value in fingerprints)
+    assert scan([torch.nn.Parameter(torch.ones(4, 4)), torch.ones(20)[4:].view(4, 4)])[1] == [fingerprints[0]] * 2
 
 
-def test_what_a_kernel_cannot_use(look):
+def test_what_a_kernel_cannot_use(scan):
     short = torch.zeros(10)[2::2]
     short.untyped_storage().resize_(36)
-    assert look([short, torch.zeros(0, 3)])[1].count(markers.UNUSABLE) == 0
+    assert scan([short, torch.zeros(0, 3)])[1].count(markers.UNUSABLE) == 0
     short.untyped_storage().resize_(35)
     others = [short, 3, "text", torch.ones(2).to_sparse(), torch.ones(2, device="meta"), torch._efficientzerotensor(2)]
-    assert look([*others, None]) == [[0] * 6 + [-1], [markers.UNUSABLE] * 6 + [markers.NONE]]
+    assert scan([*others, None]) == [[0] * 6 + [-1], [markers.UNUSABLE] * 6 + [markers.NONE]]
 
 
 CHANGES = {
@@ -86,12 +96,12 @@ CHANGES = {
 
 @pytest.mark.parametrize("axes", [2, 5, 6])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_second_look_sees_what_a_first_would(change, axes, look):
+def test_a_second_scan_sees_what_a_first_would(change, axes, scan):
     tensors = [torch.empty(0).set_(torch.zeros(99).untyped_storage(), 0, (2,) * axes) for _ in range(40)]
-    looker, state = watch(tensors)
-    first = seen_by(looker, state)
+    tensor_scanner, state = scanner_for(tensors)
+    first = scan_results(tensor_scanner, state)
     CHANGES[change](tensors[39])
-    assert first != seen_by(looker, state) == look(tensors)
+    assert first != scan_results(tensor_scanner, state) == scan(tensors)
 
 
 class Doubled(torch.nn.Parameter):
@@ -101,21 +111,21 @@ class Doubled(torch.nn.Parameter):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_gradients_and_histories_are_found_in_any_order(order, look):
+def test_gradients_and_state_are_found_in_any_order(order, scan):
     params = [*parameters("cpu", [(2,)] * 40), torch.ones(2), torch.ones(2, requires_grad=True), Doubled(torch.ones(2))]
     params[-1].twice = torch.ones(2)
     state = {param: {"a": torch.ones(2)} for param in [torch.ones(1), *params[::order]]}
-    looker = Scanner(TensorOrder(params, [("a",)] * len(params)))
+    tensor_scanner = Scanner(TensorOrder(params, [("a",)] * len(params)))
     for edit in (lambda: None, lambda: state.pop(params[3]), lambda: state.update({params[4]: 7}), state.clear):
         edit()
         params[0].grad, params[1].grad = params[1].grad, None
-        looker.scan(state)
-        histories = [found.get("a") if isinstance(found := state.get(p), dict) else None for p in params]
-        expected = [*(param.grad for param in params), *params, *histories]
-        assert looker.addresses.tolist() == [-1 if tensor is None else tensor.data_ptr() for tensor in expected]
+        tensor_scanner.scan(state)
+        state_tensors = [entry.get("a") if isinstance(entry := state.get(p), dict) else None for p in params]
+        expected = [*(param.grad for param in params), *params, *state_tensors]
+        assert tensor_scanner.addresses.tolist() == [-1 if tensor is None else tensor.data_ptr() for tensor in expected]
 
 
-def test_same_items(look):
+def test_same_items(scan):
     items = parameters("cpu", [(1,)] * 20)
     assert scanner.same_items(list(items), items) and scanner.same_items(tuple(items), items)
     assert not scanner.same_items(items[1:], items) and not scanner.same_items([*items[:-1], items[-1].clone()], items)
@@ -141,22 +151,22 @@ def test_without_the_c_interface_steps_work_and_say_so(monkeypatch):
     assert_follows(opt, params, reference)
 
 
-def test_stale_bytes_are_not_taken_for_the_gradients_word():
+def test_stale_bytes_are_not_taken_for_the_gradient_field():
     """About one heap in a thousand has the new gradient's address lying in the record already."""
-    draw, alive, found = random.Random(0), [], set()
+    rng, alive, distinct_offsets = random.Random(0), [], set()
     for _ in range(6000):
-        for _ in range(draw.randrange(6)):
-            (leaf := torch.zeros(draw.randrange(1, 60), requires_grad=True)).sum().backward()
-            alive.append(draw.choice([leaf, leaf.grad, leaf.view(-1), None]))
-        while len(alive) > draw.randrange(30):
-            alive.pop(draw.randrange(len(alive)))
-        pair = torch.zeros(5, dtype=torch.complex64)
-        found.add(offsets.find_offsets([torch.zeros(3), pair.conj(), pair.conj().imag]))
-    assert len(found) == 1
+        for _ in range(rng.randrange(6)):
+            (leaf := torch.zeros(rng.randrange(1, 60), requires_grad=True)).sum().backward()
+            alive.append(rng.choice([leaf, leaf.grad, leaf.view(-1), None]))
+        while len(alive) > rng.randrange(30):
+            alive.pop(rng.randrange(len(alive)))
+        complex_tensor = torch.zeros(5, dtype=torch.complex64)
+        distinct_offsets.add(offsets.find_offsets([torch.zeros(3), complex_tensor.conj(), complex_tensor.conj().imag]))
+    assert len(distinct_offsets) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
-def test_a_loop_that_misreads_a_gradient_is_not_believed(monkeypatch):
+def test_a_native_scan_that_misreads_a_gradient_is_not_believed(monkeypatch):
     params = parameters("cpu")
     mistaken = library.load()._replace(undefined=implementation_address(params[0].grad))
     monkeypatch.setattr(library, "load", lambda: mistaken)

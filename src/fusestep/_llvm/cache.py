@@ -60,9 +60,9 @@ def _write(path: Path, content: bytes) -> None:
 
 
 @functools.cache
-def _warn_once(where: Path, cause: str | None) -> None:
+def _warn_once(directory: Path, cause: str | None) -> None:
     warnings.warn(
-        f"fusestep cannot write its kernel cache in {where} ({cause}), so each process compiles anew. "
+        f"fusestep cannot write its kernel cache in {directory} ({cause}), so each process compiles anew. "
         "Set FUSESTEP_CACHE_DIR to a writable folder.",
         FusestepWarning,
         stacklevel=2,

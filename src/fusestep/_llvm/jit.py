@@ -65,8 +65,8 @@ class Library:
 
 
 def _machine(target: Target) -> Any:
-    kind = llvm.Target.from_triple(target.triple)
-    return kind.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
+    llvm_target = llvm.Target.from_triple(target.triple)
+    return llvm_target.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
 
 
 def _compile(source: str, target: Target) -> bytes:

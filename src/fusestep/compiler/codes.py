@@ -16,8 +16,8 @@ from fusestep.compiler.noise import high_bits
 
 #: Elements that share a scale. They are neighbours in memory.
 BLOCK = 32
-_DROPPED = 20
-_LEVEL = 1 << _DROPPED
+_DROPPED_BITS = 20
+_LEVEL_STEP = 1 << _DROPPED_BITS
 _QUIET_NAN, _ONE = 0x7FC00000, 0x3F800000
 #: The bits of 2^-103. Its product with a chance is no subnormal, which some CPUs are very slow to make.
 _TINY = 24 << 23
@@ -47,10 +47,10 @@ block_max = torch.ops.fusestep.block_max.default
 
 def decode(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
     """``codes`` are int8, whether signed or not, and each has its own copy of the scale."""
-    base = _base(scales.float().view(torch.int32), signed)
+    base = _base_level(scales.float().view(torch.int32), signed)
     # Widening carries a sign up to the highest bit.
-    kept = -(2**31) | 0x7F * _LEVEL if signed else 0xFF * _LEVEL
-    value = (((codes.to(torch.int32) << _DROPPED) & kept) + base).view(torch.float32)
+    mask = -(2**31) | 0x7F * _LEVEL_STEP if signed else 0xFF * _LEVEL_STEP
+    value = (((codes.to(torch.int32) << _DROPPED_BITS) & mask) + base).view(torch.float32)
     return torch.where(value.abs() == base.view(torch.float32), 0, value)
 
 
@@ -58,22 +58,22 @@ def encode(value: Tensor, noise: Tensor, *, signed: bool, underflow: Underflow) 
     """What lies below its block's lowest level is rounded to that or to zero, as ``underflow`` says."""
     bits = value.view(torch.int32)
     magnitude = (bits & 0x7FFFFFFF).clamp(max=_QUIET_NAN)
-    level = magnitude + high_bits(noise, _DROPPED)
-    top = block_max(level) & -_LEVEL
-    base = _base(top, signed)
+    level = magnitude + high_bits(noise, _DROPPED_BITS)
+    top = block_max(level) & -_LEVEL_STEP
+    base = _base_level(top, signed)
     if underflow == "up":
-        least = (magnitude + (_LEVEL - 1)).clamp(max=_LEVEL)
+        min_code = (magnitude + (_LEVEL_STEP - 1)).clamp(max=_LEVEL_STEP)
     elif underflow == "down":
-        least = torch.zeros_like(level)
+        min_code = torch.zeros_like(level)
     else:  # high noise rounds up here too, so this agrees with the rounding of the level
         chance = 2 - (high_bits(noise, 23) + _ONE).view(torch.float32)
-        lowest = (base + _LEVEL).clamp(min=_TINY).view(torch.float32)
-        least = (chance * lowest < value.abs()).to(torch.int32) * _LEVEL
-    high_byte = torch.maximum(level - base, least) << (24 - _DROPPED)
+        lowest = (base + _LEVEL_STEP).clamp(min=_TINY).view(torch.float32)
+        min_code = (chance * lowest < value.abs()).to(torch.int32) * _LEVEL_STEP
+    high_byte = torch.maximum(level - base, min_code) << (24 - _DROPPED_BITS)
     high_byte = high_byte | (bits & -(2**31)) if signed else high_byte
     return (high_byte >> 24).to(torch.int8), (top >> 16).to(torch.int16).view(torch.bfloat16)
 
 
-def _base(top: Tensor, signed: bool) -> Tensor:
+def _base_level(top: Tensor, signed: bool) -> Tensor:
     """The level that code 0 would have."""
-    return ((top & -_LEVEL) - (0x7F if signed else 0xFF) * _LEVEL).clamp(min=0)
+    return ((top & -_LEVEL_STEP) - (0x7F if signed else 0xFF) * _LEVEL_STEP).clamp(min=0)

@@ -47,7 +47,7 @@ class Storage(NamedTuple):
 
     @property
     def random(self) -> bool:
-        return any(stored.random for stored in (self.weight, *self.state))
+        return any(fmt.random for fmt in (self.weight, *self.state))
 
 
 def _load_split(weight: Tensor, remainder: Tensor) -> Tensor:
@@ -73,19 +73,19 @@ def _high_half(bits: Tensor) -> Tensor:
 
 
 def _load_copy(weight: Tensor, copy: Tensor) -> Tensor:
-    current = copy.to(torch.float16).view(torch.int16) == weight.view(torch.int16)
-    return torch.where(current, copy, weight.to(torch.float32))
+    up_to_date = copy.to(torch.float16).view(torch.int16) == weight.view(torch.int16)
+    return torch.where(up_to_date, copy, weight.to(torch.float32))
 
 
 def _store_copy(master: Tensor) -> tuple[Tensor, ...]:
     return master.to(torch.float16), master
 
 
-def _dither_bfloat16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+def _store_stochastic_bfloat16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
     return (_high_half(_bits_to_round(value) + high_bits(noise, 16)),)
 
 
-def _dither_float16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+def _store_stochastic_float16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
     value = torch.where(value.abs() < 65520, value.clamp(-65504, 65504), value)  # finite wherever nearest is
     # Subnormals are spaced like the numbers just above the smallest normal one, so they are rounded up there.
     lift = torch.where(value.abs() < 2.0**-14, 2.0**-14, 0.0)
@@ -93,11 +93,11 @@ def _dither_float16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
     return ((bits.view(torch.float32) - lift).copysign(value).to(torch.float16),)
 
 
-def _rounded(dtype: torch.dtype, compute: torch.dtype = torch.float32) -> Format:
-    return Format(compute, (dtype,), lambda stored: stored.to(compute), lambda value: (value.to(dtype),))
+def _nearest_format(dtype: torch.dtype, compute_dtype: torch.dtype = torch.float32) -> Format:
+    return Format(compute_dtype, (dtype,), lambda stored: stored.to(compute_dtype), lambda value: (value.to(dtype),))
 
 
-def _packed(signed: bool, underflow: codes.Underflow) -> Format:
+def _packed_format(signed: bool, underflow: codes.Underflow) -> Format:
     load = functools.partial(codes.decode, signed=signed)
     store = functools.partial(codes.encode, signed=signed, underflow=underflow)
     return Format(torch.float32, (torch.int8, torch.bfloat16), load, store, random=True, packed=True)
@@ -105,8 +105,8 @@ def _packed(signed: bool, underflow: codes.Underflow) -> Format:
 
 #: At full precision, by the dtype of the parameter or of its real part.
 EXACT = {
-    torch.float64: _rounded(torch.float64, torch.float64),
-    torch.float32: _rounded(torch.float32),
+    torch.float64: _nearest_format(torch.float64, torch.float64),
+    torch.float32: _nearest_format(torch.float32),
     torch.bfloat16: Format(
         torch.float32, (torch.bfloat16, torch.int16), _load_split, _store_split, master_key=MASTER_REMAINDER
     ),
@@ -116,23 +116,23 @@ EXACT = {
 }
 STOCHASTIC = {
     dtype: Format(torch.float32, (dtype,), Tensor.float, store, random=True)
-    for dtype, store in ((torch.bfloat16, _dither_bfloat16), (torch.float16, _dither_float16))
+    for dtype, store in ((torch.bfloat16, _store_stochastic_bfloat16), (torch.float16, _store_stochastic_float16))
 }
 #: By the value of ``master_weights``, and then as ``EXACT``.
 WEIGHT_FORMATS = {
     "exact": EXACT,
-    "nearest": EXACT | {dtype: _rounded(dtype) for dtype in STOCHASTIC},
+    "nearest": EXACT | {dtype: _nearest_format(dtype) for dtype in STOCHASTIC},
     "stochastic": EXACT | STOCHASTIC,
 }
 
 #: Always rounded down, a moment at zero could never gather small gradients.
-SIGNED = _packed(signed=True, underflow="stochastic")
+SIGNED = _packed_format(signed=True, underflow="stochastic")
 #: For state that may be negative, and that the update is divided by.
-DIVISOR = _packed(signed=True, underflow="up")
-UNSIGNED = _packed(signed=False, underflow="up")
+DIVISOR = _packed_format(signed=True, underflow="up")
+UNSIGNED = _packed_format(signed=False, underflow="up")
 #: For state beside a divisor in float32, which has no lowest code to hold back what is rounded up.
-DAMPED = _packed(signed=True, underflow="down")
+DAMPED = _packed_format(signed=True, underflow="down")
 
 
-def exact_storage(dtype: torch.dtype, states: int) -> Storage:
-    return Storage(EXACT[dtype], (EXACT[EXACT[dtype].compute_dtype],) * states)
+def exact_storage(dtype: torch.dtype, state_count: int) -> Storage:
+    return Storage(EXACT[dtype], (EXACT[EXACT[dtype].compute_dtype],) * state_count)

@@ -14,8 +14,17 @@ from fusestep.compiler.program import ProgramBuilder, Value
 from fusestep.errors import InvalidRule
 from fusestep.graph import Bindings, Drop, Graph, Init, Operation, Slot, TensorRef
 
-_NARROW = (torch.float16, torch.bfloat16)
-_DTYPES = (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64, *_NARROW)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_SUPPORTED_DTYPES = (
+    torch.bool,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float32,
+    torch.float64,
+    *_HALF_DTYPES,
+)
 _ALIASES = {"detach", "alias"}
 #: Operators that take their result from one argument.
 _COPIES = {
@@ -29,12 +38,12 @@ _COPIES = {
 }
 _FILLS = {"zeros_like": 0, "zero": 0, "ones_like": 1, "empty_like": 0, "zeros": 0, "ones": 1}
 #: The arguments that give the condition and the two choices.
-_CHOICES = {
+_SELECTS = {
     "where": ("condition", "self", "other"),
     "masked_fill": ("mask", "value", "self"),
     "index_put": ("indices", "values", "self"),
 }
-_OPTIONS = ("rounding_mode", "decimals", "out")
+_NON_OPERANDS = ("rounding_mode", "decimals", "out")
 
 HOST_READ = (
     "reads a tensor's value in Python, but a rule's tensors and numbers only get their values inside "
@@ -43,7 +52,7 @@ HOST_READ = (
 )
 
 
-def refusal(location: str, problem: str) -> InvalidRule:
+def rule_error(location: str, problem: str) -> InvalidRule:
     """An error that quotes the line at fault."""
     file, _, number = location.rpartition(":")
     source = linecache.getline(file, int(number)).strip() if number.isdigit() else ""
@@ -51,17 +60,19 @@ def refusal(location: str, problem: str) -> InvalidRule:
     return InvalidRule(f"{location}: the rule {problem}{quote}", location=location)
 
 
-def storage_dtype(dtype: torch.dtype) -> torch.dtype:
+def program_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype under which a program handles the bits of ``dtype``."""
     return torch.int16 if dtype == torch.bfloat16 else dtype
 
 
-def lower(graph: Graph, bindings: Bindings, builder: ProgramBuilder, known: Mapping[int, Value]) -> dict[int, Value]:
+def lower(
+    graph: Graph, bindings: Bindings, builder: ProgramBuilder, input_values: Mapping[int, Value]
+) -> dict[int, Value]:
     """The value of each output of ``graph``, given that of each input, both by concrete id."""
     lowering = _Lowering(builder, bindings)
     for key in graph.inputs:
-        if bindings.tensors[key] in known:
-            lowering.cells[key] = _Cell(known[bindings.tensors[key]])
+        if bindings.tensors[key] in input_values:
+            lowering.cells[key] = _Cell(input_values[bindings.tensors[key]])
     for operation in graph.operations:
         if not isinstance(operation, Init | Drop):
             lowering.add(operation)
@@ -92,27 +103,27 @@ class _Lowering:
         elif name == "view":
             source = self.cells[arguments["self"].id]
             source.reinterpreted = True
-            self.cells[result.id] = _Cell(source.value.bitcast(storage_dtype(result.dtype)), True)
+            self.cells[result.id] = _Cell(source.value.bitcast(program_dtype(result.dtype)), True)
         elif operation.writes:
             if self.cells[result.id].reinterpreted:
-                raise refusal(operation.location, "writes in place through view(dtype); clone it first")
+                raise rule_error(operation.location, "writes in place through view(dtype); clone it first")
             self.cells[result.id].value = self._compute(operation, name, arguments, result.dtype)
         else:
             self.cells[result.id] = _Cell(self._compute(operation, name, arguments, result.dtype))
 
     def _check(self, operation: Operation, name: str) -> None:
         if name == "_local_scalar_dense":
-            raise refusal(operation.location, HOST_READ)
-        tables = (ARITHMETIC, FLOATING, PREDICATES, _ALIASES, _COPIES, _FILLS, _CHOICES)
-        known = any(name in table for table in tables)
+            raise rule_error(operation.location, HOST_READ)
+        tables = (ARITHMETIC, FLOATING, PREDICATES, _ALIASES, _COPIES, _FILLS, _SELECTS)
+        supported = any(name in table for table in tables)
         if operation.operator == "aten.view.dtype":
-            known = len({ref.dtype.itemsize for ref in operation.tensors()}) == 1
+            supported = len({ref.dtype.itemsize for ref in operation.tensors()}) == 1
         arguments = dict(operation.arguments)
         if name == "index_put":  # only ``x[mask] = number``
             masks = [getattr(index, "dtype", None) for index in arguments["indices"]]
-            known = masks == [torch.bool] and not arguments["values"].shape and not arguments["accumulate"]
-        if not known or arguments.get("size") or arguments.get("decimals"):
-            raise refusal(
+            supported = masks == [torch.bool] and not arguments["values"].shape and not arguments["accumulate"]
+        if not supported or arguments.get("size") or arguments.get("decimals"):
+            raise rule_error(
                 operation.location,
                 f"uses `{name}`, which cannot be fused in this form. Each element may depend only on the same "
                 "element of the inputs, through arithmetic, powers, roots, exp, log, trigonometry, abs, sign, "
@@ -120,29 +131,29 @@ class _Lowering:
             )
         for ref in operation.tensors():
             if ref.status != "new" and ref.id not in self.cells:
-                raise refusal(
+                raise rule_error(
                     operation.location,
                     "uses a tensor that is not one of its arguments. Declare it as state, or pass a "
                     "number as a keyword",
                 )
-            if ref.dtype not in _DTYPES:
-                raise refusal(operation.location, f"uses {ref.dtype}; keep to the dtype of its arguments")
+            if ref.dtype not in _SUPPORTED_DTYPES:
+                raise rule_error(operation.location, f"uses {ref.dtype}; keep to the dtype of its arguments")
 
     def _compute(self, operation: Operation, name: str, arguments: dict[str, Any], dtype: torch.dtype) -> Value:
         if name in _COPIES:
             return self._read(arguments[_COPIES[name]], dtype)
         if name in _FILLS:
             return _convert(self.builder.const(_FILLS[name], torch.int64), torch.int64, dtype)
-        if name in _CHOICES:
-            condition, then, otherwise = (arguments[key] for key in _CHOICES[name])
+        if name in _SELECTS:
+            condition, then, otherwise = (arguments[key] for key in _SELECTS[name])
             condition = condition[0] if isinstance(condition, tuple) else condition
             chosen = self._read(then, dtype), self._read(otherwise, dtype)
             return self._read(condition, torch.bool).select(*chosen)
 
-        operands = [value for key, value in arguments.items() if key not in _OPTIONS]
+        operands = [value for key, value in arguments.items() if key not in _NON_OPERANDS]
         common = self._promoted(operands) if name in PREDICATES else dtype
-        if common in _NARROW or (name in FLOATING and not common.is_floating_point):
-            raise refusal(operation.location, f"computes `{name}` in {common}; convert with .float() first")
+        if common in _HALF_DTYPES or (name in FLOATING and not common.is_floating_point):
+            raise rule_error(operation.location, f"computes `{name}` in {common}; convert with .float() first")
         values = [None if operand is None else self._read(operand, common) for operand in operands]
         return (ARITHMETIC.get(name) or FLOATING.get(name) or PREDICATES[name])(*values).to(dtype)
 

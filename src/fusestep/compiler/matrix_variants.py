@@ -31,13 +31,13 @@ def compile_before(
     def body(grad: Tensor, values: Sequence[Tensor], step: Tensor, scalars: Sequence[Tensor]) -> list[Tensor]:
         directions: list[Tensor] = []
 
-        def keep(direction: Tensor) -> Tensor:
+        def record_direction(direction: Tensor) -> Tensor:
             directions.append(direction)
             return direction.clone()
 
         *state, _slot = values
         _weight, *state = call_rule(
-            rule, specialization, grad, [torch.zeros_like(grad), *state], step, scalars, orthogonalize=keep
+            rule, specialization, grad, [torch.zeros_like(grad), *state], step, scalars, orthogonalize=record_direction
         )
         return [*state, *directions]
 

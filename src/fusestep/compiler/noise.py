@@ -20,17 +20,17 @@ def noise_offset(seed: int, offset: int) -> int:
     return (seed * 0x9E3779B9 + offset) % 2**32
 
 
-def draw(step: Tensor, element: Tensor) -> Tensor:
+def draw(step: Tensor, element_index: Tensor) -> Tensor:
     """32 bits for each element, of which the high ones are well mixed. All that an element stores shares them."""
     key = step.to(torch.int64).to(torch.int32)
     for multiplier in _MULTIPLIERS:
-        key = _folded(key * multiplier)
-    return _folded((element + key) * _MULTIPLIERS[0]) * _MULTIPLIERS[1]
+        key = _xorshift(key * multiplier)
+    return _xorshift((element_index + key) * _MULTIPLIERS[0]) * _MULTIPLIERS[1]
 
 
 def high_bits(bits: Tensor, count: int) -> Tensor:
     return (bits >> (32 - count)) & ((1 << count) - 1)
 
 
-def _folded(bits: Tensor) -> Tensor:
+def _xorshift(bits: Tensor) -> Tensor:
     return bits ^ high_bits(bits, 16)

@@ -68,11 +68,11 @@ def _remainder(x: Value, y: Value) -> Value:
 
 
 def _floor_divide(x: Value, y: Value) -> Value:
-    plain = (x / y).call("floor")
+    floored = (x / y).call("floor")
     # The quotient can round up to a whole number; the remainder cannot.
     exact = ((x - _remainder(x, y)) / y).call("round")
-    endless = y.call("abs").call("eq", float("inf")) & exact.is_nan()
-    return y.call("eq", 0).select(plain, endless.select((x - x) - 1, exact))
+    infinite_divisor = y.call("abs").call("eq", float("inf")) & exact.is_nan()
+    return y.call("eq", 0).select(floored, infinite_divisor.select((x - x) - 1, exact))
 
 
 def _softplus(x: Value, beta: Value, threshold: Value) -> Value:

@@ -89,32 +89,32 @@ Body = Callable[[Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[T
 
 
 def trace_body(
-    body: Body, scalars: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
+    body: Body, scalar_count: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
 ) -> Variant:
     """Trace ``body``, with its values loaded from and stored to ``formats``.
 
     If ``guarded``, the gradient is first unscaled and clipped, and negated under ``maximize``.
     """
-    compute, random = formats[0].compute_dtype, any(stored.random for stored in formats)
+    compute_dtype, random = formats[0].compute_dtype, any(fmt.random for fmt in formats)
 
-    def whole(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-        given = iter(rest)
-        values = [stored.load(*itertools.islice(given, len(stored.dtypes))).clone() for stored in formats]
-        element = next(given) if random else None
-        step, unscale, clip, sign, *own = given
+    def load_update_store(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+        inputs = iter(rest)
+        values = [fmt.load(*itertools.islice(inputs, len(fmt.dtypes))).clone() for fmt in formats]
+        element_index = next(inputs) if random else None
+        step, unscale, clip, sign, *scalars = inputs
         # Two multiplications: folding unscale into clip would change rounding and overflow.
-        grad = grad.to(compute) * unscale * (clip * sign) if guarded else grad.to(compute)
-        drawn = [] if element is None else [noise.draw(step, element)]
+        grad = grad.to(compute_dtype) * unscale * (clip * sign) if guarded else grad.to(compute_dtype)
+        noise_bits = [] if element_index is None else [noise.draw(step, element_index)]
         results: list[Tensor] = []
-        for stored, value in zip(formats, body(grad, values, step, own), strict=True):
+        for fmt, value in zip(formats, body(grad, values, step, scalars), strict=True):
             value = torch.empty_like(grad).copy_(value)  # a rule may return one number for all elements
-            results += stored.store(value, *drawn * stored.random)
+            results += fmt.store(value, *noise_bits) if fmt.random else fmt.store(value)
         return results
 
-    dtypes = [grad_dtype, *(dtype for stored in formats for dtype in stored.dtypes), *[torch.int32] * random]
-    coefficients, update = trace(whole, [*map(Input, dtypes), *[SCALAR] * (4 + scalars)]).split()
-    spans = (1, *(span for stored in formats for span in stored.spans))
-    return Variant(square_program(grad_dtype, compute), coefficients, update, spans)
+    dtypes = [grad_dtype, *(dtype for fmt in formats for dtype in fmt.dtypes), *[torch.int32] * random]
+    coefficients, update = trace(load_update_store, [*map(Input, dtypes), *[SCALAR] * (4 + scalar_count)]).split()
+    spans = (1, *(span for fmt in formats for span in fmt.spans))
+    return Variant(square_program(grad_dtype, compute_dtype), coefficients, update, spans)
 
 
 @functools.cache
@@ -125,12 +125,12 @@ def measuring_variant(grad_dtype: torch.dtype) -> Variant:
 
 
 @functools.cache
-def square_program(grad_dtype: torch.dtype, compute: torch.dtype) -> Program:
+def square_program(grad_dtype: torch.dtype, compute_dtype: torch.dtype) -> Program:
     """Squares in float64 cannot overflow, so their sum is finite just when every gradient is."""
 
     def square(grad: Tensor, fixed_scale: Tensor, dynamic_scale: Tensor) -> Sequence[Tensor]:
-        wide = (grad.to(compute) * _unscale(fixed_scale, dynamic_scale)).to(torch.float64)
-        return (wide * wide,)
+        unscaled = (grad.to(compute_dtype) * _unscale(fixed_scale, dynamic_scale)).to(torch.float64)
+        return (unscaled * unscaled,)
 
     return trace(square, [Input(grad_dtype), SCALAR, SCALAR])
 
@@ -152,16 +152,16 @@ def _decision_program() -> Program:
     return trace(_decision, [SCALAR] * (1 + len(SETTINGS) + len(CONTROL)))
 
 
-def _decision(squares: Tensor, *words: Tensor) -> Sequence[Tensor]:
-    fixed_scale, max_norm, found_inf, dynamic, scale, good_steps, step_count, _, _ = words
+def _decision(squares: Tensor, *fields: Tensor) -> Sequence[Tensor]:
+    fixed_scale, max_norm, found_inf, dynamic, scale, good_steps, step_count, _, _ = fields
     norm = squares.sqrt()
     skip = ~norm.isfinite() | (found_inf != 0)
 
     good_steps = torch.where(skip, 0, good_steps + dynamic)
     grow = good_steps >= SCALE_GROWTH_INTERVAL
-    moved = torch.where(skip, scale * 0.5, torch.where(grow, scale * 2, scale))
+    adjusted_scale = torch.where(skip, scale * 0.5, torch.where(grow, scale * 2, scale))
     return (
-        torch.where(dynamic != 0, moved.clamp(SCALE_FLOOR, SCALE_CEILING), scale),
+        torch.where(dynamic != 0, adjusted_scale.clamp(SCALE_FLOOR, SCALE_CEILING), scale),
         torch.where(grow, 0, good_steps),
         torch.where(skip, step_count, step_count + 1),
         norm,

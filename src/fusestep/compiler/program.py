@@ -88,22 +88,24 @@ class Program:
         then those coefficients.
         """
         code = self.instructions
-        needed = [index for step in code if not step.uniform for index in step.operands] + list(self.outputs)
-        shared = [i for i in dict.fromkeys(needed) if code[i].uniform and code[i].op != "const"]
+        needed = [index for instr in code if not instr.uniform for index in instr.operands] + list(self.outputs)
+        hoisted = [i for i in dict.fromkeys(needed) if code[i].uniform and code[i].op != "const"]
 
-        once, each = ProgramBuilder(), ProgramBuilder()
-        early = {i: once.input(step.dtype, True) for i, step in enumerate(self.inputs) if step.uniform}
-        late = {i: each.input(step.dtype, False) for i, step in enumerate(self.inputs) if not step.uniform}
-        coefficients = [each.input(torch.float64, True) for _ in shared]
-        late |= {i: value.to(code[i].dtype) for i, value in zip(shared, coefficients, strict=True)}
-        for i, step in enumerate(code):
-            if step.op != "input" and step.uniform:
-                early[i] = once.copy(step, [early[index] for index in step.operands])
-            if step.op == "const" or (step.op != "input" and not step.uniform):
-                late[i] = each.copy(step, [late[index] for index in step.operands])
+        per_tensor, per_element = ProgramBuilder(), ProgramBuilder()
+        tensor_values = {i: per_tensor.input(instr.dtype, True) for i, instr in enumerate(self.inputs) if instr.uniform}
+        element_values = {
+            i: per_element.input(instr.dtype, False) for i, instr in enumerate(self.inputs) if not instr.uniform
+        }
+        coefficients = [per_element.input(torch.float64, True) for _ in hoisted]
+        element_values |= {i: value.to(code[i].dtype) for i, value in zip(hoisted, coefficients, strict=True)}
+        for i, instr in enumerate(code):
+            if instr.op != "input" and instr.uniform:
+                tensor_values[i] = per_tensor.copy(instr, [tensor_values[index] for index in instr.operands])
+            if instr.op == "const" or (instr.op != "input" and not instr.uniform):
+                element_values[i] = per_element.copy(instr, [element_values[index] for index in instr.operands])
         return (
-            once.finish([early[i].to(torch.float64) for i in shared]),
-            each.finish([late[i] for i in self.outputs]),
+            per_tensor.finish([tensor_values[i].to(torch.float64) for i in hoisted]),
+            per_element.finish([element_values[i] for i in self.outputs]),
         )
 
 
@@ -139,12 +141,14 @@ class ProgramBuilder:
         for position in reversed(range(len(code))):
             if position in live or code[position].op == "input":
                 live.update((position, *code[position].operands))
-        moved = {old: new for new, old in enumerate(sorted(live))}
+        new_position = {old: new for new, old in enumerate(sorted(live))}
         kept = (
-            Instruction(step.op, step.dtype, tuple(moved[i] for i in step.operands), step.literal, step.uniform)
-            for step in (code[position] for position in moved)
+            Instruction(
+                instr.op, instr.dtype, tuple(new_position[i] for i in instr.operands), instr.literal, instr.uniform
+            )
+            for instr in (code[position] for position in new_position)
         )
-        return Program(tuple(kept), tuple(moved[value.position] for value in outputs))
+        return Program(tuple(kept), tuple(new_position[value.position] for value in outputs))
 
     def _add(self, instruction: Instruction) -> Value:
         return Value(self, self._positions.setdefault(instruction, len(self._positions)), instruction)
@@ -181,9 +185,9 @@ class Value:
 
     def select(self, then: Value | float, otherwise: Value | float) -> Value:
         """``then`` where this condition holds. At least one side must be a value."""
-        model = then if isinstance(then, Value) else otherwise
-        assert isinstance(model, Value)
-        return self.builder.apply("where", model.dtype, self, model.like(then), model.like(otherwise))
+        template = then if isinstance(then, Value) else otherwise
+        assert isinstance(template, Value)
+        return self.builder.apply("where", template.dtype, self, template.like(then), template.like(otherwise))
 
     def is_nan(self) -> Value:
         return self.call("ne", self)

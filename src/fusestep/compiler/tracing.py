@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fusestep.compiler.lowering import HOST_READ, lower, refusal, storage_dtype
+from fusestep.compiler.lowering import HOST_READ, lower, program_dtype, rule_error
 from fusestep.compiler.program import Program, ProgramBuilder
 from fusestep.errors import GraphMismatch
 from fusestep.graph import Graph, Init, Operation, Scalar, tensor_id
@@ -20,7 +20,7 @@ Function = Callable[..., Sequence[torch.Tensor]]
 
 _VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy"}
 _SHAPE_READS = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "stride", "__len__", "nbytes"}
-_UNSTEADY = (
+_NOT_REPEATABLE = (
     "does something else on a second call. It is recorded once and then replayed, so whatever changes "
     "must be a keyword, `step`, or state"
 )
@@ -44,16 +44,16 @@ def trace(function: Function, inputs: Sequence[Input]) -> Program:
         graph, bindings = Graph.capture(operations)
 
         builder = ProgramBuilder()
-        known = {
-            key: builder.input(storage_dtype(spec.dtype), spec.uniform)
+        input_values = {
+            key: builder.input(program_dtype(spec.dtype), spec.uniform)
             for key, spec in zip(arguments, inputs, strict=True)
         }
         for operation in operations:
             if isinstance(operation, Init) and operation.data is not None and operation.data.ndim == 0:
-                known[operation.results[0].id] = builder.const(operation.data.item(), operation.data.dtype)
-        values = lower(graph, bindings, builder, known)
+                input_values[operation.results[0].id] = builder.const(operation.data.item(), operation.data.dtype)
+        values = lower(graph, bindings, builder, input_values)
 
-        _check_steady(graph, operations, _record(function, inputs, length=11)[0])
+        _check_repeatable(graph, operations, _record(function, inputs, length=11)[0])
         return builder.finish([values[key] for key in results])
 
 
@@ -71,15 +71,15 @@ def _record(
     return operations, list(map(tensor_id, samples)), results
 
 
-def _check_steady(graph: Graph, first: Sequence[Operation], second: Sequence[Operation]) -> None:
+def _check_repeatable(graph: Graph, first: Sequence[Operation], second: Sequence[Operation]) -> None:
     """Literals become constants of the kernel, so two recordings must agree on them too."""
     try:
         graph.bindings_for(second)
     except GraphMismatch as mismatch:
-        raise refusal(first[min(mismatch.index, len(first) - 1)].location, _UNSTEADY) from mismatch
-    for ours, theirs in zip(first, second, strict=True):
-        if _literals(ours) != _literals(theirs):
-            raise refusal(ours.location, _UNSTEADY)
+        raise rule_error(first[min(mismatch.index, len(first) - 1)].location, _NOT_REPEATABLE) from mismatch
+    for first_op, second_op in zip(first, second, strict=True):
+        if _literals(first_op) != _literals(second_op):
+            raise rule_error(first_op.location, _NOT_REPEATABLE)
 
 
 def _literals(operation: Operation) -> list[str]:
@@ -97,11 +97,11 @@ class _RuleMode(TorchFunctionMode):
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         elif name == "__set__" and not (func.__self__.__name__ == "data" and _same_memory(*args)):
-            raise refusal(calling_line(), f"assigns to `.{func.__self__.__name__}`; return the new value instead")
+            raise rule_error(calling_line(), f"assigns to `.{func.__self__.__name__}`; return the new value instead")
         if name in _VALUE_READS:
-            raise refusal(calling_line(), HOST_READ)
+            raise rule_error(calling_line(), HOST_READ)
         if name in _SHAPE_READS:
-            raise refusal(
+            raise rule_error(
                 calling_line(),
                 f"reads `{name}`, but one kernel serves tensors of every shape. Use torch.zeros_like for "
                 "a new tensor, and a parameter group for a choice that depends on shape",
@@ -109,9 +109,9 @@ class _RuleMode(TorchFunctionMode):
 
         # Where torch wants a Python number it would take a rule's run-time number by value.
         name = name.removesuffix("_")
-        factor = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(name, "")
-        if isinstance(kwargs.get(factor), torch.Tensor) and len(args) > 1:
-            args[1] = args[1] * kwargs.pop(factor)
+        factor_keyword = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(name, "")
+        if isinstance(kwargs.get(factor_keyword), torch.Tensor) and len(args) > 1:
+            args[1] = args[1] * kwargs.pop(factor_keyword)
         elif name in ("clamp", "clip") and any(map(torch.is_tensor, (*args[1:], *kwargs.values()))):
             args[1:] = map(_as_tensor, args[1:])
             kwargs = {key: _as_tensor(value) for key, value in kwargs.items()}

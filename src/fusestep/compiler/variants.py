@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep.compiler import formats
 from fusestep.compiler.divisors import divisors
 from fusestep.compiler.formats import Storage
-from fusestep.compiler.lowering import refusal
+from fusestep.compiler.lowering import rule_error
 from fusestep.compiler.passes import Variant, trace_body
 from fusestep.errors import FusestepError
 from fusestep.rules.rule import Rule, Specialization, State
@@ -28,10 +28,10 @@ def cached_per_rule(function: Callable[Concatenate[Rule, _P], _T]) -> Callable[C
 
     @functools.wraps(function)
     def cached(rule: Rule, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        known, key = results.setdefault(rule, {}), (*args, *kwargs.items())
-        if key not in known:
-            known[key] = function(rule, *args, **kwargs)
-        return known[key]
+        cache, key = results.setdefault(rule, {}), (*args, *kwargs.items())
+        if key not in cache:
+            cache[key] = function(rule, *args, **kwargs)
+        return cache[key]
 
     return cached
 
@@ -52,9 +52,9 @@ def compile_float32(rule: Rule, specialization: Specialization, grad_dtype: torc
 @cached_per_rule
 def divisor_state(rule: Rule, specialization: Specialization) -> frozenset[State]:
     """Return the state that enters the update only as a divisor, as Adam's second moment does."""
-    found = divisors(compile_float32(rule, specialization).update)
+    positions = divisors(compile_float32(rule, specialization).update)
     # The program's first two inputs are the gradient and the weight.
-    return frozenset(state for position, state in enumerate(specialization.state, 2) if position in found)
+    return frozenset(state for position, state in enumerate(specialization.state, 2) if position in positions)
 
 
 def call_rule(
@@ -72,31 +72,31 @@ def call_rule(
     ``scalars`` stand for the rule's numeric keywords, in order.
     """
     param, *state = values
-    supply = iter(scalars)
+    next_scalars = iter(scalars)
     if rule.takes_step:
         keywords["step"] = step
-    for keyword, kind in zip(rule.keywords, specialization.keywords, strict=True):
-        if isinstance(kind, tuple):
-            keywords[keyword.name] = tuple(next(supply) for _ in kind)
+    for keyword, setting in zip(rule.keywords, specialization.keywords, strict=True):
+        if isinstance(setting, tuple):
+            keywords[keyword.name] = tuple(next(next_scalars) for _ in setting)
         else:
-            keywords[keyword.name] = next(supply) if kind is float else kind
-    given = dict(zip(specialization.state, state, strict=True))
+            keywords[keyword.name] = next(next_scalars) if setting is float else setting
+    state_tensors = dict(zip(specialization.state, state, strict=True))
     try:
-        results = rule.function(param, grad, *map(given.get, rule.state), **keywords)
+        results = rule.function(param, grad, *map(state_tensors.get, rule.state), **keywords)
     except FusestepError:
         raise
     except Exception as error:
-        raise refusal(_failing_line(rule, error), f"failed on sample tensors with {error!r}") from error
+        raise rule_error(_failing_line(rule, error), f"failed on sample tensors with {error!r}") from error
 
     results = list(results) if isinstance(results, tuple | list) else [results]
-    names = ["param", *(entry.name for entry in rule.state)]
+    names = ["param", *(declared.name for declared in rule.state)]
     if len(results) != len(names):
         raise rule._refusal(f"returns {len(results)} values, not {len(names)}; return {', '.join(names)}")
-    wanted = [True, *(entry in given for entry in rule.state)]
-    for name, result, needed in zip(names, results, wanted, strict=True):
+    exists = [True, *(declared in state_tensors for declared in rule.state)]
+    for name, result, needed in zip(names, results, exists, strict=True):
         if needed and not isinstance(result, Tensor):
             raise rule._refusal(f"returns {result!r} for `{name}`; return a tensor")
-    return [result for result, needed in zip(results, wanted, strict=True) if needed]
+    return [result for result, needed in zip(results, exists, strict=True) if needed]
 
 
 def _failing_line(rule: Rule, error: Exception) -> str:

@@ -44,7 +44,7 @@ class TensorCheck:
     def fits(self, state: Mapping[Tensor, Any]) -> bool:
         """Scan every tensor, and return whether all still match the plan."""
         self.scanner.scan(state)
-        return self._matches() and (self._placements is None or self._placements.hold(state))
+        return self._matches() and (self._placements is None or self._placements.match(state))
 
     def gradients_fit(self, state: Mapping[Tensor, Any]) -> bool:
         """Do the first half of ``fits``: scan the gradients and the parameters."""

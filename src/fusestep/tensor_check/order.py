@@ -44,7 +44,7 @@ class TensorOrder:
 
     def objects(self, state: Mapping[Tensor, Any]) -> list[Any]:
         """Return the object at each position, or ``None`` where a gradient or a key is missing."""
-        found = [*(param.grad for param in self.params), *self.params]
-        for entry, keys in zip(map(state.get, self.params), self.state_keys, strict=True):
-            found += [entry.get(key) if isinstance(entry, dict) else None for key in keys]
-        return found
+        items = [*(param.grad for param in self.params), *self.params]
+        for param_state, keys in zip(map(state.get, self.params), self.state_keys, strict=True):
+            items += [param_state.get(key) if isinstance(param_state, dict) else None for key in keys]
+        return items

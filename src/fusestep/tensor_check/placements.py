@@ -22,10 +22,10 @@ class Placements:
         objects = scanner.order.objects(state)
         # An absent gradient is expected to be placed like its parameter when it comes.
         objects[scanner.order.gradients] = [p if p.grad is None else p.grad for p in scanner.order.params]
-        self._kept = [placement_of(item) if shards.is_sharded(item) else None for item in objects]
-        self._addresses = np.array([0 if kept is None else id(kept) for kept in self._kept], dtype=np.int64)
+        self._specs = [placement_of(item) if shards.is_sharded(item) else None for item in objects]
+        self._addresses = np.array([0 if spec is None else id(spec) for spec in self._specs], dtype=np.int64)
 
-    def hold(self, state: Mapping[Tensor, Any]) -> bool:
+    def match(self, state: Mapping[Tensor, Any]) -> bool:
         """To be called after a look."""
         scanner = self._scanner
         if scanner.placements.tobytes() == self._addresses.tobytes():
@@ -33,11 +33,11 @@ class Placements:
         changed = np.flatnonzero((scanner.placements != self._addresses) & (scanner.fingerprints != NONE)).tolist()
         objects = scanner.order.objects(state) if changed else []
         for index in changed:
-            kept, item = self._kept[index], objects[index]
-            if kept is None or not shards.is_sharded(item):
+            spec, item = self._specs[index], objects[index]
+            if spec is None or not shards.is_sharded(item):
                 return False
-            if item.placements != kept.placements or item.device_mesh != kept.mesh or item.shape != kept.shape:
+            if item.placements != spec.placements or item.device_mesh != spec.mesh or item.shape != spec.shape:
                 return False
-            self._kept[index] = placement_of(item)
-            self._addresses[index] = id(self._kept[index])
+            self._specs[index] = placement_of(item)
+            self._addresses[index] = id(self._specs[index])
         return True

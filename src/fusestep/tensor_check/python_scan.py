@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 
-from fusestep._compat.tensors import (
-    has_own_dispatch,
-)
+from fusestep._compat.tensors import has_own_dispatch
 from fusestep.tensor_check.markers import ABSENT, NONE, UNUSABLE
 
 
-def describe(item: Any) -> tuple[int, int]:
+def scan_tensor(item: Any) -> tuple[int, int]:
     """One object's address and fingerprint, in Python. These fingerprints are not those of the native loop."""
     if item is None:
         return ABSENT, NONE
     if not isinstance(item, torch.Tensor) or not is_strided(item) or missing_bytes(item):
         return 0, UNUSABLE
-    form = (item.dtype, item.device, item.shape, item.stride(), item.is_conj(), item.is_neg())
-    return item.data_ptr(), hash(form) | 1
+    metadata = (item.dtype, item.device, item.shape, item.stride(), item.is_conj(), item.is_neg())
+    return item.data_ptr(), hash(metadata) | 1
 
 
 def is_strided(tensor: torch.Tensor) -> bool:

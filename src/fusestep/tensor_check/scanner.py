@@ -21,7 +21,7 @@ from fusestep.sharding import shards
 from fusestep.tensor_check import python_scan
 from fusestep.tensor_check.markers import ABSENT, ASK_PYTHON, UNUSABLE
 from fusestep.tensor_check.native import layout, library
-from fusestep.tensor_check.native.offsets import wrapper_words
+from fusestep.tensor_check.native.offsets import dtensor_fields
 from fusestep.tensor_check.order import TensorOrder
 
 
@@ -39,19 +39,19 @@ class Scanner:
     def __init__(self, order: TensorOrder) -> None:
         self.order = order
         params, count = order.params, order.count
-        self._words = words = np.zeros((layout.HISTORIES + 1, count), dtype=np.int64)
-        self.addresses, self.fingerprints = words[layout.ADDRESSES], words[layout.FINGERPRINTS]
-        self.placements = words[layout.PLACEMENTS]
-        self._sharded = sharded = next(filter(shards.is_sharded, params), None)
-        owners = [id(param) if _has_plain_grad(param) else 0 for param in params]
-        words[layout.OBJECTS].view(np.uint64)[order.gradients] = owners
-        words[layout.OBJECTS].view(np.uint64)[order.parameters] = list(map(id, params))
+        self._arrays = arrays = np.zeros((layout.STATE_DICTS + 1, count), dtype=np.int64)
+        self.addresses, self.fingerprints = arrays[layout.ADDRESSES], arrays[layout.FINGERPRINTS]
+        self.placements = arrays[layout.PLACEMENTS]
+        self._sample_dtensor = dtensor = next(filter(shards.is_sharded, params), None)
+        grad_owners = [id(param) if _has_plain_grad(param) else 0 for param in params]
+        arrays[layout.OBJECTS].view(np.uint64)[order.gradients] = grad_owners
+        arrays[layout.OBJECTS].view(np.uint64)[order.parameters] = list(map(id, params))
 
         self._native = library.load()
-        classes = map(id, (None, torch.Tensor, torch.nn.Parameter, dict))
+        python_objects = map(id, (None, torch.Tensor, torch.nn.Parameter, dict))
         undefined = self._native.undefined if self._native else 0
-        context = [*(row.ctypes.data for row in words), *classes, len(params), count, undefined]
-        context += [0, 0, 0] if sharded is None or self._native is None else wrapper_words(sharded)
+        context = [*(array.ctypes.data for array in arrays), *python_objects, len(params), count, undefined]
+        context += [0, 0, 0] if dtensor is None or self._native is None else dtensor_fields(dtensor)
         self._context = np.array(context, dtype=np.uint64)
         self._context_address = self._context.ctypes.data
 
@@ -63,18 +63,18 @@ class Scanner:
         """And at the parameters. The other words stay as they were."""
         if self._native is None:
             self.fingerprints[: self.order.state.start] = ASK_PYTHON
-        if self._native is None or self._native.gradients(state, self.order.state_keys, self._context_address):
+        if self._native is None or self._native.scan_gradients(state, self.order.state_keys, self._context_address):
             self._scan_in_python(state)
 
     def scan_state(self, state: Mapping[torch.Tensor, Any]) -> None:
         if self._native is None:
             self.fingerprints[self.order.state] = ASK_PYTHON
         else:
-            left = self._native.histories(state, self.order.state_keys, self._context_address)
-            if left < 0:
+            left_for_python = self._native.scan_state(state, self.order.state_keys, self._context_address)
+            if left_for_python < 0:
                 ordered = {param: state.get(param) for param in self.order.params}
-                left = self._native.histories(ordered, self.order.state_keys, self._context_address)
-            if not left:
+                left_for_python = self._native.scan_state(ordered, self.order.state_keys, self._context_address)
+            if not left_for_python:
                 return
         self._scan_in_python(state)
 
@@ -82,38 +82,38 @@ class Scanner:
         objects = self.order.objects(state)
         for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
             item = objects[index]
-            if self._sharded is not None:
+            if self._sample_dtensor is not None:
                 self.placements[index] = id(placement_of(item)) if shards.is_sharded(item) else 0
                 item = shards.local(item)
-            self.addresses[index], self.fingerprints[index] = python_scan.describe(item)
+            self.addresses[index], self.fingerprints[index] = python_scan.scan_tensor(item)
 
     def first_scan(self, state: Mapping[torch.Tensor, Any]) -> None:
         """A look whose addresses are compared with torch's own answers. If they differ, Python does the looking."""
         self.scan(state)
         usable = (self.fingerprints != UNUSABLE).tolist()
-        seen = itertools.compress(zip(self.addresses.tolist(), self.tensors(state), strict=True), usable)
-        if self._native and any(address != (ABSENT if item is None else item.data_ptr()) for address, item in seen):
+        scanned = itertools.compress(zip(self.addresses.tolist(), self.tensors(state), strict=True), usable)
+        if self._native and any(address != (ABSENT if item is None else item.data_ptr()) for address, item in scanned):
             library.warn_of_python_scan()
             self._native = None
             self.scan(state)
 
     def tensors(self, state: Mapping[torch.Tensor, Any]) -> list[Any]:
         """The objects whose addresses a look gives."""
-        found = self.order.objects(state)
-        return found if self._sharded is None else list(map(shards.local, found))
+        objects = self.order.objects(state)
+        return objects if self._sample_dtensor is None else list(map(shards.local, objects))
 
 
-def same_items(found: Sequence[Any], expected: list[Any]) -> bool:
+def same_items(actual: Sequence[Any], expected: list[Any]) -> bool:
     """Whether two sequences hold the very same objects."""
-    if len(found) != len(expected):
+    if len(actual) != len(expected):
         return False
-    if len(expected) > 16 and type(found) is list and (native := library.load()):
-        return bool(native.same_items(found, expected, 0))
-    return all(map(operator.is_, found, expected))
+    if len(expected) > 16 and type(actual) is list and (native := library.load()):
+        return bool(native.same_items(actual, expected, 0))
+    return all(map(operator.is_, actual, expected))
 
 
 def _has_plain_grad(param: torch.Tensor) -> bool:
     """A subclass can make ``grad`` mean something else."""
-    kind: Any = type(param)
-    transparent = kind is torch.Tensor or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
-    return transparent and kind.grad is torch.Tensor.grad
+    cls: Any = type(param)
+    transparent = cls is torch.Tensor or cls.__torch_function__ is torch.nn.Parameter.__torch_function__
+    return transparent and cls.grad is torch.Tensor.grad

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from fusestep.tensor_check.markers import ASK_PYTHON
-from fusestep.tensor_check.native.fingerprint_ir import GETTERS, describing
-from fusestep.tensor_check.native.layout import PARAMETERS, TENSORS, Offsets
-from fusestep.tensor_check.native.traversal_ir import finding
+from fusestep.tensor_check.native.fingerprint_ir import GETTERS, fingerprint_source
+from fusestep.tensor_check.native.layout import PARAM_COUNT, TENSOR_COUNT, Offsets
+from fusestep.tensor_check.native.traversal_ir import traversal_source
 
 TORCH_FUNCTIONS = (*(f"aoti_torch_get_{name}" for name in GETTERS), "aoti_torch_dtype_element_size")
 _PYTHON_DECLARATIONS = {
@@ -20,32 +20,38 @@ _PYTHON_DECLARATIONS = {
 PYTHON_FUNCTIONS = tuple(_PYTHON_DECLARATIONS)
 
 
-def scan_source(at: Offsets, plain: int, lazy: int) -> str:
+def scan_source(offsets: Offsets, plain_keys: int, lazy_keys: int) -> str:
     declarations = [
         *(f"i32 @aoti_torch_get_{name}(ptr, ptr)" for name in GETTERS),
         "i64 @aoti_torch_dtype_element_size(i32)",
         "void @llvm.prefetch.p0(ptr, i32, i32, i32)",
         *_PYTHON_DECLARATIONS.values(),
     ]
-    parts = [_HELPERS, finding(at), describing(at, plain, lazy), _PROBE, _SAME_ITEMS]
+    parts = [
+        _HELPERS,
+        traversal_source(offsets),
+        fingerprint_source(offsets, plain_keys, lazy_keys),
+        _SCAN,
+        _SAME_ITEMS,
+    ]
     return "\n".join([*(f"declare {line}" for line in declarations), *parts])
 
 
 _HELPERS = """
-define internal ptr @word(ptr %base, i64 %index) {
+define internal ptr @load_pointer(ptr %base, i64 %index) {
   %at = getelementptr ptr, ptr %base, i64 %index
   %word = load ptr, ptr %at
   ret ptr %word
 }
 
-define internal i64 @number(ptr %base, i64 %index) {
+define internal i64 @load_integer(ptr %base, i64 %index) {
   %at = getelementptr i64, ptr %base, i64 %index
   %number = load i64, ptr %at
   ret i64 %number
 }
 
-define internal ptr @entry(ptr %context, i64 %array, i64 %index) {
-  %base = call ptr @word(ptr %context, i64 %array)
+define internal ptr @element_at(ptr %context, i64 %array, i64 %index) {
+  %base = call ptr @load_pointer(ptr %context, i64 %array)
   %at = getelementptr i64, ptr %base, i64 %index
   ret ptr %at
 }
@@ -71,10 +77,10 @@ define internal i64 @mix(i64 %hash, i64 %word) {
 """
 
 
-_PROBE = f"""
+_SCAN = f"""
 ; Returns how many of these tensors are left for Python. It goes backwards, so that the parameters
 ; are in cache when their gradients are looked up.
-define internal i64 @look_at_range(ptr %context, i64 %first, i64 %stop) {{
+define internal i64 @scan_range(ptr %context, i64 %first, i64 %stop) {{
 entry:
   br label %test
 test:
@@ -84,9 +90,9 @@ test:
   br i1 %more, label %body, label %done
 body:
   %index = sub i64 %end, 1
-  call void @warm(ptr %context, i64 %index)
-  %print = call i64 @look(ptr %context, i64 %index)
-  %asks = icmp eq i64 %print, {ASK_PYTHON}
+  call void @prefetch_ahead(ptr %context, i64 %index)
+  %fingerprint = call i64 @scan_tensor(ptr %context, i64 %index)
+  %asks = icmp eq i64 %fingerprint, {ASK_PYTHON}
   %one = zext i1 %asks to i64
   %left.next = add i64 %left, %one
   br label %test
@@ -95,25 +101,25 @@ done:
 }}
 
 ; The parameters too.
-define i64 @gradients(ptr %state, ptr %keys, ptr %context) {{
-  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
-  %stop = mul i64 %parameters, 2
-  %left = call i64 @look_at_range(ptr %context, i64 0, i64 %stop)
+define i64 @scan_gradients(ptr %state, ptr %keys, ptr %context) {{
+  %param_count = call i64 @load_integer(ptr %context, i64 {PARAM_COUNT})
+  %stop = mul i64 %param_count, 2
+  %left = call i64 @scan_range(ptr %context, i64 0, i64 %stop)
   ret i64 %left
 }}
 
 ; Returns -1 if the state is in another order.
-define i64 @histories(ptr %state, ptr %keys, ptr %context) {{
+define i64 @scan_state(ptr %state, ptr %keys, ptr %context) {{
 entry:
-  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
-  %tensors = call i64 @number(ptr %context, i64 {TENSORS})
-  %in_order = call i1 @find_histories(ptr %state, ptr %context, i64 %parameters)
+  %param_count = call i64 @load_integer(ptr %context, i64 {PARAM_COUNT})
+  %tensor_count = call i64 @load_integer(ptr %context, i64 {TENSOR_COUNT})
+  %in_order = call i1 @find_state_dicts(ptr %state, ptr %context, i64 %param_count)
   br i1 %in_order, label %start, label %done
 start:
-  call void @collect(ptr %keys, ptr %context, i64 %parameters)
-  call void @warm_wrappers(ptr %context, i64 %parameters, i64 %tensors)
-  %first = mul i64 %parameters, 2
-  %left = call i64 @look_at_range(ptr %context, i64 %first, i64 %tensors)
+  call void @collect_state(ptr %keys, ptr %context, i64 %param_count)
+  call void @prefetch_dtensors(ptr %context, i64 %param_count, i64 %tensor_count)
+  %first = mul i64 %param_count, 2
+  %left = call i64 @scan_range(ptr %context, i64 %first, i64 %tensor_count)
   ret i64 %left
 done:
   ret i64 -1

@@ -10,7 +10,7 @@ from fusestep.tensor_check.native.layout import (
     DIGESTS,
     FINGERPRINTS,
     OBJECTS,
-    PARAMETERS,
+    PARAM_COUNT,
     PYTHON_NONE,
     Offsets,
 )
@@ -20,17 +20,17 @@ GETTERS = {
     **{"storage_offset": "i64", "storage_size": "i64", "data_ptr": "i64"},
 }
 #: torch keeps the sizes and strides of up to this many axes inside the tensor's own object.
-_INLINE_AXES = 5
+_INLINE_DIMS = 5
 
 
-def describing(at: Offsets, plain: int, lazy: int) -> str:
+def fingerprint_source(offsets: Offsets, plain_keys: int, lazy_keys: int) -> str:
     """``look``. A tensor with dispatch keys beyond ``plain`` and ``lazy`` (conjugate, negative) is left for Python."""
-    return _digest(at) + _describe(lazy) + _look(at, plain | lazy)
+    return _digest(offsets) + _fingerprint(lazy_keys) + _scan_tensor(offsets, plain_keys | lazy_keys)
 
 
-def _digest(at: Offsets) -> str:
-    words = [("fields", offset) for offset in range(at.storage, at.keys + 8, 8)]
-    words += [("storage", offset) for offset in range(at.data, at.size + 8, 8)]
+def _digest(offsets: Offsets) -> str:
+    words = [("impl", offset) for offset in range(offsets.storage, offsets.dispatch_keys + 8, 8)]
+    words += [("storage", offset) for offset in range(offsets.data_ptr, offsets.nbytes + 8, 8)]
     words += words[:1] * (len(words) % 2)
     salts = random.Random(0)
     loads = [
@@ -47,7 +47,7 @@ def _digest(at: Offsets) -> str:
     terms = "\n".join(loads + sums)
     return f"""
 ; A hash of the bytes that describe a tensor and its storage, whatever each of them means. Never zero.
-define internal i64 @digest(ptr %fields, ptr %storage) {{
+define internal i64 @digest(ptr %impl, ptr %storage) {{
   %sum.0 = add i64 0, 0
 {terms}
   %odd = or i64 %sum.{len(sums)}, 1
@@ -56,16 +56,16 @@ define internal i64 @digest(ptr %fields, ptr %storage) {{
 """
 
 
-def _describe(lazy: int) -> str:
+def _fingerprint(lazy_keys: int) -> str:
     reads = "\n".join(
         f"  %{name}.failed = call i32 @aoti_torch_get_{name}(ptr %tensor, ptr %scratch)\n"
-        f"  %{name} = load {kind}, ptr %scratch\n"
+        f"  %{name} = load {ir_type}, ptr %scratch\n"
         f"  %failed.{i + 1} = or i32 %failed.{i}, %{name}.failed"
-        for i, (name, kind) in enumerate(GETTERS.items())
+        for i, (name, ir_type) in enumerate(GETTERS.items())
     )
     return f"""
 ; Asks torch about a plain tensor. Stores its address and number of axes, and returns its fingerprint.
-define internal i64 @describe(ptr %tensor, i64 %keys, ptr %address, ptr %axes) {{
+define internal i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address, ptr %dim.at) {{
 entry:
   %scratch = alloca i64
   %failed.0 = add i32 0, 0
@@ -73,7 +73,7 @@ entry:
   %answered = icmp eq i32 %failed.{len(GETTERS)}, 0
   br i1 %answered, label %head, label %ask
 head:
-  %lazy = and i64 %keys, {lazy}
+  %lazy = and i64 %keys, {lazy_keys}
   %dtype.wide = sext i32 %dtype to i64
   %device_type.wide = sext i32 %device_type to i64
   %device_index.wide = sext i32 %device_index to i64
@@ -113,7 +113,7 @@ bounds:
   br i1 %fits, label %usable, label %unusable
 usable:
   store i64 %data_ptr, ptr %address
-  store i64 %dim, ptr %axes
+  store i64 %dim, ptr %dim.at
   %doubled = shl i64 %hash, 1
   %odd = or i64 %doubled, 1
   ret i64 %odd
@@ -125,66 +125,66 @@ ask:
 """
 
 
-def _look(at: Offsets, known_keys: int) -> str:
+def _scan_tensor(offsets: Offsets, known_keys: int) -> str:
     return f"""
 ; Brings one object's words up to date, and returns its fingerprint. While the bytes behind a tensor
 ; are the same, so are torch's answers, and it is not asked again.
-define internal i64 @look(ptr %context, i64 %index) {{
+define internal i64 @scan_tensor(ptr %context, i64 %index) {{
 entry:
-  %axes = alloca i64
-  %address = call ptr @entry(ptr %context, i64 {ADDRESSES}, i64 %index)
-  %print = call ptr @entry(ptr %context, i64 {FINGERPRINTS}, i64 %index)
-  %remembered = call ptr @entry(ptr %context, i64 {DIGESTS}, i64 %index)
-  %tensor = call ptr @handle(ptr %context, i64 %index)
+  %dim.at = alloca i64
+  %address = call ptr @element_at(ptr %context, i64 {ADDRESSES}, i64 %index)
+  %fingerprint.at = call ptr @element_at(ptr %context, i64 {FINGERPRINTS}, i64 %index)
+  %digest.at = call ptr @element_at(ptr %context, i64 {DIGESTS}, i64 %index)
+  %tensor = call ptr @tensor_handle(ptr %context, i64 %index)
   %is_tensor = icmp ne ptr %tensor, null
   br i1 %is_tensor, label %classify, label %other
 other:
-  %object.at = call ptr @entry(ptr %context, i64 {OBJECTS}, i64 %index)
+  %object.at = call ptr @element_at(ptr %context, i64 {OBJECTS}, i64 %index)
   %object = load ptr, ptr %object.at
-  %none = call ptr @word(ptr %context, i64 {PYTHON_NONE})
-  %parameters = call i64 @number(ptr %context, i64 {PARAMETERS})
-  %is_gradient = icmp slt i64 %index, %parameters
+  %none = call ptr @load_pointer(ptr %context, i64 {PYTHON_NONE})
+  %param_count = call i64 @load_integer(ptr %context, i64 {PARAM_COUNT})
+  %is_gradient = icmp slt i64 %index, %param_count
   %is_python_none = icmp eq ptr %object, %none
   %is_none = or i1 %is_gradient, %is_python_none
   %is_hidden = icmp eq ptr %object, null
   %other.address = select i1 %is_none, i64 {ABSENT}, i64 0
-  %plain.print = select i1 %is_none, i64 {NONE}, i64 {UNUSABLE}
-  %other.print = select i1 %is_hidden, i64 {ASK_PYTHON}, i64 %plain.print
+  %plain.fingerprint = select i1 %is_none, i64 {NONE}, i64 {UNUSABLE}
+  %other.fingerprint = select i1 %is_hidden, i64 {ASK_PYTHON}, i64 %plain.fingerprint
   store i64 %other.address, ptr %address
   br label %finish
 classify:
-  %fields = load ptr, ptr %tensor
-  %keys.at = getelementptr i8, ptr %fields, i64 {at.keys}
+  %impl = load ptr, ptr %tensor
+  %keys.at = getelementptr i8, ptr %impl, i64 {offsets.dispatch_keys}
   %keys = load i64, ptr %keys.at
-  %storage = call ptr @word(ptr %fields, i64 {at.storage // 8})
+  %storage = call ptr @load_pointer(ptr %impl, i64 {offsets.storage // 8})
   %unknown = and i64 %keys, {~known_keys}
   %is_known = icmp eq i64 %unknown, 0
   %is_stored = icmp ne ptr %storage, null
   %is_plain = and i1 %is_known, %is_stored
   br i1 %is_plain, label %compare, label %finish
 compare:
-  %now = call i64 @digest(ptr %fields, ptr %storage)
-  %before = load i64, ptr %remembered
+  %now = call i64 @digest(ptr %impl, ptr %storage)
+  %before = load i64, ptr %digest.at
   %is_same = icmp eq i64 %now, %before
   br i1 %is_same, label %same, label %changed
 same:
-  %kept = load i64, ptr %print
-  ret i64 %kept
+  %cached = load i64, ptr %fingerprint.at
+  ret i64 %cached
 changed:
   store i64 0, ptr %address
-  store i64 {_INLINE_AXES + 1}, ptr %axes
-  %described = call i64 @describe(ptr %tensor, i64 %keys, ptr %address, ptr %axes)
+  store i64 {_INLINE_DIMS + 1}, ptr %dim.at
+  %fingerprint = call i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address, ptr %dim.at)
   ; Taken again, since asking for the address ends a copy-on-write.
-  %after = call i64 @digest(ptr %fields, ptr %storage)
-  %rank = load i64, ptr %axes
-  %is_covered = icmp sle i64 %rank, {_INLINE_AXES}
+  %after = call i64 @digest(ptr %impl, ptr %storage)
+  %dim = load i64, ptr %dim.at
+  %is_covered = icmp sle i64 %dim, {_INLINE_DIMS}
   %digest = select i1 %is_covered, i64 %after, i64 0
   br label %finish
 finish:
-  %result = phi i64 [%other.print, %other], [{ASK_PYTHON}, %classify], [%described, %changed]
-  %remember = phi i64 [0, %other], [0, %classify], [%digest, %changed]
-  store i64 %result, ptr %print
-  store i64 %remember, ptr %remembered
+  %result = phi i64 [%other.fingerprint, %other], [{ASK_PYTHON}, %classify], [%fingerprint, %changed]
+  %new_digest = phi i64 [0, %other], [0, %classify], [%digest, %changed]
+  store i64 %result, ptr %fingerprint.at
+  store i64 %new_digest, ptr %digest.at
   ret i64 %result
 }}
 """

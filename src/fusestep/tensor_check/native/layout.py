@@ -9,9 +9,9 @@ from dataclasses import dataclass
 #: of a wrapper, or null, and the words of its objects that hold the tensor to look at and its placement.
 #: The tensors are the gradients, the parameters, then the state.
 #: A gradient's object is its parameter, or null if only Python may read that parameter's ``grad``.
-ADDRESSES, FINGERPRINTS, DIGESTS, PLACEMENTS, OBJECTS, HISTORIES = range(6)
-PYTHON_NONE, TENSOR_CLASS, PARAMETER_CLASS, DICT_CLASS, PARAMETERS, TENSORS, UNDEFINED = range(6, 13)
-WRAPPER_CLASS, INNER_WORD, PLACEMENT_WORD = range(13, 16)
+ADDRESSES, FINGERPRINTS, DIGESTS, PLACEMENTS, OBJECTS, STATE_DICTS = range(6)
+PYTHON_NONE, TENSOR_CLASS, PARAMETER_CLASS, DICT_CLASS, PARAM_COUNT, TENSOR_COUNT, UNDEFINED_TENSOR = range(6, 13)
+DTENSOR_CLASS, LOCAL_TENSOR_WORD, PLACEMENT_WORD = range(13, 16)
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Offsets:
     handle: int
     #: In that object: the first field (the pointer to its storage) and the last (its dispatch keys).
     storage: int
-    keys: int
+    dispatch_keys: int
     #: In the storage: the address of the data, and, further on, its size.
-    data: int
-    size: int
+    data_ptr: int
+    nbytes: int
     #: In a tensor's C++ object: its autograd record. In that: its gradient.
-    autograd: int
+    autograd_meta: int
     grad: int
     #: In a tensor's C++ object: its Python object.
-    python: int
+    pyobject: int

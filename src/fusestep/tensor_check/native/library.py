@@ -11,11 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusestep._compat.symbols import native_symbol
-from fusestep._compat.tensors import (
-    cuda_dispatch_bits,
-    dispatch_bits,
-    implementation_address,
-)
+from fusestep._compat.tensors import cuda_dispatch_bits, dispatch_bits, implementation_address
 from fusestep._llvm import jit
 from fusestep.errors import FusestepWarning
 from fusestep.tensor_check.native import codegen
@@ -25,8 +21,8 @@ _Function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object
 
 
 class NativeScan(NamedTuple):
-    gradients: Callable[[Any, Any, int], int]
-    histories: Callable[[Any, Any, int], int]
+    scan_gradients: Callable[[Any, Any, int], int]
+    scan_state: Callable[[Any, Any, int], int]
     same_items: Callable[[Any, Any, int], int]
     #: What torch stores in place of a missing gradient.
     undefined: int
@@ -35,25 +31,28 @@ class NativeScan(NamedTuple):
 
 @functools.cache
 def load() -> NativeScan | None:
-    found = {name: native_symbol(name) for name in codegen.TORCH_FUNCTIONS}
-    symbols = {name: address for name, address in found.items() if address}
+    addresses = {name: native_symbol(name) for name in codegen.TORCH_FUNCTIONS}
+    symbols = {name: address for name, address in addresses.items() if address}
     with torch.inference_mode(False):
-        real, pair = torch.zeros(3, device="cpu"), torch.zeros(5, dtype=torch.complex64, device="cpu")
-        samples = [real, pair.conj(), pair.conj().imag]
+        real, complex_tensor = torch.zeros(3, device="cpu"), torch.zeros(5, dtype=torch.complex64, device="cpu")
+        samples = [real, complex_tensor.conj(), complex_tensor.conj().imag]
         offsets = find_offsets(samples)
         without_gradient = torch.zeros(1, device="cpu", requires_grad=True)
-    if len(symbols) < len(found) or offsets is None:
+    if len(symbols) < len(addresses) or offsets is None:
         warn_of_python_scan()
         return None
 
     for name in codegen.PYTHON_FUNCTIONS:
         symbols[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-    plain = dispatch_bits(real) | cuda_dispatch_bits()
-    lazy = (dispatch_bits(samples[1]) | dispatch_bits(samples[2])) & ~plain
-    library = jit.Library(codegen.scan_source(offsets, plain, lazy), jit.host(), symbols)
-    undefined = read_word(read_word(implementation_address(without_gradient) + offsets.autograd) + offsets.grad)
-    gradients, histories, same = (_Function(library.address(name)) for name in ("gradients", "histories", "same_items"))
-    return NativeScan(gradients, histories, same, undefined, library)
+    plain_keys = dispatch_bits(real) | cuda_dispatch_bits()
+    lazy_keys = (dispatch_bits(samples[1]) | dispatch_bits(samples[2])) & ~plain_keys
+    library = jit.Library(codegen.scan_source(offsets, plain_keys, lazy_keys), jit.host(), symbols)
+    autograd_meta = read_word(implementation_address(without_gradient) + offsets.autograd_meta)
+    undefined = read_word(autograd_meta + offsets.grad)
+    scan_gradients, scan_state, same_items = (
+        _Function(library.address(name)) for name in ("scan_gradients", "scan_state", "same_items")
+    )
+    return NativeScan(scan_gradients, scan_state, same_items, undefined, library)
 
 
 def warn_of_python_scan() -> None:

@@ -9,11 +9,7 @@ from typing import Any
 import torch
 
 from fusestep._compat.dtensor import DTENSOR_SLOTS, dtensor_class
-from fusestep._compat.tensors import (
-    dispatch_bits,
-    implementation_address,
-    storage_address,
-)
+from fusestep._compat.tensors import dispatch_bits, implementation_address, storage_address
 from fusestep.tensor_check.native import layout
 
 #: How far into a C++ object to look for a field.
@@ -24,16 +20,16 @@ def read_word(address: int) -> int:
     return ctypes.c_uint64.from_address(address).value
 
 
-def wrapper_words(sample: torch.Tensor) -> list[int]:
+def dtensor_fields(sample: torch.Tensor) -> list[int]:
     """The class, and the words of its objects that hold the local tensor and the placement."""
-    kind = dtensor_class()
-    words = [read_word(id(sample) + offset) for offset in range(0, kind.__basicsize__, 8)]
-    return [id(kind), *(words.index(id(getattr(sample, slot))) for slot in DTENSOR_SLOTS)]
+    cls = dtensor_class()
+    words = [read_word(id(sample) + offset) for offset in range(0, cls.__basicsize__, 8)]
+    return [id(cls), *(words.index(id(getattr(sample, slot))) for slot in DTENSOR_SLOTS)]
 
 
 def find_offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
     """These places are no part of a stable interface, so they are looked up on live tensors."""
-    fields, storage = implementation_address, storage_address
+    impl, storage = implementation_address, storage_address
 
     def find(tensors: list[Any], base: Callable[[Any], int], value: Callable[[Any], int], size: int) -> int:
         for offset in range(0, size, 8):
@@ -42,38 +38,40 @@ def find_offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
         raise LookupError
 
     try:
-        first = find(samples, fields, storage, _SEARCHED_BYTES)
-        keys = find(samples, fields, dispatch_bits, _SEARCHED_BYTES)
+        first = find(samples, impl, storage, _SEARCHED_BYTES)
+        last = find(samples, impl, dispatch_bits, _SEARCHED_BYTES)
 
         # The autograd record is the one word that goes from null to a pointer when a gradient is wanted.
         leaf = torch.zeros(1, device="cpu")
-        before = {offset: read_word(fields(leaf) + offset) for offset in range(first, keys, 8)}
+        before = {offset: read_word(impl(leaf) + offset) for offset in range(first, last, 8)}
         leaf.requires_grad_().grad = torch.zeros(1, device="cpu")
-        (autograd,) = (offset for offset, word in before.items() if not word and read_word(fields(leaf) + offset) >> 16)
+        (autograd,) = (offset for offset, word in before.items() if not word and read_word(impl(leaf) + offset) >> 16)
 
         # Unused bytes of the record may hold an old address that is now the gradient's. Only its own word follows it.
-        record, gradients = read_word(fields(leaf) + autograd), [torch.zeros(1, device="cpu") for _ in range(2)]
+        autograd_meta, gradients = read_word(impl(leaf) + autograd), [torch.zeros(1, device="cpu") for _ in range(2)]
 
-        def follows(offset: int, gradient: torch.Tensor) -> bool:
+        def tracks_grad(offset: int, gradient: torch.Tensor) -> bool:
             leaf.grad = gradient
-            return read_word(record + offset) == fields(gradient)
+            return read_word(autograd_meta + offset) == impl(gradient)
 
-        following = (offset for offset in range(0, _SEARCHED_BYTES, 8) if all(follows(offset, g) for g in gradients))
+        grad_offsets = (
+            offset for offset in range(0, _SEARCHED_BYTES, 8) if all(tracks_grad(offset, g) for g in gradients)
+        )
 
-        at = layout.Offsets(
+        offsets = layout.Offsets(
             type=find(samples, id, lambda tensor: id(type(tensor)), object.__basicsize__),
-            handle=find(samples, id, fields, torch.Tensor.__basicsize__),
+            handle=find(samples, id, impl, torch.Tensor.__basicsize__),
             storage=first,
-            keys=keys,
-            data=find(samples, storage, lambda tensor: tensor.untyped_storage().data_ptr(), _SEARCHED_BYTES),
-            size=find(samples, storage, lambda tensor: tensor.untyped_storage().nbytes(), _SEARCHED_BYTES),
-            autograd=autograd,
-            grad=next(following),
-            python=find(samples, fields, id, _SEARCHED_BYTES),
+            dispatch_keys=last,
+            data_ptr=find(samples, storage, lambda tensor: tensor.untyped_storage().data_ptr(), _SEARCHED_BYTES),
+            nbytes=find(samples, storage, lambda tensor: tensor.untyped_storage().nbytes(), _SEARCHED_BYTES),
+            autograd_meta=autograd,
+            grad=next(grad_offsets),
+            pyobject=find(samples, impl, id, _SEARCHED_BYTES),
         )
     except (LookupError, ValueError, StopIteration):
         return None
     # A digest stands for a tensor's form only if the form lies in the bytes that it covers.
     shaped = torch.empty(999, device="cpu").as_strided((1, 1, 1, 7, 11), (1, 1, 1, 13, 17), 19)
-    covered = {read_word(fields(shaped) + offset) for offset in range(first, keys, 8)}
-    return at if at.data < at.size and covered >= {11, 17, 19} else None
+    covered = {read_word(impl(shaped) + offset) for offset in range(first, last, 8)}
+    return offsets if offsets.data_ptr < offsets.nbytes and covered >= {11, 17, 19} else None
