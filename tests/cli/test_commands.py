@@ -123,9 +123,9 @@ def test_bench_fails_a_whole_step_that_learns_nothing(fusestep, monkeypatch):
         steps.CONTENDERS["cpu"], "idle", lambda model, loss: torch.no_grad()(functools.partial(loss, model))
     )
     code, out, err = fusestep("bench", "-w", "capture", "--steps", 1, "--device", "cpu", "--json")
-    found = json.loads(out)["capture"]["rows"][0]["contenders"]
-    assert found["idle"]["loss"] == pytest.approx(found["torch"]["loss"], rel=0.02)
-    assert [name for name, result in found.items() if not result["agrees"]] == ["idle"]
+    by_name = json.loads(out)["capture"]["rows"][0]["contenders"]
+    assert by_name["idle"]["loss"] == pytest.approx(by_name["torch"]["loss"], rel=0.02)
+    assert [name for name, result in by_name.items() if not result["agrees"]] == ["idle"]
     assert code == 1 and "idle on MLP" in err
 
 
@@ -145,7 +145,7 @@ def test_bench_fails_a_fine_tune_that_learns_nothing(fusestep, monkeypatch):
     pytest.importorskip("transformers")
     setup = finetuning.Setup("A small Llama", finetuning._sizes(1, 64, 96, 100), torch.float32, ((2, 8),))
     monkeypatch.setitem(finetuning.SETUPS, "cpu", setup)
-    monkeypatch.setattr(contenders, "ours", lambda *_, **storage: contenders.Stepper(lambda lr: None, None))
+    monkeypatch.setattr(contenders, "fusestep_adamw", lambda *_, **storage: contenders.Stepper(lambda lr: None, None))
     code, _, err = fusestep("bench", "-w", "finetune", "--steps", 1, "--device", "cpu")
     assert code == 1 and all(row in err for row in ("fusestep on full", "8-bit on full", "fusestep on LoRA"))
 
@@ -155,18 +155,18 @@ def test_a_stochastic_fine_tune_is_checked_against_its_own_kind_of_rounding(mast
     pytest.importorskip("transformers")
     sizes = finetuning._sizes(1, 128, 256, 100) | {"initializer_range": 0.5}  # most updates are below the spacing
     monkeypatch.setitem(finetuning.SETUPS, "cpu", finetuning.Setup("Coarse", sizes, torch.bfloat16, ((2, 16),)))
-    monkeypatch.setattr(finetuning, "_RATE", 2e-4)
+    monkeypatch.setattr(finetuning, "_LR", 2e-4)
 
-    def ours(params, clip, original=contenders.ours, **storage):
+    def ours(params, clip, original=contenders.fusestep_adamw, **storage):
         return original(params, clip, **(storage and storage | {"master_weights": masters}))
 
-    monkeypatch.setattr(contenders, "ours", ours)
+    monkeypatch.setattr(contenders, "fusestep_adamw", ours)
     code, out, err = fusestep("bench", "-w", "finetune", "--steps", 1, "--device", "cpu", "--json")
     full = json.loads(out)["finetune"]["rows"][0]["contenders"]
-    small = full["fusestep, 8-bit"]
-    assert small["reference_loss"] < 0.97 * full["torch"]["loss"] and full["fusestep"]["agrees"]
+    eight_bit = full["fusestep, 8-bit"]
+    assert eight_bit["reference_loss"] < 0.97 * full["torch"]["loss"] and full["fusestep"]["agrees"]
     if masters == "stochastic":
-        assert code == 0 and small["loss"] == pytest.approx(small["reference_loss"], rel=0.01)
+        assert code == 0 and eight_bit["loss"] == pytest.approx(eight_bit["reference_loss"], rel=0.01)
     else:
         assert code == 1 and "8-bit on full" in err
 
@@ -203,9 +203,9 @@ def test_mistakes_get_one_plain_line(arguments, message, fusestep, tmp_path, mon
 
 
 def test_workloads_have_the_sizes_of_their_models():
-    found = {name: (len(w.shapes), w.size) for name, w in workloads.WORKLOADS.items()}
-    assert found["llama"] == (201, 1_100_048_384) and found["gpt2"] == (148, 124_439_808)
-    assert found["lora"] == (448, 41_943_040) and found["small"][0] == 1000
+    by_name = {name: (len(w.shapes), w.size) for name, w in workloads.WORKLOADS.items()}
+    assert by_name["llama"] == (201, 1_100_048_384) and by_name["gpt2"] == (148, 124_439_808)
+    assert by_name["lora"] == (448, 41_943_040) and by_name["small"][0] == 1000
     gpt2 = workloads.WORKLOADS["gpt2"]
     assert [gpt2.bytes_moved(dtype) / gpt2.size for dtype in gpt2.dtypes] == [32, 28]
 
@@ -226,7 +226,7 @@ def test_bench_fails_if_a_contender_is_wrong(fusestep, tiny, monkeypatch):
     def wrong(params, clip, **storage):
         return contenders._stepper(torch.optim.SGD(params), params, clip)
 
-    monkeypatch.setattr(contenders, "ours", wrong)
+    monkeypatch.setattr(contenders, "fusestep_adamw", wrong)
     code, out, err = fusestep("bench", "-w", "gpt2-unclipped", "--steps", 1)
     assert code == 1 and "WRONG" in out and "fusestep on gpt2-unclipped" in err
 
@@ -238,7 +238,7 @@ def test_bench_skips_what_does_not_fit(fusestep, monkeypatch):
 
 
 def test_bench_times_checkpoints(fusestep, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "COUNTS", (3, 30))
+    monkeypatch.setattr(checkpoints, "TENSOR_COUNTS", (3, 30))
     code, out, _ = fusestep("bench", "-w", "checkpoint", "--steps", 1, "--folder", tmp_path, "--output", tmp_path / "o")
     results = json.loads((tmp_path / "o").read_text())["checkpoint"]
     assert code == 0 and "30 small tensors" in out and [path.name for path in tmp_path.iterdir()] == ["o"]

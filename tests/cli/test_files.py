@@ -12,15 +12,15 @@ import fusestep as library
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def flip(path, place):
+def flip_bit(path, find_offset):
     with open(path, "r+b") as file:
         data = file.read()
-        file.seek(place(data))
-        file.write(bytes([data[place(data)] ^ 1]))
+        file.seek(find_offset(data))
+        file.write(bytes([data[find_offset(data)] ^ 1]))
 
 
 def test_inspect_reports_contents_and_values_that_are_not_finite(fusestep):
@@ -42,14 +42,14 @@ def test_inspect_reports_contents_and_values_that_are_not_finite(fusestep):
     assert code == 0 and "AdamW" in out and "2 non-finite" in out and "first.weight" not in out
 
 
-@pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD"])
-def test_inspect_names_the_optimizer_where_the_file_has_no_class(kind, fusestep):
+@pytest.mark.parametrize("class_name", ["Adam", "AdamW", "SGD"])
+def test_inspect_names_the_optimizer_where_the_file_has_no_class(class_name, fusestep):
     model = nn.Linear(3, 3)
-    library.save("a.oam", model=model, optimizer=getattr(library, kind)(model.named_parameters()))
+    library.save("a.oam", model=model, optimizer=getattr(library, class_name)(model.named_parameters()))
     for name in ("b.safetensors", "c.pt"):
         assert fusestep("convert", "a.oam", name)[0] == 0
     for name in ("a.oam", "b.safetensors", "c.pt"):
-        assert json.loads(fusestep("inspect", name, "--json")[1])["parts"]["optimizer"]["kind"] == kind.lower()
+        assert json.loads(fusestep("inspect", name, "--json")[1])["parts"]["optimizer"]["kind"] == class_name.lower()
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".oam", ".pt"])
@@ -59,7 +59,7 @@ def test_damage_gives_a_non_zero_exit_and_no_output_file(suffix, damage, fuseste
     name = f"b{suffix}"
     assert fusestep("convert", "a.safetensors", name)[0] == fusestep("inspect", name)[0] == 0
     if damage == "flip":
-        flip(name, lambda data: data.index(model.weight.detach().numpy().tobytes()))
+        flip_bit(name, lambda data: data.index(model.weight.detach().numpy().tobytes()))
     else:
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
     code, out, _ = fusestep("inspect", name)

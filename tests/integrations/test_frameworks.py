@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warn
 
 FP16 = pytest.param(True, marks=pytest.mark.gpu)
 OURS = functools.partial(fusestep.AdamW, lr=0.01, max_grad_norm=0.1)
-STOCK = functools.partial(torch.optim.AdamW, lr=0.01)
+TORCH = functools.partial(torch.optim.AdamW, lr=0.01)
 
 
 def problem():
@@ -35,7 +35,7 @@ def test_accelerate_with_accumulation_and_resume(fp16, tmp_path):
         for x in (x for _ in range(epochs) for x in loader):
             with accelerator.accumulate(model):
                 accelerator.backward(model(x).square().mean())
-                if make is STOCK and accelerator.sync_gradients:
+                if make is TORCH and accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(model.parameters(), 0.1)
                 opt.step()
                 scheduler.step()
@@ -46,7 +46,7 @@ def test_accelerate_with_accumulation_and_resume(fp16, tmp_path):
 
     whole, opt = run(OURS, 2)
     assert opt.step_count == 8
-    torch.testing.assert_close(whole, run(STOCK, 2)[0], rtol=0, atol=1e-3 if fp16 else 1e-6)
+    torch.testing.assert_close(whole, run(TORCH, 2)[0], rtol=0, atol=1e-3 if fp16 else 1e-6)
     run(OURS, 1, save=tmp_path)
     torch.testing.assert_close(run(OURS, 1, resume=tmp_path)[0], whole, rtol=0, atol=0)
 
@@ -76,7 +76,7 @@ def fit(make, epochs, folder, resume=None, **options):
 def test_lightning_follows_its_own_clipping(fp16, tmp_path):
     precision = "16-mixed" if fp16 else "32-true"
     ours, trainer = fit(OURS, 2, tmp_path, precision=precision)
-    theirs, _ = fit(STOCK, 2, tmp_path, precision=precision, gradient_clip_val=0.1)
+    theirs, _ = fit(TORCH, 2, tmp_path, precision=precision, gradient_clip_val=0.1)
     assert trainer.optimizers[0].step_count == 16 and trainer.lightning_module.optimizers().grad_norm > 0
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 if fp16 else 1e-6)
 

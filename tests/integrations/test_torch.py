@@ -117,10 +117,10 @@ def test_a_step_inside_backward():
     for param in ours.parameters():
         opt = fusestep.AdamW([param])
         param.register_post_accumulate_grad_hook(lambda _, opt=opt: opt.step() or opt.zero_grad())
-    stock = torch.optim.AdamW(theirs.parameters())
+    torch_opt = torch.optim.AdamW(theirs.parameters())
     for model in (ours, theirs):
         model(x).sum().backward()
-    stock.step()
+    torch_opt.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
@@ -130,7 +130,7 @@ def test_torch_compile(compiled, place):
     torch.compiler.reset()
     ours, theirs, x = _models(place)
     opt = fusestep.AdamW(ours.parameters(), max_grad_norm=0.1, loss_scale="dynamic")
-    stock = torch.optim.AdamW(theirs.parameters())
+    torch_opt = torch.optim.AdamW(theirs.parameters())
     net = torch.compile(ours) if compiled == "model" else ours
 
     def train(x):
@@ -141,13 +141,13 @@ def test_torch_compile(compiled, place):
 
     step = torch.compile(train) if compiled == "function" else train
     for index in range(5):
-        opt.learning_rate = stock.param_groups[0]["lr"] = 0.01 / (1 + index)
+        opt.learning_rate = torch_opt.param_groups[0]["lr"] = 0.01 / (1 + index)
         with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
             norm = step(x)
-        stock.zero_grad()
+        torch_opt.zero_grad()
         theirs(x).square().mean().backward()
         assert norm.item() == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.1).item(), rel=1e-3)
-        stock.step()
+        torch_opt.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
 
 

@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 from fusestep.integrations.transformers import Trainer  # noqa: E402
 
 
-def build(kind, folder, dtype=torch.float32, trainer=None, **options):
+def build(trainer_class, folder, dtype=torch.float32, trainer=None, **options):
     torch.manual_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_implementation="eager")
@@ -20,7 +20,7 @@ def build(kind, folder, dtype=torch.float32, trainer=None, **options):
     defaults = {"max_steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1, "adam_epsilon": 1e-5, "logging_steps": 1}
     quiet = {"report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False, "save_strategy": "no"}
     args = transformers.TrainingArguments(folder, **defaults | quiet | options)
-    return kind(model, args, train_dataset=data, **(trainer(model) if trainer else {}))
+    return trainer_class(model, args, train_dataset=data, **(trainer(model) if trainer else {}))
 
 
 def logged(trainer, key):
@@ -37,16 +37,16 @@ def logged(trainer, key):
     ],
     ids=str,
 )
-def test_follows_the_stock_trainer_with_no_pass_of_its_own(options, tmp_path, monkeypatch):
-    stock = build(transformers.Trainer, tmp_path, **options)
-    stock.train()
+def test_follows_transformers_trainer_with_no_pass_of_its_own(options, tmp_path, monkeypatch):
+    theirs = build(transformers.Trainer, tmp_path, **options)
+    theirs.train()
     ours = build(Trainer, tmp_path, **options)
     monkeypatch.setattr(type(ours.accelerator), "clip_grad_norm_", None)
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", None)
     ours.train()
     assert isinstance(ours.optimizer.optimizer, fusestep.FusedOptimizer)
     for key in ("loss", "grad_norm"):
-        assert logged(ours, key) == pytest.approx(logged(stock, key), rel=1e-2 if "fp16" in options else 1e-4)
+        assert logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-2 if "fp16" in options else 1e-4)
     assert logged(ours, "skipped_steps") == [0] * 6
 
 
@@ -56,16 +56,17 @@ def _own_optimizer(model):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("kind", "given"), [(Trainer, None), (Trainer, _own_optimizer), (transformers.Trainer, _own_optimizer)]
+    ("trainer_class", "trainer_kwargs"),
+    [(Trainer, None), (Trainer, _own_optimizer), (transformers.Trainer, _own_optimizer)],
 )
-def test_resumes_bit_for_bit(kind, given, dtype, tmp_path):
-    whole = build(kind, tmp_path, dtype, given, save_strategy="steps", save_steps=3)
+def test_resumes_bit_for_bit(trainer_class, trainer_kwargs, dtype, tmp_path):
+    whole = build(trainer_class, tmp_path, dtype, trainer_kwargs, save_strategy="steps", save_steps=3)
     whole.train()
-    resumed = build(kind, tmp_path, dtype, given)
+    resumed = build(trainer_class, tmp_path, dtype, trainer_kwargs)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     opt = resumed.optimizer.optimizer
-    assert opt.step_count == 6 and opt.max_grad_norm == (0.25 if given else 1.0)
+    assert opt.step_count == 6 and opt.max_grad_norm == (0.25 if trainer_kwargs else 1.0)
 
 
 def test_skips_are_logged_and_counted_across_a_resume(tmp_path):
@@ -82,12 +83,12 @@ def test_skips_are_logged_and_counted_across_a_resume(tmp_path):
         assert all(param.isfinite().all() for param in trainer.model.parameters())
 
 
-def test_a_stock_checkpoint_resumes_here(tmp_path):
-    stock = build(transformers.Trainer, tmp_path, save_strategy="steps", save_steps=3)
-    stock.train()
+def test_a_checkpoint_of_transformers_trainer_resumes_here(tmp_path):
+    theirs = build(transformers.Trainer, tmp_path, save_strategy="steps", save_steps=3)
+    theirs.train()
     ours = build(Trainer, tmp_path)
     ours.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
-    assert logged(ours, "loss") == pytest.approx(logged(stock, "loss"), rel=1e-5)
+    assert logged(ours, "loss") == pytest.approx(logged(theirs, "loss"), rel=1e-5)
 
 
 def test_an_optimizer_that_would_not_clip_is_refused(tmp_path):
@@ -98,6 +99,6 @@ def test_an_optimizer_that_would_not_clip_is_refused(tmp_path):
 
 
 def test_a_loss_scale_that_nothing_would_apply_is_refused(tmp_path):
-    given = {"optimizer_cls_and_kwargs": (fusestep.AdamW, {"loss_scale": "dynamic"})}
+    trainer_kwargs = {"optimizer_cls_and_kwargs": (fusestep.AdamW, {"loss_scale": "dynamic"})}
     with pytest.raises(fusestep.InvalidOption, match="loss_scale"):
-        build(Trainer, tmp_path, trainer=lambda _: given).train()
+        build(Trainer, tmp_path, trainer=lambda _: trainer_kwargs).train()

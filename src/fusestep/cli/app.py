@@ -30,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_CHECKPOINT = "A .safetensors, .oam or .pt file, or the folder of a sharded run."
+_CHECKPOINT_HELP = "A .safetensors, .oam or .pt file, or the folder of a sharded run."
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 
 
@@ -88,22 +88,22 @@ def bench(
 
 @app.command()
 def inspect(
-    file: Annotated[Path, typer.Argument(help=_CHECKPOINT, readable=False)],
+    file: Annotated[Path, typer.Argument(help=_CHECKPOINT_HELP, readable=False)],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
     """Show what a checkpoint holds, and check it. Exits with 1 if it is damaged."""
-    found = inspection.examine(file)
+    report = inspection.examine(file)
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(report, indent=2))
     else:
-        inspection.show(found, _console(), tensors)
-    raise typer.Exit(0 if found["whole"] else 1)
+        inspection.show(report, _console(), tensors)
+    raise typer.Exit(0 if report["whole"] else 1)
 
 
 @app.command()
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="IN", help=_CHECKPOINT, readable=False)],
+    source: Annotated[Path, typer.Argument(metavar="IN", help=_CHECKPOINT_HELP, readable=False)],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix chooses the format.", readable=False)],
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Keep only the model.")] = False,
     positional: Annotated[bool, typer.Option("--positional", help="Name the parameters p0, p1, ...")] = False,
@@ -112,10 +112,10 @@ def convert(
     """Rewrite a checkpoint in another format."""
     if target.is_file() and not force:
         raise UsageError(f"{target} exists; pass --force to replace it")
-    written, left = conversion.convert(source, target, weights_only, positional)
+    written, left_out = conversion.convert(source, target, weights_only, positional)
     print(printable(f"wrote {target}: {', '.join(written) or 'nothing'}", sys.stdout.encoding))
-    if left:
-        print(f"left out, since the format has no place for them: {', '.join(left)}", file=sys.stderr)
+    if left_out:
+        print(f"left out, since the format has no place for them: {', '.join(left_out)}", file=sys.stderr)
 
 
 def _console(stderr: bool = False) -> Console:
@@ -123,13 +123,13 @@ def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def _tell(message: str) -> None:
+def _print_to_stderr(message: str) -> None:
     print("fusestep:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
-def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
+def _show_warning(message: Warning | str, *location: object, **more: object) -> None:
     """Leaves out the place in the source, which means nothing to someone who typed a command."""
-    _tell(f"warning: {message}")
+    _print_to_stderr(f"warning: {message}")
 
 
 def main() -> None:
@@ -138,5 +138,5 @@ def main() -> None:
             warnings.showwarning = _show_warning
             app(prog_name="fusestep")
     except (UsageError, FusestepError, OSError, torch.OutOfMemoryError) as error:
-        _tell(str(error))
+        _print_to_stderr(str(error))
         sys.exit(1)

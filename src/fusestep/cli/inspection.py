@@ -18,7 +18,7 @@ from fusestep.checkpoint.formats.native import TensorNames
 from fusestep.cli.support import printable
 from fusestep.errors import DamagedCheckpoint
 
-_SHOWN_EXTRA = 300
+_MAX_JSON_LENGTH = 300
 
 
 def examine(path: Path) -> dict[str, Any]:
@@ -49,14 +49,18 @@ def _describe(contents: Contents) -> dict[str, Any]:
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "shape": list(tensor.shape),
             "bytes": tensor.numel() * tensor.element_size(),
-            "nonfinite": _nonfinite(tensor),
+            "nonfinite": _count_nonfinite(tensor),
         }
         for name, tensor in names.tensors.items()
     }
     parts = {}
     for part in contents.parts:
-        own = [tensor for tensor in tensors.values() if tensor["part"] == part]
-        parts[part] = {"kind": _kind(contents, part), "tensors": len(own), "bytes": sum(t["bytes"] for t in own)}
+        part_tensors = [tensor for tensor in tensors.values() if tensor["part"] == part]
+        parts[part] = {
+            "kind": _part_kind(contents, part),
+            "tensors": len(part_tensors),
+            "bytes": sum(t["bytes"] for t in part_tensors),
+        }
     return {
         "step": contents.step,
         "metric": tree.encode(contents.metric, None),
@@ -67,19 +71,19 @@ def _describe(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _kind(contents: Contents, part: str) -> str | None:
+def _part_kind(contents: Contents, part: str) -> str | None:
     groups = contents.optimizer["param_groups"] if part == "optimizer" and contents.optimizer else []
-    rules = dict.fromkeys(_rule(group) for group in groups if "rule" in group)
+    rules = dict.fromkeys(_rule_name(group) for group in groups if "rule" in group)
     return contents.kinds.get(part) or ", ".join(rules) or None
 
 
-def _rule(group: Mapping[str, Any]) -> str:
+def _rule_name(group: Mapping[str, Any]) -> str:
     """Adam and AdamW share one rule, and differ in a switch."""
     name = str(group["rule"])
     return "adamw" if name == "adam" and group.get("decoupled_weight_decay") is True else name
 
 
-def _nonfinite(tensor: Tensor) -> int:
+def _count_nonfinite(tensor: Tensor) -> int:
     if tensor.dtype.to_real() not in safetensors.NAMES or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0
     pieces = tensor.detach().reshape(-1).split(1 << 20)
@@ -91,12 +95,12 @@ def show(report: Mapping[str, Any], console: Console, each_tensor: bool) -> None
     lines = [report["path"]]
     if "format" in report:
         version = "" if report["version"] is None else f", version {report['version']}"
-        lines.append(f"format      {report['format']}{version}, {_size(report['bytes'])}")
-    lines += [f"{key:<12}{_json(report[key])}" for key in ("step", "metric") if report.get(key) is not None]
+        lines.append(f"format      {report['format']}{version}, {_format_bytes(report['bytes'])}")
+    lines += [f"{key:<12}{_short_json(report[key])}" for key in ("step", "metric") if report.get(key) is not None]
     for name, part in report.get("parts", {}).items():
-        held = f"{part['tensors']:,} tensors, {_size(part['bytes'])}" if part["tensors"] else None
-        facts = _json(report["extra"]) if name == "extra" else ", ".join(filter(None, [part["kind"], held]))
-        lines.append(f"{name:<12}{facts or 'saved'}")
+        size = f"{part['tensors']:,} tensors, {_format_bytes(part['bytes'])}" if part["tensors"] else None
+        details = _short_json(report["extra"]) if name == "extra" else ", ".join(filter(None, [part["kind"], size]))
+        lines.append(f"{name:<12}{details or 'saved'}")
     if "checksums" in report:
         good, count = sum(c["matches"] for c in report["checksums"].values()), len(report["checksums"])
         lines.append(f"checksums   {f'{good:,} of {count:,} match' if count else 'none, so damage would not show'}")
@@ -105,19 +109,21 @@ def show(report: Mapping[str, Any], console: Console, each_tensor: bool) -> None
     for name, tensor in report.get("tensors", {}).items():
         if each_tensor or tensor["nonfinite"]:
             checksum = report["checksums"].get(name, {}).get("stored")
-            facts = ", ".join(filter(None, [f"{tensor['dtype']} {tensor['shape']}", _size(tensor["bytes"]), checksum]))
-            lines.append(f"  {name}: {facts}" + f", {tensor['nonfinite']:,} non-finite" * bool(tensor["nonfinite"]))
+            details = ", ".join(
+                filter(None, [f"{tensor['dtype']} {tensor['shape']}", _format_bytes(tensor["bytes"]), checksum])
+            )
+            lines.append(f"  {name}: {details}" + f", {tensor['nonfinite']:,} non-finite" * bool(tensor["nonfinite"]))
     lines += [f"DAMAGED: {problem}" for problem in report["problems"]]
     for line in lines:
         console.print(printable(line, console.encoding), soft_wrap=True)
 
 
-def _json(value: Any) -> str:
+def _short_json(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _SHOWN_EXTRA else f"{text[:_SHOWN_EXTRA]}..."
+    return text if len(text) <= _MAX_JSON_LENGTH else f"{text[:_MAX_JSON_LENGTH]}..."
 
 
-def _size(count: int) -> str:
+def _format_bytes(count: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

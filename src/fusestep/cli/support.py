@@ -15,10 +15,10 @@ class UsageError(Exception):
 def choose_device(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     choices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    full = "cuda:0" if name == "cuda" else name
-    if full not in choices:
+    full_name = "cuda:0" if name == "cuda" else name
+    if full_name not in choices:
         raise UsageError(f"there is no device '{name}' here; choose from {', '.join(choices)}")
-    return torch.device(full)
+    return torch.device(full_name)
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:
@@ -29,9 +29,9 @@ def printable(text: str, encoding: str = "utf-8") -> str:
 
 def wall_time(action: Callable[[], object], device: torch.device) -> float:
     """Seconds from the call, on an idle device, until the device has finished: host time included."""
-    wait = torch.get_device_module(device).synchronize
-    wait(device)
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
     start = time.perf_counter()
     action()
-    wait(device)
+    synchronize(device)
     return time.perf_counter() - start

@@ -15,7 +15,7 @@ from fusestep.validation import invalid
 
 __all__ = ["Trainer"]
 
-_NAMESAKES = {getattr(torch.optim, name): getattr(fusestep, name) for name in ("AdamW", "SGD", "RMSprop", "Adagrad")}
+_REPLACEMENTS = {getattr(torch.optim, name): getattr(fusestep, name) for name in ("AdamW", "SGD", "RMSprop", "Adagrad")}
 
 
 class Trainer(transformers.Trainer):
@@ -33,8 +33,8 @@ class Trainer(transformers.Trainer):
                 option="transformers",
                 value=transformers.__version__,
             )
-        flattens = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
-        for option, enabled in (("fsdp", flattens), ("deepspeed", self.is_deepspeed_enabled)):
+        is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
+        for option, enabled in (("fsdp", is_fsdp1), ("deepspeed", self.is_deepspeed_enabled)):
             if enabled:
                 raise invalid(option, True, "its shards are plain tensors, so each rank would clip alone. Use FSDP2")
         self._handover = _Handover()
@@ -42,19 +42,19 @@ class Trainer(transformers.Trainer):
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
-        kind, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-        if kind not in _NAMESAKES:
+        torch_class, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        if torch_class not in _REPLACEMENTS:
             raise invalid(
                 "optim",
                 getattr(args.optim, "value", args.optim),
                 "fusestep has no such optimizer. Use adamw_torch, sgd, rmsprop or adagrad, or pass a fusestep "
                 "optimizer in `optimizers` or `optimizer_cls_and_kwargs`",
             )
-        return _NAMESAKES[kind], options
+        return _REPLACEMENTS[torch_class], options
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
-            logs.update(self._handover.figures(self.state))
+            logs.update(self._handover.log_entries(self.state))
         super().log(logs, *args, **kwargs)
 
     # The stock Trainer makes a pass over the gradients in one of these two, whatever the limit.
@@ -71,8 +71,8 @@ class _Handover(transformers.TrainerCallback):
 
     def __init__(self) -> None:
         self._optimizer: fusestep.FusedOptimizer | None = None
-        self._given_limit: float | None = None
-        self._steps_before = 0
+        self._limit_from_args: float | None = None
+        self._step_offset = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         optimizer, zero = unwrap(kwargs["optimizer"])
@@ -84,16 +84,16 @@ class _Handover(transformers.TrainerCallback):
             )
         if optimizer.loss_scale is not None:
             raise invalid("loss_scale", float(optimizer.loss_scale), "Trainer scales the loss itself; use fp16=True")
-        ours = optimizer is self._optimizer and optimizer.max_grad_norm == self._given_limit
-        if optimizer.max_grad_norm is None or ours:
-            optimizer.max_grad_norm = self._given_limit = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
+        limit_is_from_args = optimizer is self._optimizer and optimizer.max_grad_norm == self._limit_from_args
+        if optimizer.max_grad_norm is None or limit_is_from_args:
+            optimizer.max_grad_norm = self._limit_from_args = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
         self._optimizer = optimizer
         # The two counts began together only if both were restored.
         count = optimizer.step_count
-        self._steps_before = 0 if 0 < count <= state.global_step else state.global_step - count
+        self._step_offset = 0 if 0 < count <= state.global_step else state.global_step - count
 
-    def figures(self, state: Any) -> dict[str, float]:
+    def log_entries(self, state: Any) -> dict[str, float]:
         if self._optimizer is None or (norm := self._optimizer.grad_norm) is None:
             return {}
-        skipped = state.global_step - self._steps_before - self._optimizer.step_count
+        skipped = state.global_step - self._step_offset - self._optimizer.step_count
         return {"grad_norm": norm.item(), "skipped_steps": skipped}

@@ -249,8 +249,8 @@ def test_tensorboard(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     for step in (loop := Loop(None, steps=4, report_every=2, callbacks=[TensorBoard(tmp_path)])):
         loop.record(loss=step)
-    found = events.EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
-    assert [(event.step, event.value) for event in found] == [(2, 0.5), (4, 2.5)]
+    logged = events.EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in logged] == [(2, 0.5), (4, 2.5)]
 
 
 def test_the_bar_shows_on_a_terminal_only(monkeypatch, capsys):

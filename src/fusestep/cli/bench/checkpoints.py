@@ -20,23 +20,23 @@ from torch import nn
 import fusestep
 from fusestep.checkpoint.formats.oam.checksum import fnv1a
 from fusestep.cli.bench import machine, workloads
-from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.support import wall_time
 
 #: The tensor counts that show how time grows.
-COUNTS = (1_000, 10_000)
+TENSOR_COUNTS = (1_000, 10_000)
 
 
-class _Subject:
+class _ModelAndOptimizer:
     """A model of the given shapes, one step into training."""
 
     def __init__(
-        self, shapes: workloads.Shapes, device: torch.device, kind: Callable[..., torch.optim.Optimizer]
+        self, shapes: workloads.Shapes, device: torch.device, optimizer_class: Callable[..., torch.optim.Optimizer]
     ) -> None:
         torch.manual_seed(0)
         self.model = nn.ParameterList(torch.rand(shape, device=device) for shape in shapes)
-        self.optimizer = kind(self.model.parameters(), fused=True)
+        self.optimizer = optimizer_class(self.model.parameters(), fused=True)
         for param in self.model:
             param.grad = torch.rand_like(param)
         self.optimizer.step()
@@ -49,7 +49,7 @@ class _Subject:
     def save(self, path: Path) -> None:
         if path.suffix != ".pt":
             return fusestep.save(path, model=self.model, optimizer=self.optimizer)
-        with _synced(path) as file:
+        with _open_synced(path) as file:
             return torch.save({"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, file)
 
     def load(self, path: Path) -> None:
@@ -60,7 +60,7 @@ class _Subject:
             self.model.load_state_dict(saved["model"])
             self.optimizer.load_state_dict(saved["optimizer"])
 
-    def comes_back(self, path: Path) -> bool:
+    def round_trips(self, path: Path) -> bool:
         sums = [tensor.sum() for tensor in self.tensors()]
         for tensor in self.tensors():
             tensor.zero_()
@@ -72,11 +72,11 @@ def run(settings: Settings) -> dict[str, Any]:
     shapes, device = workloads.WORKLOADS["gpt2"].shapes, settings.device
     with tempfile.TemporaryDirectory(prefix="fusestep-bench-", dir=settings.folder) as name:
         folder = Path(name)
-        ours = _Subject(shapes, device, fusestep.AdamW)
-        stock = _Subject(shapes, device, torch.optim.AdamW)
-        entrants = {"torch": (stock, "a.pt"), "fusestep": (ours, "a.safetensors"), "fusestep, .oam": (ours, "a.oam")}
-        contenders = _race(entrants, folder, settings, rounds=7)
-        for label, (subject, file) in entrants.items():
+        ours = _ModelAndOptimizer(shapes, device, fusestep.AdamW)
+        theirs = _ModelAndOptimizer(shapes, device, torch.optim.AdamW)
+        subjects = {"torch": (theirs, "a.pt"), "fusestep": (ours, "a.safetensors"), "fusestep, .oam": (ours, "a.oam")}
+        contenders = _compare(subjects, folder, settings, rounds=7)
+        for label, (subject, file) in subjects.items():
             contenders[label]["save_extra_bytes"] = _extra_memory(
                 functools.partial(subject.save, folder / file), device
             )
@@ -85,42 +85,47 @@ def run(settings: Settings) -> dict[str, Any]:
             "bytes": size,
             "largest_tensor_bytes": max(param.nbytes for param in ours.model),
             "contenders": contenders,
-            "plain_write_s": _median(functools.partial(_plain_write, folder / "plain", size), settings),
-            "background_pause_s": _pause(ours, folder / "managed", settings),
-            "oam_checksum_mb_s": (1 << 26) / 1e6 / _median(functools.partial(fnv1a, os.urandom(1 << 26)), settings),
+            "plain_write_s": _median_time(functools.partial(_plain_write, folder / "plain", size), settings),
+            "background_pause_s": _background_pause(ours, folder / "managed", settings),
+            "oam_checksum_mb_s": (1 << 26)
+            / 1e6
+            / _median_time(functools.partial(fnv1a, os.urandom(1 << 26)), settings),
         }
-        del ours, stock, entrants, subject
+        del ours, theirs, subjects, subject
         results["scaling"] = {}
-        for count in COUNTS:
+        for count in TENSOR_COUNTS:
             small = ((256,),) * count
-            stock, ours = _Subject(small, device, torch.optim.AdamW), _Subject(small, device, fusestep.AdamW)
-            entrants = {"torch": (stock, "b.pt"), "fusestep": (ours, "b.safetensors")}
-            results["scaling"][str(count)] = _race(entrants, folder, settings, rounds=3)
+            theirs, ours = (
+                _ModelAndOptimizer(small, device, torch.optim.AdamW),
+                _ModelAndOptimizer(small, device, fusestep.AdamW),
+            )
+            subjects = {"torch": (theirs, "b.pt"), "fusestep": (ours, "b.safetensors")}
+            results["scaling"][str(count)] = _compare(subjects, folder, settings, rounds=3)
     return results
 
 
-def _race(
-    entrants: Mapping[str, tuple[_Subject, str]], folder: Path, settings: Settings, rounds: int
+def _compare(
+    subjects: Mapping[str, tuple[_ModelAndOptimizer, str]], folder: Path, settings: Settings, rounds: int
 ) -> dict[str, dict[str, Any]]:
-    times: dict[str, dict[str, list[float]]] = {label: {"save_s": [], "load_s": []} for label in entrants}
+    times: dict[str, dict[str, list[float]]] = {label: {"save_s": [], "load_s": []} for label in subjects}
     for _ in range(min(settings.steps, rounds)):
-        for label, (subject, file) in entrants.items():
+        for label, (subject, file) in subjects.items():
             (folder / file).unlink(missing_ok=True)
             for key, action in (("save_s", subject.save), ("load_s", subject.load)):
                 gc.collect()
                 times[label][key].append(wall_time(functools.partial(action, folder / file), settings.device))
     return {
-        label: {key: statistics.median(taken) for key, taken in times[label].items()}
-        | {"agrees": subject.comes_back(folder / file)}
-        for label, (subject, file) in entrants.items()
+        label: {key: statistics.median(samples) for key, samples in times[label].items()}
+        | {"agrees": subject.round_trips(folder / file)}
+        for label, (subject, file) in subjects.items()
     }
 
 
-def _median(action: Callable[[], object], settings: Settings) -> float:
+def _median_time(action: Callable[[], object], settings: Settings) -> float:
     return statistics.median(wall_time(action, settings.device) for _ in range(min(settings.steps, 3)))
 
 
-def _pause(subject: _Subject, folder: Path, settings: Settings) -> float:
+def _background_pause(subject: _ModelAndOptimizer, folder: Path, settings: Settings) -> float:
     """How long a background save keeps the caller."""
     manager = fusestep.CheckpointManager(folder, model=subject.model, optimizer=subject.optimizer, background=True)
     times = []
@@ -138,18 +143,18 @@ def _extra_memory(action: Callable[[], object], device: torch.device) -> int:
         objects = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    return objects + sum(machine.peak_memory(action, place) for place in {device, torch.device("cpu")})
+    return objects + sum(machine.peak_memory(action, memory_device) for memory_device in {device, torch.device("cpu")})
 
 
 def _plain_write(path: Path, size: int) -> None:
     block = memoryview(os.urandom(2 << 20))
-    with _synced(path) as file:
+    with _open_synced(path) as file:
         for start in range(0, size, len(block)):
             file.write(block[: size - start])
 
 
 @contextlib.contextmanager
-def _synced(path: Path) -> Iterator[Any]:
+def _open_synced(path: Path) -> Iterator[Any]:
     with path.open("wb") as file:
         yield file
         file.flush()
@@ -170,12 +175,17 @@ def show(results: Mapping[str, Any], console: Console) -> None:
         for count, contenders in results["scaling"].items()
         for label, r in contenders.items()
     ]
-    console.print(grid(["", "save, s", "load, s", "extra MB to save"], rows))
+    console.print(make_table(["", "save, s", "load, s", "extra MB to save"], rows))
     console.print(f"A plain write and sync of as many bytes takes {results['plain_write_s']:.2f} s.")
     console.print(f"A background save pauses training for {results['background_pause_s']:.2f} s.")
     console.print(f"The checksum of .oam runs at {results['oam_checksum_mb_s']:,.0f} MB/s.")
 
 
 def disagreements(results: Mapping[str, Any]) -> list[str]:
-    races = [results["contenders"], *results["scaling"].values()]
-    return [f"{label} on checkpoint" for race in races for label, result in race.items() if not result["agrees"]]
+    comparisons = [results["contenders"], *results["scaling"].values()]
+    return [
+        f"{label} on checkpoint"
+        for comparison in comparisons
+        for label, result in comparison.items()
+        if not result["agrees"]
+    ]

@@ -21,7 +21,7 @@ from fusestep.cli.bench.workloads import Workload
 OPTIONS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 MAX_NORM = 1.0
 #: The tolerance of those that round their state or their weights.
-_ROUGHLY = 0.1
+_LOOSE_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,21 @@ class Contender:
     tolerance: float = 1e-3
 
 
-def contenders(workload: Workload, device: torch.device) -> list[Contender]:
+def contenders_for(workload: Workload, device: torch.device) -> list[Contender]:
     """The baseline, then ours, then the peers that are installed and run on ``device``."""
-    if workload.contest == "signum":  # a momentum near zero can take either sign
+    if workload.algorithm == "signum":  # a momentum near zero can take either sign
         return [Contender("compiled", _compiled_signum), Contender("fusestep", _fused_signum, tolerance=1e-2)]
-    if workload.contest == "functional":
-        return [Contender("torch", stock), Contender("fusestep", _functional)]
+    if workload.algorithm == "functional":
+        return [Contender("torch", torch_adamw), Contender("fusestep", _functional)]
     storage: dict[str, Any] = {"state_dtype": workload.state_dtype, "master_weights": workload.master_weights}
     exact = storage == {"state_dtype": torch.float32, "master_weights": "exact"}
     peers = {"torchao": _torchao} if workload.state_dtype == torch.int8 else {"optimi": _peer("optimi", "AdamW")}
     if device.type == "cuda":
         peers = {"flashoptim": _peer("flashoptim", "FlashAdamW"), **peers}
     return [
-        Contender("torch", stock),
-        Contender("fusestep", functools.partial(ours, **storage), 1e-3 if exact else _ROUGHLY),
-        *(Contender(name, build, _ROUGHLY) for name, build in peers.items() if importlib.util.find_spec(name)),
+        Contender("torch", torch_adamw),
+        Contender("fusestep", functools.partial(fusestep_adamw, **storage), 1e-3 if exact else _LOOSE_TOLERANCE),
+        *(Contender(name, build, _LOOSE_TOLERANCE) for name, build in peers.items() if importlib.util.find_spec(name)),
     ]
 
 
@@ -77,27 +77,29 @@ def _stepper(opt: torch.optim.Optimizer, weights: Sequence[Tensor], clip: bool) 
     return Stepper(step, weights.__getitem__, lambda: norm[0])
 
 
-def _fused(opt: fusestep.FusedOptimizer, params: Sequence[Tensor]) -> Stepper:
+def _fusestep_stepper(opt: fusestep.FusedOptimizer, params: Sequence[Tensor]) -> Stepper:
     return Stepper(_stepper(opt, params, clip=False).step, lambda i: opt.master(params[i]), lambda: opt.grad_norm)
 
 
-def ours(params: Sequence[Tensor], clip: bool, **storage: Any) -> Stepper:
-    return _fused(fusestep.AdamW(params, max_grad_norm=MAX_NORM if clip else None, **OPTIONS, **storage), params)
+def fusestep_adamw(params: Sequence[Tensor], clip: bool, **storage: Any) -> Stepper:
+    return _fusestep_stepper(
+        fusestep.AdamW(params, max_grad_norm=MAX_NORM if clip else None, **OPTIONS, **storage), params
+    )
 
 
-def stock(params: Sequence[Tensor], clip: bool) -> Stepper:
+def torch_adamw(params: Sequence[Tensor], clip: bool) -> Stepper:
     if params[0].dtype == torch.float32:
         return _stepper(torch.optim.AdamW(params, fused=True, **OPTIONS), params, clip)
 
     masters = [param.detach().float() for param in params]
-    wide = [torch.empty_like(master) for master in masters]
-    for master, grad in zip(masters, wide, strict=True):
+    master_grads = [torch.empty_like(master) for master in masters]
+    for master, grad in zip(masters, master_grads, strict=True):
         master.grad = grad
-    inner = stock(masters, clip)
+    inner = torch_adamw(masters, clip)
 
     @torch.no_grad()
     def step(lr: float) -> None:
-        copy_each(wide, _grads(params))
+        copy_each(master_grads, _grads(params))
         inner.step(lr)
         copy_each(params, masters)
 
@@ -116,8 +118,8 @@ def _peer(module: str, name: str) -> Build:
 
 def _torchao(params: Sequence[Tensor], clip: bool) -> Stepper:
     """It keeps no master, so it rounds bfloat16 weights stochastically."""
-    kind = importlib.import_module("torchao.optim").AdamW8bit
-    return _stepper(kind(params, bf16_stochastic_round=True, **OPTIONS), params, clip)
+    optimizer_class = importlib.import_module("torchao.optim").AdamW8bit
+    return _stepper(optimizer_class(params, bf16_stochastic_round=True, **OPTIONS), params, clip)
 
 
 @fusestep.rule(state=["momentum"])
@@ -127,7 +129,9 @@ def signum(param: Tensor, grad: Tensor, momentum: Tensor, *, lr: Tensor, beta: f
 
 
 def _fused_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
-    return _fused(fusestep.FusedOptimizer(params, signum, lr=0.0, max_grad_norm=MAX_NORM if clip else None), params)
+    return _fusestep_stepper(
+        fusestep.FusedOptimizer(params, signum, lr=0.0, max_grad_norm=MAX_NORM if clip else None), params
+    )
 
 
 def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
@@ -137,7 +141,7 @@ def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
     update = signum.function
 
     @torch.compile(fullgraph=True, dynamic=False)
-    def whole(grads: list[Tensor]) -> None:
+    def compiled_step(grads: list[Tensor]) -> None:
         factor = (MAX_NORM / (norm.copy_(get_total_norm(grads)) + 1e-6)).clamp(max=1) if clip else 1.0
         for weight, grad, momentum in zip(weights, grads, momenta, strict=True):
             results = update(weight, grad * factor, momentum, lr=rate)
@@ -146,7 +150,7 @@ def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
 
     def step(lr: float) -> None:
         rate.fill_(lr)
-        whole(_grads(params))
+        compiled_step(_grads(params))
 
     return Stepper(step, weights.__getitem__, lambda: norm)
 

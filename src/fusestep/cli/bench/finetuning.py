@@ -16,18 +16,18 @@ from rich.console import Console
 from torch import Tensor, nn
 
 from fusestep.cli.bench import contenders, losses, machine
-from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.support import wall_time
 
-_RANK = 16
-_RATE = 2e-5
+_LORA_RANK = 16
+_LR = 2e-5
 #: The last of these steps gives the loss that is compared.
 _CHECKED_STEPS = 4
 _TOLERANCE = 0.03
 #: Steps are timed in runs with no wait between them, as in training.
-_RUN = 3
-_MOST_RUNS = 7
+_STEPS_PER_RUN = 3
+_MAX_RUNS = 7
 _STOCHASTIC = "fusestep, 8-bit"
 
 
@@ -53,14 +53,14 @@ SETUPS = {
 }
 
 
-class _Adapted(nn.Module):
+class _LoRALinear(nn.Module):
     """A frozen linear layer with float32 adapters, as peft makes them."""
 
     def __init__(self, base: nn.Linear) -> None:
         super().__init__()
         self.base = base
-        self.down = nn.Linear(base.in_features, _RANK, bias=False, device=base.weight.device)
-        self.up = nn.Linear(_RANK, base.out_features, bias=False, device=base.weight.device)
+        self.down = nn.Linear(base.in_features, _LORA_RANK, bias=False, device=base.weight.device)
+        self.up = nn.Linear(_LORA_RANK, base.out_features, bias=False, device=base.weight.device)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,12 +68,12 @@ class _Adapted(nn.Module):
         return result
 
 
-def _adapt(model: Any) -> None:
+def _add_lora(model: Any) -> None:
     model.requires_grad_(False)
     for parent in list(model.model.layers.modules()):
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear):
-                setattr(parent, name, _Adapted(child))
+                setattr(parent, name, _LoRALinear(child))
 
 
 def run(settings: Settings) -> dict[str, Any]:
@@ -88,61 +88,66 @@ def run(settings: Settings) -> dict[str, Any]:
     with device:
         config: Any = transformers.LlamaConfig.from_dict({"use_cache": False, **setup.sizes})
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
-    plain = {"torch": contenders.stock, "fusestep": contenders.ours}
-    small = functools.partial(contenders.ours, state_dtype=torch.int8, master_weights="stochastic")
-    rows = [_race("full", model, plain | {_STOCHASTIC: small}, batch, settings) for batch in setup.batches]
-    _adapt(model)
-    return {"model": setup.title, "rows": rows + [_race("LoRA", model, plain, b, settings) for b in setup.batches]}
+    builders = {"torch": contenders.torch_adamw, "fusestep": contenders.fusestep_adamw}
+    eight_bit = functools.partial(contenders.fusestep_adamw, state_dtype=torch.int8, master_weights="stochastic")
+    rows = [_compare("full", model, builders | {_STOCHASTIC: eight_bit}, batch, settings) for batch in setup.batches]
+    _add_lora(model)
+    return {
+        "model": setup.title,
+        "rows": rows + [_compare("LoRA", model, builders, b, settings) for b in setup.batches],
+    }
 
 
-def _race(
-    kind: str, model: nn.Module, entrants: Mapping[str, Any], batch: tuple[int, int], settings: Settings
+def _compare(
+    method: str, model: nn.Module, builders: Mapping[str, Any], batch: tuple[int, int], settings: Settings
 ) -> dict[str, Any]:
-    title, device = f"{kind}, {batch[0]} x {batch[1]:,} tokens", settings.device
+    title, device = f"{method}, {batch[0]} x {batch[1]:,} tokens", settings.device
     settings.log.print(f"{title} ...")
     tokens = torch.randint(SETUPS[device.type].sizes["vocab_size"], batch, device=device)
     steps: dict[str, Callable[[], Tensor]] = {}
-    found: dict[str, losses.Losses] = {}
+    seen_losses: dict[str, losses.Losses] = {}
     results: dict[str, dict[str, Any]] = {}
 
-    def enter(name: str) -> None:
-        steps[name] = _training_step(copy.deepcopy(model), entrants[name], tokens)
-        found[name] = losses.train(steps[name], _CHECKED_STEPS)
+    def add_contender(name: str) -> None:
+        steps[name] = _training_step(copy.deepcopy(model), builders[name], tokens)
+        seen_losses[name] = losses.train(steps[name], _CHECKED_STEPS)
 
     # Weights that are rounded to nearest hide the first small updates from the forward pass, and stochastic ones
     # do not. So the two have different losses, and each needs a reference that rounds as it does.
     references = {}
-    if _STOCHASTIC in entrants:
+    if _STOCHASTIC in builders:
         references[_STOCHASTIC] = losses.train(
-            _training_step(copy.deepcopy(model), _stock_stochastic, tokens), _CHECKED_STEPS
+            _training_step(copy.deepcopy(model), _torch_stochastic, tokens), _CHECKED_STEPS
         )
-    for name in entrants:
+    for name in builders:
         gc.collect()
-        peak = machine.peak_memory(functools.partial(enter, name), device)
-        results[name] = {"peak_bytes": peak} | found[name].judge(references.get(name, found["torch"]), _TOLERANCE)
+        peak = machine.peak_memory(functools.partial(add_contender, name), device)
+        results[name] = {"peak_bytes": peak} | seen_losses[name].compare_with(
+            references.get(name, seen_losses["torch"]), _TOLERANCE
+        )
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(min(settings.steps, _MOST_RUNS)):
+    for _ in range(min(settings.steps, _MAX_RUNS)):
         for name, step in steps.items():
-            times[name].append(wall_time(functools.partial(_repeat, step), device) / _RUN)
-    for name, taken in times.items():
-        results[name]["tokens_per_second"] = tokens.numel() / statistics.median(taken)
+            times[name].append(wall_time(functools.partial(_run_steps, step), device) / _STEPS_PER_RUN)
+    for name, samples in times.items():
+        results[name]["tokens_per_second"] = tokens.numel() / statistics.median(samples)
     return {"title": title, "contenders": results}
 
 
-def _stock_stochastic(params: Sequence[Tensor], clip: bool) -> contenders.Stepper:
+def _torch_stochastic(params: Sequence[Tensor], clip: bool) -> contenders.Stepper:
     """torch's step, whose float32 masters are rounded stochastically into bfloat16 weights."""
-    stock = contenders.stock(params, clip)
+    inner = contenders.torch_adamw(params, clip)
     if params[0].dtype != torch.bfloat16:
-        return stock
+        return inner
 
     @torch.no_grad()
     def step(lr: float) -> None:
-        stock.step(lr)
+        inner.step(lr)
         for index, param in enumerate(params):
-            bits = stock.weight(index).view(torch.int32)
+            bits = inner.weight(index).view(torch.int32)
             param.copy_(((bits + torch.randint_like(bits, 1 << 16)) & -(1 << 16)).view(torch.float32))
 
-    return contenders.Stepper(step, stock.weight)
+    return contenders.Stepper(step, inner.weight)
 
 
 def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) -> Callable[[], Tensor]:
@@ -152,7 +157,7 @@ def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) ->
     def step() -> Tensor:
         loss: Tensor = model(input_ids=tokens, labels=tokens).loss
         torch.autograd.backward(loss)
-        stepper.step(_RATE)
+        stepper.step(_LR)
         for param in params:
             param.grad = None
         return loss.detach()
@@ -160,8 +165,8 @@ def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) ->
     return step
 
 
-def _repeat(step: Callable[[], Tensor]) -> None:
-    for _ in range(_RUN):
+def _run_steps(step: Callable[[], Tensor]) -> None:
+    for _ in range(_STEPS_PER_RUN):
         step()
 
 
@@ -176,4 +181,4 @@ def show(results: Mapping[str, Any], console: Console) -> None:
         for name, r in row["contenders"].items()
         for base, rate in [(row["contenders"]["torch"]["tokens_per_second"], r["tokens_per_second"])]
     ]
-    console.print(grid(["training", "optimizer", "tokens/s", "speed-up", "peak GB"], lines, words=2))
+    console.print(make_table(["training", "optimizer", "tokens/s", "speed-up", "peak GB"], lines, text_columns=2))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-_SHARE_OF_FALL = 0.25
+_MAX_SHARE_OF_DECREASE = 0.25
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,9 @@ class Losses:
     first: float
     last: float
 
-    def judge(self, reference: Losses, tolerance: float) -> dict[str, Any]:
+    def compare_with(self, reference: Losses, tolerance: float) -> dict[str, Any]:
         """``tolerance`` is a share of the loss. Alone, it would pass an idle step wherever the loss falls little."""
-        allowed = min(tolerance * reference.last, _SHARE_OF_FALL * abs(reference.first - reference.last))
+        allowed = min(tolerance * reference.last, _MAX_SHARE_OF_DECREASE * abs(reference.first - reference.last))
         agrees = abs(self.last - reference.last) < allowed
         return {"first_loss": self.first, "loss": self.last, "reference_loss": reference.last, "agrees": agrees}
 

@@ -41,7 +41,7 @@ class BandwidthMeter:
         self._target = torch.zeros_like(self._source)
         # Enough that a GPU's launch and wait weigh little.
         self._repeats = 8 if device.type == "cuda" else 1
-        self._times: dict[Callable[[], object], list[float]] = {self._copy: [], self._change: []}
+        self._times: dict[Callable[[], object], list[float]] = {self._copy: [], self._negate_in_place: []}
 
     def sample(self) -> None:
         for action, times in self._times.items():
@@ -54,7 +54,7 @@ class BandwidthMeter:
         for _ in range(self._repeats):
             self._target.copy_(self._source)
 
-    def _change(self) -> None:
+    def _negate_in_place(self) -> None:
         for _ in range(self._repeats):
             self._source.neg_()
 

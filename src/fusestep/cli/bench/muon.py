@@ -19,33 +19,33 @@ from fusestep.backends import selection
 from fusestep.backends.matrix.launch import MatrixLauncher
 from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.cli.bench import machine
-from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS, Shapes
 from fusestep.cli.support import wall_time
 from fusestep.rules.orthogonalization import JORDAN
 
-_LR, _MOMENTUM, _DECAY = 0.02, 0.95, 0.1
+_LR, _MOMENTUM, _WEIGHT_DECAY = 0.02, 0.95, 0.1
 _CHECKED_STEPS = 3
 #: torch iterates in bfloat16, which alone moves its update by about 2%.
 _TOLERANCE = 0.05
 
 
-def _hidden(shapes: Shapes) -> Shapes:
+def _matrices(shapes: Shapes) -> Shapes:
     return tuple(shape for shape in shapes if len(shape) == 2)
 
 
 #: Without embeddings and heads. On most CPUs, torch's products in bfloat16 would take minutes for those of the GPU.
 JOBS: dict[str, dict[str, Shapes]] = {
     "cuda": {
-        "GPT-2 124M": _hidden(WORKLOADS["gpt2"].shapes[2:]),
-        "Llama 1.1B": _hidden(WORKLOADS["llama"].shapes[1:-1]),
+        "GPT-2 124M": _matrices(WORKLOADS["gpt2"].shapes[2:]),
+        "Llama 1.1B": _matrices(WORKLOADS["llama"].shapes[1:-1]),
     },
     "cpu": {"The demo's GPT": ((384, 128), (128, 128), (512, 128), (128, 512)) * 3},
 }
 
 
-class _Batched(torch.optim.Optimizer):
+class _BatchedMuon(torch.optim.Optimizer):
     """torch's arithmetic, with each shape's matrices in one stack and no limit on memory."""
 
     def __init__(self, params: list[Tensor], **options: float) -> None:
@@ -53,7 +53,7 @@ class _Batched(torch.optim.Optimizer):
         self._stacks: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for param in params:
             self._stacks[param.shape].append(param)
-        self._buffers = {shape: own[0].new_zeros(len(own), *shape) for shape, own in self._stacks.items()}
+        self._buffers = {shape: stacked[0].new_zeros(len(stacked), *shape) for shape, stacked in self._stacks.items()}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -67,40 +67,42 @@ class _Batched(torch.optim.Optimizer):
                 gram = stack @ stack.mT
                 stack = torch.baddbmm(stack, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), stack, beta=a)
             for param, result in zip(params, stack.mT if rows > columns else stack, strict=True):
-                param.mul_(1 - _LR * _DECAY).add_(result, alpha=-_LR * math.sqrt(max(1, rows / columns)))
+                param.mul_(1 - _LR * _WEIGHT_DECAY).add_(result, alpha=-_LR * math.sqrt(max(1, rows / columns)))
 
 
 CONTENDERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "torch": torch.optim.Muon,
-    "torch, batched": _Batched,
+    "torch, batched": _BatchedMuon,
     "fusestep": fusestep.Muon,
     "fusestep, with clipping": functools.partial(fusestep.Muon, max_grad_norm=1.0),
 }
 
 
 def run(settings: Settings) -> dict[str, Any]:
-    rows = [_race(title, shapes, settings) for title, shapes in JOBS[settings.device.type].items()]
+    rows = [_compare(title, shapes, settings) for title, shapes in JOBS[settings.device.type].items()]
     return {"rows": rows, "symmetric_speed_ups": _symmetric_speed_ups(settings)}
 
 
 def _symmetric_speed_ups(settings: Settings) -> dict[int, float]:
     """Of ``X @ X.mT`` over the library's full product, by the side of the result, where a back end has its own."""
-    device, found = settings.device, {}
-    ours = selection.backend_for(device).matrix_ops(device)
-    for side in filter(lambda side: ours.symmetric_tile(side, ours.dtype), (256, 512, 1024, 2048, 4096)):
-        stack = torch.randn(4096**2 // side**2, side, 3 * side, device=device).div_(side).to(ours.dtype)
+    device, speed_ups = settings.device, {}
+    backend_ops = selection.backend_for(device).matrix_ops(device)
+    for side in filter(lambda side: backend_ops.symmetric_tile(side, backend_ops.dtype), (256, 512, 1024, 2048, 4096)):
+        stack = torch.randn(4096**2 // side**2, side, 3 * side, device=device).div_(side).to(backend_ops.dtype)
         target = stack.new_empty(len(stack), side, side)
-        products = [matrix_ops.symmetric(stack, stack, target) for matrix_ops in (MatrixOps(ours.dtype), ours)]
+        products = [
+            matrix_ops.symmetric(stack, stack, target) for matrix_ops in (MatrixOps(backend_ops.dtype), backend_ops)
+        ]
         times = [[wall_time(_repeated(product, 20), device) for product in products] for _ in range(settings.steps)]
-        found[side] = statistics.median(full / half for full, half in times)
-    return found
+        speed_ups[side] = statistics.median(full / half for full, half in times)
+    return speed_ups
 
 
 def _repeated(action: Callable[[], object], times: int) -> Callable[[], object]:
     return lambda: [action() for _ in range(times)]
 
 
-def _race(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
+def _compare(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
     settings.log.print(f"{title} ...")
     device, size = settings.device, sum(map(math.prod, shapes))
     row: dict[str, Any] = {"title": title, "matrices": len(shapes)}
@@ -110,28 +112,28 @@ def _race(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
         return row | {"skipped": f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free", "contenders": {}}
 
     grads = [torch.empty(shape, device=device) for shape in shapes]
-    optimizers = {name: _enter(build, grads) for name, build in CONTENDERS.items()}
+    optimizers = {name: _build_and_step(build, grads) for name, build in CONTENDERS.items()}
     results = {name: _agreement(optimizer, optimizers["torch"]) for name, optimizer in optimizers.items()}
     product, operations = _large_product(device)
     actions = {"product": product} | {name: optimizer.step for name, optimizer in optimizers.items()}
     times = [{name: wall_time(action, device) for name, action in actions.items()} for _ in range(1 + settings.steps)]
-    seconds = {name: statistics.median(taken[name] for taken in times[1:]) for name in actions}
+    seconds = {name: statistics.median(sample[name] for sample in times[1:]) for name in actions}
 
     ours = optimizers["fusestep"]
     assert isinstance(ours, fusestep.Muon) and ours._plan and isinstance(ours._plan.launchers[0], MatrixLauncher)
     (workspace,) = ours._plan.launchers[0].workspaces
-    plain = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)
+    full_operations = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)
     for name, result in results.items():
-        done = workspace.operations if name.startswith("fusestep") else plain
+        done = workspace.operations if name.startswith("fusestep") else full_operations
         result |= {"ms": 1e3 * seconds[name], "tflop": done / 1e12, "tflop_s": done / seconds[name] / 1e12}
-    facts = {"matrix_tflop_s": operations / seconds["product"] / 1e12, "workspace_bytes": workspace.buffer.nbytes}
-    return row | facts | {"state_bytes": 4 * size, "contenders": results}
+    summary = {"matrix_tflop_s": operations / seconds["product"] / 1e12, "workspace_bytes": workspace.buffer.nbytes}
+    return row | summary | {"state_bytes": 4 * size, "contenders": results}
 
 
-def _enter(build: Callable[..., torch.optim.Optimizer], grads: list[Tensor]) -> torch.optim.Optimizer:
+def _build_and_step(build: Callable[..., torch.optim.Optimizer], grads: list[Tensor]) -> torch.optim.Optimizer:
     """Weights start at zero, so that after the same few steps they are the updates."""
     params = [torch.zeros_like(grad, requires_grad=True) for grad in grads]
-    optimizer = build(params, lr=_LR, momentum=_MOMENTUM, weight_decay=_DECAY)
+    optimizer = build(params, lr=_LR, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY)
     generator = torch.Generator(grads[0].device).manual_seed(0)
     for _ in range(_CHECKED_STEPS):
         for param, grad in zip(params, grads, strict=True):
@@ -161,12 +163,18 @@ def show(results: Mapping[str, Any], console: Console) -> None:
         if "skipped" in row:
             console.print(f"Skipped: it {row['skipped']}.")
             continue
-        base, rate = row["contenders"]["torch"]["ms"], row["matrix_tflop_s"]
+        torch_ms, rate = row["contenders"]["torch"]["ms"], row["matrix_tflop_s"]
         lines = [
-            [name, f"{r['ms']:.2f}", f"{base / r['ms']:.2f}x", f"{1e3 * r['tflop']:,.1f}", f"{r['tflop_s'] / rate:.0%}"]
+            [
+                name,
+                f"{r['ms']:.2f}",
+                f"{torch_ms / r['ms']:.2f}x",
+                f"{1e3 * r['tflop']:,.1f}",
+                f"{r['tflop_s'] / rate:.0%}",
+            ]
             for name, r in row["contenders"].items()
         ]
-        console.print(grid(["step", "ms", "speed-up", "GFLOP", "of matrix rate"], lines, words=1))
+        console.print(make_table(["step", "ms", "speed-up", "GFLOP", "of matrix rate"], lines, text_columns=1))
         console.print(
             f"A large product runs at {rate:.3g} TFLOP/s. Our workspace is {row['workspace_bytes'] / 1e6:,.0f} MB, "
             f"{row['workspace_bytes'] / row['state_bytes']:.1%} of the state."

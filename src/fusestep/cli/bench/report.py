@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 
 
-def grid(titles: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> Table:
+def make_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
     """The first ``words`` columns hold text, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for index, title in enumerate(titles):
-        table.add_column(title, justify="left" if index < words else "right")
+        table.add_column(title, justify="left" if index < text_columns else "right")
     for row in rows:
         table.add_row(*row)
     return table
@@ -22,18 +22,18 @@ def grid(titles: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -
 
 def show(results: Mapping[str, Any], console: Console) -> None:
     console.print(f"Wall clock from call to completion, median of {results['steps']} steps.")
-    table = grid(["workload", "optimizer", "ms", "speed-up", "of floor", "B/param"], [], words=2)
+    table = make_table(["workload", "optimizer", "ms", "speed-up", "of floor", "B/param"], [], text_columns=2)
     for row in results["rows"]:
         labels = [row["title"], f"{row['dtype']}, {row['tensors']:,} tensor{'s' * (row['tensors'] > 1)}"]
         if "skipped" in row:
             table.add_row("\n".join([*labels, row["skipped"], ""]), "skipped")
         else:
             labels += [f"floor {row['floor_ms']:.2f} ms at {row['bandwidth_gb_s']:,.0f} GB/s", ""]
-            table.add_row("\n".join(labels), *map("\n".join, zip(*_lines(row), strict=True)))
+            table.add_row("\n".join(labels), *map("\n".join, zip(*_contender_cells(row), strict=True)))
     console.print(table)
 
 
-def _lines(row: Mapping[str, Any]) -> list[list[str]]:
+def _contender_cells(row: Mapping[str, Any]) -> list[list[str]]:
     baseline = next(iter(row["contenders"].values()))
     return [
         [

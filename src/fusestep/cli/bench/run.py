@@ -13,14 +13,14 @@ from rich.console import Console
 from torch import Tensor
 
 from fusestep.cli.bench import machine
-from fusestep.cli.bench.contenders import OPTIONS, Contender, Stepper, contenders
+from fusestep.cli.bench.contenders import OPTIONS, Contender, Stepper, contenders_for
 from fusestep.cli.bench.workloads import Workload
 from fusestep.cli.support import wall_time
 
 _CHECKED_STEPS = 3
 _WARM_STEPS = 3
 #: Elements of each tensor, at each end, that the check compares.
-_SAMPLE = 2048
+_END_LENGTH = 2048
 #: torch sums in float32, and its norm is off by up to 1e-3 on large tensors.
 _NORM_TOLERANCE = 1e-2
 
@@ -37,21 +37,21 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
                 "parameters": workload.size,
             }
             log.print(f"{workload.title}, {row['dtype']} ...")
-            entrants = contenders(workload, device)
+            contenders = contenders_for(workload, device)
             gc.collect()
             meter = machine.BandwidthMeter(device)
-            needed, free = workload.size * (14 + 13 * len(entrants)), machine.free_memory(device)
+            needed, free = workload.size * (14 + 13 * len(contenders)), machine.free_memory(device)
             if free is not None and needed > free:
                 row["skipped"] = f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
             else:
-                row["contenders"] = _Race(workload, dtype, device).run(entrants, steps, meter)
+                row["contenders"] = _WorkloadComparison(workload, dtype, device).run(contenders, steps, meter)
                 row["bandwidth_gb_s"] = meter.rate() / 1e9
                 row["floor_ms"] = 1e3 * workload.bytes_moved(dtype) / meter.rate()
             rows.append(row)
     return {**machine.describe(device), "steps": steps, "rows": rows}
 
 
-class _Race:
+class _WorkloadComparison:
     """The contenders have their own weights and state, and share the gradients to save memory."""
 
     def __init__(self, workload: Workload, dtype: torch.dtype, device: torch.device) -> None:
@@ -60,34 +60,34 @@ class _Race:
         self.entries: list[tuple[list[Tensor], Stepper]] = []
 
     def run(
-        self, entrants: Sequence[Contender], steps: int, meter: machine.BandwidthMeter
+        self, contenders: Sequence[Contender], steps: int, meter: machine.BandwidthMeter
     ) -> dict[str, dict[str, Any]]:
-        results = self._check(entrants)
-        times: list[list[float]] = [[] for _ in entrants]
+        results = self._check(contenders)
+        times: list[list[float]] = [[] for _ in contenders]
         for index in range(_WARM_STEPS + steps):
             meter.sample()
-            for (params, stepper), taken in zip(self.entries, times, strict=True):
-                if self.workload.fresh:
+            for (params, stepper), samples in zip(self.entries, times, strict=True):
+                if self.workload.fresh_gradients:
                     self.grads = [grad.clone() for grad in self.grads]
-                    self._attach(params)
-                taken.append(1e3 * wall_time(functools.partial(stepper.step, _rate(index)), self.device))
-        for result, taken in zip(results.values(), times, strict=True):
-            ordered = sorted(taken[_WARM_STEPS:])
+                    self._attach_grads(params)
+                samples.append(1e3 * wall_time(functools.partial(stepper.step, _learning_rate(index)), self.device))
+        for result, samples in zip(results.values(), times, strict=True):
+            ordered = sorted(samples[_WARM_STEPS:])
             result["ms"] = statistics.median(ordered)
             result["quartiles_ms"] = [ordered[steps // 4], ordered[3 * steps // 4]]
         return results
 
-    def _check(self, entrants: Sequence[Contender]) -> dict[str, dict[str, Any]]:
+    def _check(self, contenders: Sequence[Contender]) -> dict[str, dict[str, Any]]:
         """The same first steps for each, which also show its memory."""
-        self._draw(self.grads, seed=0)
-        start = _sample(self.grads)
+        self._fill_random(self.grads, seed=0)
+        start = _all_ends(self.grads)
         results: dict[str, dict[str, Any]] = {}
         baseline = None
-        for contender in entrants:
+        for contender in contenders:
             gc.collect()  # or another's garbage, freed meanwhile, would count against this one's peak
-            peak = machine.peak_memory(functools.partial(self._enter, contender), self.device)
+            peak = machine.peak_memory(functools.partial(self._add_contender, contender), self.device)
             stepper = self.entries[-1][1]
-            update = _sample([_ends(stepper.weight(i)) for i in range(len(self.grads))]) - start
+            update = _all_ends([_ends(stepper.weight(i)) for i in range(len(self.grads))]) - start
             norm = float(stepper.norm() or 1.0)
             expected_update, expected_norm = baseline = baseline or (update, norm)
             difference = float((update - expected_update).norm() / expected_update.norm())
@@ -98,34 +98,34 @@ class _Race:
             }
         return results
 
-    def _enter(self, contender: Contender) -> None:
+    def _add_contender(self, contender: Contender) -> None:
         params = [torch.empty_like(grad) for grad in self.grads]
-        self._draw(params, seed=0)
-        self._attach([param.requires_grad_() for param in params])
+        self._fill_random(params, seed=0)
+        self._attach_grads([param.requires_grad_() for param in params])
         stepper = contender.build(params, self.workload.clip)
         for index in range(_CHECKED_STEPS):
-            self._draw(self.grads, seed=1 + index)
-            stepper.step(_rate(index))
+            self._fill_random(self.grads, seed=1 + index)
+            stepper.step(_learning_rate(index))
         self.entries.append((params, stepper))
 
-    def _attach(self, params: Sequence[Tensor]) -> None:
+    def _attach_grads(self, params: Sequence[Tensor]) -> None:
         for param, grad in zip(params, self.grads, strict=True):
             param.grad = grad
 
-    def _draw(self, tensors: Sequence[Tensor], seed: int) -> None:
+    def _fill_random(self, tensors: Sequence[Tensor], seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed)
         for tensor in tensors:
             tensor.uniform_(-0.03, 0.03, generator=generator)
 
 
-def _rate(step: int) -> float:
+def _learning_rate(step: int) -> float:
     return float(OPTIONS["lr"]) * 0.99**step
 
 
 def _ends(tensor: Tensor) -> Tensor:
     flat = tensor.detach().flatten()
-    return flat if len(flat) <= 2 * _SAMPLE else torch.cat([flat[:_SAMPLE], flat[-_SAMPLE:]])
+    return flat if len(flat) <= 2 * _END_LENGTH else torch.cat([flat[:_END_LENGTH], flat[-_END_LENGTH:]])
 
 
-def _sample(tensors: Sequence[Tensor]) -> Tensor:
+def _all_ends(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([_ends(tensor) for tensor in tensors]).double()

@@ -15,28 +15,28 @@ from rich.console import Console
 from torch import Tensor, nn
 
 import fusestep
-from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import wall_time
 from fusestep.sharding import meshes, shards
 
-_OURS, _PLAIN, _STOCK = "fusestep, DTensors", "fusestep, plain tensors", "torch, DTensors"
-_SENDING = "fusestep, DTensors, all-reduce"
+_SHARDED, _PLAIN, _TORCH = "fusestep, DTensors", "fusestep, plain tensors", "torch, DTensors"
+_ALL_REDUCE = "fusestep, DTensors, all-reduce"
 _CHECKED_STEPS = 3
 
 
-def _fusestep(params: list[nn.Parameter]) -> Callable[[], object]:
+def _fusestep_step(params: list[nn.Parameter]) -> Callable[[], object]:
     return fusestep.AdamW(params, max_grad_norm=1.0).step
 
 
-def _torch(params: list[nn.Parameter]) -> Callable[[], object]:
+def _torch_step(params: list[nn.Parameter]) -> Callable[[], object]:
     optimizer = torch.optim.AdamW(params, fused=True)
     return lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
 
 
 @contextlib.contextmanager
-def _one_rank(device: torch.device) -> Iterator[Any]:
+def _one_rank_mesh(device: torch.device) -> Iterator[Any]:
     """A mesh of this process alone."""
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -53,11 +53,11 @@ def _one_rank(device: torch.device) -> Iterator[Any]:
 def run(settings: Settings) -> dict[str, Any]:
     if not dist.is_available():
         return {"skipped": "needs torch.distributed", "rows": []}
-    with _one_rank(settings.device) as mesh:
-        return {"rows": [_race(mesh, cold, settings) for cold in (False, True)]}
+    with _one_rank_mesh(settings.device) as mesh:
+        return {"rows": [_compare(mesh, cold, settings) for cold in (False, True)]}
 
 
-def _race(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
+def _compare(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
     """Each step has new gradients, made as FSDP2 makes them. It follows its own last step, or if ``cold`` torch's."""
     from torch.distributed.tensor import DTensor, Shard
 
@@ -67,9 +67,12 @@ def _race(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
     shard = functools.partial(DTensor.from_local, device_mesh=mesh, placements=[Shard(0)])
     params = {
         name: [nn.Parameter(value.clone() if name == _PLAIN else shard(value.clone())) for value in start]
-        for name in (_STOCK, _PLAIN, _OURS, _SENDING)
+        for name in (_TORCH, _PLAIN, _SHARDED, _ALL_REDUCE)
     }
-    steps = {name: (_torch if name == _STOCK else _fusestep)(own) for name, own in params.items()}
+    steps = {
+        name: (_torch_step if name == _TORCH else _fusestep_step)(contender_params)
+        for name, contender_params in params.items()
+    }
 
     def timed(name: str) -> float:
         for param, grad in zip(params[name], grads, strict=True):
@@ -79,19 +82,19 @@ def _race(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
     results: dict[str, dict[str, Any]] = {}
     for name in steps:
         # The first step makes the plan. One rank needs no all-reduce, so one contender is made to launch it.
-        with mock.patch.object(meshes, "FEWEST_RANKS", 1 if name == _SENDING else meshes.FEWEST_RANKS):
+        with mock.patch.object(meshes, "FEWEST_RANKS", 1 if name == _ALL_REDUCE else meshes.FEWEST_RANKS):
             for _ in range(_CHECKED_STEPS):
                 timed(name)
-        update, expected = (_update(params[key], start) for key in (name, _STOCK))
+        update, expected = (_total_update(params[key], start) for key in (name, _TORCH))
         difference = float((update - expected).norm() / expected.norm())
         results[name] = {"difference": difference, "agrees": difference < 1e-3}
-    times = [{name: (timed(_STOCK if cold else name), timed(name))[1] for name in steps} for _ in range(settings.steps)]
+    times = [{name: (timed(_TORCH if cold else name), timed(name))[1] for name in steps} for _ in range(settings.steps)]
     for name, result in results.items():
-        result["ms"] = statistics.median(taken[name] for taken in times)
+        result["ms"] = statistics.median(sample[name] for sample in times)
     return {"title": f"{len(shapes)} tensors, {'cold' if cold else 'warm'}", "contenders": results}
 
 
-def _update(params: list[nn.Parameter], start: list[Tensor]) -> Tensor:
+def _total_update(params: list[nn.Parameter], start: list[Tensor]) -> Tensor:
     pairs = zip(params, start, strict=True)
     return torch.cat([(shards.local(param).detach() - first).flatten() for param, first in pairs])
 
@@ -99,9 +102,15 @@ def _update(params: list[nn.Parameter], start: list[Tensor]) -> Tensor:
 def show(results: Mapping[str, Any], console: Console) -> None:
     console.print(f"\nLoRA's shapes on one rank{': skipped, ' + results['skipped'] if 'skipped' in results else '.'}")
     lines = [
-        [row["title"] * (name == _STOCK), name, f"{r['ms']:.2f}", f"{stock / r['ms']:.2f}x", f"{r['ms'] / plain:.2f}x"]
+        [
+            row["title"] * (name == _TORCH),
+            name,
+            f"{r['ms']:.2f}",
+            f"{torch_ms / r['ms']:.2f}x",
+            f"{r['ms'] / plain_ms:.2f}x",
+        ]
         for row in results["rows"]
-        for stock, plain in [(row["contenders"][key]["ms"] for key in (_STOCK, _PLAIN))]
+        for torch_ms, plain_ms in [(row["contenders"][key]["ms"] for key in (_TORCH, _PLAIN))]
         for name, r in row["contenders"].items()
     ]
-    console.print(grid(["workload", "step", "ms", "speed-up", "of plain"], lines, words=2))
+    console.print(make_table(["workload", "step", "ms", "speed-up", "of plain"], lines, text_columns=2))

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import fusestep
 from fusestep.cli.bench import losses, machine
-from fusestep.cli.bench.report import grid
+from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.demo.model import ByteGPT
 from fusestep.cli.demo.train import SIZES
@@ -34,10 +34,10 @@ _CHECKED_CALLS = 9
 #: Dropout draws differently under some contenders.
 _TOLERANCE = 0.02
 #: Steps are timed in runs with no wait between them, as in training.
-_RUN = {"cpu": 5, "cuda": 20}
+_STEPS_PER_RUN = {"cpu": 5, "cuda": 20}
 REPLAYS = 10_000
-_RATE = 1e-4
-_SMALL = {"n_layer": 4, "n_embd": 256, "n_head": 4}
+_LR = 1e-4
+_SMALL_GPT2 = {"n_layer": 4, "n_embd": 256, "n_head": 4}
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ def _demo() -> tuple[nn.Module, tuple[Tensor, ...]]:
 #: The first of each also runs ``REPLAYS`` times, to show its memory.
 JOBS = {
     "cuda": [
-        Job("GPT-2 4 x 256, 8,192 tokens", lambda: _gpt2((8, 128), vocab_size=8192, **_SMALL), _language_loss),
-        Job("GPT-2 4 x 256, 50,257 tokens", lambda: _gpt2((8, 128), **_SMALL), _language_loss),
+        Job("GPT-2 4 x 256, 8,192 tokens", lambda: _gpt2((8, 128), vocab_size=8192, **_SMALL_GPT2), _language_loss),
+        Job("GPT-2 4 x 256, 50,257 tokens", lambda: _gpt2((8, 128), **_SMALL_GPT2), _language_loss),
         Job("GPT-2 124M", lambda: _gpt2((4, 256)), _language_loss),
     ],
     "cpu": [
@@ -89,13 +89,13 @@ JOBS = {
 }
 
 
-def _torch(model: nn.Module, loss_of: Step, capturable: bool = False) -> Step:
+def _torch_step(model: nn.Module, loss_fn: Step, capturable: bool = False) -> Step:
     params = list(model.parameters())
-    opt = torch.optim.AdamW(params, lr=_RATE, fused=True, capturable=capturable)
+    opt = torch.optim.AdamW(params, lr=_LR, fused=True, capturable=capturable)
 
     def step(*batch: Tensor) -> Tensor:
         opt.zero_grad()
-        (loss := loss_of(model, *batch)).backward()
+        (loss := loss_fn(model, *batch)).backward()
         nn.utils.clip_grad_norm_(params, 1.0)
         opt.step()
         return loss.detach()
@@ -103,23 +103,23 @@ def _torch(model: nn.Module, loss_of: Step, capturable: bool = False) -> Step:
     return step
 
 
-def _eager(model: nn.Module, loss_of: Step, captured: bool = False) -> Step:
-    opt = fusestep.AdamW(model.parameters(), lr=_RATE, max_grad_norm=1.0)
+def _fusestep_step(model: nn.Module, loss_fn: Step, captured: bool = False) -> Step:
+    opt = fusestep.AdamW(model.parameters(), lr=_LR, max_grad_norm=1.0)
 
     def step(*batch: Tensor) -> Tensor:
         opt.zero_grad()
-        (loss := loss_of(model, *batch)).backward()
+        (loss := loss_fn(model, *batch)).backward()
         opt.step()
         return loss.detach()
 
     return fusestep.capture(model, opt, strict=True)(step) if captured else step
 
 
-def _by_hand(model: nn.Module, loss_of: Step) -> Step:
+def _manual_graph_step(model: nn.Module, loss_fn: Step) -> Step:
     """torch's recipe: three steps on a side stream, then a capture over fixed inputs."""
-    eager, calls, stream = _torch(model, loss_of, capturable=True), itertools.count(1), torch.cuda.Stream()
+    eager, calls, stream = _torch_step(model, loss_fn, capturable=True), itertools.count(1), torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
-    fixed: list[Tensor] = []
+    static_tensors: list[Tensor] = []
 
     def step(*batch: Tensor) -> Tensor:
         if next(calls) < _WARM_CALLS:
@@ -128,32 +128,33 @@ def _by_hand(model: nn.Module, loss_of: Step) -> Step:
                 loss = eager(*batch)
             torch.cuda.current_stream().wait_stream(stream)
             return loss
-        if not fixed:
-            fixed.extend(tensor.clone() for tensor in batch)
+        if not static_tensors:
+            static_tensors.extend(tensor.clone() for tensor in batch)
             model.zero_grad()
             with torch.cuda.graph(graph):
-                fixed.append(eager(*fixed))
-        for place, tensor in zip(fixed, batch, strict=False):
-            place.copy_(tensor)
+                static_tensors.append(eager(*static_tensors))
+        for static, tensor in zip(static_tensors, batch, strict=False):
+            static.copy_(tensor)
         graph.replay()
-        return fixed[-1]
+        return static_tensors[-1]
 
     return step
 
 
-def _compiled(model: nn.Module, loss_of: Step) -> Step:
+def _compiled_step(model: nn.Module, loss_fn: Step) -> Step:
     torch.compiler.reset()
-    return _torch(model, torch.compile(loss_of, mode="reduce-overhead", dynamic=False))
+    return _torch_step(model, torch.compile(loss_fn, mode="reduce-overhead", dynamic=False))
 
 
-_EVERYWHERE = {
-    "torch": _torch,
-    "fusestep, eager": _eager,
-    "fusestep, captured": functools.partial(_eager, captured=True),
+_ON_EVERY_DEVICE = {
+    "torch": _torch_step,
+    "fusestep, eager": _fusestep_step,
+    "fusestep, captured": functools.partial(_fusestep_step, captured=True),
 }
 CONTENDERS: dict[str, dict[str, Any]] = {
-    "cpu": _EVERYWHERE,
-    "cuda": _EVERYWHERE | {"torch, CUDA graph by hand": _by_hand, "torch.compile, reduce-overhead": _compiled},
+    "cpu": _ON_EVERY_DEVICE,
+    "cuda": _ON_EVERY_DEVICE
+    | {"torch, CUDA graph by hand": _manual_graph_step, "torch.compile, reduce-overhead": _compiled_step},
 }
 
 
@@ -162,10 +163,12 @@ def run(settings: Settings) -> dict[str, Any]:
     if device.type == "cuda" and not importlib.util.find_spec("transformers"):
         return {"skipped": "needs transformers", "rows": []}
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        return {"rows": [_race(job, settings, endure=not index) for index, job in enumerate(JOBS[device.type])]}
+        return {
+            "rows": [_compare(job, settings, measure_growth=not index) for index, job in enumerate(JOBS[device.type])]
+        }
 
 
-def _race(job: Job, settings: Settings, endure: bool) -> dict[str, Any]:
+def _compare(job: Job, settings: Settings, measure_growth: bool) -> dict[str, Any]:
     settings.log.print(f"{job.title} ...")
     device = settings.device
     torch.manual_seed(0)
@@ -176,35 +179,37 @@ def _race(job: Job, settings: Settings, endure: bool) -> dict[str, Any]:
         return wall_time(lambda: [step(*batch) for _ in range(calls)], device)
 
     def warm(name: str) -> None:
-        found[name] = losses.train(functools.partial(steps[name], *batch), _WARM_CALLS)
+        seen_losses[name] = losses.train(functools.partial(steps[name], *batch), _WARM_CALLS)
 
     steps: dict[str, Step] = {}
-    found: dict[str, losses.Losses] = {}
+    seen_losses: dict[str, losses.Losses] = {}
     results: dict[str, dict[str, Any]] = {}
     for name, build in CONTENDERS[device.type].items():
         torch.manual_seed(1)
         steps[name] = step = build(copy.deepcopy(model).to(device), job.loss)
         ready = wall_time(functools.partial(warm, name), device)
         later = losses.train(functools.partial(step, *batch), _CHECKED_CALLS)
-        found[name] = losses.Losses(found[name].first, later.last)
-        results[name] = {"ready_s": ready} | found[name].judge(found["torch"], _TOLERANCE)
+        seen_losses[name] = losses.Losses(seen_losses[name].first, later.last)
+        results[name] = {"ready_s": ready} | seen_losses[name].compare_with(seen_losses["torch"], _TOLERANCE)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(settings.steps):
         for name, step in steps.items():
-            times[name].append(1e3 * timed(step, _RUN[device.type]) / _RUN[device.type])
-    for name, taken in times.items():
-        results[name]["ms"] = statistics.median(taken)
+            times[name].append(1e3 * timed(step, _STEPS_PER_RUN[device.type]) / _STEPS_PER_RUN[device.type])
+    for name, samples in times.items():
+        results[name]["ms"] = statistics.median(samples)
 
     row: dict[str, Any] = {"title": job.title, "contenders": results}
-    if endure:
-        before = _held(device)
+    if measure_growth:
+        before = _memory_in_use(device)
         for _ in range(REPLAYS):
             steps["fusestep, captured"](*batch)
-        row["growth"] = {"replays": REPLAYS} | {key: value - before[key] for key, value in _held(device).items()}
+        row["growth"] = {"replays": REPLAYS} | {
+            key: value - before[key] for key, value in _memory_in_use(device).items()
+        }
     return row
 
 
-def _held(device: torch.device) -> dict[str, int]:
+def _memory_in_use(device: torch.device) -> dict[str, int]:
     gc.collect()
     reserved = {"device_bytes": torch.cuda.memory_reserved(device)} if device.type == "cuda" else {}
     return {"python_blocks": sys.getallocatedblocks(), "resident_bytes": machine.resident_memory(), **reserved}
@@ -213,12 +218,15 @@ def _held(device: torch.device) -> dict[str, int]:
 def show(results: Mapping[str, Any], console: Console) -> None:
     console.print(f"\nWhole training steps{': skipped, ' + results['skipped'] if 'skipped' in results else '.'}")
     lines = [
-        [row["title"] * (name == "torch"), name, f"{r['ms']:.2f}", f"{base / r['ms']:.2f}x", f"{r['ready_s']:.2f}"]
+        [row["title"] * (name == "torch"), name, f"{r['ms']:.2f}", f"{torch_ms / r['ms']:.2f}x", f"{r['ready_s']:.2f}"]
         for row in results["rows"]
-        for base in [row["contenders"]["torch"]["ms"]]
+        for torch_ms in [row["contenders"]["torch"]["ms"]]
         for name, r in row["contenders"].items()
     ]
-    console.print(grid(["model", "step", "ms", "speed-up", "ready, s"], lines, words=2))
+    console.print(make_table(["model", "step", "ms", "speed-up", "ready, s"], lines, text_columns=2))
     for growth in (dict(row["growth"]) for row in results["rows"] if "growth" in row):
-        replays, facts = growth.pop("replays"), [f"{value:+,} {key.replace('_', ' ')}" for key, value in growth.items()]
-        console.print(f"Memory over {replays:,} replays: {', '.join(facts)}.")
+        replays, changes = (
+            growth.pop("replays"),
+            [f"{value:+,} {key.replace('_', ' ')}" for key, value in growth.items()],
+        )
+        console.print(f"Memory over {replays:,} replays: {', '.join(changes)}.")

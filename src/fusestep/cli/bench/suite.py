@@ -50,6 +50,6 @@ def show(results: Mapping[str, Any], console: Console) -> None:
 
 def disagreements(results: Mapping[str, Any]) -> list[str]:
     rows = [row for name in STUDIES for row in results.get(name, {}).get("rows", ())]
-    found = [f"{name} on {row['title']}" for row in rows for name, r in row["contenders"].items() if not r["agrees"]]
-    found += checkpoints.disagreements(results["checkpoint"]) if "checkpoint" in results else []
-    return [*report.disagreements(results), *found]
+    wrong = [f"{name} on {row['title']}" for row in rows for name, r in row["contenders"].items() if not r["agrees"]]
+    wrong += checkpoints.disagreements(results["checkpoint"]) if "checkpoint" in results else []
+    return [*report.disagreements(results), *wrong]

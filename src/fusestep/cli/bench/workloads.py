@@ -22,9 +22,9 @@ class Workload:
     shapes: Shapes
     devices: tuple[str, ...]
     clip: bool = True
-    fresh: bool = False
+    fresh_gradients: bool = False
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
-    contest: Literal["adamw", "signum", "functional"] = "adamw"
+    algorithm: Literal["adamw", "signum", "functional"] = "adamw"
     state_dtype: torch.dtype = torch.float32
     master_weights: str = "exact"
 
@@ -32,7 +32,7 @@ class Workload:
         """The gradient is read once, or twice to clip. The master and each moment are read and written."""
         master = 4 if self.master_weights == "exact" else dtype.itemsize
         moment = self.state_dtype.itemsize + (2 / BLOCK if self.state_dtype == torch.int8 else 0)
-        moments = 1 if self.contest == "signum" else 2
+        moments = 1 if self.algorithm == "signum" else 2
         return self.size * (dtype.itemsize * (1 + self.clip) + 2 * (master + moments * moment))
 
     @property
@@ -41,8 +41,8 @@ class Workload:
 
 
 def _llama() -> Shapes:
-    width, keys, hidden = 2048, 256, 5632
-    attention = [(width, width), (keys, width), (keys, width), (width, width)]
+    width, kv_width, hidden = 2048, 256, 5632
+    attention = [(width, width), (kv_width, width), (kv_width, width), (width, width)]
     layer = [*attention, (hidden, width), (hidden, width), (width, hidden), (width,), (width,)]
     return ((32000, width), *layer * 22, (width,), (32000, width))
 
@@ -56,17 +56,17 @@ def _gpt2() -> Shapes:
 
 def _lora() -> Shapes:
     """Rank 16 on every linear layer of Llama 3 8B."""
-    width, keys, hidden = 4096, 1024, 14336
-    linears = [(width, width), (width, keys)] * 2 + [(width, hidden), (width, hidden), (hidden, width)]
+    width, kv_width, hidden = 4096, 1024, 14336
+    linears = [(width, width), (width, kv_width)] * 2 + [(width, hidden), (width, hidden), (hidden, width)]
     return tuple(shape for fan_in, fan_out in linears * 32 for shape in ((16, fan_in), (fan_out, 16)))
 
 
 def _small() -> Shapes:
-    draw = random.Random(0)
-    return tuple((draw.randint(256, 4096),) for _ in range(1000))
+    rng = random.Random(0)
+    return tuple((rng.randint(256, 4096),) for _ in range(1000))
 
 
-def _narrow(title: str, shapes: Shapes, device: str, state_dtype: torch.dtype, master_weights: str) -> Workload:
+def _low_precision(title: str, shapes: Shapes, device: str, state_dtype: torch.dtype, master_weights: str) -> Workload:
     storage: dict[str, Any] = {"state_dtype": state_dtype, "master_weights": master_weights}
     return Workload(title, shapes, (device,), dtypes=(torch.bfloat16,), **storage)
 
@@ -76,18 +76,20 @@ _FLOAT32 = (torch.float32,)
 WORKLOADS = {
     "llama": Workload("Llama 1.1B", _llama(), ("cuda",)),
     "llama-unclipped": Workload("Llama 1.1B, no clipping", _llama(), ("cuda",), clip=False, dtypes=_FLOAT32),
-    "llama-16bit": _narrow("Llama 1.1B, bfloat16 moments", _llama(), "cuda", torch.bfloat16, "exact"),
-    "llama-8bit": _narrow("Llama 1.1B, 8-bit moments", _llama(), "cuda", torch.int8, "exact"),
-    "llama-8bit-stochastic": _narrow("Llama 1.1B, 8-bit, stochastic", _llama(), "cuda", torch.int8, "stochastic"),
+    "llama-16bit": _low_precision("Llama 1.1B, bfloat16 moments", _llama(), "cuda", torch.bfloat16, "exact"),
+    "llama-8bit": _low_precision("Llama 1.1B, 8-bit moments", _llama(), "cuda", torch.int8, "exact"),
+    "llama-8bit-stochastic": _low_precision(
+        "Llama 1.1B, 8-bit, stochastic", _llama(), "cuda", torch.int8, "stochastic"
+    ),
     "gpt2": Workload("GPT-2 124M", _gpt2(), ("cuda", "cpu")),
     "gpt2-unclipped": Workload("GPT-2 124M, no clipping", _gpt2(), ("cpu",), clip=False, dtypes=_FLOAT32),
-    "gpt2-8bit": _narrow("GPT-2 124M, 8-bit moments", _gpt2(), "cpu", torch.int8, "exact"),
+    "gpt2-8bit": _low_precision("GPT-2 124M, 8-bit moments", _gpt2(), "cpu", torch.int8, "exact"),
     "lora": Workload("LoRA", _lora(), ("cuda",)),
-    "lora-fresh": Workload("LoRA, fresh gradients", _lora(), ("cuda",), fresh=True),
-    "rule": Workload("Custom rule, Llama 1.1B", _llama(), ("cuda",), dtypes=_FLOAT32, contest="signum"),
+    "lora-fresh": Workload("LoRA, fresh gradients", _lora(), ("cuda",), fresh_gradients=True),
+    "rule": Workload("Custom rule, Llama 1.1B", _llama(), ("cuda",), dtypes=_FLOAT32, algorithm="signum"),
     "functional": Workload(
-        "Functional step, 256M", ((1 << 28,),), ("cuda",), clip=False, dtypes=_FLOAT32, contest="functional"
+        "Functional step, 256M", ((1 << 28,),), ("cuda",), clip=False, dtypes=_FLOAT32, algorithm="functional"
     ),
     "small": Workload("Small tensors", _small(), ("cpu",)),
-    "small-fresh": Workload("Small tensors, fresh gradients", _small(), ("cpu",), fresh=True),
+    "small-fresh": Workload("Small tensors, fresh gradients", _small(), ("cpu",), fresh_gradients=True),
 }

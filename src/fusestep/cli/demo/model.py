@@ -68,8 +68,8 @@ class ByteGPT(nn.Module):
     def sample(self, prompt: Tensor, length: int) -> bytes:
         text = prompt[None]
         for _ in range(length):
-            chances = (self(text[:, -self.context :])[:, -1] / 0.7).softmax(-1)
-            text = torch.cat([text, torch.multinomial(chances, 1)], dim=1)
+            probabilities = (self(text[:, -self.context :])[:, -1] / 0.7).softmax(-1)
+            text = torch.cat([text, torch.multinomial(probabilities, 1)], dim=1)
         return bytes(text[0].tolist())
 
 

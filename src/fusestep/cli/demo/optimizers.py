@@ -11,7 +11,7 @@ from torch import nn
 import fusestep
 
 MAX_GRAD_NORM = 1.0
-_ADAMW: dict[str, Any] = {"betas": (0.9, 0.99)}
+_ADAMW_OPTIONS: dict[str, Any] = {"betas": (0.9, 0.99)}
 _WEIGHT_DECAY = 0.01
 
 
@@ -27,8 +27,8 @@ class Kind(enum.StrEnum):
 def ours(kind: Kind, model: nn.Module, lr: float) -> fusestep.FusedOptimizer:
     shared: dict[str, Any] = {"lr": lr, "weight_decay": _WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}
     if kind is Kind.muon:
-        return fusestep.Muon.for_model(model, adamw=_ADAMW, **shared)
-    return fusestep.AdamW(model.named_parameters(), **_ADAMW, **shared)
+        return fusestep.Muon.for_model(model, adamw=_ADAMW_OPTIONS, **shared)
+    return fusestep.AdamW(model.named_parameters(), **_ADAMW_OPTIONS, **shared)
 
 
 class Stock:
@@ -36,11 +36,11 @@ class Stock:
 
     def __init__(self, kind: Kind, model: nn.Module, lr: float) -> None:
         self._params = list(model.parameters())
-        *hidden, rest = (group["params"] for group in ours(kind, model, lr).param_groups)
+        *muon_groups, adamw_params = (group["params"] for group in ours(kind, model, lr).param_groups)
         shared: dict[str, Any] = {"lr": lr, "weight_decay": _WEIGHT_DECAY}
         self._optimizers = [
-            *(torch.optim.Muon(params, adjust_lr_fn="match_rms_adamw", **shared) for params in hidden),
-            torch.optim.AdamW(rest, fused=True, **_ADAMW, **shared),
+            *(torch.optim.Muon(params, adjust_lr_fn="match_rms_adamw", **shared) for params in muon_groups),
+            torch.optim.AdamW(adamw_params, fused=True, **_ADAMW_OPTIONS, **shared),
         ]
         self.param_groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
 

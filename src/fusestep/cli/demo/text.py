@@ -10,8 +10,8 @@ from pathlib import Path
 
 from fusestep.cli.support import UsageError
 
-SHORTEST = 2_000
-LONGEST = 64 << 20
+MIN_BYTES = 2_000
+MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,15 @@ def read_text(path: Path | None) -> Text:
     for file in files:
         try:
             with file.open("rb") as stream:
-                data += stream.read(LONGEST - len(data))
+                data += stream.read(MAX_BYTES - len(data))
         except OSError as error:
             raise UsageError(f"cannot read {file}: {error.strerror}") from error
-        if len(data) == LONGEST:
+        if len(data) == MAX_BYTES:
             source = f"the start of {source}"
             break
-    if len(data) < SHORTEST:
+    if len(data) < MIN_BYTES:
         size = f"holds only {len(data):,} bytes" if data else "is empty"
-        raise UsageError(f"{source} {size}; the demo needs a text of at least {SHORTEST:,} bytes")
+        raise UsageError(f"{source} {size}; the demo needs a text of at least {MIN_BYTES:,} bytes")
     return Text(bytes(data), source)
 
 

@@ -69,15 +69,17 @@ def run_demo(
     def batch() -> Tensor:
         return windows[torch.randint(len(windows), (size.batch,), device=device)].long()
 
-    run = xxhash.xxh3_64_hexdigest(text.data + repr([device.type, kind.value, asdict(length)]).encode())
+    run_id = xxhash.xxh3_64_hexdigest(text.data + repr([device.type, kind.value, asdict(length)]).encode())
     opt, step = _training_step(model, kind, size)
-    plan = _RunLength(run)
+    run_length = _RunLength(run_id)
     manager = fusestep.CheckpointManager(
-        folder or cache.folder() / f"demo-{run}", model=model, optimizer=opt, objects={"plan": plan}, keep=2
+        folder or cache.folder() / f"demo-{run_id}", model=model, optimizer=opt, objects={"plan": run_length}, keep=2
     )
     if manager.latest:  # the length is the one that the first attempt chose
         manager.resume()
-    steps = plan.steps = plan.steps or length.steps or _steps_in(length.seconds, model, kind, size, batch, device)
+    steps = run_length.steps = (
+        run_length.steps or length.steps or _steps_that_fit(length.seconds, model, kind, size, batch, device)
+    )
 
     count = sum(param.numel() for param in model.parameters())
     console.print(f"Training a GPT of {count / 1e6:.1f}M parameters with {kind.label} on {device} for {steps:,} steps.")
@@ -105,14 +107,14 @@ def run_demo(
 class _RunLength:
     """Which run a checkpoint belongs to, and how long that is."""
 
-    def __init__(self, run: str) -> None:
-        self._run, self.steps = run, 0
+    def __init__(self, run_id: str) -> None:
+        self._run_id, self.steps = run_id, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"run": self._run, "steps": self.steps}
+        return {"run": self._run_id, "steps": self.steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["run"] != self._run:
+        if state["run"] != self._run_id:
             raise UsageError("it is of another text, device, optimizer or length; choose another folder")
         self.steps = state["steps"]
 
@@ -133,7 +135,7 @@ def _training_step(
     return opt, step
 
 
-def _steps_in(
+def _steps_that_fit(
     seconds: float, model: ByteGPT, kind: Kind, size: Size, batch: Callable[[], Tensor], device: torch.device
 ) -> int:
     """Timed on a copy, so that the run itself depends only on the number."""

@@ -27,11 +27,15 @@ class Validation(Callback):
             raise invalid("function", type(function), "pass a function with no arguments, then the model")
         if not isinstance(model, nn.Module | None):
             raise invalid("model", model, "pass an nn.Module, or None")
-        self._function, self._model, self._every = function, nn.Module() if model is None else model, check_every(every)
-        self._last: int | None = None
+        self._function, self._model, self._every = (
+            function,
+            nn.Module() if model is None else model,
+            _check_every(every),
+        )
+        self._last_step: int | None = None
 
     def on_boundary(self, loop: Loop) -> None:
-        if not loop.due(self._every) or self._last == loop.step:
+        if not loop.due(self._every) or self._last_step == loop.step:
             return
         modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()
@@ -42,14 +46,14 @@ class Validation(Callback):
             for module, training in modes:  # parents first, so that a child that was left in eval mode stays so
                 if module.training != training:
                     module.train(training)
-        self._last = loop.step
+        self._last_step = loop.step
         loop.report(**(result if isinstance(result, Mapping) else {"val_loss": result}))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self._last}
+        return {"last": self._last_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._last = state["last"]
+        self._last_step = state["last"]
 
 
 class EarlyStopping(Callback):
@@ -69,19 +73,19 @@ class EarlyStopping(Callback):
             raise invalid("min_delta", min_delta, "use a finite number, at least 0")
         if mode not in ("min", "max"):
             raise invalid("mode", mode, 'use "min" or "max"')
-        self._metric, self._patience, self._delta = metric, patience, float(min_delta)
+        self._metric, self._patience, self._min_delta = metric, patience, float(min_delta)
         self._sign = 1 if mode == "min" else -1
-        self._best, self._misses = math.inf, 0
+        self._best, self._bad_reports = math.inf, 0
 
     def on_start(self, loop: Loop) -> None:
-        if self._misses >= self._patience:
+        if self._bad_reports >= self._patience:
             loop.stop()
 
     def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
         if self._metric in metrics:
-            better = self._sign * metrics[self._metric] < self._best - self._delta
-            self._best, self._misses = (
-                (self._sign * metrics[self._metric], 0) if better else (self._best, self._misses + 1)
+            better = self._sign * metrics[self._metric] < self._best - self._min_delta
+            self._best, self._bad_reports = (
+                (self._sign * metrics[self._metric], 0) if better else (self._best, self._bad_reports + 1)
             )
             self.on_start(loop)
 
@@ -90,10 +94,10 @@ class EarlyStopping(Callback):
             _warn_unreported("EarlyStopping", self._metric, loop)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "misses": self._misses}
+        return {"best": self._best, "misses": self._bad_reports}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._misses = state["best"], state["misses"]
+        self._best, self._bad_reports = state["best"], state["misses"]
 
 
 class Checkpoints(Callback):
@@ -108,8 +112,8 @@ class Checkpoints(Callback):
     ) -> None:
         if not isinstance(manager, CheckpointManager):
             raise invalid("manager", manager, "pass a CheckpointManager")
-        self._manager, self._every, self._metric = manager, check_every(every), metric
-        self._values: dict[int, float] = {}
+        self._manager, self._every, self._metric = manager, _check_every(every), metric
+        self._metric_by_step: dict[int, float] = {}
         #: Whether anything has happened since the last save.
         self._unsaved = False
         self._gradients = gradients
@@ -117,18 +121,18 @@ class Checkpoints(Callback):
     def before_start(self, loop: Loop) -> None:
         self._manager.include("loop", loop)
         self._manager.resume()
-        loop._highest = self._manager._channel("signals").highest
+        loop._max_over_ranks = self._manager._channel("signals").highest
 
     def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
         self._unsaved = True
         if self._metric is not None and self._metric in metrics:
-            self._values = {loop.step: metrics[self._metric]}
+            self._metric_by_step = {loop.step: metrics[self._metric]}
 
     def after_boundary(self, loop: Loop) -> None:
         self._unsaved |= loop.at in ("step", "epoch")
         if not self._unsaved or not (loop.due(self._every) or loop.at == "interrupt"):
             return
-        self._manager.save(loop.step, metric=self._values.get(loop.step), gradients=self._gradients)
+        self._manager.save(loop.step, metric=self._metric_by_step.get(loop.step), gradients=self._gradients)
         self._unsaved = False
         if self._metric and loop.at == "end" and self._metric not in loop.metrics:
             _warn_unreported("Checkpoints", self._metric, loop)
@@ -138,11 +142,11 @@ class Checkpoints(Callback):
 
 
 def _warn_unreported(callback: str, metric: str, loop: Loop) -> None:
-    known = ", ".join(loop.metrics) or "nothing"
-    warnings.warn(f"{callback} watches {metric!r}, but the reports had {known}", FusestepWarning, stacklevel=2)
+    reported = ", ".join(loop.metrics) or "nothing"
+    warnings.warn(f"{callback} watches {metric!r}, but the reports had {reported}", FusestepWarning, stacklevel=2)
 
 
-def check_every(every: Any) -> Every:
+def _check_every(every: Any) -> Every:
     if every != "epoch" and not (type(every) is int and every >= 1):
         raise invalid("every", every, 'use a number of steps, at least 1, or "epoch"')
     checked: Every = every

@@ -21,43 +21,43 @@ class CSV(Callback):
     def __init__(self, path: PathLike) -> None:
         self._path = files.as_path(path)
         self._columns = ["step", "epoch"]
-        self._count = 0
+        self._row_count = 0
 
     def on_start(self, loop: Loop) -> None:
         with files.blaming("write", self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            if not self._count and self._path.is_file() and self._path.stat().st_size:
+            if not self._row_count and self._path.is_file() and self._path.stat().st_size:
                 names = (self._path.with_suffix(f".{n}{self._path.suffix}") for n in itertools.count(1))
                 self._path.rename(next(name for name in names if not name.exists()))
             self._rewrite()
 
     def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
         with files.blaming("write", self._path):
-            if new := [name for name in metrics if name not in self._columns]:
-                self._columns += new
+            if new_columns := [name for name in metrics if name not in self._columns]:
+                self._columns += new_columns
                 self._rewrite()
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._columns).writerow({"step": loop.step, "epoch": loop.epoch, **metrics})
-        self._count += 1
+        self._row_count += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": self._columns, "rows": self._count}
+        return {"columns": self._columns, "rows": self._row_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._columns, self._count = list(state["columns"]), state["rows"]
+        self._columns, self._row_count = list(state["columns"]), state["rows"]
 
     def _rewrite(self) -> None:
         """The rows that count, under the present columns."""
         rows = []
-        if self._count and self._path.exists():
+        if self._row_count and self._path.exists():
             with self._path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-                rows = list(itertools.islice(csv.DictReader(file), self._count))
+                rows = list(itertools.islice(csv.DictReader(file), self._row_count))
         writer = csv.DictWriter(text := io.StringIO(), self._columns, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(rows)
         with files.replacing(self._path) as target:
             target.write(text.getvalue().encode())
-        self._count = len(rows)
+        self._row_count = len(rows)
 
 
 class TensorBoard(Callback):

@@ -14,8 +14,8 @@ from fusestep.errors import InvalidOption
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.wrappers import unwrap
-from fusestep.train.loop.metrics import Metrics, scalar
-from fusestep.train.loop.position import END, Position
+from fusestep.train.loop.metrics import Metrics, as_metric
+from fusestep.train.loop.position import END_OF_EPOCH, Position
 from fusestep.train.loop.progress import ProgressBar
 from fusestep.train.loop.signals import Interruption
 from fusestep.validation import invalid, real_number
@@ -102,14 +102,14 @@ class Loop:
         self._optimizer, self._report_every = optimizer, report_every
         self._steps, self._epochs = steps, 1 if steps is None and epochs is None else epochs
         self._position = None if data is None else Position(data)
-        self._batches = _length(data)
+        self._batches_per_epoch = _length(data)
         self._metrics = Metrics()
-        self._reported: dict[str, float] | None = None
-        self._step, self._stopping, self._running = 0, False, False
-        self._last_report = 0
+        self._requested_report: dict[str, float] | None = None
+        self._step, self._stopping, self._started = 0, False, False
+        self._last_report_step = 0
         self._at: Boundary = "step"
         #: A number's maximum over the ranks that save together. They must stop at one step, whenever a signal comes.
-        self._highest: Callable[[int], int] = int
+        self._max_over_ranks: Callable[[int], int] = int
         #: The latest value of everything that has been reported.
         self.metrics: dict[str, float] = {}
 
@@ -126,7 +126,9 @@ class Loop:
     @property
     def total(self) -> int | None:
         """The steps of the whole run, if that can be known."""
-        by_epochs = None if self._epochs is None or self._batches is None else self._epochs * self._batches
+        by_epochs = (
+            None if self._epochs is None or self._batches_per_epoch is None else self._epochs * self._batches_per_epoch
+        )
         return min((limit for limit in (self._steps, by_epochs) if limit is not None), default=None)
 
     @property
@@ -147,51 +149,53 @@ class Loop:
         """
         if (count := real_number(items)) is None:
             raise invalid("items", items, "use a number")
-        for name, value in {name: scalar(name, value) for name, value in values.items()}.items():
+        for name, value in {name: as_metric(name, value) for name, value in values.items()}.items():
             self._metrics.add(name, value)
         self._metrics.count(items=count)
 
     def report(self, **values: Any) -> None:
         """Have a report at this boundary, or the next, with these values in it."""
-        self._reported = (self._reported or {}) | {name: float(scalar(name, value)) for name, value in values.items()}
+        self._requested_report = (self._requested_report or {}) | {
+            name: float(as_metric(name, value)) for name, value in values.items()
+        }
 
     def stop(self) -> None:
         """End after this step, as if it were the last. Unlike ``break``, this validates and saves."""
         self._stopping = True
 
     def __iter__(self) -> Iterator[Any]:
-        if self._running:
+        if self._started:
             raise InvalidOption("this loop has been run; make a new one", option="loop", value=None)
-        self._running = True
+        self._started = True
         return self._run()
 
     def _run(self) -> Iterator[Any]:
-        with Interruption() as interruption, contextlib.ExitStack() as closing:
+        with Interruption() as interruption, contextlib.ExitStack() as cleanup:
             for callback in self._callbacks:
-                closing.callback(callback.close)
+                cleanup.callback(callback.close)
                 callback.before_start(self)
             for callback in self._callbacks:
                 callback.on_start(self)
             self._metrics.restart_clock()
-            while not self._finished() and not interruption.agreed(self._highest):
-                lost = False
+            while not self._finished() and not interruption.received_by_any_rank(self._max_over_ranks):
+                batch_lost = False
                 try:
                     batch = self._position.next() if self._position else self._step
                 except Exception:
                     if interruption.signal is None:  # which may have killed a data loader's workers
                         raise
-                    lost = True
-                if self._position and self._highest(lost):
-                    interruption.agreed(self._highest)
+                    batch_lost = True
+                if self._position and self._max_over_ranks(batch_lost):
+                    interruption.received_by_any_rank(self._max_over_ranks)
                     break
-                if batch is END:
-                    self._boundary("epoch")
+                if batch is END_OF_EPOCH:
+                    self._run_boundary("epoch")
                     continue
                 yield batch
                 del batch
                 self._count_step()
-                self._boundary("step")
-            self._boundary("end" if self._finished() else "interrupt")
+                self._run_boundary("step")
+            self._run_boundary("end" if self._finished() else "interrupt")
         if interruption.signal is not None:
             interruption.deliver()
 
@@ -202,7 +206,7 @@ class Loop:
     def _count_step(self) -> None:
         self._step += 1
         if self._position:
-            self._position.taken += 1
+            self._position.batches_done += 1
         self._metrics.count(steps=1)
         core = unwrap(self._optimizer).core
         if isinstance(core, FusedOptimizer | NoOpOptimizer):
@@ -210,31 +214,31 @@ class Loop:
             if (norm := core.grad_norm) is not None:
                 self._metrics.add("grad_norm", norm)
 
-    def _boundary(self, at: Boundary) -> None:
+    def _run_boundary(self, at: Boundary) -> None:
         self._at = at
         started = time.perf_counter()
         for callback in self._callbacks:
             callback.on_boundary(self)
-        self._metrics.pause_clock(time.perf_counter() - started)
-        if self._reported is not None or (self._step > self._last_report and self.due(self._report_every)):
-            report = self._metrics.report() | self._rate() | (self._reported or {})
+        self._metrics.exclude_time(time.perf_counter() - started)
+        if self._requested_report is not None or (self._step > self._last_report_step and self.due(self._report_every)):
+            report = self._metrics.report() | self._learning_rate() | (self._requested_report or {})
             self.metrics |= report
-            self._reported, self._last_report = None, self._step
+            self._requested_report, self._last_report_step = None, self._step
             for callback in self._callbacks:
                 callback.on_report(self, report)
         started = time.perf_counter()
         for callback in self._callbacks:
             callback.after_boundary(self)
-        self._metrics.pause_clock(time.perf_counter() - started)
+        self._metrics.exclude_time(time.perf_counter() - started)
 
-    def _rate(self) -> dict[str, float]:
-        first = self._optimizer.param_groups[0] if self._optimizer else {}
-        return {"lr": float(first["lr"])} if "lr" in first else {}
+    def _learning_rate(self) -> dict[str, float]:
+        first_group = self._optimizer.param_groups[0] if self._optimizer else {}
+        return {"lr": float(first_group["lr"])} if "lr" in first_group else {}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self._step,
-            "last_report": self._last_report,
+            "last_report": self._last_report_step,
             "position": self._position and self._position.state_dict(),
             "pending": self._metrics.state_dict(),
             "metrics": self.metrics,
@@ -247,7 +251,7 @@ class Loop:
             self._position.load_state_dict(state["position"])
         self._metrics.load_state_dict(state["pending"])
         self._step, self.metrics = state["step"], dict(state["metrics"])
-        self._last_report = state["last_report"]
+        self._last_report_step = state["last_report"]
         for name, callback in self._named_callbacks():
             if name in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][name])
@@ -255,8 +259,8 @@ class Loop:
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
         seen: Counter[str] = Counter()
         for callback in self._callbacks:
-            seen[kind := type(callback).__name__] += 1
-            yield f"{kind} {seen[kind]}", callback
+            seen[class_name := type(callback).__name__] += 1
+            yield f"{class_name} {seen[class_name]}", callback
 
 
 class _ShowProgress(Callback):

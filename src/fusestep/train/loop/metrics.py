@@ -15,37 +15,37 @@ from fusestep.validation import invalid, real_number
 
 class Metrics:
     def __init__(self) -> None:
-        self._waiting: dict[str, list[Any]] = defaultdict(list)
+        self._unfetched: dict[str, list[Any]] = defaultdict(list)
         #: What has been read since the last report.
-        self._read: dict[str, list[float]] = defaultdict(list)
-        self._skips = 0
+        self._fetched: dict[str, list[float]] = defaultdict(list)
+        self._total_skips = 0
         self.restart_clock()
 
     def add(self, name: str, value: Any) -> None:
         """``value`` must not be changed afterwards."""
-        self._waiting[name].append(value)
+        self._unfetched[name].append(value)
 
     def count(self, steps: int = 0, items: float = 0) -> None:
         self._steps += steps
         self._items += items
 
     def restart_clock(self) -> None:
-        self._started, self._steps, self._items = time.perf_counter(), 0, 0.0
+        self._clock_start, self._steps, self._items = time.perf_counter(), 0, 0.0
 
-    def pause_clock(self, seconds: float) -> None:
-        self._started += seconds
+    def exclude_time(self, seconds: float) -> None:
+        self._clock_start += seconds
 
     def report(self) -> dict[str, float]:
         """The means since the last report. Waits for the device."""
         self.fetch()
-        values, self._read = self._read, defaultdict(list)
+        values, self._fetched = self._fetched, defaultdict(list)
         skips = values.pop("skipped", None)
         if "grad_norm" in values:  # a skipped step's would be all that the mean shows
             values["grad_norm"] = list(filter(math.isfinite, values["grad_norm"])) or [math.nan]
-        report = {name: sum(listed) / len(listed) for name, listed in values.items()}
+        report = {name: sum(series) / len(series) for name, series in values.items()}
         if skips is not None:
-            report["skipped"] = self._skips = self._skips + int(sum(skips))
-        elapsed = time.perf_counter() - self._started
+            report["skipped"] = self._total_skips = self._total_skips + int(sum(skips))
+        elapsed = time.perf_counter() - self._clock_start
         rates = {"steps_per_second": self._steps, "items_per_second": self._items}
         report |= {name: count / elapsed for name, count in rates.items() if count and elapsed > 0}
         self.restart_clock()
@@ -53,20 +53,20 @@ class Metrics:
 
     def fetch(self) -> None:
         """One transfer for each name."""
-        for name, listed in self._waiting.items():
-            alike = all(isinstance(value, Tensor) and value.device == listed[0].device for value in listed)
-            self._read[name] += map(float, torch.stack(listed).tolist() if alike else listed)
-        self._waiting.clear()
+        for name, series in self._unfetched.items():
+            on_one_device = all(isinstance(value, Tensor) and value.device == series[0].device for value in series)
+            self._fetched[name] += map(float, torch.stack(series).tolist() if on_one_device else series)
+        self._unfetched.clear()
 
     def state_dict(self) -> dict[str, Any]:
         self.fetch()
-        return {"values": dict(self._read), "skips": self._skips}
+        return {"values": dict(self._fetched), "skips": self._total_skips}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._read, self._skips = defaultdict(list, state["values"]), state["skips"]
+        self._fetched, self._total_skips = defaultdict(list, state["values"]), state["skips"]
 
 
-def scalar(name: str, value: Any) -> Tensor | float:
+def as_metric(name: str, value: Any) -> Tensor | float:
     """A copy that nobody else can change, made without waiting."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         return value.detach().reshape(()).clone()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-_NOT_IN_THE_BAR = ("lr", "items_per_second")
+_HIDDEN_METRICS = ("lr", "items_per_second")
 
 
 class ProgressBar:
@@ -34,7 +34,7 @@ class ProgressBar:
 
     def show_metrics(self, metrics: Mapping[str, float]) -> None:
         if self._bar:
-            shown = [f"{name} {value:.4g}" for name, value in metrics.items() if name not in _NOT_IN_THE_BAR]
+            shown = [f"{name} {value:.4g}" for name, value in metrics.items() if name not in _HIDDEN_METRICS]
             self._bar.update(self._task, description="  ".join(shown).replace("steps_per_second", "steps/s"))
 
     def stop(self) -> None:

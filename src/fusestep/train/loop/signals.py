@@ -13,52 +13,52 @@ class Interruption:
     """A second signal is not held back. Only the main thread gets signals, so elsewhere this does nothing."""
 
     def __init__(self) -> None:
-        self._own: int | None = None
-        self._others: int | None = None
+        self._local_signal: int | None = None
+        self._agreed_signal: int | None = None
         self._delivered = False
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     @property
     def signal(self) -> int | None:
-        return self._own or self._others
+        return self._local_signal or self._agreed_signal
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._earlier[number] = signal.signal(number, self._note)
+                    self._previous_handlers[number] = signal.signal(number, self._on_signal)
         return self
 
-    def __exit__(self, kind: type | None = None, *error: object) -> None:
+    def __exit__(self, error_type: type | None = None, *error: object) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number, handler in self._earlier.items():
-                if signal.getsignal(number) in (self._note, self._ignore):
+            for number, handler in self._previous_handlers.items():
+                if signal.getsignal(number) in (self._on_signal, self._ignore):
                     signal.signal(number, handler)
-        if kind is GeneratorExit and self.signal is not None and not self._delivered:
+        if error_type is GeneratorExit and self.signal is not None and not self._delivered:
             # The body left the loop. An exception raised here would be lost, so the signal is sent again in a moment.
             threading.Timer(0.1, os.kill, (os.getpid(), self.signal)).start()
 
-    def agreed(self, highest: Callable[[int], int]) -> bool:
+    def received_by_any_rank(self, max_over_ranks: Callable[[int], int]) -> bool:
         """Whether this process or any that ``highest`` asks has had a signal."""
-        self._others = highest(self._own or 0) or None
-        return self._others is not None
+        self._agreed_signal = max_over_ranks(self._local_signal or 0) or None
+        return self._agreed_signal is not None
 
     def deliver(self) -> NoReturn:
         """Run the handler that was there before. The loop ends with an exception even if that one raises none."""
         assert self.signal is not None
         self._delivered = True
-        if callable(handler := self._earlier.get(self.signal)):
+        if callable(handler := self._previous_handlers.get(self.signal)):
             handler(self.signal, None)
         raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
-    def _note(self, number: int, frame: object) -> None:
-        repeated, self._own = self._own is not None, number
+    def _on_signal(self, number: int, frame: object) -> None:
+        repeated, self._local_signal = self._local_signal is not None, number
         if repeated:
             self.__exit__()
             self.deliver()
         elif hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             # A signal to the whole group also ends a data loader's workers, and torch would raise for that in mid-step.
-            self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._ignore)
+            self._previous_handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._ignore)
 
     def _ignore(self, number: int, frame: object) -> None:
         pass
