@@ -41,16 +41,16 @@ def launch(function, size, *arguments, backend="gloo", codes=None, **keywords):
                 if any(Path(folder).glob("error*")):
                     deadline = min(deadline, time.monotonic() + 2)
                 time.sleep(0.02)
-            found = [process.exitcode for process in processes]
+            exit_codes = [process.exitcode for process in processes]
         finally:
             for process in processes:
                 if process.is_alive():
                     process.kill()
         errors = sorted(Path(folder).glob("error*"), key=lambda path: path.stat().st_mtime_ns)
-        assert not errors, f"exit codes {found}\n" + "\n".join(
+        assert not errors, f"exit codes {exit_codes}\n" + "\n".join(
             f"{path.name}: {path.read_text()}" for path in errors[:1]
         )
-        assert found == (codes or [0] * size), "None means that the time ran out"
+        assert exit_codes == (codes or [0] * size), "None means that the time ran out"
 
 
 def on_ranks(size, backend="gloo"):
@@ -111,26 +111,26 @@ def backward(model, opt, x):
     getattr(opt, "scale", lambda loss: loss)((model(x) - 1).float().square().mean()).backward()
 
 
-def whole(tensor):
+def full_tensor(tensor):
     if not hasattr(tensor, "full_tensor"):
         return tensor.detach()
     sendable = torch.int32 if tensor.dtype == torch.int16 else tensor.dtype
     return tensor.detach().to(tensor.device_mesh.device_type, sendable).full_tensor().to(tensor.dtype)
 
 
-def own(tensor):
+def local_shard(tensor):
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
 
 
-def spoil(model, rank):
+def inject_nan(model, rank):
     """One NaN, on one rank."""
     if dist.get_rank() == rank:
-        next(own(p.grad) for p in model.parameters() if own(p).numel()).view(-1)[0] = math.nan
+        next(local_shard(p.grad) for p in model.parameters() if local_shard(p).numel()).view(-1)[0] = math.nan
 
 
 def assert_same_weights(model, alone, tolerance=2e-5):
     for (name, param), expected in zip(model.named_parameters(), alone.parameters(), strict=True):
-        gap = float((whole(param).cpu().float() - expected.detach().cpu().float()).abs().max())
+        gap = float((full_tensor(param).cpu().float() - expected.detach().cpu().float()).abs().max())
         assert gap <= tolerance, f"{name} is off by {gap}"
 
 

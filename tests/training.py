@@ -77,7 +77,7 @@ class Training:
         return self
 
     def state(self):
-        return frozen([thing.state_dict() for thing in self.parts.values()])
+        return frozen([part.state_dict() for part in self.parts.values()])
 
 
 def frozen(value):
@@ -89,14 +89,14 @@ def frozen(value):
     return [frozen(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def mutate(value, draw, odd):
+def mutate(value, rng, replacements):
     """Replace or delete one value, at any depth of a JSON document."""
     while True:
-        key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        if not (isinstance(value[key], dict | list) and value[key] and draw.random() < 0.8):
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if not (isinstance(value[key], dict | list) and value[key] and rng.random() < 0.8):
             break
         value = value[key]
-    if draw.random() < 0.2:
+    if rng.random() < 0.2:
         del value[key]
     else:
-        value[key] = draw.choice(odd)
+        value[key] = rng.choice(replacements)

@@ -129,7 +129,7 @@ ODD += [{"$": kind, "value": v} for kind in ("tuple", "dict", "numpy", "float", 
 
 
 @pytest.mark.filterwarnings("ignore::fusestep.FusestepWarning")
-@pytest.mark.parametrize("kind", [fusestep.AdamW, torch.optim.AdamW], ids=["ours", "stock"])
+@pytest.mark.parametrize("kind", [fusestep.AdamW, torch.optim.AdamW], ids=["fusestep", "torch"])
 def test_fuzzed_headers_with_valid_checksums_raise_only_our_errors(kind, path):
     source = Training(dtype=torch.bfloat16).run(2)
     source.backward()
@@ -192,7 +192,7 @@ def test_fifty_kills_leave_a_whole_file(path):
 
 @posix
 @pytest.mark.parametrize("suffix", [".safetensors", ".oam"])
-def test_running_out_of_room_leaves_the_previous_file(suffix, path):
+def test_running_out_of_space_leaves_the_previous_file(suffix, path):
     import resource
 
     path = path.with_suffix(suffix)

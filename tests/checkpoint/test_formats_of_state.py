@@ -109,8 +109,8 @@ def test_torch_and_oam_get_the_numbers_and_never_the_codes(tmp_path):
     assert not {"exp_avg", "exp_avg_sq"} & first["optimizer"].state_dict()["state"][0].keys()
     for name in ("run.safetensors", "run.oam"):
         fusestep.save(tmp_path / name, **first)
-        fusestep.load(tmp_path / name, **(stock := build(torch.optim.AdamW)))
-        assert frozen(stock["optimizer"].state_dict()["state"]) == frozen(expected)
+        fusestep.load(tmp_path / name, **(reference := build(torch.optim.AdamW)))
+        assert frozen(reference["optimizer"].state_dict()["state"]) == frozen(expected)
         fusestep.load(tmp_path / name, **(again := build(fusestep.AdamW, state_dtype=torch.int8)))
         assert frozen(numbers(again["optimizer"])) == frozen(expected)
 

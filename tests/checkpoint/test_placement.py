@@ -11,7 +11,7 @@ from training import Net, Training, frozen
 
 import fusestep
 
-both_kinds = pytest.mark.parametrize("kind", [fusestep.AdamW, torch.optim.AdamW], ids=["ours", "stock"])
+both_kinds = pytest.mark.parametrize("kind", [fusestep.AdamW, torch.optim.AdamW], ids=["fusestep", "torch"])
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def stepped(model, kind, params=None, **options):
     return {"model": model, "optimizer": opt}
 
 
-def histories(model, optimizer):
+def states_by_name(model, optimizer):
     found = {name: dict(optimizer.state.get(p, {})) for name, p in model.named_parameters(remove_duplicate=False)}
     return frozen({name: entry | {"step": float(entry.get("step", 0))} for name, entry in found.items()})
 
@@ -62,7 +62,7 @@ def test_a_split_model_loads_the_other_way_round(kind, place, path):
     addresses = [p.data_ptr() for p in target.a.parameters()]
     fusestep.load(path, model=target, optimizer=second)
 
-    assert histories(target, second) == histories(source, first) and second.state[target.thawed]["step"] == 1
+    assert states_by_name(target, second) == states_by_name(source, first) and second.state[target.thawed]["step"] == 1
     for param, entry in second.state.items():
         assert (entry["exp_avg"].device, entry["exp_avg"].stride()) == (param.device, param.stride())
     assert target.never not in second.state and target.head.weight is target.a.weight
@@ -88,7 +88,7 @@ def test_names_come_from_the_model(kind, path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     opt = kind(list(model.parameters())[::-1])
     fusestep.load(path, model=model, optimizer=opt)
-    assert histories(model, opt) == histories(**source) and "param_names" not in opt.param_groups[0]
+    assert states_by_name(model, opt) == states_by_name(**source) and "param_names" not in opt.param_groups[0]
 
 
 def _inner_compiled(model):
@@ -115,7 +115,7 @@ def test_names_match_through_wrappers(before, after, path):
     fusestep.load(path, model=target, optimizer=second)
     third.load_state_dict(first.state_dict())
     for opt in (second, third):
-        assert list(histories(target, opt).values()) == list(histories(source, first).values())
+        assert list(states_by_name(target, opt).values()) == list(states_by_name(source, first).values())
 
     safetensors.torch.save_model(source, path)
     plain = Net()
@@ -147,7 +147,7 @@ def test_ties_on_one_side_only(kind, path):
     with pytest.raises(fusestep.ShapeMismatch):
         fusestep.load(path, **stepped(_pair(False, (3, 2)), kind))
     fusestep.load(path, **untied)
-    assert histories(**untied) == histories(**tied)
+    assert states_by_name(**untied) == states_by_name(**tied)
     assert len({entry["exp_avg"].data_ptr() for entry in untied["optimizer"].state.values()}) == 2
 
     fusestep.save(path, **untied)
@@ -163,14 +163,14 @@ def test_ties_on_one_side_only(kind, path):
 
 @on_real_devices
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("with_history", [True, False])
-def test_float32_weights_fill_the_masters_and_come_back(dtype, with_history, place, path):
+@pytest.mark.parametrize("with_state", [True, False])
+def test_float32_weights_fill_the_masters_and_come_back(dtype, with_state, place, path):
     wide = stepped(nn.Linear(40, 40), torch.optim.AdamW)
-    fusestep.save(path, **(wide if with_history else {"model": wide["model"]}))
+    fusestep.save(path, **(wide if with_state else {"model": wide["model"]}))
     for _ in range(2):  # the second time from the narrow model's own file
         narrow = nn.Linear(40, 40, dtype=dtype, device=place)
         opt = fusestep.AdamW(narrow.parameters())
-        fusestep.load(path, model=narrow, optimizer=opt, strict=with_history)
+        fusestep.load(path, model=narrow, optimizer=opt, strict=with_state)
         assert bits(opt.master(narrow.weight)) == bits(wide["model"].weight)
         opt.load_state_dict(opt.state_dict())
         fusestep.save(path, model=narrow, optimizer=opt)
@@ -178,7 +178,7 @@ def test_float32_weights_fill_the_masters_and_come_back(dtype, with_history, pla
     assert bits(again.weight) == bits(wide["model"].weight)
     new_gradients(narrow.parameters())
     opt.step()
-    assert opt.step_count == 1 + with_history
+    assert opt.step_count == 1 + with_state
 
 
 def test_lost_precision_warns(path):
@@ -286,7 +286,7 @@ def test_a_misfit_changes_nothing(case, kind, path):
 
 
 @both_kinds
-def test_history_for_a_parameter_that_is_not_trained_here(kind, path):
+def test_state_for_a_parameter_that_is_not_trained_here(kind, path):
     fusestep.save(path, **stepped(nn.Linear(2, 2), kind))
     model = nn.Linear(2, 2)
     with pytest.raises(fusestep.UnknownParameter, match="'bias'"):
@@ -309,11 +309,11 @@ def test_torch_state_dict_is_what_torch_would_have(name):
     model = nn.Linear(4, 4, dtype=torch.bfloat16)
     params = [*model.parameters(), nn.Parameter(torch.ones(2))]
     ours = stepped(model, getattr(fusestep, name), params, loss_scale=2.0, **options)["optimizer"]
-    stock = stepped(model, getattr(torch.optim, name), params, **options)["optimizer"]
-    given, wanted, before = ours.torch_state_dict(), stock.state_dict(), frozen(ours.state_dict())
+    reference = stepped(model, getattr(torch.optim, name), params, **options)["optimizer"]
+    given, wanted, before = ours.torch_state_dict(), reference.state_dict(), frozen(ours.state_dict())
     assert {i: set(entry) for i, entry in given["state"].items()} == {i: set(e) for i, e in wanted["state"].items()}
     assert set(given["param_groups"][0]) - {"capturable"} == set(wanted["param_groups"][0]) - {"capturable"}
-    stock.load_state_dict(copy.copy(given))
+    reference.load_state_dict(copy.copy(given))
     for entry in given["state"].values():
         for value in entry.values():
             value.zero_()
@@ -321,7 +321,7 @@ def test_torch_state_dict_is_what_torch_would_have(name):
 
 
 @pytest.mark.parametrize(("name", "shape"), [("AdamW", ()), ("Adafactor", (2, 2))])
-def test_a_stock_history_of_any_form_is_refused_for_another_shape(name, shape, path):
+def test_torch_state_of_any_layout_is_refused_for_another_shape(name, shape, path):
     kind = getattr(torch.optim, name)
     source = stepped(nn.ParameterList([torch.ones(shape)]), kind)["optimizer"]
     fusestep.save(path, optimizer=source, objects={"same": source})
@@ -331,16 +331,16 @@ def test_a_stock_history_of_any_form_is_refused_for_another_shape(name, shape, p
             fusestep.load(path, **arguments)
 
 
-def test_a_stock_optimizer_keeps_its_scalars_for_a_scalar_parameter(path):
+def test_a_torch_optimizer_keeps_its_scalars_for_a_scalar_parameter(path):
     source, target = (
         stepped(nn.ParameterList([torch.randn((), dtype=torch.bfloat16)]), torch.optim.NAdam) for _ in "ab"
     )
     fusestep.save(path, **source)
     fusestep.load(path, **target)
-    assert histories(**target) == histories(**source)
+    assert states_by_name(**target) == states_by_name(**source)
 
 
-def test_a_parameter_outside_the_model_is_found_in_any_place_or_missed_aloud(path):
+def test_a_parameter_outside_the_model_is_found_in_any_place_or_reported_missing(path):
     model, saved, loaded = nn.Linear(2, 2), nn.Parameter(torch.zeros(1)), nn.Parameter(torch.ones(1))
     fusestep.save(path, model=model, optimizer=torch.optim.SGD([*model.parameters(), saved]))
     fusestep.load(path, model=model, optimizer=(opt := torch.optim.SGD([loaded, *model.parameters()])))
@@ -399,10 +399,10 @@ def test_objects_are_checked_first_and_undone_exactly(path):
     assert not vars(target)
 
 
-def test_stock_parameters_that_share_memory(path):
+def test_torch_parameters_that_share_memory(path):
     model = nn.ParameterList([torch.ones(2), torch.ones(2)])
     model[1].data = model[0].data
     fusestep.save(path, **(parts := stepped(model, torch.optim.AdamW)))
-    before = histories(**parts)
+    before = states_by_name(**parts)
     fusestep.load(path, **parts)
-    assert histories(**parts) == before
+    assert states_by_name(**parts) == before

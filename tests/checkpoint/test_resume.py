@@ -53,13 +53,13 @@ def test_every_optimizer_resumes_in_a_new_process(place, dtype, tmp_path):
     assert pickle.loads((tmp_path / "results").read_bytes()) == expected
 
 
-STOCK = ["SGD", "AdamW", "Adagrad", "NAdam", "ASGD", "Adafactor", "Rprop", "RAdam", "Adadelta"]
+TORCH_OPTIMIZERS = ["SGD", "AdamW", "Adagrad", "NAdam", "ASGD", "Adafactor", "Rprop", "RAdam", "Adadelta"]
 
 
 @on_real_devices
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", STOCK)
-def test_stock_optimizers_resume(name, dtype, place, path):
+@pytest.mark.parametrize("name", TORCH_OPTIMIZERS)
+def test_torch_optimizers_resume(name, dtype, place, path):
     def build(params):
         return getattr(torch.optim, name)(params, **({"momentum": 0.9} if name == "SGD" else {}))
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from cluster import Net, backward, batch, launch, on_ranks, own, pair, whole
+from cluster import Net, backward, batch, full_tensor, launch, local_shard, on_ranks, pair
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -33,7 +33,7 @@ GUARD = {"lr": 0.01, "max_grad_norm": 1.0}
 KINDS = {
     "adamw": lambda model: fusestep.AdamW(model.parameters(), loss_scale="dynamic", **GUARD),
     "muon": lambda model: fusestep.Muon.for_model(model, **GUARD),
-    "stock": lambda model: torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False),
+    "torch": lambda model: torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False),
     "zero": lambda model: ZeroRedundancyOptimizer(model.parameters(), fusestep.AdamW, **GUARD),
 }
 
@@ -81,7 +81,7 @@ class Training:
             self.optimizer.zero_grad()
         return self
 
-    def state(self, view=own):
+    def state(self, view=local_shard):
         with without_templates():
             saved = getattr(self.optimizer, "optim", self.optimizer).state_dict()["state"]
         core = getattr(self.optimizer, "optim", self.optimizer)
@@ -91,12 +91,12 @@ class Training:
 
     def shared_state(self):
         """All that does not depend on the number of ranks."""
-        state = self.state(whole)
+        state = self.state(full_tensor)
         del state[0]["seen"]
         return state
 
 
-def check_exact_resume(layout, path, device="cpu", kinds=("adamw", "muon", "stock")):
+def check_exact_resume(layout, path, device="cpu", kinds=("adamw", "muon", "torch")):
     for kind in kinds:
         for dtype in (torch.float32, torch.bfloat16):
             first = Training(layout, kind, dtype, device=device).run(2)
@@ -209,7 +209,7 @@ def _load_zero(folder):
     assert len(expected) == 11 and all(held) and held[0] | held[1] | held[2] == expected
 
 
-def test_zero_redundancy_is_dealt_out_anew(tmp_path):
+def test_zero_redundancy_is_repartitioned_on_load(tmp_path):
     launch(_save, 2, "ddp", "zero", torch.float32, tmp_path)
     launch(_load_zero, 3, tmp_path)
 
@@ -253,13 +253,13 @@ def test_asking_torch_for_the_state_changes_nothing_and_it_resumes_exactly(tmp_p
 
 
 @on_ranks(2)
-def test_a_checkpoint_of_stock_adamw_is_imported(tmp_path):
-    stock = Training("fsdp", "stock").run(2, noisy=False)
-    model, optimizer = get_state_dict(stock.model, stock.optimizer)
+def test_a_checkpoint_of_torch_adamw_is_imported(tmp_path):
+    reference = Training("fsdp", "torch").run(2, noisy=False)
+    model, optimizer = get_state_dict(reference.model, reference.optimizer)
     dcp.save({"app": {"model": model, "optim": optimizer, "epoch": 4, "args": Path("x")}}, checkpoint_id=tmp_path / "a")
     dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path / "b")
-    schedule = stock.scheduler.state_dict()
-    expected = [whole(param) for param in stock.run(2, noisy=False).model.parameters()]
+    schedule = reference.scheduler.state_dict()
+    expected = [full_tensor(param) for param in reference.run(2, noisy=False).model.parameters()]
     KINDS["plain"] = lambda model: fusestep.AdamW(model.parameters())
     ours, partial = Training("fsdp", "plain", seed=1), Training("fsdp", "plain", seed=1)
     extra = fusestep.load(tmp_path / "a", model=ours.model, optimizer=ours.optimizer).extra
@@ -267,7 +267,7 @@ def test_a_checkpoint_of_stock_adamw_is_imported(tmp_path):
     _load_through_torch(partial, tmp_path / "b", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     for training in (ours, partial):
         training.scheduler.load_state_dict(schedule)
-        torch.testing.assert_close([whole(p) for p in training.run(2, noisy=False).model.parameters()], expected)
+        torch.testing.assert_close([full_tensor(p) for p in training.run(2, noisy=False).model.parameters()], expected)
         assert training.optimizer.step_count == 4
 
 
@@ -282,7 +282,9 @@ def test_masters_carry_weights_between_dtypes_and_objects_may_be_sharded(tmp_pat
     fusestep.save(tmp_path / "b", **narrow.parts)
     fusestep.load(tmp_path / "b", model=back.model)
     trained = [(a, b) for a, b in zip(wide.model.parameters(), back.model.parameters(), strict=True) if a.requires_grad]
-    assert all(torch.equal(own(a), own(b)) for a, b in trained) and other.state()[0] == average.state()[0]
+    assert (
+        all(torch.equal(local_shard(a), local_shard(b)) for a, b in trained) and other.state()[0] == average.state()[0]
+    )
 
 
 class Picky:
@@ -314,7 +316,7 @@ def test_what_one_rank_refuses_all_refuse(tmp_path):
     refused(fusestep.CheckpointMismatch, "picky", objects={"picky": Picky()})
     refused(fusestep.CheckpointNotFound, "missing", path=path if rank else tmp_path / "missing")
     if rank:
-        own(source.optimizer.state[source.net.up.weight]["exp_avg"])[0, 0] = math.nan
+        local_shard(source.optimizer.state[source.net.up.weight]["exp_avg"])[0, 0] = math.nan
     fusestep.save(tmp_path / "nan", **source.parts)
     refused(fusestep.InvalidState, "NaN", path=tmp_path / "nan")
     with pytest.raises(fusestep.UnsupportedContent, match="extra"):
@@ -388,7 +390,7 @@ def test_the_manager_keeps_prunes_and_passes_over_damage(layout, background, tmp
     with pytest.warns(fusestep.FusestepWarning, match="passed over"):
         assert manager.resume().step == 4
     assert training.run(1).state() == states[5]
-    own(training.net.up.weight)[0, 0] = math.nan if training.rank else 0.0
+    local_shard(training.net.up.weight)[0, 0] = math.nan if training.rank else 0.0
     with pytest.raises(fusestep.InvalidState, match="NaN"):
         manager.save()
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from cluster import launch, on_ranks, own, whole
+from cluster import full_tensor, launch, local_shard, on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -19,8 +19,8 @@ import fusestep
 
 SMALLEST = {"state_dtype": torch.int8, "master_weights": "stochastic"}
 #: Shards that are whole blocks, that are not, that are empty, and that have gaps; a replica; and a small tensor.
-FORMS = [((96, 64), Shard(0)), ((67, 65), Shard(0)), ((1, 4100), Shard(0)), ((64, 70), Shard(1))]
-FORMS += [((64, 64), Replicate()), ((5, 3), Shard(0))]
+SHARDINGS = [((96, 64), Shard(0)), ((67, 65), Shard(0)), ((1, 4100), Shard(0)), ((64, 70), Shard(1))]
+SHARDINGS += [((64, 64), Replicate()), ((5, 3), Shard(0))]
 
 
 class Run:
@@ -32,7 +32,7 @@ class Run:
 
     def draw(self, seed):
         torch.manual_seed(seed)
-        drawn = [((1 + torch.rand(shape)).to(self.device, torch.bfloat16), placement) for shape, placement in FORMS]
+        drawn = [((1 + torch.rand(shape)).to(self.device, torch.bfloat16), placement) for shape, placement in SHARDINGS]
         return [distribute_tensor(t, self.mesh, [placement]) if self.mesh else t for t, placement in drawn]
 
     def run(self, *seeds):
@@ -42,7 +42,7 @@ class Run:
             self.optimizer.step()
         return self
 
-    def state(self, view=own):
+    def state(self, view=local_shard):
         entries = getattr(self.optimizer, "optim", self.optimizer).torch_state_dict()["state"].values()
         return frozen([[view(t) for t in tensors] for tensors in (self.model, *(entry.values() for entry in entries))])
 
@@ -80,13 +80,13 @@ def test_sharded_codes_resume_exactly_with_nccl(tmp_path):
 def test_replicas_agree_and_rows_round_as_if_unsharded():
     for state_dtype in (torch.bfloat16, torch.int8):
         runs = [Run(sharded, state_dtype=state_dtype, master_weights="stochastic").run(1, 2, 3) for sharded in (1, 0)]
-        same = [torch.equal(whole(ours), alone) for ours, alone in zip(runs[0].model, runs[1].model, strict=True)]
+        same = [torch.equal(full_tensor(ours), alone) for ours, alone in zip(runs[0].model, runs[1].model, strict=True)]
         assert same == [True, True, True, False, True, True]
 
 
 def _save(folder):
     fusestep.save(folder / "sharded", **(run := Run().run(1, 2)).parts)
-    state = run.state(whole)
+    state = run.state(full_tensor)
     zero = Run(False, lambda params, **storage: ZeroRedundancyOptimizer(params, fusestep.AdamW, **storage)).run(1, 2)
     fusestep.save(folder / "zero", **zero.parts)
     if dist.get_rank() == 0:
@@ -95,10 +95,10 @@ def _save(folder):
 
 def _load(folder):
     fusestep.load(folder / "sharded", **(run := Run()).parts)
-    assert run.state(whole) == pickle.loads((folder / "state").read_bytes())
+    assert run.state(full_tensor) == pickle.loads((folder / "state").read_bytes())
     fusestep.load(folder / "zero", **run.parts)
     fusestep.load(folder / "zero", **(alone := Run(False)).parts)
-    assert run.state(whole) == alone.state() and alone.optimizer.step_count == 2
+    assert run.state(full_tensor) == alone.state() and alone.optimizer.step_count == 2
 
     # Other blocks have other ranges, so a value far below its new neighbours is lost, and the load says so.
     saved = alone.optimizer.state_dict()

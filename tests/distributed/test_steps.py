@@ -8,7 +8,17 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from cluster import assert_same_weights, backward, batch, count_calls, on_ranks, own, pair, spoil, whole
+from cluster import (
+    assert_same_weights,
+    backward,
+    batch,
+    count_calls,
+    full_tensor,
+    inject_nan,
+    local_shard,
+    on_ranks,
+    pair,
+)
 from harness import bits, no_waiting
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -56,8 +66,8 @@ def check_training(layout, kinds, device="cpu"):
             backward(model, opt, batch(step, device=device).chunk(parts)[part])
             backward(alone, reference, batch(step, device=device))
             if step == 1:
-                spoil(alone, dist.get_rank())
-                spoil(model, dist.get_rank() if layout.startswith("ddp") else dist.get_world_size() - 1)
+                inject_nan(alone, dist.get_rank())
+                inject_nan(model, dist.get_rank() if layout.startswith("ddp") else dist.get_world_size() - 1)
             for each in (opt, reference):
                 each.step()
                 each.zero_grad(set_to_none=layout != "ddp views")
@@ -97,13 +107,13 @@ def test_a_sharded_step_does_not_wait_and_muon_is_the_plain_one():
     mesh = init_device_mesh("cuda", (1,))
     plain = [torch.randn(shape, device="cuda") for shape in [(256, 1024)] * 3 + [(520, 264), (7, 5)]]
     params, plain = [placed(value, mesh, [Shard(0)]) for value in plain], list(map(nn.Parameter, plain))
-    opt, reference = (fusestep.Muon(own, lr=0.1, max_grad_norm=1.0) for own in (params, plain))
+    opt, reference = (fusestep.Muon(group, lr=0.1, max_grad_norm=1.0) for group in (params, plain))
     for step in range(3):
         give_gradients(params, plain)
         with no_waiting() if step else torch.no_grad():
             opt.step()
         reference.step()
-    assert [bits(own(param)) for param in params] == list(map(bits, plain))
+    assert [bits(local_shard(param)) for param in params] == list(map(bits, plain))
     assert "all-reduce" in opt.explain() and "all-to-alls" in opt.explain()
 
 
@@ -170,7 +180,7 @@ def test_each_element_counts_once_in_one_small_all_reduce():
     for chosen, reductions in ((slice(None), 1), (slice(4, None), 2)):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             params, plain = (listed[chosen] for listed in mixture(mesh, dtype))
-            opt, reference = (fusestep.AdamW(own, lr=0.1, max_grad_norm=1.0) for own in (params, plain))
+            opt, reference = (fusestep.AdamW(group, lr=0.1, max_grad_norm=1.0) for group in (params, plain))
             for _ in range(3):
                 give_gradients(params, plain)
                 calls.clear()
@@ -180,7 +190,7 @@ def test_each_element_counts_once_in_one_small_all_reduce():
             exact = math.sqrt(sum(float(param.grad.double().square().sum()) for param in plain))
             assert float(opt.grad_norm) == pytest.approx(exact, rel=1e-6)
             for param, other in zip(params, plain, strict=True):
-                torch.testing.assert_close(whole(opt.master(param)), reference.master(other), rtol=0, atol=1e-6)
+                torch.testing.assert_close(full_tensor(opt.master(param)), reference.master(other), rtol=0, atol=1e-6)
                 assert getattr(opt.state[param]["exp_avg"], "placements", None) == getattr(param, "placements", None)
     calls.clear()
     fusestep.AdamW(params).step()
@@ -202,18 +212,18 @@ def test_a_rank_with_no_gradients_keeps_step():
             ([1], False, 3),
         ):
             give_gradients(params, plain)
-            own(params[0].grad)[0, 0] = math.nan if spoiled else 1.0
+            local_shard(params[0].grad)[0, 0] = math.nan if spoiled else 1.0
             params[0].grad = params[0].grad if rank in present else None
-            before = bits(own(params[0]))
+            before = bits(local_shard(params[0]))
             opt.step()
             assert (opt.step_count, bool(opt.skipped)) == (count, spoiled)
-            assert (bits(own(params[0])) != before) == (rank in present and not spoiled)
+            assert (bits(local_shard(params[0])) != before) == (rank in present and not spoiled)
             dist.all_gather_object(seen := [None, None], (bits(opt.grad_norm), opt.loss_scale.item()))
-            assert seen[0] == seen[1] and own(params[0]).isfinite().all()
+            assert seen[0] == seen[1] and local_shard(params[0]).isfinite().all()
 
 
 @on_ranks(4)
-def test_stages_of_a_pipeline_share_the_norm_and_a_scalers_verdict():
+def test_stages_of_a_pipeline_share_the_norm_and_a_scalers_skip_flag():
     mesh, stage_index = square(), dist.get_rank() // 2
     plain = [nn.Parameter(torch.randn(5, 3)) for _ in range(2)]
     params = [placed(plain[stage_index].detach(), mesh["inner"], [Shard(0)]), nn.Parameter(torch.ones(2))]
@@ -243,7 +253,7 @@ def test_a_gradscaler_under_fsdp():
     opt, scaler = fusestep.AdamW(model.parameters(), max_grad_norm=1.0), torch.amp.GradScaler("cpu")
     for step in range(3):
         backward(model, scaler, batch(step).chunk(parts)[part])
-        spoil(model, 1 if step == 1 else None)
+        inject_nan(model, 1 if step == 1 else None)
         scaler.step(opt)
         scaler.update()
         opt.zero_grad()
@@ -267,7 +277,7 @@ def test_a_square_mesh_on_only_some_ranks_makes_its_own_group():
         give_gradients(params, plain)
         for listed in (params, plain):
             fusestep.Muon(listed, lr=0.1, max_grad_norm=1.0, **EXACT).step()
-        assert len(calls) == 1 and torch.allclose(whole(params[0]), plain[0], atol=1e-5)
+        assert len(calls) == 1 and torch.allclose(full_tensor(params[0]), plain[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -286,11 +296,14 @@ def test_placements_are_checked_on_every_step(native):
             param.grad = DTensor.from_local(plain[0].grad / 2, mesh, [placement])
         else:
             param.grad = param.grad.redistribute(placements=[placement])
-        before = param.grad.placements, bits(own(param.grad))
+        before = param.grad.placements, bits(local_shard(param.grad))
         opt.step()
         reference.step()
         plans.append(opt._plan)
-        assert torch.equal(own(param), plain[0]) and (param.grad.placements, bits(own(param.grad))) == before
+        assert (
+            torch.equal(local_shard(param), plain[0])
+            and (param.grad.placements, bits(local_shard(param.grad))) == before
+        )
         assert ("a collective each: w" in opt.explain()) == (placement != Replicate())
     assert len(set(plans)) == 4
 
@@ -299,17 +312,17 @@ def test_placements_are_checked_on_every_step(native):
     for loss in stale:
         with pytest.raises(RuntimeError, match="inplace"):
             loss.backward()
-    kept = bits(own(param))
+    kept = bits(local_shard(param))
     param.grad = plain[0].grad
     with pytest.raises(fusestep.DeviceMismatch, match="'w' is a plain tensor"):
         opt.step()
     give_gradients(params, plain)
-    own(param.grad).untyped_storage().resize_(0)
+    local_shard(param.grad).untyped_storage().resize_(0)
     with pytest.raises(fusestep.InvalidTensor, match="freed"):
         opt.step()
-    assert bits(own(param)) == kept
+    assert bits(local_shard(param)) == kept
     fusestep.replace_data(param, torch.ones(4, 4))
-    assert own(param).eq(1).all()
+    assert local_shard(param).eq(1).all()
 
 
 @on_ranks(4)
@@ -338,7 +351,7 @@ def test_muon_orthogonalises_each_matrix_once_with_the_work_spread():
             reference.step()
         assert len(calls) == 6 if limit > 4000 else len(calls) > 6  # there and back, on each of three meshes
         for param, other in zip(params, plain, strict=True):
-            torch.testing.assert_close(whole(param), other.detach(), rtol=0, atol=2e-3 if dtype else 1e-5)
+            torch.testing.assert_close(full_tensor(param), other.detach(), rtol=0, atol=2e-3 if dtype else 1e-5)
         done = sum(map(int, re.findall(r"(\d+) of 12 x 20", opt.explain())))
         assert done == 2
 

@@ -79,13 +79,13 @@ def save(
     with files.blaming("save", target), ranks.together():
         if len(paths := set(ranks.gather(str(target)))) > 1:
             raise invalid("path", sorted(paths), "the ranks write one checkpoint, so give them all the same")
-        native = _format(target) == "native"
-        contents = run.capture(
-            random=native if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra
+        is_native = _format(target) == "native"
+        contents = run.to_contents(
+            random=is_native if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra
         )
         contents = names.to_positional(contents) if positional else contents
     write = store.prepare(target, contents, ranks)
-    if not native and has_dynamic_scale(contents):
+    if not is_native and has_dynamic_scale(contents):
         warnings.warn("an .oam file has no place for the dynamic loss scale", FusestepWarning, stacklevel=2)
     write(ranks)
 
@@ -124,11 +124,11 @@ def restore(
 ) -> CheckpointInfo:
     with files.blaming("load", path):
         with ranks.together():
-            done = Transaction(contents, run, random, gradients, strict, ranks)
-        done.commit()
+            transaction = Transaction(contents, run, random, gradients, strict, ranks)
+        transaction.commit()
     extra = {} if contents.extra is None else contents.extra
-    listed = map(tuple, (done.restored, done.missing, done.unexpected))
-    return CheckpointInfo(path, contents.step, extra, contents.metric, *listed)
+    name_lists = map(tuple, (transaction.restored, transaction.missing, transaction.unexpected))
+    return CheckpointInfo(path, contents.step, extra, contents.metric, *name_lists)
 
 
 def has_dynamic_scale(contents: Contents) -> bool:
@@ -136,9 +136,9 @@ def has_dynamic_scale(contents: Contents) -> bool:
 
 
 def _format(path: Path) -> formats.Format:
-    if (found := formats.format_of(path)) == "torch":
+    if (file_format := formats.format_of(path)) == "torch":
         raise UnsupportedFormat(
             f"{path.suffix} is a suffix of torch.save, whose files are pickles. Use .safetensors; "
             "`fusestep convert` goes between the two"
         )
-    return found
+    return file_format

@@ -16,7 +16,7 @@ from fusestep.sharding import shards
 #: The fields of ``Contents`` that a user saves and restores. The others describe these.
 PARTS = ("model", "optimizer", "scheduler", "scaler", "objects", "random", "gradients", "extra")
 #: Those that a rank may have a value of its own for, beside single objects and buffers.
-OWN_PARTS = ("scheduler", "scaler", "random", "gradients", "extra")
+PER_RANK_PARTS = ("scheduler", "scaler", "random", "gradients", "extra")
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Contents:
 
     def to_tree(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
-        values = {name: getattr(self, name) for name in _FORMS}
-        unsaid = {"kinds": not self.kinds, "grouping": self.grouping == "saved"}
-        return {name: value for name, value in values.items() if value is not None and not unsaid.get(name)}
+        values = {name: getattr(self, name) for name in _VALIDATORS}
+        at_default = {"kinds": not self.kinds, "grouping": self.grouping == "saved"}
+        return {name: value for name, value in values.items() if value is not None and not at_default.get(name)}
 
     @classmethod
     def from_tree(cls, tree: Any) -> Contents:
@@ -67,7 +67,7 @@ class Contents:
         if not isinstance(tree, dict):
             raise DamagedCheckpoint("its list of contents is malformed")
         for name, value in tree.items():
-            if name not in _FORMS or not _FORMS[name](value):
+            if name not in _VALIDATORS or not _VALIDATORS[name](value):
                 raise DamagedCheckpoint(f"its part {name!r} is malformed")
         return cls(**tree)
 
@@ -91,15 +91,18 @@ def is_optimizer_state(value: Any) -> bool:
     if not isinstance(value, dict) or not is_state_dict(value):
         return False
     names = [name for group in value["param_groups"] for name in group.get("param_names", ())]
-    groups_are_sound = all(_named(object)(group) for group in value["param_groups"])
-    entries_are_sound = all(isinstance(entry, Mapping) for entry in value["state"].values())
-    return groups_are_sound and entries_are_sound and all(isinstance(name, str) for name in names)
+    groups_are_valid = all(_dict_of(object)(group) for group in value["param_groups"])
+    entries_are_valid = all(isinstance(entry, Mapping) for entry in value["state"].values())
+    return groups_are_valid and entries_are_valid and all(isinstance(name, str) for name in names)
 
 
-def _is_difference(value: Any) -> bool:
-    if not isinstance(value, dict) or not value.keys() <= {*OWN_PARTS, "objects", "model"}:
+def _is_rank_difference(value: Any) -> bool:
+    if not isinstance(value, dict) or not value.keys() <= {*PER_RANK_PARTS, "objects", "model"}:
         return False
-    return all((own is None and part in OWN_PARTS) or _FORMS[part](own) for part, own in value.items())
+    return all(
+        (rank_value is None and part in PER_RANK_PARTS) or _VALIDATORS[part](rank_value)
+        for part, rank_value in value.items()
+    )
 
 
 def _is_names(value: Any) -> bool:
@@ -110,29 +113,29 @@ def _is_sizes(value: Any) -> bool:
     return isinstance(value, list) and all(type(size) is int and 0 <= size < 2**63 for size in value)
 
 
-def _named(kind: type) -> Callable[[Any], bool]:
+def _dict_of(value_type: type) -> Callable[[Any], bool]:
     return lambda value: (
-        isinstance(value, dict) and all(type(k) is str and isinstance(v, kind) for k, v in value.items())
+        isinstance(value, dict) and all(type(k) is str and isinstance(v, value_type) for k, v in value.items())
     )
 
 
-_FORMS: dict[str, Callable[[Any], bool]] = {
+_VALIDATORS: dict[str, Callable[[Any], bool]] = {
     "step": lambda value: type(value) is int and 0 <= value < 2**63,
     "metric": lambda value: type(value) is float,
-    "model": _named(object),
+    "model": _dict_of(object),
     "optimizer": is_optimizer_state,
     "scheduler": lambda value: True,
     "scaler": lambda value: True,
-    "objects": _named(object),
-    "random": _named(object),
-    "gradients": _named(Tensor),
+    "objects": _dict_of(object),
+    "random": _dict_of(object),
+    "gradients": _dict_of(Tensor),
     "extra": lambda value: True,
     "buffers": _is_names,
     "frozen": _is_names,
-    "outside": _named(Tensor),
+    "outside": _dict_of(Tensor),
     "shapes": lambda value: isinstance(value, dict) and all(map(_is_sizes, value.values())),
-    "kinds": _named(str),
+    "kinds": _dict_of(str),
     "grouping": lambda value: isinstance(value, str) and value in ("saved", "any", "flat"),
-    "oam": _named(bytes),
-    "ranks": lambda value: isinstance(value, list) and all(map(_is_difference, value)),
+    "oam": _dict_of(bytes),
+    "ranks": lambda value: isinstance(value, list) and all(map(_is_rank_difference, value)),
 }

@@ -22,26 +22,26 @@ def convert(source: Path, target: Path, weights_only: bool, positional: bool) ->
             if contents.model is None:
                 raise CheckpointMismatch("it has no model")
             contents = Contents(model=contents.model, buffers=contents.buffers, oam=contents.oam)
-        left = []
+        left_out = []
         if contents.ranks and formats.format_of(target) != "native":
-            contents, left = contents.replace(ranks=None), ["what differs on other ranks"]
+            contents, left_out = contents.replace(ranks=None), ["what differs on other ranks"]
         if formats.format_of(target) == "oam":
             parts = [part for part in contents.parts if part not in ("model", "optimizer")]
             contents = contents.replace(**dict.fromkeys(parts))
-            left += parts + ["the dynamic loss scale"] * has_dynamic_scale(contents)
+            left_out += parts + ["the dynamic loss scale"] * has_dynamic_scale(contents)
         if positional:
             contents = names.to_positional(contents)
     formats.write(target, formats.writer(target, contents))
-    if formats.format_of(target) == "torch" and _has_codes(contents):
+    if formats.format_of(target) == "torch" and _has_8bit_state(contents):
         warnings.warn(
             "its 8-bit moments stay packed, which torch's optimizers cannot read; "
             "give those the state with fusestep.load",
             FusestepWarning,
             stacklevel=2,
         )
-    return contents.parts, left
+    return contents.parts, left_out
 
 
-def _has_codes(contents: Contents) -> bool:
+def _has_8bit_state(contents: Contents) -> bool:
     entries = contents.optimizer["state"].values() if contents.optimizer else ()
     return any(str(key).endswith(CODES) for entry in entries for key in entry)

@@ -29,7 +29,7 @@ if sys.platform != "win32":
 
 PathLike = str | os.PathLike[str]
 
-_TEMPORARY = ".fusestep-tmp"
+_TEMPORARY_SUFFIX = ".fusestep-tmp"
 
 
 def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
@@ -38,8 +38,8 @@ def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
     except (TypeError, UnicodeError):
         encoded = b"\0"
     if b"\0" in encoded or (not folder and encoded.endswith(b"/")):
-        kind = "file or folder" if folder else "file, not of a folder,"
-        raise invalid(option, path if isinstance(path, str) else type(path), f"give the name of a {kind} first")
+        expected = "file or folder" if folder else "file, not of a folder,"
+        raise invalid(option, path if isinstance(path, str) else type(path), f"give the name of a {expected} first")
     return Path(os.fsdecode(path))
 
 
@@ -54,8 +54,8 @@ def blaming(verb: str, path: Path) -> Iterator[None]:
             error.args = (f"cannot {verb} {path}: {error}",)
         raise
     except OSError as error:
-        kind = CheckpointNotFound if isinstance(error, FileNotFoundError) else CheckpointIOError
-        raise kind(f"cannot {verb} {path}: {error.strerror or error}", errno=error.errno, path=path) from error
+        error_type = CheckpointNotFound if isinstance(error, FileNotFoundError) else CheckpointIOError
+        raise error_type(f"cannot {verb} {path}: {error.strerror or error}", errno=error.errno, path=path) from error
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -80,9 +80,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
     stem = os.fsdecode(os.fsencode(target.name)[:200])
     remove_leftovers(target.parent, glob.escape(stem))
-    temporary = target.with_name(f".{stem}.{secrets.token_hex(6)}{_TEMPORARY}")
+    temporary = target.with_name(f".{stem}.{secrets.token_hex(6)}{_TEMPORARY_SUFFIX}")
     try:
-        with _EagerFile(temporary) as file:
+        with _WritebackFile(temporary) as file:
             _lock(file)
             if mode is not None:
                 with contextlib.suppress(OSError):  # some file systems have no modes
@@ -100,10 +100,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     sync_folder(target.parent)
 
 
-class _EagerFile(io.BufferedWriter):
+class _WritebackFile(io.BufferedWriter):
     """Starts the disk on what has been written so far. Left alone, it would idle until the final sync."""
 
-    _BATCH = 16 << 20
+    _WRITEBACK_BYTES = 16 << 20
 
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "xb"), buffer_size=1 << 18)
@@ -112,7 +112,7 @@ class _EagerFile(io.BufferedWriter):
     def write(self, data: Any) -> int:
         count = super().write(data)
         self._pending += count
-        if self._pending >= self._BATCH and hasattr(os, "posix_fadvise"):
+        if self._pending >= self._WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # Dirty pages are not dropped, but queued for writing.
             with contextlib.suppress(OSError):
                 os.posix_fadvise(
@@ -124,7 +124,7 @@ class _EagerFile(io.BufferedWriter):
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
     """Delete what killed processes had written of the files that match. A live writer holds a lock."""
-    for path in folder.glob(f".{pattern}.*{_TEMPORARY}"):
+    for path in folder.glob(f".{pattern}.*{_TEMPORARY_SUFFIX}"):
         with contextlib.suppress(OSError), path.open("r+b") as file:
             # A writer takes its lock before its first byte, so an empty file may be about to get one.
             if path.stat().st_size and _lock(file):

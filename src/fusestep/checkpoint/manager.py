@@ -41,7 +41,7 @@ from fusestep.validation import invalid
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})(\.safetensors)?", re.ASCII)
+_CHECKPOINT_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})(\.safetensors)?", re.ASCII)
 
 
 class CheckpointManager:
@@ -88,14 +88,14 @@ class CheckpointManager:
         with files.blaming("use the folder", self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         #: What is known of each file, by its name, size and time: its metric, or why it is damaged.
-        self._known: dict[tuple[str, int, int], float | CheckpointError] = {}
-        self._whole: set[tuple[str, int, int]] = set()
+        self._metric_or_damage: dict[tuple[str, int, int], float | CheckpointError] = {}
+        self._verified: set[tuple[str, int, int]] = set()
         #: The file that this manager last wrote or resumed from.
         self._current: Path | None = None
         #: Groups of this manager's own, by their use and the ranks that they stand for.
         self._channels: dict[tuple[str, Ranks], Ranks] = {}
         self._worker = _Worker()
-        weakref.finalize(self, self._worker.abandon)
+        weakref.finalize(self, self._worker.warn_of_failure)
 
     @property
     def folder(self) -> Path:
@@ -115,7 +115,7 @@ class CheckpointManager:
     def best(self) -> Path | None:
         """The earliest of those with the best metric. A NaN is never the best."""
         self.wait()
-        return next(filter(self._is_whole, self._ranked(self._metrics())), None)
+        return next(filter(self._is_intact, self._best_first(self._metrics())), None)
 
     def save(
         self, step: int | None = None, *, metric: float | None = None, extra: Any = None, gradients: bool = False
@@ -125,10 +125,12 @@ class CheckpointManager:
         ranks = self._run.ranks()
         with files.blaming("save in", self._folder):
             with ranks.together():
-                contents = self._run.capture(random=True, gradients=gradients, step=step, metric=metric, extra=extra)
+                contents = self._run.to_contents(
+                    random=True, gradients=gradients, step=step, metric=metric, extra=extra
+                )
                 _refuse_nan(contents)
-            path, contents_step, metric = ranks.first(lambda: self._choose_path(contents, ranks.sharded))
-        write = store.prepare(path, contents.replace(step=contents_step, metric=metric), ranks, self._background)
+            path, saved_step, metric = ranks.first(lambda: self._choose_path(contents, ranks.sharded))
+        write = store.prepare(path, contents.replace(step=saved_step, metric=metric), ranks, self._background)
 
         def finish(ranks: Ranks) -> None:
             write(ranks)
@@ -149,31 +151,35 @@ class CheckpointManager:
             )
         path = self._folder / f"step-{contents.step:09}{'' if sharded else '.safetensors'}"
         self._refuse_earlier(contents.step)
-        earlier = self._metrics().get(path, math.nan)
-        return path, contents.step, earlier if contents.metric is None and not math.isnan(earlier) else contents.metric
+        old_metric = self._metrics().get(path, math.nan)
+        return (
+            path,
+            contents.step,
+            old_metric if contents.metric is None and not math.isnan(old_metric) else contents.metric,
+        )
 
     def resume(self, *, strict: bool = True) -> CheckpointInfo | None:
         """Load the newest whole checkpoint, with a warning for each damaged one. ``None`` if there are none."""
         self.wait()
         ranks = self._run.ranks()
-        listed = ranks.first(lambda: list(self._listed()))
-        for path in reversed(listed):
+        paths = ranks.first(lambda: list(self._completed()))
+        for path in reversed(paths):
             try:
                 contents = store.read(path, self._run, ranks)
             except (DamagedCheckpoint, UnsupportedFormat) as error:
-                damage = self._known[_signature(path)] = _damage(error)
+                damage = self._metric_or_damage[_signature(path)] = _as_damage(error)
             else:
                 info = restore(path, contents, self._run, ranks, contents.random is not None, None, strict)
-                self._whole.add(_signature(path))
+                self._verified.add(_signature(path))
                 self._current = path
                 return info
             warnings.warn(f"{damage}. It is passed over", FusestepWarning, stacklevel=2)
-        if listed:
+        if paths:
             raise DamagedCheckpoint(
-                f"all {len(listed)} checkpoints in {self._folder} are damaged; move them away to start afresh",
+                f"all {len(paths)} checkpoints in {self._folder} are damaged; move them away to start afresh",
                 path=self._folder,
             )
-        if unfinished := ranks.first(lambda: [path.name for path in self._named() if index.is_unfinished(path)]):
+        if unfinished := ranks.first(lambda: [path.name for path in self._candidates() if index.is_unfinished(path)]):
             warnings.warn(
                 f"{', '.join(unfinished)} in {self._folder} cannot be resumed from: the save never finished, or a "
                 f"copy left out the file {index.NAME}. The run starts afresh",
@@ -200,54 +206,58 @@ class CheckpointManager:
         """All of the ranks must ask for the first time together."""
         key = use, ranks or self._run.ranks()
         if key not in self._channels:
-            self._channels[key] = key[1].on_host()
+            self._channels[key] = key[1].in_new_cpu_group()
         return self._channels[key]
 
-    def _named(self) -> dict[Path, int]:
+    def _candidates(self) -> dict[Path, int]:
         """The step of all that has a checkpoint's name, oldest first."""
         with files.blaming("list", self._folder):
-            found = [(_NAME.fullmatch(path.name), path) for path in self._folder.iterdir()]
-            fitting = [
-                (int(name[1]), path) for name, path in found if name and (path.is_file if name[2] else path.is_dir)()
+            matches = [(_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self._folder.iterdir()]
+            steps_and_paths = [
+                (int(name[1]), path) for name, path in matches if name and (path.is_file if name[2] else path.is_dir)()
             ]
-            return {path: step for step, path in sorted(fitting)}
+            return {path: step for step, path in sorted(steps_and_paths)}
 
-    def _listed(self) -> dict[Path, int]:
-        return {path: step for path, step in self._named().items() if path.suffix or index.is_complete(path)}
+    def _completed(self) -> dict[Path, int]:
+        return {path: step for path, step in self._candidates().items() if path.suffix or index.is_complete(path)}
 
     def _metrics(self) -> dict[Path, float]:
         """NaN stands for no metric. Only headers are read, once each."""
         metrics = {}
-        for path in self._listed():
-            if (key := _signature(path)) not in self._known:
+        for path in self._completed():
+            if (key := _signature(path)) not in self._metric_or_damage:
                 try:
                     metric = store.summary(path).metric
-                    self._known[key] = math.nan if metric is None else metric
+                    self._metric_or_damage[key] = math.nan if metric is None else metric
                 except (DamagedCheckpoint, UnsupportedFormat) as error:
-                    self._known[key] = _damage(error)
-            if isinstance(known := self._known[key], float):
+                    self._metric_or_damage[key] = _as_damage(error)
+            if isinstance(known := self._metric_or_damage[key], float):
                 metrics[path] = known
         return metrics
 
-    def _is_whole(self, path: Path) -> bool:
+    def _is_intact(self, path: Path) -> bool:
         """Reads a checkpoint in full, once, unless this manager wrote it."""
-        if (key := _signature(path)) not in self._whole:
+        if (key := _signature(path)) not in self._verified:
             try:
                 store.verify(path)
             except (DamagedCheckpoint, UnsupportedFormat) as error:
-                self._known[key] = _damage(error)
+                self._metric_or_damage[key] = _as_damage(error)
                 return False
-            self._whole.add(key)
+            self._verified.add(key)
         return True
 
-    def _ranked(self, metrics: Mapping[Path, float]) -> list[Path]:
+    def _best_first(self, metrics: Mapping[Path, float]) -> list[Path]:
         return sorted((p for p in metrics if not math.isnan(metrics[p])), key=lambda p: self._sign * metrics[p])
 
     def _refuse_earlier(self, step: int) -> None:
         """A file behind the latest would be the first to go, and a resume would pass it by."""
-        sound = self._metrics()
-        for path, later in reversed(self._listed().items()):
-            if (later > step or (later == step and path != self._current)) and path in sound and self._is_whole(path):
+        readable = self._metrics()
+        for path, saved_step in reversed(self._completed().items()):
+            if (
+                (saved_step > step or (saved_step == step and path != self._current))
+                and path in readable
+                and self._is_intact(path)
+            ):
                 raise InvalidOption(
                     f"step {step} is not past {path}. Call resume() before training, use another folder, "
                     "or delete the later files to go back",
@@ -256,9 +266,9 @@ class CheckpointManager:
                 )
 
     def _prune(self, written: Path) -> None:
-        self._whole.add(_signature(written))
+        self._verified.add(_signature(written))
         files.remove_leftovers(self._folder, "step-*.safetensors")
-        for path in itertools.takewhile(written.__ne__, self._named()):
+        for path in itertools.takewhile(written.__ne__, self._candidates()):
             with contextlib.suppress(OSError):
                 if path.is_dir() and not index.is_complete(path):
                     index.remove(path)
@@ -266,8 +276,8 @@ class CheckpointManager:
         if self._keep is None or len(metrics) <= self._keep:
             return
         # A damaged file must not hold the place of a whole one.
-        wanted = {*itertools.islice(filter(self._is_whole, reversed(metrics)), self._keep)}
-        wanted |= {*itertools.islice(filter(self._is_whole, self._ranked(metrics)), self._keep_best)}
+        wanted = {*itertools.islice(filter(self._is_intact, reversed(metrics)), self._keep)}
+        wanted |= {*itertools.islice(filter(self._is_intact, self._best_first(metrics)), self._keep_best)}
         for path in self._metrics().keys() - wanted:
             with files.blaming("delete", path):
                 if not path.is_dir():
@@ -280,15 +290,13 @@ def _refuse_nan(contents: Contents) -> None:
     """Such files would push out the ones that the run can be resumed from."""
     weights = {name: contents.model[name] for name in names.parameter_names(contents)} if contents.model else {}
     weights = {name: shards.local(weight) for name, weight in weights.items()}
-    numbers = {
-        name: w.detach() for name, w in weights.items() if w.is_floating_point() and w.itemsize > 1 and w.numel()
-    }
-    maxima = {name: weight.max() for name, weight in numbers.items() if not storage_problem(weight)}  # NaN if any is
-    if spoiled := [name for name, value in maxima.items() if value.isnan()]:
+    floats = {name: w.detach() for name, w in weights.items() if w.is_floating_point() and w.itemsize > 1 and w.numel()}
+    maxima = {name: weight.max() for name, weight in floats.items() if not storage_problem(weight)}  # NaN if any is
+    if with_nan := [name for name, value in maxima.items() if value.isnan()]:
         raise InvalidState(
-            f"the weight {spoiled[0]!r} holds NaN, so nothing was saved and the earlier checkpoints stay; "
+            f"the weight {with_nan[0]!r} holds NaN, so nothing was saved and the earlier checkpoints stay; "
             "resume from one, or keep this state with fusestep.save",
-            parameters=spoiled,
+            parameters=with_nan,
         )
 
 
@@ -298,7 +306,7 @@ def _signature(path: Path) -> tuple[str, int, int]:
     return path.name, status.st_size, status.st_mtime_ns
 
 
-def _damage(error: CheckpointError) -> CheckpointError:
+def _as_damage(error: CheckpointError) -> CheckpointError:
     """A file of a newer release is not damaged, and must be neither passed over nor replaced."""
     if hasattr(error, "version"):
         raise error
@@ -336,6 +344,6 @@ class _Worker:
         if failure is not None:
             raise failure
 
-    def abandon(self) -> None:
+    def warn_of_failure(self) -> None:
         if self._failure is not None:
             warnings.warn(f"a background save failed: {self._failure}", FusestepWarning, stacklevel=1)

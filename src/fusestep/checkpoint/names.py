@@ -20,8 +20,8 @@ def parameter_names(contents: Contents) -> list[str]:
     if contents.buffers is not None:
         buffers = set(contents.buffers)
         return [name for name in tensors if name not in buffers]
-    numbers = [name for name, value in tensors.items() if value.is_floating_point() or value.is_complex()]
-    return [name for name in numbers if not name.endswith(_NORM_BUFFERS)]
+    floats = [name for name, value in tensors.items() if value.is_floating_point() or value.is_complex()]
+    return [name for name in floats if not name.endswith(_NORM_BUFFERS)]
 
 
 def optimizer_names(contents: Contents) -> dict[Hashable, str]:
@@ -29,17 +29,17 @@ def optimizer_names(contents: Contents) -> dict[Hashable, str]:
     assert contents.optimizer is not None and contents.model is not None
     groups = contents.optimizer["param_groups"]
     keys = [key for group in groups for key in group["params"]]
-    listed = [name for group in groups for name in saved_names(group)]
-    if len(listed) == len(keys):
-        spelling = across_wrappers(listed, contents.model)
-        return {key: spelling[name] for key, name in zip(keys, listed, strict=True)}
-    listed = _distinct(parameter_names(contents), contents.model)
-    if len(groups) > 1 or len(listed) != len(keys):
+    param_names = [name for group in groups for name in saved_names(group)]
+    if len(param_names) == len(keys):
+        model_names = across_wrappers(param_names, contents.model)
+        return {key: model_names[name] for key, name in zip(keys, param_names, strict=True)}
+    param_names = _without_ties(parameter_names(contents), contents.model)
+    if len(groups) > 1 or len(param_names) != len(keys):
         raise UnsupportedContent(
             "the optimizer was saved without names, and its parameters are not simply the model's in order; "
             "load both, and save them with fusestep.save"
         )
-    return dict(zip(keys, listed, strict=True))
+    return dict(zip(keys, param_names, strict=True))
 
 
 def are_positional(names: Collection[str]) -> bool:
@@ -50,39 +50,39 @@ def to_positional(contents: Contents) -> Contents:
     """The parameters as ``p0``, ``p1``, ... in the order of ``model.parameters()``."""
     if contents.model is None:
         raise UnsupportedContent("positional names are those of a model's parameters; pass the model")
-    listed = parameter_names(contents)
-    if others := sorted(contents.model.keys() - set(listed)):
+    param_names = parameter_names(contents)
+    if others := sorted(contents.model.keys() - set(param_names)):
         raise UnsupportedContent(
             f"positional names cover only parameters, and the model also has {others[0]!r}; keep the names",
             parameters=others,
         )
-    places = {identity(contents.model[name]): i for i, name in enumerate(_distinct(listed, contents.model))}
-    return renamed(contents, {name: f"p{places[identity(contents.model[name])]}" for name in listed})
+    positions = {identity(contents.model[name]): i for i, name in enumerate(_without_ties(param_names, contents.model))}
+    return renamed(contents, {name: f"p{positions[identity(contents.model[name])]}" for name in param_names})
 
 
-def renamed(contents: Contents, spelling: Mapping[str, str]) -> Contents:
+def renamed(contents: Contents, new_names: Mapping[str, str]) -> Contents:
     """Names that ``spelling`` lacks stay as they are."""
 
-    def listed(names: Collection[str]) -> list[str]:
-        return [spelling.get(name, name) for name in names]
+    def rename(names: Collection[str]) -> list[str]:
+        return [new_names.get(name, name) for name in names]
 
     changes: dict[str, Any] = {}
     for part in ("model", "gradients"):
-        if (found := getattr(contents, part)) is not None:
-            changes[part] = dict(zip(listed(found), found.values(), strict=True))
+        if (value := getattr(contents, part)) is not None:
+            changes[part] = dict(zip(rename(value), value.values(), strict=True))
     for part in ("buffers", "frozen"):
-        if (found := getattr(contents, part)) is not None:
-            changes[part] = listed(found)
+        if (value := getattr(contents, part)) is not None:
+            changes[part] = rename(value)
     if contents.optimizer is not None:
         groups = [
-            {**group, "param_names": listed(group["param_names"])} if "param_names" in group else group
+            {**group, "param_names": rename(group["param_names"])} if "param_names" in group else group
             for group in contents.optimizer["param_groups"]
         ]
         changes["optimizer"] = {**contents.optimizer, "param_groups": groups}
     return contents.replace(**changes)
 
 
-def _distinct(names: list[str], model: Mapping[str, Tensor]) -> list[str]:
+def _without_ties(names: list[str], model: Mapping[str, Tensor]) -> list[str]:
     """The first name of each tie."""
     first: dict[Hashable, str] = {}
     for name in names:

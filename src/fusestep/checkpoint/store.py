@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep.checkpoint import files, formats, tree
 from fusestep.checkpoint.adapters.run import Run, counted_steps
-from fusestep.checkpoint.adapters.shard_targets import Targets
+from fusestep.checkpoint.adapters.shard_targets import ShardTargets
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed import partition, replicas
 from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
@@ -30,12 +30,12 @@ Write = Callable[[Ranks], None]
 
 def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False) -> Write:
     """Refuses what cannot be saved, and writes nothing. With ``snapshot``, the live tensors may then change."""
-    native = formats.format_of(path) == "native"
+    is_native = formats.format_of(path) == "native"
     with files.blaming("save", path):
-        if native and not ranks.sharded:
+        if is_native and not ranks.sharded:
             contents = replicas.gather(contents, ranks)
         with ranks.together():
-            if ranks.sharded and not native:
+            if ranks.sharded and not is_native:
                 raise UnsupportedContent("this format has no place for shards; save a folder, and convert that")
             if not ranks.sharded and ranks.rank:
                 return lambda ranks: _write_together(path, lambda: None, ranks)
@@ -60,7 +60,7 @@ def _snapshot(contents: Contents) -> Contents:
     try:
         return Contents(**tree.host_copy(vars(contents), pinned=True))
     except Exception:
-        tree.encode(contents.to_tree(), _name)  # which names the value at fault, if that is the cause
+        tree.encode(contents.to_tree(), _tensor_id)  # which names the value at fault, if that is the cause
         raise
 
 
@@ -98,7 +98,7 @@ def read_whole(path: Path, with_optimizer: bool) -> Contents:
         return formats.read(path)
     with files.blaming("read", path):
         refuse_damage((folder := open_folder(path)).verify())
-        _refuse_clashes(folder.sketches)
+        _refuse_name_clashes(folder.sketches)
         return folder.contents(strict=with_optimizer)
 
 
@@ -113,21 +113,21 @@ def read(path: Path, run: Run, ranks: Ranks) -> Contents:
             else:
                 refuse_damage(folder.verify(ranks.rank, ranks.size))
                 saved = folder.sketches
-            targets = Targets(run) if folder or ranks.sharded else None
+            targets = ShardTargets(run) if folder or ranks.sharded else None
         names = targets.names if targets else partition.Names()
         elsewhere = names.only_on_others(ranks.gather(names)) if ranks.sharded else partition.Names()
     with files.blaming("load", path), ranks.together():
-        own = _of_this_rank(saved, ranks, run)
+        selected = _of_this_rank(saved, ranks, run)
         if targets is None:
-            return own
+            return selected
         # A whole model that is loaded on every rank gets each stage's part. A stage leaves the others theirs.
-        own = partition.dealt(
-            own, _distinct(saved) if folder and any(names) else (), elsewhere, run.optimizer is not None
+        selected = partition.dealt(
+            selected, _distinct_ranks(saved) if folder and any(names) else (), elsewhere, run.optimizer is not None
         )
         if folder is None:
-            return own
-        targets.pair(own)
-        contents = folder.fill(own, targets.room)
+            return selected
+        targets.pair(selected)
+        contents = folder.fill(selected, targets.allocate)
         return contents if folder.version or contents.step else contents.replace(step=counted_steps(contents.optimizer))
 
 
@@ -138,11 +138,11 @@ def _of_this_rank(saved: Sequence[Contents], ranks: Ranks, run: Run) -> Contents
         rank, size = dist.get_rank(), len(saved)
     if size == len(saved):
         return saved[rank]
-    _refuse_clashes(saved)
+    _refuse_name_clashes(saved)
     for part, wanted in (("objects", run.objects), ("gradients", run.optimizer)):
-        values = [getattr(own, part) or {} for own in saved] if wanted else []
+        values = [getattr(contents, part) or {} for contents in saved] if wanted else []
         if any(
-            len({repr(tree.encode(own[key], _name)) for own in values if key in own}) > 1
+            len({repr(tree.encode(contents[key], _tensor_id)) for contents in values if key in contents}) > 1
             for key in set().union(*values)
         ):
             warnings.warn(
@@ -151,23 +151,25 @@ def _of_this_rank(saved: Sequence[Contents], ranks: Ranks, run: Run) -> Contents
                 FusestepWarning,
                 stacklevel=2,
             )
-    own = saved[rank % len(saved)]
-    return own if size == 1 else own.replace(random=None)
+    contents = saved[rank % len(saved)]
+    return contents if size == 1 else contents.replace(random=None)
 
 
-def _name(tensor: Tensor, _: tree.Path) -> str:
+def _tensor_id(tensor: Tensor, _: tree.Path) -> str:
     return str(id(tensor))
 
 
-def _distinct(saved: Sequence[Contents]) -> list[Contents]:
-    return list({(id(own.model), id(own.optimizer), id(own.gradients)): own for own in saved}.values())
+def _distinct_ranks(saved: Sequence[Contents]) -> list[Contents]:
+    return list(
+        {(id(contents.model), id(contents.optimizer), id(contents.gradients)): contents for contents in saved}.values()
+    )
 
 
-def _refuse_clashes(saved: Sequence[Contents]) -> None:
+def _refuse_name_clashes(saved: Sequence[Contents]) -> None:
     weights: dict[str, object] = {}
-    for own in _distinct(saved) if len(saved) > 1 else ():
-        for name in (own.model or {}).keys() - set(own.buffers or ()):
-            if weights.setdefault(name, value := (own.model or {})[name]) is not value:
+    for contents in _distinct_ranks(saved) if len(saved) > 1 else ():
+        for name in (contents.model or {}).keys() - set(contents.buffers or ()):
+            if weights.setdefault(name, value := (contents.model or {})[name]) is not value:
                 raise CheckpointMismatch(
                     f"its {len(saved)} ranks hold different weights under the name {name!r}, so it cannot be "
                     "resharded; load it on as many ranks, or give each weight a name of its own",

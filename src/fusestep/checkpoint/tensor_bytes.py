@@ -18,9 +18,9 @@ class Staging:
     """Brings tensors of any device and layout to the host, through one small buffer."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        listed = list(tensors)
-        size = min(max([16, *(tensor.nbytes for tensor in listed)]), CHUNK)
-        pinned = any(tensor.is_cuda for tensor in listed)
+        all_tensors = list(tensors)
+        size = min(max([16, *(tensor.nbytes for tensor in all_tensors)]), CHUNK)
+        pinned = any(tensor.is_cuda for tensor in all_tensors)
         with torch.inference_mode(False):
             self._buffer = torch.empty(-(-size // 16) * 16, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self._bytes, self._address = self._buffer.numpy().data, self._buffer.data_ptr()
@@ -29,15 +29,15 @@ class Staging:
         """The row-major bytes. Each chunk is valid until the next, and nothing else can change it."""
         dtype = dtype or tensor.dtype
         if tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous() and is_dense(tensor):
-            start, size, room_size = tensor.data_ptr(), tensor.nbytes, len(self._bytes)
-            for done in range(0, size, room_size):
-                count = min(room_size, size - done)
+            start, size, buffer_size = tensor.data_ptr(), tensor.nbytes, len(self._bytes)
+            for done in range(0, size, buffer_size):
+                count = min(buffer_size, size - done)
                 ctypes.memmove(self._address, start + done, count)  # needs none of the threads that train
                 yield self._bytes[:count]
             return
-        room = self._buffer.view(dtype)
-        for piece in _pieces(tensor.detach(), len(room)):
-            room[: piece.numel()].view(piece.shape).copy_(piece)
+        buffer = self._buffer.view(dtype)
+        for piece in _pieces(tensor.detach(), len(buffer)):
+            buffer[: piece.numel()].view(piece.shape).copy_(piece)
             yield self._bytes[: piece.numel() * dtype.itemsize]
 
 

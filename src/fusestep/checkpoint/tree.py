@@ -53,8 +53,8 @@ def encode(value: Any, store: Callable[[Tensor, Path], str] | None, path: Path =
             return dict(items)
         return _tagged(kind, [[encode(key, None, (*path, key)), item] for key, item in items])
     if isinstance(value, list | tuple) or (store and isinstance(value, set | frozenset)):
-        listed = [encode(item, store, (*path, index)) for index, item in enumerate(value)]
-        return listed if isinstance(value, list) else _tagged(_SEQUENCE_NAMES.get(type(value), "tuple"), listed)
+        encoded = [encode(item, store, (*path, index)) for index, item in enumerate(value)]
+        return encoded if isinstance(value, list) else _tagged(_SEQUENCE_NAMES.get(type(value), "tuple"), encoded)
     if isinstance(value, np.generic if store is None else np.generic | np.ndarray) and value.dtype.kind in "biufc":
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return _tagged("numpy", [value.dtype.str, shape, _text(value.tobytes())])
@@ -140,7 +140,7 @@ def host_copy(value: Any, pinned: bool = False) -> Any:
     ``pinned`` is for a copy that is made again and again: torch keeps such memory, and a GPU fills it far faster.
     """
     copies: dict[Hashable, Tensor] = {}
-    busy: set[torch.device] = set()
+    devices_to_sync: set[torch.device] = set()
 
     def fetch(tensor: Tensor) -> Tensor:
         if is_unset(tensor):
@@ -149,7 +149,7 @@ def host_copy(value: Any, pinned: bool = False) -> Any:
             return shards.like(tensor, fetch(shards.local(tensor)))
         if not (pinned and tensor.is_cuda):
             return tensor.detach().to("cpu", copy=True)
-        busy.add(tensor.device)
+        devices_to_sync.add(tensor.device)
         return tensor.detach().to("cpu", non_blocking=True)
 
     def take(leaf: Any) -> Any:
@@ -160,7 +160,7 @@ def host_copy(value: Any, pinned: bool = False) -> Any:
         return copies[key]
 
     result = map_leaves(value, take)
-    for device in busy:
+    for device in devices_to_sync:
         torch.cuda.current_stream(device).synchronize()
     return result
 

@@ -37,7 +37,7 @@ class LiveModel:
             for prefix, child in module.named_modules(remove_duplicate=False)
             if (inner := wraps_a_module(child))
         }
-        self._keys = {_without(key, wrappers) if wrappers else key: key for key in self._state}
+        self._keys = {_without_wrappers(key, wrappers) if wrappers else key: key for key in self._state}
         self.entries = {name: self._state[key] for name, key in self._keys.items()}
 
         #: The names of each tensor, of which a tie has several.
@@ -45,30 +45,30 @@ class LiveModel:
         for name, value in self.entries.items():
             if isinstance(value, Tensor):
                 self.aliases[identity(value)].append(name)
-        own = {identity(param): param for param in module.parameters()}
+        params = {identity(param): param for param in module.parameters()}
         #: By the first name of each.
-        self.parameters = {listed[0]: own[key] for key, listed in self.aliases.items() if key in own}
-        self.buffers = [name for name, value in self.entries.items() if _key(value) not in own]
+        self.parameters = {aliases[0]: params[key] for key, aliases in self.aliases.items() if key in params}
+        self.buffers = [name for name, value in self.entries.items() if _identity_or_none(value) not in params]
         #: Names that the file need not have.
-        self._exempt: set[str] = set()
+        self._optional_names: set[str] = set()
 
     def name_of(self, tensor: Any) -> str | None:
         """The first of its names, if it is one of the model's tensors."""
-        listed = self.aliases.get(_key(tensor))
-        return listed[0] if listed else None
+        aliases = self.aliases.get(_identity_or_none(tensor))
+        return aliases[0] if aliases else None
 
-    def respell(self, contents: Contents) -> Contents:
+    def with_live_names(self, contents: Contents) -> Contents:
         """The checkpoint, in this model's names."""
         saved = contents.model or {}
         if not names.are_positional(saved) or saved.keys() <= self.entries.keys():
             return names.renamed(contents, across_wrappers(saved, self.entries))
         trainable = [name for name, param in self.parameters.items() if param.requires_grad]
         with_ties = [name for name, value in self.entries.items() if self.name_of(value) in self.parameters]
-        for listed in (list(self.parameters), trainable, with_ties):
-            if len(listed) == len(saved):
+        for candidates in (list(self.parameters), trainable, with_ties):
+            if len(candidates) == len(saved):
                 # Such a file has only the trained tensors, so the others are not missing from it.
-                self._exempt = self.entries.keys() - set(listed)
-                return names.renamed(contents, {f"p{index}": name for index, name in enumerate(listed)})
+                self._optional_names = self.entries.keys() - set(candidates)
+                return names.renamed(contents, {f"p{index}": name for index, name in enumerate(candidates)})
         raise CheckpointMismatch(
             f"its {len(saved)} tensors are matched by position, but the model has {len(self.parameters)} parameters"
         )
@@ -81,7 +81,7 @@ class LiveModel:
             if name not in self.entries:
                 continue
             live = self.entries[name]
-            if isinstance(live, Tensor) and not self._resizes(name, value):
+            if isinstance(live, Tensor) and not self._may_resize(name, value):
                 check_value(name, value, live, problems)
             first = self.name_of(live) or name
             kept = values.setdefault(first, value)
@@ -93,13 +93,15 @@ class LiveModel:
         missing = [
             name
             for name, live in self.entries.items()
-            if (self.name_of(live) or name) not in values and not _has_no_values(live) and name not in self._exempt
+            if (self.name_of(live) or name) not in values
+            and not _has_no_values(live)
+            and name not in self._optional_names
         ]
         unexpected = [name for name in saved if name not in self.entries]
         if strict and (missing or unexpected):
             sides = {"it lacks": missing, "the model lacks": unexpected}
             raise CheckpointMismatch(
-                "; ".join(f"{side} {_some(listed)}" for side, listed in sides.items() if listed)
+                "; ".join(f"{side} {_first_few(side_names)}" for side, side_names in sides.items() if side_names)
                 + ". Is it another model's? With strict=False, the rest is loaded",
                 parameters=[*missing, *unexpected],
                 missing=tuple(missing),
@@ -108,7 +110,7 @@ class LiveModel:
         problems.raise_any()
         return {name: _placed_like(value, self.entries[name]) for name, value in values.items()}, missing, unexpected
 
-    def _resizes(self, name: str, value: Any) -> bool:
+    def _may_resize(self, name: str, value: Any) -> bool:
         """Whether a module's own loader, such as a quantization observer's, may take a tensor of another shape."""
         live = self.entries[name]
         if name.rpartition(".")[2] == "_extra_state":
@@ -120,8 +122,8 @@ class LiveModel:
 
     def runs_code_to_load(self) -> bool:
         """Whether loading is more than copying, and so may fail half way."""
-        own = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
-        return not all(id(v) in own for v in self.entries.values()) or not all(
+        tensor_ids = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
+        return not all(id(v) in tensor_ids for v in self.entries.values()) or not all(
             map(loads_by_copying, self.module.modules())
         )
 
@@ -152,12 +154,12 @@ def _placed_like(value: Any, live: Any) -> Any:
     return shards.like(live, shards.part_for(value, live)) if fits else value
 
 
-def check_value(name: str, value: Any, live: Tensor, problems: Problems, what: str = "") -> None:
+def check_value(name: str, value: Any, live: Tensor, problems: Problems, prefix: str = "") -> None:
     """Note why ``value`` cannot be copied into ``live``."""
-    subject = f"{what}{name!r}"
+    subject = f"{prefix}{name!r}"
     if not isinstance(value, Tensor):
         problems.add(CheckpointMismatch, name, f"{subject} was saved as a {type(value).__name__}, not a tensor")
-    elif problem := storage_problem(own := shards.local(live)):
+    elif problem := storage_problem(shard := shards.local(live)):
         problems.add(InvalidTensor, name, f"{name!r} has saved values, but here it {problem}")
     elif value.shape != live.shape:
         shapes = f"was saved with shape {tuple(value.shape)}, but has {tuple(live.shape)} here"
@@ -165,15 +167,17 @@ def check_value(name: str, value: Any, live: Tensor, problems: Problems, what: s
         problems.add(ShapeMismatch if value.ndim == live.ndim else ParameterRank, name, f"{subject} {shapes}; {hint}")
     elif problem := shards.misfit(value, live):
         problems.add(DeviceMismatch, name, f"{subject} {problem}")
-    elif _family(value) != _family(live):
+    elif _dtype_category(value) != _dtype_category(live):
         problems.add(InvalidTensor, name, f"{subject} was saved as {value.dtype}, which cannot stand for {live.dtype}")
     elif (
         value.dtype != live.dtype
-        and not any(_family(live))
+        and not any(_dtype_category(live))
         and not torch.equal(shards.local(value).to(live.dtype).to(value.dtype), shards.local(value))
     ):
         problems.add(InvalidTensor, name, f"{subject} was saved with values that {live.dtype} cannot hold")
-    elif 0 in own.stride() and any(not step and size > 1 for step, size in zip(own.stride(), own.shape, strict=True)):
+    elif 0 in shard.stride() and any(
+        not step and size > 1 for step, size in zip(shard.stride(), shard.shape, strict=True)
+    ):
         problems.add(InvalidTensor, name, f"{name!r} has elements that share memory; clone it")
 
 
@@ -190,11 +194,11 @@ def same_bits(a: Any, b: Any) -> bool:
     return identity(a) == identity(b) or torch.equal(*(shards.local(t).reshape(-1).view(torch.uint8) for t in (a, b)))
 
 
-def _family(tensor: Tensor) -> tuple[bool, bool]:
+def _dtype_category(tensor: Tensor) -> tuple[bool, bool]:
     return tensor.is_floating_point(), tensor.is_complex()
 
 
-def _key(value: Any) -> Hashable:
+def _identity_or_none(value: Any) -> Hashable:
     return identity(value) if isinstance(value, Tensor) else None
 
 
@@ -202,11 +206,11 @@ def _has_no_values(value: Any) -> bool:
     return isinstance(value, Tensor) and is_unset(value)
 
 
-def _without(key: str, wrappers: set[str]) -> str:
+def _without_wrappers(key: str, wrappers: set[str]) -> str:
     parts = key.split(".")
     return ".".join(part for index, part in enumerate(parts) if ".".join(parts[: index + 1]) not in wrappers)
 
 
-def _some(listed: list[str]) -> str:
-    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
-    return ", ".join(map(repr, listed[:8])) + more
+def _first_few(keys: list[str]) -> str:
+    more = f" and {len(keys) - 8} more" if len(keys) > 8 else ""
+    return ", ".join(map(repr, keys[:8])) + more

@@ -19,60 +19,60 @@ from fusestep.optim.state.export import without_templates
 from fusestep.optim.state.restore import copy_like
 
 
-def has_state(thing: Any) -> bool:
-    methods = [getattr(thing, name, None) for name in ("state_dict", "load_state_dict")]
-    return isinstance(thing, torch.Generator | np.random.Generator) or all(map(callable, methods))
+def has_state(obj: Any) -> bool:
+    methods = [getattr(obj, name, None) for name in ("state_dict", "load_state_dict")]
+    return isinstance(obj, torch.Generator | np.random.Generator) or all(map(callable, methods))
 
 
-def kind_of(thing: Any) -> str:
+def class_name(obj: Any) -> str:
     """The name of its class, or of the scheduler that accelerate has wrapped."""
-    inner = getattr(thing, "scheduler", None)
-    return type(inner if isinstance(inner, LRScheduler) else thing).__name__
+    inner = getattr(obj, "scheduler", None)
+    return type(inner if isinstance(inner, LRScheduler) else obj).__name__
 
 
-def state_of(thing: Any) -> Any:
+def state_of(obj: Any) -> Any:
     with without_templates():
-        return listed_state(thing)
+        return state_with_templates(obj)
 
 
-def listed_state(thing: Any) -> Any:
+def state_with_templates(obj: Any) -> Any:
     """With an optimizer's templates for parameters that have no state."""
-    if isinstance(thing, torch.Generator):
-        return thing.get_state()
-    if isinstance(thing, np.random.Generator):
-        return thing.bit_generator.state
-    if isinstance(thing, torch.optim.Optimizer):
-        return LiveOptimizer(thing, None).optimizer.state_dict()
-    return thing.state_dict()
+    if isinstance(obj, torch.Generator):
+        return obj.get_state()
+    if isinstance(obj, np.random.Generator):
+        return obj.bit_generator.state
+    if isinstance(obj, torch.optim.Optimizer):
+        return LiveOptimizer(obj, None).optimizer.state_dict()
+    return obj.state_dict()
 
 
-def set_state(thing: Any, state: Any) -> None:
+def set_state(obj: Any, state: Any) -> None:
     """From a copy, so that it keeps nothing of the file."""
-    if isinstance(thing, torch.Generator):
-        thing.set_state(state.clone())
-    elif isinstance(thing, np.random.Generator):
-        thing.bit_generator.state = tree.host_copy(state)
-    elif isinstance(thing, torch.optim.Optimizer) and is_optimizer_state(state):
-        if (live := LiveOptimizer(thing, None)).is_fused:
+    if isinstance(obj, torch.Generator):
+        obj.set_state(state.clone())
+    elif isinstance(obj, np.random.Generator):
+        obj.bit_generator.state = tree.host_copy(state)
+    elif isinstance(obj, torch.optim.Optimizer) and is_optimizer_state(state):
+        if (live := LiveOptimizer(obj, None)).is_fused:
             live.optimizer.load_state_dict(state)
         else:
             TorchOptimizerLoad(state, live, None).apply()
-        live.loaded()
-    elif isinstance(thing, torch.nn.Module):
-        model = LiveModel(thing)
+        live.after_load()
+    elif isinstance(obj, torch.nn.Module):
+        model = LiveModel(obj)
         model.load(tree.host_copy(_values_for(model, state, strict=False)))
     else:
-        thing.load_state_dict(copy_like(state, state_of(thing)))
+        obj.load_state_dict(copy_like(state, state_of(obj)))
 
 
-def undoing(thing: Any) -> Callable[[], None]:
-    """What puts the thing back as it is now."""
-    state, attributes = tree.host_copy(state_of(thing)), set(getattr(thing, "__dict__", ()))
+def make_undo(obj: Any) -> Callable[[], None]:
+    """What puts the obj back as it is now."""
+    state, attributes = tree.host_copy(state_of(obj)), set(getattr(obj, "__dict__", ()))
 
     def undo() -> None:
-        for name in set(getattr(thing, "__dict__", ())) - attributes:
-            del thing.__dict__[name]
-        set_state(thing, state)
+        for name in set(getattr(obj, "__dict__", ())) - attributes:
+            del obj.__dict__[name]
+        set_state(obj, state)
 
     return undo
 
@@ -85,19 +85,19 @@ def check_module(module: torch.nn.Module, saved: Any) -> None:
 
 def _values_for(model: LiveModel, saved: Mapping[str, Any], strict: bool) -> dict[str, Any]:
     """The saved values under the model's own names, checked against its tensors."""
-    respelled = model.respell(Contents(model=dict(saved))).model or {}
-    return model.match(respelled, strict)[0]
+    renamed = model.with_live_names(Contents(model=dict(saved))).model or {}
+    return model.match(renamed, strict)[0]
 
 
 def check_scheduler(scheduler: Any, saved: Any, saved_by: str | None) -> None:
     """torch's schedulers take any dict at all."""
-    if saved_by not in (None, kind_of(scheduler)):
-        raise CheckpointMismatch(f"its scheduler is a {saved_by!r}, but this one is a {kind_of(scheduler)!r}")
-    if difference := _difference(state_of(scheduler), saved, by_keys=saved_by is None):
-        raise CheckpointMismatch(f"its scheduler is not built like this {kind_of(scheduler)}: {difference}")
+    if saved_by not in (None, class_name(scheduler)):
+        raise CheckpointMismatch(f"its scheduler is a {saved_by!r}, but this one is a {class_name(scheduler)!r}")
+    if difference := _scheduler_difference(state_of(scheduler), saved, by_keys=saved_by is None):
+        raise CheckpointMismatch(f"its scheduler is not built like this {class_name(scheduler)}: {difference}")
 
 
-def _difference(live: Any, saved: Any, by_keys: bool) -> str | None:
+def _scheduler_difference(live: Any, saved: Any, by_keys: bool) -> str | None:
     if not isinstance(live, Mapping):
         return None
     if not isinstance(saved, Mapping):
@@ -108,4 +108,4 @@ def _difference(live: Any, saved: Any, by_keys: bool) -> str | None:
         if key in live and not (isinstance(saved.get(key), list | tuple) and len(saved[key]) == len(live[key])):
             return f"it does not have {len(live[key])} {key.lstrip('_')}"
     pairs = zip(live.get("_schedulers", ()), saved["_schedulers"] if "_schedulers" in live else (), strict=True)
-    return next(filter(None, (_difference(*pair, by_keys=True) for pair in pairs)), None)
+    return next(filter(None, (_scheduler_difference(*pair, by_keys=True) for pair in pairs)), None)

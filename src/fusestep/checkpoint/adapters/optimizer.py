@@ -23,7 +23,7 @@ from fusestep.optim.state.matching import saved_names
 from fusestep.optim.wrappers import unwrap
 
 #: Under this key, a state on its way to a stock optimizer carries the shape of the parameter that it was saved for.
-SHAPE = "fusestep.shape"
+SHAPE_KEY = "fusestep.shape"
 _NEEDS_MODEL = "its states are in the order of the model, which need not be the optimizer's; pass the model too"
 
 
@@ -46,10 +46,10 @@ class LiveOptimizer:
         self.outside: dict[str, Tensor] = {}
         for group in self.groups if model else ():
             assert model is not None
-            own = group.get("param_names") or [None] * len(group["params"])
+            given_names = group.get("param_names") or [None] * len(group["params"])
             group["param_names"] = [
                 model.name_of(param) or self._outside_name(param, name, model)
-                for param, name in zip(group["params"], own, strict=False)
+                for param, name in zip(group["params"], given_names, strict=False)
             ]
 
     def _outside_name(self, param: Tensor, name: str | None, model: LiveModel) -> str:
@@ -58,7 +58,7 @@ class LiveOptimizer:
             name += "'"
         return name
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         with without_templates():
             saved = self.optimizer.state_dict()
         if not is_optimizer_state(saved):
@@ -79,45 +79,47 @@ class LiveOptimizer:
         assert contents.optimizer is not None
         saved = contents.optimizer
         if contents.shapes and not self.is_fused:
-            shapes = {key: {SHAPE: torch.tensor(shape, device="cpu")} for key, shape in contents.shapes.items()}
+            shapes = {key: {SHAPE_KEY: torch.tensor(shape, device="cpu")} for key, shape in contents.shapes.items()}
             saved = {**saved, "state": {key: {**entry, **shapes.get(key, {})} for key, entry in saved["state"].items()}}
-        listed = [name for group in saved["param_groups"] for name in saved_names(group)]
-        own = [name for group in self.optimizer.param_groups for name in group.get("param_names", ())]
-        if contents.model is None and own:  # the names are the optimizer's own, on both sides
+        file_names = [name for group in saved["param_groups"] for name in saved_names(group)]
+        live_names = [name for group in self.optimizer.param_groups for name in group.get("param_names", ())]
+        if contents.model is None and live_names:  # the names are the optimizer's own, on both sides
             self.groups = [dict(group) for group in self.optimizer.param_groups]
-        elif self._model is None and names.are_positional(listed) and not set(listed) <= set(own):
+        elif self._model is None and names.are_positional(file_names) and not set(file_names) <= set(live_names):
             if contents.grouping == "any":
                 raise CheckpointMismatch(_NEEDS_MODEL)
-            saved = _with_groups(saved, [_unnamed(group) for group in saved["param_groups"]])
-        elif self._model is not None and len(listed) == sum(len(group["params"]) for group in saved["param_groups"]):
+            saved = _with_groups(saved, [_without_names(group) for group in saved["param_groups"]])
+        elif self._model is not None and len(file_names) == sum(
+            len(group["params"]) for group in saved["param_groups"]
+        ):
             saved = self._across_ties(saved, contents.model or {}, self._model)
         if contents.grouping == "saved" or len(saved["param_groups"]) != 1:
             return saved
         return self._regrouped(self._unflattened(saved) if contents.grouping == "flat" else saved)
 
-    def loaded(self) -> None:
+    def after_load(self) -> None:
         if self._zero is not None:
             _copy_options(self.core, self._zero)
 
     def check(self, saved: dict[str, Any]) -> None:
         """Only one of ours can, and only where no hook would change the state dict first."""
         if isinstance(self.core, FusedOptimizer) and not state_dict_hooks(self.core, "load_state_dict_pre"):
-            with self.named():
+            with self.using_model_names():
                 self.core.check_state_dict(saved)
 
     @contextlib.contextmanager
-    def named(self) -> Iterator[None]:
+    def using_model_names(self) -> Iterator[None]:
         """Lend the live groups our names, so that the optimizer matches and reports by them."""
         pairs = [pair for pair in zip(self.core.param_groups, self.groups, strict=True) if "param_names" in pair[1]]
-        own = [group.get("param_names") for group, _ in pairs]
+        originals = [group.get("param_names") for group, _ in pairs]
         try:
-            for group, ours in pairs:
-                group["param_names"] = ours["param_names"]
+            for group, named_group in pairs:
+                group["param_names"] = named_group["param_names"]
             yield
         finally:
-            for (group, _), listed in zip(pairs, own, strict=True):
-                group["param_names"] = listed
-                if listed is None:
+            for (group, _), original in zip(pairs, originals, strict=True):
+                group["param_names"] = original
+                if original is None:
                     del group["param_names"]
 
     def _across_ties(self, saved: dict[str, Any], weights: Mapping[str, Any], model: LiveModel) -> dict[str, Any]:
@@ -126,23 +128,23 @@ class LiveOptimizer:
         for name, weight in weights.items():
             if isinstance(weight, Tensor):
                 ties[identity(weight)].append(name)
-        others = {name: tie for tie in ties.values() for name in tie}
+        tie_of = {name: tie for tie in ties.values() for name in tie}
         trained = {name for group in self.groups for name in group["param_names"]}
-        listed = {name for group in saved["param_groups"] for name in saved_names(group)}
+        file_names = {name for group in saved["param_groups"] for name in saved_names(group)}
         claims: dict[str, tuple[Hashable, str]] = {}
         groups, dropped = [], set()
         for group in saved["param_groups"]:
             groups.append(fitted := {**group, "params": [], "param_names": []})
             for key, name in zip(group["params"], saved_names(group), strict=True):
-                aliases = [name, *(alias for alias in others.get(name, ()) if alias not in listed)]
-                here = [model.name_of(model.entries.get(alias)) for alias in aliases]
-                for target in dict.fromkeys(t for t in here if t is not None and t in trained) or [name]:
+                aliases = [name, *(alias for alias in tie_of.get(name, ()) if alias not in file_names)]
+                live_names = [model.name_of(model.entries.get(alias)) for alias in aliases]
+                for target in dict.fromkeys(t for t in live_names if t is not None and t in trained) or [name]:
                     # A name repeats where two parameters share their memory. Those are matched in order.
                     if target not in claims or claims[target][1] == name:
                         claims[target] = key, name
                         fitted["params"].append(key)
                         fitted["param_names"].append(target)
-                    elif not _same_history(saved["state"].get(key, {}), saved["state"].get(claims[target][0], {})):
+                    elif not _same_state(saved["state"].get(key, {}), saved["state"].get(claims[target][0], {})):
                         raise AliasPlacement(
                             f"{name!r} is tied with {claims[target][1]!r} here, but they were saved with different "
                             "states; untie them",
@@ -162,18 +164,20 @@ class LiveOptimizer:
     def _regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
         """One saved group as each of the live ones."""
         (group,) = saved["param_groups"]
-        listed = saved_names(group)
-        if not listed:  # it was split by the live parameters
-            places = [index for index, live in enumerate(self.groups) for _ in live["params"]]
+        file_names = saved_names(group)
+        if not file_names:  # it was split by the live parameters
+            group_indices = [index for index, live in enumerate(self.groups) for _ in live["params"]]
         elif all("param_names" in live for live in self.groups):
-            homes = {name: index for index, live in enumerate(self.groups) for name in live["param_names"]}
-            places = [homes.get(name, 0) for name in listed]
+            group_of = {name: index for index, live in enumerate(self.groups) for name in live["param_names"]}
+            group_indices = [group_of.get(name, 0) for name in file_names]
         else:
             raise CheckpointMismatch(_NEEDS_MODEL)
         groups = [dict(group) for _ in self.groups]
         for key in {"params", "param_names"} & group.keys():
             for index, fitted in enumerate(groups):
-                fitted[key] = [item for item, place in zip(group[key], places, strict=False) if place == index]
+                fitted[key] = [
+                    item for item, group_index in zip(group[key], group_indices, strict=False) if group_index == index
+                ]
         return _with_groups(saved, groups)
 
     def _unflattened(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -189,21 +193,21 @@ class LiveOptimizer:
                 )
             for index, piece in enumerate(value.split(sizes) if flat else [value] * len(params)):
                 state[index][key] = piece.view(params[index].shape) if flat else piece
-        return {"state": state, "param_groups": [{**_unnamed(saved["param_groups"][0]), "params": list(state)}]}
+        return {"state": state, "param_groups": [{**_without_names(saved["param_groups"][0]), "params": list(state)}]}
 
 
 def _copy_options(source: Optimizer, target: Optimizer) -> None:
-    for given, group in zip(source.param_groups, target.param_groups, strict=True):
-        group.update({key: value for key, value in given.items() if key not in ("params", "param_names")})
+    for source_group, group in zip(source.param_groups, target.param_groups, strict=True):
+        group.update({key: value for key, value in source_group.items() if key not in ("params", "param_names")})
 
 
 def _with_groups(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
     return {**saved, "param_groups": groups}
 
 
-def _unnamed(group: Mapping[str, Any]) -> dict[str, Any]:
+def _without_names(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key != "param_names"}
 
 
-def _same_history(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+def _same_state(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
     return a is b or (a.keys() == b.keys() and all(same_bits(a[key], b[key]) for key in a))

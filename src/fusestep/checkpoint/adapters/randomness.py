@@ -16,13 +16,13 @@ from fusestep.errors import CheckpointMismatch
 def capture() -> dict[str, Any]:
     """As bytes and lists, so that a file of only a model has only the model's tensors."""
     numpy_state = np.random.get_state(legacy=False)
-    inner = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in numpy_state["state"].items()}
+    generator_state = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in numpy_state["state"].items()}
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return {
         "torch": _bytes(torch.get_rng_state()),
         "cuda": list(map(_bytes, gpus)),
         "python": random.getstate(),
-        "numpy": {**numpy_state, "state": inner},
+        "numpy": {**numpy_state, "state": generator_state},
     }
 
 

@@ -47,31 +47,33 @@ class Run:
         named = isinstance(self.objects, Mapping) and all(type(name) is str for name in self.objects)
         _require("objects", self.objects, named, "a dict with string keys")
         check_process_group(self.process_group)
-        for name, thing in self.others().items():
-            _require(name, thing, objects.has_state(thing), "a generator, or have state_dict and load_state_dict")
+        for name, obj in self.labeled_objects().items():
+            _require(name, obj, objects.has_state(obj), "a generator, or have state_dict and load_state_dict")
 
     def ranks(self) -> Ranks:
         """Those that hold this run between them."""
         if not is_distributed():
             return Ranks()
-        things = [self.model, self.optimizer, *self.objects.values()]
-        if self.process_group is not None or any(map(_is_spread, things)):
+        holders = [self.model, self.optimizer, *self.objects.values()]
+        if self.process_group is not None or any(map(_is_split_over_ranks, holders)):
             return Ranks(self.process_group or dist.group.WORLD, sharded=True)
-        modules = [module for thing in things if isinstance(thing, nn.Module) for module in thing.modules()]
+        modules = [module for obj in holders if isinstance(obj, nn.Module) for module in obj.modules()]
         wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
         if not wrappers:
             return Ranks()
         synced = {p for w in wrappers for name, p in w.module.named_parameters() if name not in w.parameters_to_ignore}
         trained = self.optimizer.param_groups if self.optimizer else [{"params": wrappers[0].parameters()}]
         # What is trained outside DDP may differ from rank to rank, which only a folder can hold.
-        apart = any(param.requires_grad and param not in synced for group in trained for param in group["params"])
-        return Ranks(wrappers[0].process_group, sharded=apart)
+        trained_outside_ddp = any(
+            param.requires_grad and param not in synced for group in trained for param in group["params"]
+        )
+        return Ranks(wrappers[0].process_group, sharded=trained_outside_ddp)
 
-    def others(self) -> dict[str, Any]:
+    def labeled_objects(self) -> dict[str, Any]:
         """The scheduler, the scaler and the objects, by their titles."""
-        return _titled(self.scheduler, self.scaler, self.objects)
+        return _by_label(self.scheduler, self.scaler, self.objects)
 
-    def capture(self, *, random: bool, gradients: bool, step: Any, metric: Any, extra: Any) -> Contents:
+    def to_contents(self, *, random: bool, gradients: bool, step: Any, metric: Any, extra: Any) -> Contents:
         """The tensors are the live ones."""
         tree.encode(extra, None, ("extra",))
         _require("gradients=True", self.model, not gradients or self.model is not None, "given with a model")
@@ -85,13 +87,13 @@ class Run:
         if self.optimizer is not None:
             optimizer = LiveOptimizer(self.optimizer, model)
             parameters |= optimizer.outside
-            parts |= {"optimizer": optimizer.state(), "outside": _with_values(optimizer.outside) or None}
+            parts |= {"optimizer": optimizer.state_dict(), "outside": _with_values(optimizer.outside) or None}
             parts["shapes"] = None if optimizer.is_fused else optimizer.shapes(parts["optimizer"])
             parts["kinds"]["optimizer"] = type(optimizer.core).__name__
         if self.scheduler is not None:
             parts["scheduler"], parts["kinds"]["scheduler"] = (
                 objects.state_of(self.scheduler),
-                objects.kind_of(self.scheduler),
+                objects.class_name(self.scheduler),
             )
         if gradients:
             modules = self.model.modules() if self.model is not None else ()
@@ -103,34 +105,34 @@ class Run:
         return Contents(
             **parts,
             scaler=None if self.scaler is None else objects.state_of(self.scaler),
-            objects={name: objects.state_of(thing) for name, thing in self.objects.items()} or None,
+            objects={name: objects.state_of(obj) for name, obj in self.objects.items()} or None,
             random=randomness.capture() if random else None,
             step=counted_steps(parts.get("optimizer")) if step is None else _step(step),
         )
 
 
-def saved_others(contents: Contents) -> dict[str, Any]:
+def labeled_states(contents: Contents) -> dict[str, Any]:
     """Under the titles of ``Run.others``."""
-    return _titled(contents.scheduler, contents.scaler, contents.objects or {})
+    return _by_label(contents.scheduler, contents.scaler, contents.objects or {})
 
 
-def _titled(scheduler: Any, scaler: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
-    own = {name: thing for name, thing in (("scheduler", scheduler), ("scaler", scaler)) if thing is not None}
-    return own | {f"objects[{name!r}]": thing for name, thing in objects.items()}
+def _by_label(scheduler: Any, scaler: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
+    built_in = {name: obj for name, obj in (("scheduler", scheduler), ("scaler", scaler)) if obj is not None}
+    return built_in | {f"objects[{name!r}]": obj for name, obj in objects.items()}
 
 
-def _is_spread(thing: Any) -> bool:
+def _is_split_over_ranks(obj: Any) -> bool:
     """Whether other ranks hold other parts of a module or an optimizer."""
-    if isinstance(thing, nn.Module):
+    if isinstance(obj, nn.Module):
         # Between its forward and backward passes, a module of FSDP shows whole parameters.
-        return any(map(is_fully_sharded, thing.modules())) or any(
-            map(shards.is_sharded, (*thing.parameters(), *thing.buffers()))
+        return any(map(is_fully_sharded, obj.modules())) or any(
+            map(shards.is_sharded, (*obj.parameters(), *obj.buffers()))
         )
-    if not isinstance(thing, Optimizer):
+    if not isinstance(obj, Optimizer):
         return False
-    core = LiveOptimizer(thing, None)
-    params = [param for group in core.groups for param in group["params"]]
-    return core.is_partitioned or any(map(shards.is_sharded, params))
+    live = LiveOptimizer(obj, None)
+    params = [param for group in live.groups for param in group["params"]]
+    return live.is_partitioned or any(map(shards.is_sharded, params))
 
 
 def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,7 +172,7 @@ def _metric(metric: Any) -> float | None:
     return number
 
 
-def _require(option: str, value: Any, condition: bool, what: str) -> None:
+def _require(option: str, value: Any, condition: bool, requirement: str) -> None:
     if not condition:
-        found = "" if value is None else f", not a {type(value).__name__}"
-        raise InvalidOption(f"{option} must be {what}{found}", option=option, value=value)
+        actual = "" if value is None else f", not a {type(value).__name__}"
+        raise InvalidOption(f"{option} must be {requirement}{actual}", option=option, value=value)

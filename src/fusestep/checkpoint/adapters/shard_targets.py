@@ -11,7 +11,7 @@ from torch import Tensor
 from fusestep.checkpoint.adapters import objects
 from fusestep.checkpoint.adapters.model import LiveModel
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
-from fusestep.checkpoint.adapters.run import Run, saved_others
+from fusestep.checkpoint.adapters.run import Run, labeled_states
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.partition import Names
 from fusestep.optim.state.matching import match, saved_names
@@ -20,7 +20,7 @@ from fusestep.rules.state_keys import CODES, MASTER_KEYS
 from fusestep.sharding import shards
 
 
-class Targets:
+class ShardTargets:
     """Pairs the meta tensors of a sketch with live ones, by the same matching as the load that follows."""
 
     def __init__(self, run: Run) -> None:
@@ -36,52 +36,58 @@ class Targets:
         trained = frozenset(name for group in groups for name in group.get("param_names", ()))
         return Names(frozenset(self._model.entries if self._model else ()), trained)
 
-    def pair(self, sketch: Contents) -> None:
-        sketch = self._model.respell(sketch) if self._model else sketch
-        named = (self._model.entries if self._model else {}) | (self._optimizer.outside if self._optimizer else {})
-        for part in (sketch.model, sketch.outside, sketch.gradients):
-            for name in named.keys() & (part or {}).keys():
-                self._pair((part or {})[name], named[name])
-        for entry, param in self._histories(sketch, named):
+    def pair(self, meta_contents: Contents) -> None:
+        meta_contents = self._model.with_live_names(meta_contents) if self._model else meta_contents
+        live_tensors = (self._model.entries if self._model else {}) | (
+            self._optimizer.outside if self._optimizer else {}
+        )
+        for part in (meta_contents.model, meta_contents.outside, meta_contents.gradients):
+            for name in live_tensors.keys() & (part or {}).keys():
+                self._pair((part or {})[name], live_tensors[name])
+        for entry, param in self._states_and_params(meta_contents, live_tensors):
             for key, value in entry.items():
                 self._pair(value, None if str(key).endswith(CODES) else param)  # their blocks are those of the whole
-        saved = saved_others(sketch)
-        for title, thing in self._run.others().items():
-            self._pair_object(saved.get(title), thing)
-        groups = sketch.optimizer and {key: value for key, value in sketch.optimizer.items() if key != "state"}
-        self._pair([groups, sketch.extra, sketch.random], None)
+        saved = labeled_states(meta_contents)
+        for label, obj in self._run.labeled_objects().items():
+            self._pair_object(saved.get(label), obj)
+        groups = meta_contents.optimizer and {
+            key: value for key, value in meta_contents.optimizer.items() if key != "state"
+        }
+        self._pair([groups, meta_contents.extra, meta_contents.random], None)
 
-    def room(self, sketched: Tensor) -> Tensor | None:
+    def allocate(self, meta: Tensor) -> Tensor | None:
         """On the host: this rank's part if it is for a sharded tensor, and otherwise all of it."""
-        if sketched not in self._used and sketched.ndim:
+        if meta not in self._used and meta.ndim:
             return None
-        live = self._live.get(sketched)
-        if live is None or not shards.is_sharded(live) or live.shape != sketched.shape or not shards.is_regular(live):
-            return torch.zeros_like(sketched, device="cpu")
-        return shards.like(live, torch.zeros(shards.local(live).shape, dtype=sketched.dtype, device="cpu"))
+        live = self._live.get(meta)
+        if live is None or not shards.is_sharded(live) or live.shape != meta.shape or not shards.is_regular(live):
+            return torch.zeros_like(meta, device="cpu")
+        return shards.like(live, torch.zeros(shards.local(live).shape, dtype=meta.dtype, device="cpu"))
 
-    def _histories(self, sketch: Contents, named: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], Any]]:
+    def _states_and_params(
+        self, meta_contents: Contents, live_tensors: Mapping[str, Any]
+    ) -> Iterator[tuple[Mapping[str, Any], Any]]:
         """Without an optimizer only masters are needed, for weights that change their dtype."""
-        if sketch.optimizer is None:
+        if meta_contents.optimizer is None:
             return
         if self._optimizer:
-            fitted = self._optimizer.fit(sketch)
+            fitted = self._optimizer.fit(meta_contents)
             entries, groups = unpack(fitted, len(self._optimizer.groups))
             for key, owners in match(self._optimizer.groups, groups).items():
                 yield from ((entries.get(key, {}), owner.param) for owner in owners if owner.param is not None)
             return
-        for group in sketch.optimizer["param_groups"]:
+        for group in meta_contents.optimizer["param_groups"]:
             for key, name in zip(group["params"], saved_names(group), strict=False):
-                if name in named:
-                    entry = sketch.optimizer["state"].get(key, {})
-                    yield {key: entry[key] for key in MASTER_KEYS & entry.keys()}, named[name]
+                if name in live_tensors:
+                    entry = meta_contents.optimizer["state"].get(key, {})
+                    yield {key: entry[key] for key in MASTER_KEYS & entry.keys()}, live_tensors[name]
 
-    def _pair_object(self, saved: Any, thing: Any) -> None:
-        if isinstance(thing, torch.nn.Module) and isinstance(saved, Mapping):
-            model = LiveModel(thing)
-            self._pair(model.respell(Contents(model=dict(saved))).model, model.entries)
+    def _pair_object(self, saved: Any, obj: Any) -> None:
+        if isinstance(obj, torch.nn.Module) and isinstance(saved, Mapping):
+            model = LiveModel(obj)
+            self._pair(model.with_live_names(Contents(model=dict(saved))).model, model.entries)
         else:
-            self._pair(saved, objects.listed_state(thing))
+            self._pair(saved, objects.state_with_templates(obj))
 
     def _pair(self, saved: Any, live: Any) -> None:
         if isinstance(saved, Tensor):

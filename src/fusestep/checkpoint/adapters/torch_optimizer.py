@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.adapters.optimizer import SHAPE, LiveOptimizer
+from fusestep.checkpoint.adapters.optimizer import SHAPE_KEY, LiveOptimizer
 from fusestep.errors import (
     FusestepWarning,
     GroupMismatch,
@@ -34,8 +34,8 @@ _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differ
 #: Switches that decide what state there is.
 _STATE_SWITCHES = ("amsgrad", "centered")
 #: What torch's optimizers keep once for a parameter, and not for each element.
-_SCALARS = ("step", "mu_product", "eta", "mu")
-_SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
+_SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
+_NONNEGATIVE_KEYS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 
 
 class TorchOptimizerLoad:
@@ -44,10 +44,10 @@ class TorchOptimizerLoad:
     def __init__(self, saved: dict[str, Any], live: LiveOptimizer, saved_by: str | None) -> None:
         self._live = live
         _, groups = unpack(saved, len(live.groups))
-        for index, (ours, theirs) in enumerate(zip(live.groups, groups, strict=True)):
-            self._check_kind(ours, theirs, index, saved_by)
+        for index, (live_group, saved_group) in enumerate(zip(live.groups, groups, strict=True)):
+            self._check_same_algorithm(live_group, saved_group, index, saved_by)
         problems = Problems()
-        masters = {key for key, entry in saved["state"].items() if MASTER_KEYS & entry.keys()}
+        with_masters = {key for key, entry in saved["state"].items() if MASTER_KEYS & entry.keys()}
         if any("rule" in group for group in groups):
             for key, entry in saved["state"].items():
                 read_count(str(key), entry.get("step", 0), problems)
@@ -56,17 +56,19 @@ class TorchOptimizerLoad:
         entries, groups = unpack(saved, len(live.groups))
 
         owners = match(live.groups, groups)
-        self._narrowed = {owner.name: None for key, listed in owners.items() if key in masters for owner in listed}
-        self._histories: dict[Tensor, dict[str, Any]] = {}
+        self._rounded = {
+            owner.name: None for key, key_owners in owners.items() if key in with_masters for owner in key_owners
+        }
+        self._states: dict[Tensor, dict[str, Any]] = {}
         for key, entry in entries.items():
             present = present_owners(owners, key, problems)
             for name, param, _ in present if entry else ():
-                self._take(name, param, entry, problems)
+                self._add_state(name, param, entry, problems)
         problems.raise_any()
-        if self._narrowed:
+        if self._rounded:
             warnings.warn(
-                f"{type(live.core).__name__} rounds the state or the masters of {len(self._narrowed)} "
-                f"parameters (first {next(iter(self._narrowed))!r}), so the run will not continue bit for bit",
+                f"{type(live.core).__name__} rounds the state or the masters of {len(self._rounded)} "
+                f"parameters (first {next(iter(self._rounded))!r}), so the run will not continue bit for bit",
                 FusestepWarning,
                 stacklevel=2,
             )
@@ -75,26 +77,28 @@ class TorchOptimizerLoad:
     def apply(self) -> None:
         self._live.optimizer.load_state_dict(self._state_dict)
         # torch also casts scalars, such as NAdam's running product, to the parameter's dtype.
-        for param, entry in self._histories.items():
+        for param, entry in self._states.items():
             loaded = self._live.core.state.get(param, {})
             for key, value in entry.items():
                 if (
                     key != "step"
-                    and (param.ndim or key in _SCALARS)
+                    and (param.ndim or key in _SCALAR_KEYS)
                     and _is_scalar(value)
                     and _is_scalar(loaded.get(key))
                 ):
                     loaded[key] = value.to(loaded[key].device)
 
-    def _check_kind(self, live: Mapping[str, Any], saved: Mapping[str, Any], index: int, saved_by: str | None) -> None:
+    def _check_same_algorithm(
+        self, live: Mapping[str, Any], saved: Mapping[str, Any], index: int, saved_by: str | None
+    ) -> None:
         core = self._live.core
-        kinds = {kind.__name__.lower() for kind in type(core).__mro__}
+        class_names = {base.__name__.lower() for base in type(core).__mro__}
         switch = "decoupled_weight_decay"
         missing = [key for key in core.defaults if key not in saved and key not in (*_LIVE_KEYS, switch, "maximize")]
         if "rule" in saved:
-            wrong = str(saved["rule"]) not in kinds and f"the rule {saved['rule']!r}"
+            wrong = str(saved["rule"]) not in class_names and f"the rule {saved['rule']!r}"
             wrong = wrong or (not _same(saved.get("shrink", 0), 0) and "SGD with `shrink`, which torch lacks")
-        elif saved_by is not None and saved_by.lower() not in kinds:
+        elif saved_by is not None and saved_by.lower() not in class_names:
             wrong = saved_by
         else:
             wrong = bool(missing) and f"an optimizer without {', '.join(missing)}"
@@ -109,7 +113,7 @@ class TorchOptimizerLoad:
             if switch in live and not _same(saved.get(switch, live[switch]), live[switch]):
                 raise InvalidState(f"group {index} was saved with {switch}={saved[switch]!r}; build the optimizer so")
 
-    def _take(self, name: str, param: Tensor | None, entry: Mapping[str, Any], problems: Problems) -> None:
+    def _add_state(self, name: str, param: Tensor | None, entry: Mapping[str, Any], problems: Problems) -> None:
         if param is None:
             problems.add(UnknownParameter, name, f"there is state for {name!r}, but no such parameter here")
             return
@@ -117,17 +121,19 @@ class TorchOptimizerLoad:
             problems.add(InvalidTensor, name, f"{name!r} is lazy or meta; make it real first")
             return
         entry = dict(entry)
-        if isinstance(shape := entry.pop(SHAPE, None), Tensor) and shape.tolist() != list(param.shape):
+        if isinstance(shape := entry.pop(SHAPE_KEY, None), Tensor) and shape.tolist() != list(param.shape):
             shapes = f"was saved for the shape {shape.tolist()}, but has {list(param.shape)} here"
             problems.add(ShapeMismatch, name, f"{name!r} {shapes}; is it another model's?")
         keeps_shapes = self._keeps_shapes()
         arrays = {
             key: value
             for key, value in entry.items()
-            if isinstance(value, Tensor) and key not in _SCALARS and (keeps_shapes or value.shape == param.shape)
+            if isinstance(value, Tensor) and key not in _SCALAR_KEYS and (keeps_shapes or value.shape == param.shape)
         }
         # We do not know this optimizer's rule, so each tensor keeps the dtype in which it was saved.
-        tensors = [StateTensorSpec(key, value.dtype, nonnegative=key in _SQUARES) for key, value in arrays.items()]
+        tensors = [
+            StateTensorSpec(key, value.dtype, nonnegative=key in _NONNEGATIVE_KEYS) for key, value in arrays.items()
+        ]
         floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point]
         spec = StateSpec(param, tensors)
         spec.check(name, arrays, problems)
@@ -136,29 +142,31 @@ class TorchOptimizerLoad:
         if name in problems:
             return
         if any(tensor.dtype.itemsize > param.element_size() for tensor in floats):
-            self._narrowed[name] = None
+            self._rounded[name] = None
         fitted = spec.fitted(arrays, share=False)
-        self._histories[param] = {key: fitted[key] if key in fitted else tree.host_copy(entry[key]) for key in entry}
+        self._states[param] = {key: fitted[key] if key in fitted else tree.host_copy(entry[key]) for key in entry}
 
     def _keeps_shapes(self) -> bool:
         """Whether each array of state is known to have its parameter's shape."""
         core = self._live.core
-        known = [kind for kind in type(core).__mro__ if kind.__module__.startswith("torch.optim")]
-        return len(known) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
+        torch_bases = [base for base in type(core).__mro__ if base.__module__.startswith("torch.optim")]
+        return len(torch_bases) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
 
     def _in_live_order(self, saved: Mapping[str, Any], groups: Any) -> dict[str, Any]:
         ids: dict[Tensor, int] = {}
         merged = []
-        for live, theirs in zip(self._live.optimizer.param_groups, groups, strict=True):
-            values = {key: copy_like(value, live.get(key)) for key, value in theirs.items() if key not in _LIVE_KEYS}
+        for live, saved_group in zip(self._live.optimizer.param_groups, groups, strict=True):
+            values = {
+                key: copy_like(value, live.get(key)) for key, value in saved_group.items() if key not in _LIVE_KEYS
+            }
             merged.append({**live, **values, "params": [ids.setdefault(param, len(ids)) for param in live["params"]]})
         if isinstance(self._live.core, torch.optim.Adagrad):  # which starts its state only in its constructor
             for group, live in zip(merged, self._live.groups, strict=True):
-                for param in (p for p in live["params"] if p not in self._histories and not is_unset(p)):
+                for param in (p for p in live["params"] if p not in self._states and not is_unset(p)):
                     start = StateTensorSpec("sum", param.dtype, group["initial_accumulator_value"])
-                    self._histories[param] = {"step": torch.tensor(0.0), "sum": start_value(param, start)}
+                    self._states[param] = {"step": torch.tensor(0.0), "sum": start_value(param, start)}
         others = tree.host_copy({key: value for key, value in saved.items() if key not in ("state", "param_groups")})
-        return {**others, "state": {ids[p]: entry for p, entry in self._histories.items()}, "param_groups": merged}
+        return {**others, "state": {ids[p]: entry for p, entry in self._states.items()}, "param_groups": merged}
 
 
 def _is_scalar(value: Any) -> bool:

@@ -15,7 +15,7 @@ from fusestep.checkpoint import masters, tree
 from fusestep.checkpoint.adapters import objects, randomness
 from fusestep.checkpoint.adapters.model import LiveModel, check_value, copy_into
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
-from fusestep.checkpoint.adapters.run import Run, saved_others
+from fusestep.checkpoint.adapters.run import Run, labeled_states
 from fusestep.checkpoint.adapters.torch_optimizer import TorchOptimizerLoad
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks
@@ -40,43 +40,43 @@ class Transaction:
         self.unexpected: list[str] = []
         self._strict = strict
         self._model = None if run.model is None else LiveModel(run.model)
-        self._contents = contents = self._model.respell(contents) if self._model else contents
+        self._contents = contents = self._model.with_live_names(contents) if self._model else contents
         self._optimizer = None if run.optimizer is None else LiveOptimizer(run.optimizer, self._model)
 
         #: The tensors to be written, and their values, by name.
-        self._targets: dict[str, Tensor] = dict(self._model.parameters) if self._model else {}
+        self._params: dict[str, Tensor] = dict(self._model.parameters) if self._model else {}
         self._weights: dict[str, Any] = {}
         self._outside: dict[str, Tensor] = {}
-        if self._model and self._has("model", contents.model):
+        if self._model and self._expect_part("model", contents.model):
             self._weights, missing, self.unexpected = self._model.match(contents.model or {}, strict)
             self.missing += missing
         self._state: dict[str, Any] | None = None
-        if self._optimizer and self._has("optimizer", contents.optimizer):
+        if self._optimizer and self._expect_part("optimizer", contents.optimizer):
             self._state = self._optimizer.fit(contents)
             unpack(self._state, len(self._optimizer.groups))
             self._match_outside(self._optimizer.outside)
         self._masters = self._convert_weights()
-        self._stock = None
+        self._torch_load = None
         if self._optimizer and self._state and not self._optimizer.is_fused:
-            self._stock = TorchOptimizerLoad(self._state, self._optimizer, contents.kinds.get("optimizer"))
+            self._torch_load = TorchOptimizerLoad(self._state, self._optimizer, contents.kinds.get("optimizer"))
 
-        saved, others = saved_others(contents), run.others().items()
-        self._others = {
-            title: (thing, saved.get(title)) for title, thing in others if self._has(title, saved.get(title))
+        saved, live_objects = labeled_states(contents), run.labeled_objects().items()
+        self._objects = {
+            label: (obj, saved.get(label)) for label, obj in live_objects if self._expect_part(label, saved.get(label))
         }
-        if "scheduler" in self._others:
+        if "scheduler" in self._objects:
             objects.check_scheduler(run.scheduler, contents.scheduler, contents.kinds.get("scheduler"))
-        for thing, state in self._others.values():
-            if isinstance(thing, torch.nn.Module):
-                objects.check_module(thing, state)
+        for obj, state in self._objects.values():
+            if isinstance(obj, torch.nn.Module):
+                objects.check_module(obj, state)
         self._runs_code = bool(self._model and self._weights and self._model.runs_code_to_load())
-        if self._optimizer and self._state and (self._others or self._runs_code or ranks.size > 1):
+        if self._optimizer and self._state and (self._objects or self._runs_code or ranks.size > 1):
             # It checks itself as it loads, but these, or other ranks, come before it.
             self._optimizer.check(self._state)
 
         resuming = self._state is not None
-        self._random = self._wanted("random", random, resuming)
-        wanted = self._wanted("gradients", gradients, resuming and self._model is not None)
+        self._random = self._should_restore("random", random, resuming)
+        wanted = self._should_restore("gradients", gradients, resuming and self._model is not None)
         self._gradients = self._place_gradients(contents.gradients or {}) if wanted else {}
 
     def commit(self) -> None:
@@ -85,21 +85,21 @@ class Transaction:
         runs_code = self._runs_code
         with contextlib.ExitStack() as undo:
             with self._ranks.together():
-                self._load_foreign(undo.callback, model if runs_code else None)
+                self._run_loaders(undo.callback, model if runs_code else None)
             with self._ranks.together():
                 self._load_optimizer(undo.callback)
             undo.pop_all()
 
         if self._optimizer:
-            self._optimizer.loaded()
+            self._optimizer.after_load()
         if model and not runs_code:
             model.copy_in(self._weights)
         for name, value in self._outside.items():
-            copy_into(self._targets[name], value)
+            copy_into(self._params[name], value)
         if self._optimizer and self._state is None:  # what was left of the old weights is no part of the new
-            for name in self._weights.keys() & self._targets.keys():
+            for name in self._weights.keys() & self._params.keys():
                 for key in MASTER_KEYS:
-                    self._optimizer.core.state.get(self._targets[name], {}).pop(key, None)
+                    self._optimizer.core.state.get(self._params[name], {}).pop(key, None)
         for param, extras in self._masters.items():
             assert self._optimizer is not None
             self._optimizer.core.state[param].update(extras)
@@ -108,47 +108,47 @@ class Transaction:
         if self._random:  # again, since restoring a data loader or a model may draw numbers
             randomness.restore(self._contents.random or {})
 
-    def _load_foreign(self, on_failure: Callable[..., Any], model: LiveModel | None) -> None:
+    def _run_loaders(self, on_failure: Callable[..., Any], model: LiveModel | None) -> None:
         if self._random:
             on_failure(randomness.restore, randomness.capture())
             randomness.restore(self._contents.random or {})
-        for title, (thing, state) in self._others.items():
-            on_failure(_undo, title, objects.undoing(thing))
-            with _foreign(title):
-                objects.set_state(thing, state)
+        for label, (obj, state) in self._objects.items():
+            on_failure(_undo, label, objects.make_undo(obj))
+            with _as_mismatch(label):
+                objects.set_state(obj, state)
         if model:
             on_failure(_undo, "model", functools.partial(model.load, model.snapshot()))
-            with _foreign("model"):
+            with _as_mismatch("model"):
                 model.load(tree.host_copy(self._weights))
 
     def _load_optimizer(self, on_failure: Callable[..., Any]) -> None:
         if self._optimizer is None or self._state is None:
             return
         core = self._optimizer.core
-        with _foreign("optimizer"):
-            if self._stock:
+        with _as_mismatch("optimizer"):
+            if self._torch_load:
                 on_failure(vars(core).update, state=core.state, param_groups=core.param_groups)
-                self._stock.apply()
+                self._torch_load.apply()
             else:
-                with self._optimizer.named():
+                with self._optimizer.using_model_names():
                     self._optimizer.optimizer.load_state_dict(self._state)
 
-    def _has(self, title: str, part: Any) -> bool:
+    def _expect_part(self, label: str, part: Any) -> bool:
         if part is None and self._strict:
             held = ", ".join(self._contents.parts) or "nothing"
             raise CheckpointMismatch(
-                f"it has no {title} (it holds {held}); leave that argument out, or pass strict=False", missing=(title,)
+                f"it has no {label} (it holds {held}); leave that argument out, or pass strict=False", missing=(label,)
             )
-        (self.missing if part is None else self.restored).append(title)
+        (self.missing if part is None else self.restored).append(label)
         return part is not None
 
-    def _wanted(self, title: str, asked: bool | None, by_default: bool) -> bool:
-        part = getattr(self._contents, title)
-        return (by_default and part is not None if asked is None else asked) and self._has(title, part)
+    def _should_restore(self, label: str, asked: bool | None, by_default: bool) -> bool:
+        part = getattr(self._contents, label)
+        return (by_default and part is not None if asked is None else asked) and self._expect_part(label, part)
 
     def _match_outside(self, live: Mapping[str, Tensor]) -> None:
         problems = Problems()
-        self._targets |= live
+        self._params |= live
         for name, value in (self._contents.outside or {}).items():
             if name in live:
                 check_value(name, value, live[name], problems)
@@ -168,24 +168,24 @@ class Transaction:
             name: values
             for values in (self._weights, self._outside)
             for name, value in values.items()
-            if name in self._targets and isinstance(value, Tensor) and value.dtype != self._targets[name].dtype
-            if value.shape == self._targets[name].shape
-            if value.dtype in EXACT and self._targets[name].dtype in EXACT
+            if name in self._params and isinstance(value, Tensor) and value.dtype != self._params[name].dtype
+            if value.shape == self._params[name].shape
+            if value.dtype in EXACT and self._params[name].dtype in EXACT
         }
         if not changed:
             return {}
-        entries = self._saved_histories()
+        entries = self._saved_states()
         groups = self._optimizer.groups if self._optimizer else []
         trained = {param: group for group in groups for param in group["params"]}
-        result, narrowed = {}, []
+        result, rounded = {}, []
         for name, values in changed.items():
-            param, entry = self._targets[name], entries.get(name, {})
+            param, entry = self._params[name], entries.get(name, {})
             value = values[name] = masters.full_value(values[name], entry)
             for key in MASTER_KEYS:
                 entry.pop(key, None)
             if param not in trained or not (param.requires_grad or entry):
                 continue
-            held = param.dtype
+            kept_dtype = param.dtype
             if (
                 self._optimizer
                 and self._optimizer.is_fused
@@ -194,33 +194,35 @@ class Transaction:
                 values[name], extras = masters.split(value, param.dtype)
                 with torch.inference_mode(False):
                     result[param] = {k: placed(v, param, v.dtype) for k, v in extras.items()}
-                held = EXACT[param.dtype].compute_dtype
-            if torch.promote_types(value.dtype, held) != held:
-                narrowed.append(name)
-        if narrowed and self._state is not None:
+                kept_dtype = EXACT[param.dtype].compute_dtype
+            if torch.promote_types(value.dtype, kept_dtype) != kept_dtype:
+                rounded.append(name)
+        if rounded and self._state is not None:
             warnings.warn(
-                f"{len(narrowed)} weights (first {narrowed[0]!r}) were saved in another dtype and lose precision here",
+                f"{len(rounded)} weights (first {rounded[0]!r}) were saved in another dtype and lose precision here",
                 FusestepWarning,
                 stacklevel=2,
             )
         return {param: extras for param, extras in result.items() if extras}
 
-    def _saved_histories(self) -> dict[str, dict[str, Any]]:
+    def _saved_states(self) -> dict[str, dict[str, Any]]:
         """By the weight's name. Where an optimizer is being loaded, these are the very dicts that it will get."""
         if self._optimizer and self._state:
             state = self._state["state"] = {key: dict(entry) for key, entry in self._state["state"].items()}
             owners = match(self._optimizer.groups, self._state["param_groups"])
-            return {owner.name: state[key] for key, listed in owners.items() if key in state for owner in listed}
+            return {
+                owner.name: state[key] for key, key_owners in owners.items() if key in state for owner in key_owners
+            }
         saved = self._contents.optimizer or {"state": {}, "param_groups": []}
         pairs = [pair for g in saved["param_groups"] for pair in zip(saved_names(g), g["params"], strict=False)]
         return {name: dict(saved["state"].get(key, {})) for name, key in pairs}
 
     def _place_gradients(self, saved: Mapping[str, Tensor]) -> dict[Tensor, Tensor | None]:
         problems = Problems()
-        gradients: dict[Tensor, Tensor | None] = {p: None for p in self._targets.values() if not is_unset(p)}
+        gradients: dict[Tensor, Tensor | None] = {p: None for p in self._params.values() if not is_unset(p)}
         for name, value in saved.items():
             live = self._model.name_of(self._model.entries.get(name)) if self._model else None
-            if (param := self._targets.get(live or name)) is None:
+            if (param := self._params.get(live or name)) is None:
                 if self._strict:
                     problems.add(CheckpointMismatch, name, f"it has a gradient for {name!r}, which is not here")
                 continue
@@ -233,22 +235,22 @@ class Transaction:
         return gradients
 
 
-def _undo(title: str, undo: Callable[[], None]) -> None:
+def _undo(label: str, undo: Callable[[], None]) -> None:
     """The error that led here is the one to raise."""
     try:
         undo()
     except Exception as error:
         warnings.warn(
-            f"{title} refuses its own state too ({error!r}), and may have changed", FusestepWarning, stacklevel=2
+            f"{label} refuses its own state too ({error!r}), and may have changed", FusestepWarning, stacklevel=2
         )
 
 
 @contextlib.contextmanager
-def _foreign(title: str) -> Iterator[None]:
+def _as_mismatch(label: str) -> Iterator[None]:
     """Other people's loaders raise what they like."""
     try:
         yield
     except (FusestepError, Warning, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise CheckpointMismatch(f"{title} refuses what was saved: {type(error).__name__}: {error}") from error
+        raise CheckpointMismatch(f"{label} refuses what was saved: {type(error).__name__}: {error}") from error

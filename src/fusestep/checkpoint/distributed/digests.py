@@ -16,9 +16,9 @@ from fusestep.sharding import shards
 
 def tensor_digest(tensor: Tensor) -> str:
     """Of this rank's part."""
-    own = shards.local(tensor)
+    shard = shards.local(tensor)
     digest = xxhash.xxh3_128(repr((tensor.dtype, tensor.shape)).encode())
-    for chunk in () if storage_problem(own) else Staging([own]).chunks(own):
+    for chunk in () if storage_problem(shard) else Staging([shard]).chunks(shard):
         digest.update(chunk)
     return digest.hexdigest()
 

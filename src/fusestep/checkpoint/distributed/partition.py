@@ -20,69 +20,69 @@ class Names(NamedTuple):
     optimizer: frozenset[str] = frozenset()
 
     def only_on_others(self, everyone: Sequence[Names]) -> Names:
-        return Names(*(frozenset().union(*all_ranks) - own for own, *all_ranks in zip(self, *everyone, strict=True)))
+        return Names(*(frozenset().union(*all_ranks) - here for here, *all_ranks in zip(self, *everyone, strict=True)))
 
 
-def dealt(own: Contents, others: Sequence[Contents], elsewhere: Names, strict: bool) -> Contents:
+def dealt(contents: Contents, others: Sequence[Contents], elsewhere: Names, strict: bool) -> Contents:
     """``own``, with what only ``others`` have, and without what is ``elsewhere``.
 
     A name that no rank has is kept, so that it is refused. If ``strict``, so is a state whose group had
     other options than the one that it would join.
     """
-    sources = [own, *others]
+    sources = [contents, *others]
     changes: dict[str, Any] = {}
     for part in ("model", "gradients"):
-        if getattr(own, part) is not None:
-            found: dict[str, Any] = {}
+        if getattr(contents, part) is not None:
+            merged: dict[str, Any] = {}
             for source in sources:
-                found |= {name: value for name, value in (getattr(source, part) or {}).items() if name not in found}
-            changes[part] = {name: value for name, value in found.items() if name not in elsewhere.model}
+                merged |= {name: value for name, value in (getattr(source, part) or {}).items() if name not in merged}
+            changes[part] = {name: value for name, value in merged.items() if name not in elsewhere.model}
     for part in ("buffers", "frozen"):
-        if getattr(own, part) is not None:
+        if getattr(contents, part) is not None:
             changes[part] = list(dict.fromkeys(name for source in sources for name in getattr(source, part) or ()))
-    if own.optimizer is not None and _is_named(own.optimizer):
-        changes |= _optimizer(sources, elsewhere.optimizer, strict)
-    return own.replace(**changes)
+    if contents.optimizer is not None and _is_named(contents.optimizer):
+        changes |= _merge_optimizers(sources, elsewhere.optimizer, strict)
+    return contents.replace(**changes)
 
 
 def _is_named(saved: Mapping[str, Any]) -> bool:
     return all(len(saved_names(group)) == len(group["params"]) for group in saved["param_groups"])
 
 
-def _check_options(name: str, group: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
-    for option in group.keys() & theirs.keys() - {"params", "param_names", *SAVED_FIELDS}:
-        if not isinstance(group[option], Tensor) and repr(group[option]) != repr(theirs[option]):
+def _check_options(name: str, group: Mapping[str, Any], saved_group: Mapping[str, Any]) -> None:
+    for option in group.keys() & saved_group.keys() - {"params", "param_names", *SAVED_FIELDS}:
+        if not isinstance(group[option], Tensor) and repr(group[option]) != repr(saved_group[option]):
             raise GroupMismatch(
-                f"{name!r} was saved by a rank with {option}={theirs[option]!r}, and would join a group with "
+                f"{name!r} was saved by a rank with {option}={saved_group[option]!r}, and would join a group with "
                 f"{group[option]!r}; load it on ranks that hold the same parameters, or load only the model",
                 parameters=[name],
             )
 
 
-def _optimizer(sources: Sequence[Contents], elsewhere: Collection[str], strict: bool) -> dict[str, Any]:
-    own = sources[0].optimizer
-    assert own is not None
-    groups = [{**group, "params": [], "param_names": []} for group in own["param_groups"]]
+def _merge_optimizers(sources: Sequence[Contents], elsewhere: Collection[str], strict: bool) -> dict[str, Any]:
+    base = sources[0].optimizer
+    assert base is not None
+    groups = [{**group, "params": [], "param_names": []} for group in base["param_groups"]]
     state: dict[int, Any] = {}
     shapes: dict[int, Any] = {}
-    passed = set(elsewhere)
+    skipped = set(elsewhere)
     ids: dict[tuple[int, Any], int] = {}
     for index, source in enumerate(sources):
         saved = source.optimizer
         if saved is None or not _is_named(saved) or len(saved["param_groups"]) != len(groups):
             continue
-        for group, theirs in zip(groups, saved["param_groups"], strict=True):
-            for key, name in zip(theirs["params"], saved_names(theirs), strict=True):
-                if name not in passed:
+        for group, saved_group in zip(groups, saved["param_groups"], strict=True):
+            for key, name in zip(saved_group["params"], saved_names(saved_group), strict=True):
+                if name not in skipped:
                     if strict and index:
-                        _check_options(name, group, theirs)
-                    new = ids.setdefault((index, key), len(ids))
-                    group["params"].append(new)
+                        _check_options(name, group, saved_group)
+                    new_id = ids.setdefault((index, key), len(ids))
+                    group["params"].append(new_id)
                     group["param_names"].append(name)
-                    state |= {new: saved["state"][key]} if key in saved["state"] else {}
-                    shapes |= {new: source.shapes[key]} if source.shapes and key in source.shapes else {}
-        passed |= {name for group in groups for name in group["param_names"]}
-    listed = [key for group in own["param_groups"] for key in group["params"]]
-    if list(ids) == [(0, key) for key in dict.fromkeys(listed)]:
+                    state |= {new_id: saved["state"][key]} if key in saved["state"] else {}
+                    shapes |= {new_id: source.shapes[key]} if source.shapes and key in source.shapes else {}
+        skipped |= {name for group in groups for name in group["param_names"]}
+    base_ids = [key for group in base["param_groups"] for key in group["params"]]
+    if list(ids) == [(0, key) for key in dict.fromkeys(base_ids)]:
         return {}
-    return {"optimizer": {**own, "state": state, "param_groups": groups}, "shapes": shapes or None}
+    return {"optimizer": {**base, "state": state, "param_groups": groups}, "shapes": shapes or None}

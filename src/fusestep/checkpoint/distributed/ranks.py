@@ -62,8 +62,8 @@ class Ranks:
         """Only the first rank acts. All get its result, or its error."""
         with self.together():
             result: Any = action() if self.rank == 0 else None
-        found: _T = self.gather(result)[0]
-        return found
+        first_result: _T = self.gather(result)[0]
+        return first_result
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -79,37 +79,37 @@ class Ranks:
             raise
         for rank, failure in enumerate(self.gather(None)):
             if isinstance(failure, _Failure):
-                raise failure.kind(f"on rank {rank}: {failure.message}", **failure.facts)
+                raise failure.error_type(f"on rank {rank}: {failure.message}", **failure.attributes)
 
-    def on_host(self) -> Ranks:
+    def in_new_cpu_group(self) -> Ranks:
         """The same ranks in a new group, which needs no GPU and is in nobody's way, even from another thread."""
         if self.group is None:
             return self
         return Ranks(meshes.new_group(dist.get_process_group_ranks(self.group), "gloo"), self.sharded)
 
     def highest(self, number: int) -> int:
-        """For ranks ``on_host``."""
+        """For ranks ``in_new_cpu_group``."""
         if self.size == 1:
             return number
-        word = torch.tensor(int(number), device="cpu")
+        maximum = torch.tensor(int(number), device="cpu")
         with while_all_live():
-            dist.all_reduce(word, dist.ReduceOp.MAX, self.group)
-        return int(word)
+            dist.all_reduce(maximum, dist.ReduceOp.MAX, self.group)
+        return int(maximum)
 
 
 class _Failure(NamedTuple):
     """An error in a form that can be sent."""
 
-    kind: type[FusestepError]
+    error_type: type[FusestepError]
     message: str
-    facts: dict[str, Any]
+    attributes: dict[str, Any]
 
     @classmethod
     def of(cls, error: Exception) -> _Failure:
         if not isinstance(error, FusestepError):
             return cls(CheckpointError, f"{type(error).__name__}: {error}", {})
-        known = ("parameters", "path", "missing", "unexpected", "option", "version", "errno")
-        return cls(type(error), str(error), {name: getattr(error, name) for name in known if hasattr(error, name)})
+        sendable = ("parameters", "path", "missing", "unexpected", "option", "version", "errno")
+        return cls(type(error), str(error), {name: getattr(error, name) for name in sendable if hasattr(error, name)})
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.contents import OWN_PARTS, Contents
+from fusestep.checkpoint.contents import PER_RANK_PARTS, Contents
 from fusestep.checkpoint.distributed.digests import value_digest
 from fusestep.checkpoint.distributed.ranks import Ranks
 
@@ -15,22 +15,22 @@ def gather(contents: Contents, ranks: Ranks) -> Contents:
     if ranks.size == 1:
         return contents
     with ranks.together():
-        own = _pieces(contents)
-        digests = {key: value_digest(value, key[0]) for key, value in own.items()}
-    firsts = ranks.first(lambda: digests)
+        values = _per_rank_values(contents)
+        digests = {key: value_digest(value, key[0]) for key, value in values.items()}
+    first_digests = ranks.first(lambda: digests)
     differences: dict[str, Any] = {}
-    for (part, *name), value in own.items():
-        if digests[part, *name] != firsts.get((part, *name)):
+    for (part, *name), value in values.items():
+        if digests[part, *name] != first_digests.get((part, *name)):
             (differences.setdefault(part, {}) if name else differences)[name[0] if name else part] = value
     return contents.replace(ranks=ranks.gather_on_first(tree.host_copy(differences))[1:])
 
 
-def _pieces(contents: Contents) -> dict[tuple[str, ...], Any]:
+def _per_rank_values(contents: Contents) -> dict[tuple[str, ...], Any]:
     """Buffers and objects count one by one, so that a large one which all ranks share is not repeated."""
-    pieces: dict[tuple[str, ...], Any] = {(part,): getattr(contents, part) for part in OWN_PARTS}
-    pieces |= {("objects", name): state for name, state in (contents.objects or {}).items()}
+    values: dict[tuple[str, ...], Any] = {(part,): getattr(contents, part) for part in PER_RANK_PARTS}
+    values |= {("objects", name): state for name, state in (contents.objects or {}).items()}
     model = contents.model or {}
-    return pieces | {("model", name): model[name] for name in contents.buffers or () if name in model}
+    return values | {("model", name): model[name] for name in contents.buffers or () if name in model}
 
 
 def count(contents: Contents) -> int:
