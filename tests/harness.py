@@ -31,12 +31,12 @@ def use_backend(name, monkeypatch):
     if name.endswith("reference"):
         monkeypatch.setattr(selection, "backend_for", lambda device: TorchBackend)
     if name == "triton-interpreter":
-        batch = _interpreted(monkeypatch)
-        monkeypatch.setattr(selection, "backend_for", lambda device: batch)
+        backend_class = _interpreted_backend(monkeypatch)
+        monkeypatch.setattr(selection, "backend_for", lambda device: backend_class)
     return torch.device("cuda:0" if name.startswith("cuda") else "cpu")
 
 
-def _interpreted(monkeypatch):
+def _interpreted_backend(monkeypatch):
     """The CUDA back end on CPU tensors: the same source and table, run by Triton's interpreter."""
     import triton.language as tl
     from triton.runtime import interpreter
@@ -54,7 +54,7 @@ def _interpreted(monkeypatch):
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    class Channel:
+    class TableUploader:
         def __init__(self, words, head, target, scratch):
             self.send = lambda whole: target[: None if whole else head].copy_(words[: None if whole else head])
             self.finish = self.hold = lambda *_: None
@@ -70,10 +70,10 @@ def _interpreted(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
-    monkeypatch.setattr(runtime, "Channel", Channel)
+    monkeypatch.setattr(runtime, "TableUploader", TableUploader)
     monkeypatch.setattr(runtime, "compile_kernel", compile_kernel)
     monkeypatch.setattr(runtime, "has_descriptors", lambda device: True)
-    monkeypatch.setattr(runtime, "upload", lambda words, device: words)
+    monkeypatch.setattr(runtime, "upload", lambda tensor, device: tensor)
     return launch.CudaBackend
 
 
@@ -90,9 +90,9 @@ class _NumpyLibdevice:
         function = renamed.get(name) or getattr(np, name if hasattr(np, name) else f"arc{name[1:]}")
 
         def call(*operands):
-            model = max(operands, key=lambda operand: len(operand.shape))
-            data = function(*(operand.handle.data for operand in operands)).astype(model.handle.data.dtype)
-            return tl.core.tensor(TensorHandle(data, model.handle.dtype), model.type)
+            template = max(operands, key=lambda operand: len(operand.shape))
+            data = function(*(operand.handle.data for operand in operands)).astype(template.handle.data.dtype)
+            return tl.core.tensor(TensorHandle(data, template.handle.dtype), template.type)
 
         return call
 
@@ -118,10 +118,10 @@ def wide(dtype):
     return torch.complex128 if dtype.is_complex else torch.float64
 
 
-def oracle(kind, params, max_grad_norm=None, loss_scale=1.0, **options):
+def oracle(optimizer_class, params, max_grad_norm=None, loss_scale=1.0, **options):
     """torch's optimizer on float64 copies. Its ``step`` takes the originals' gradients."""
     copies = [p.detach().to("cpu", wide(p.dtype), copy=True).contiguous().requires_grad_() for p in params]
-    optimizer = kind(copies, **options)
+    optimizer = optimizer_class(copies, **options)
 
     def step(max_grad_norm=max_grad_norm):
         for param, copy in zip(params, copies, strict=True):
@@ -146,8 +146,8 @@ def bits(tensor):
 def snapshot(opt):
     """Every bit of the weights and the state, and the count of steps."""
     params = [param for group in opt.param_groups for param in group["params"]]
-    histories = [{key: bits(value) for key, value in opt.state.get(param, {}).items()} for param in params]
-    return [bits(param) for param in params], histories, opt.step_count
+    states = [{key: bits(value) for key, value in opt.state.get(param, {}).items()} for param in params]
+    return [bits(param) for param in params], states, opt.step_count
 
 
 def python(code, *arguments, **environment):

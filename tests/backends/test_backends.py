@@ -26,11 +26,11 @@ opt = fusestep.AdamW([{"params": params[:3], **storage}, {"params": params[3:], 
 opt.step()
 tiling = codegen.ROUNDING_TILING if narrow else codegen.Tiling()
 kernels = runtime.load(codegen.step_source(opt._plan.launchers[0]._table.layout, tiling))
-signature = dict(numbers="*fp64", rows="*i64", owners="*i32", control="*fp64", sums="*fp64")
-signature |= dict(sum_count="i32", row_count="i32", first_block="i32")
-for stage in ("measure", "decide", "update"):
-    options = {"num_warps": getattr(tiling, f"{stage}_warps"), **runtime.OPTIONS}
-    kernel = triton.compiler.ASTSource(kernels[f"fusestep_{stage}"], signature)
+signature = dict(scalars="*fp64", entries="*i64", owners="*i32", control="*fp64", sums="*fp64")
+signature |= dict(sum_count="i32", entry_count="i32", first_block="i32")
+for name in ("measure", "decide", "update"):
+    options = {"num_warps": getattr(tiling, f"{name}_warps"), **runtime.OPTIONS}
+    kernel = triton.compiler.ASTSource(kernels[f"fusestep_{name}"], signature)
     print(triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"], "=====")
 """
 
@@ -42,14 +42,14 @@ def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(stora
     assert all(".target sm_90" in ptx and "atom." not in ptx for ptx in (measure, decide, update))
     assert "ld.global.v4" in measure and "ld.global.v4" in update and "st.global.v4" in update
     assert "div.rn.f32" in update and "sqrt.rn.f32" in update
-    assert not any(word in update for word in ("fma.", "approx", "ftz"))
+    assert not any(text in update for text in ("fma.", "approx", "ftz"))
 
 
-def test_every_table_covers_every_primitive():
+def test_triton_and_plain_torch_cover_every_primitive():
     assert set(ops.OPS) == set(PRIMITIVES) == {*plain_torch.OPS, "convert", "bitcast"}
 
 
-def test_another_device_gets_the_reference_and_is_told_once():
+def test_another_device_gets_plain_torch_and_one_warning():
     selection._backend.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -77,7 +77,7 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
     torch.cuda.empty_cache()
 
 
-def test_cpu_and_gpu_share_one_norm_and_one_verdict():
+def test_cpu_and_gpu_share_one_norm_and_one_skip_flag():
     params = [*parameters("cpu"), *parameters("cuda", dtype=torch.bfloat16)]
     opt = fusestep.AdamW(params, lr=0.1, max_grad_norm=1.0, loss_scale="dynamic")
     reference = oracle(torch.optim.AdamW, params, max_grad_norm=1.0, lr=0.1)
@@ -95,7 +95,7 @@ def test_cpu_and_gpu_share_one_norm_and_one_verdict():
     assert_follows(opt, params, reference)
 
 
-def test_history_follows_a_model_to_the_gpu_and_back():
+def test_state_follows_a_model_to_the_gpu_and_back():
     model = torch.nn.Linear(5, 4, dtype=torch.bfloat16)
     params = list(model.parameters())
     opt = fusestep.AdamW(params, lr=0.1, max_grad_norm=1.0)

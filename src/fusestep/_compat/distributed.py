@@ -11,7 +11,7 @@ import torch
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
-def _calling_scope(module: str, function: str) -> dict[str, Any]:
+def _caller_locals(module: str, function: str) -> dict[str, Any]:
     """The variables of the nearest call of that function, if this one comes from it."""
     frame: Any = sys._getframe(1) if module in sys.modules else None
     while frame is not None:
@@ -27,7 +27,7 @@ def is_zero_redundancy(optimizer: Any) -> bool:
 
 def zero_redundancy_group() -> Any:
     """The ranks of a ``ZeroRedundancyOptimizer`` that is building its local optimizer. It does not pass them on."""
-    return getattr(_calling_scope(_ZERO, "_init_local_optimizer").get("self"), "process_group", None)
+    return getattr(_caller_locals(_ZERO, "_init_local_optimizer").get("self"), "process_group", None)
 
 
 def is_fully_sharded(module: torch.nn.Module) -> bool:
@@ -41,7 +41,7 @@ def holds_unreduced_gradients(module: Any) -> bool:
     params = [param for group in groups for param in group.fsdp_params]
     pending = [getattr(getattr(param, "_unsharded_param", None), "grad", None) for param in params]
     pending += [param.unsharded_accumulated_grad for param in params]
-    return any(found is not None for found in (*pending, *(group._partial_reduce_output for group in groups)))
+    return any(grad is not None for grad in (*pending, *(group._partial_reduce_output for group in groups)))
 
 
 def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
@@ -50,19 +50,19 @@ def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
     torch would name it by how many groups this rank knows, and members that disagree on that wait for ever.
     """
     c10d: Any = torch.distributed.distributed_c10d
-    naming, c10d._process_group_name = c10d._process_group_name, lambda *arguments, **keywords: name
+    original, c10d._process_group_name = c10d._process_group_name, lambda *arguments, **keywords: name
     try:
         return c10d.new_group(list(ranks), backend=backend, use_local_synchronization=True)
     finally:
-        c10d._process_group_name = naming
+        c10d._process_group_name = original
 
 
 def unflattening_optimizer() -> Any:
     """The optimizer in whose ``state`` distributed checkpointing is looking up which keys a flat state dict has."""
-    return _calling_scope("torch.distributed.checkpoint.state_dict", "_unflatten_optim_state_dict").get("optim")
+    return _caller_locals("torch.distributed.checkpoint.state_dict", "_unflatten_optim_state_dict").get("optim")
 
 
 def is_flattening() -> bool:
     """Whether distributed checkpointing is asking for a state dict that it will flatten."""
-    info = _calling_scope("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict").get("info")
+    info = _caller_locals("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict").get("info")
     return bool(getattr(info, "flatten_optimizer_state_dict", False))

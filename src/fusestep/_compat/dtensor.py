@@ -18,8 +18,8 @@ def dtensor_class() -> Any:
 
 def local_tensor(tensor: Any) -> Any:
     """Outside autograd, and after any collective that fills it has been waited for."""
-    own = tensor._local_tensor
-    return own.wait() if type(own).__name__ == "AsyncCollectiveTensor" else own
+    shard = tensor._local_tensor
+    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
 
 
 def placement_of(tensor: Any) -> Any:
@@ -27,13 +27,13 @@ def placement_of(tensor: Any) -> Any:
     return tensor._spec
 
 
-def wrap_like(model: Any, own: torch.Tensor) -> torch.Tensor:
+def wrap_like(template: Any, shard: torch.Tensor) -> torch.Tensor:
     """Unlike ``DTensor.from_local``, this leaves a part on the CPU where it is."""
-    spec = model._spec
-    if spec.tensor_meta.dtype != own.dtype:
-        spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=own.dtype))
-    return cast(torch.Tensor, dtensor_class()(own, spec, requires_grad=False))
+    spec = template._spec
+    if spec.tensor_meta.dtype != shard.dtype:
+        spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=shard.dtype))
+    return cast(torch.Tensor, dtensor_class()(shard, spec, requires_grad=False))
 
 
-def split_by(placement: Any, tensor: torch.Tensor, parts: int) -> list[torch.Tensor]:
-    return list(placement._split_tensor(tensor, parts, with_padding=False, contiguous=False)[0])
+def split_by(placement: Any, tensor: torch.Tensor, count: int) -> list[torch.Tensor]:
+    return list(placement._split_tensor(tensor, count, with_padding=False, contiguous=False)[0])

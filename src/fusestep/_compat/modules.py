@@ -27,7 +27,7 @@ def wraps_a_module(module: torch.nn.Module) -> str | None:
 
 def loads_by_copying(module: torch.nn.Module) -> bool:
     """Whether ``load_state_dict`` does no more for this module itself than copy into its tensors."""
-    kind = type(module)
-    methods = (kind._load_from_state_dict, kind.load_state_dict)
+    module_class = type(module)
+    methods = (module_class._load_from_state_dict, module_class.load_state_dict)
     hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
     return not hooks and all(method.__module__.startswith("torch.nn.modules.") for method in methods)

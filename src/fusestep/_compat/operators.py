@@ -27,13 +27,13 @@ def schema_arguments(operator: Any) -> tuple[SchemaArgument, ...]:
     """The arguments of an operator overload, in order."""
     # The schemas of batch norm do not admit to changing the running statistics.
     name = operator.name()
-    unsaid = ("running_mean", "running_var") if "batch_norm" in name and "backward" not in name else ()
+    also_written = ("running_mean", "running_var") if "batch_norm" in name and "backward" not in name else ()
     return tuple(
         SchemaArgument(
             name=argument.name,
             type=str(argument.type),
             default=argument.default_value,
-            written=(argument.alias_info is not None and argument.alias_info.is_write) or argument.name in unsaid,
+            written=(argument.alias_info is not None and argument.alias_info.is_write) or argument.name in also_written,
             viewed=argument.alias_info is not None and not argument.alias_info.is_write,
             keyword_only=argument.kwarg_only,
         )
@@ -49,13 +49,13 @@ def result_types(operator: Any) -> tuple[str, ...]:
 def find_operator(name: str) -> Any:
     """The overload called ``namespace.name.overload``, if the dispatcher has one. TorchScript's own are left out."""
     parts = name.split(".")
-    found: Any
+    operator: Any
     try:
-        found = functools.reduce(getattr, parts, torch.ops) if all(map(str.isidentifier, parts)) else None
+        operator = functools.reduce(getattr, parts, torch.ops) if all(map(str.isidentifier, parts)) else None
     except (AttributeError, RuntimeError):
         return None
-    known = isinstance(found, torch._ops.OpOverload) and str(found) == name
-    return found if known and torch._C._dispatch_has_kernel(found.name()) else None
+    is_overload = isinstance(operator, torch._ops.OpOverload) and str(operator) == name
+    return operator if is_overload and torch._C._dispatch_has_kernel(operator.name()) else None
 
 
 def direct_call(operator: Any) -> Callable[..., Any]:

@@ -16,8 +16,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
-    own: list[dict[int, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    instance_hooks: list[dict[int, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*instance_hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def hide_from_compile(function: _F) -> _F:
@@ -37,11 +37,11 @@ def optimizer_step(function: _F) -> _F:
 
     torch's wrapper costs a good part of a small fused step, so it runs only when it has work to do.
     """
-    observed = torch.optim.Optimizer.profile_hook_step(function)
+    with_hooks = torch.optim.Optimizer.profile_hook_step(function)
 
     @functools.wraps(function)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watched = (
+        needs_wrapper = (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
@@ -49,14 +49,14 @@ def optimizer_step(function: _F) -> _F:
             or _profiler_enabled()
         )
         # A subclass with a step of its own has torch's wrapper around that one already.
-        if watched and getattr(type(self).step, "__code__", None) is not observed.__code__:
-            return observed(self, *args, **kwargs)
+        if needs_wrapper and getattr(type(self).step, "__code__", None) is not with_hooks.__code__:
+            return with_hooks(self, *args, **kwargs)
         return function(self, *args, **kwargs)
 
     step.hooked = True  # type: ignore[attr-defined]
     return cast(_F, hide_from_compile(step))
 
 
-def state_dict_hooks(optimizer: torch.optim.Optimizer, stage: str) -> Iterable[Callable[..., Any]]:
+def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[..., Any]]:
     """The hooks of ``state_dict_pre``, ``state_dict_post``, ``load_state_dict_pre`` or ``..._post``."""
-    return list(getattr(optimizer, f"_optimizer_{stage}_hooks").values())
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())

@@ -26,27 +26,31 @@ class MatrixOps:
         """The side of the tiles of which ``symmetric`` computes one triangle, or ``None`` if it computes all."""
         return None
 
-    def padded(self, rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
+    def padded_shape(self, rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
         """The shape, filled up with zeros, in which such matrices are multiplied fastest."""
         return rows, columns
 
-    def partial_sums(self, size: int) -> int:
+    def partial_sum_count(self, size: int) -> int:
         """How many float64 words of ``sums`` it takes to normalise one matrix."""
         return 0
 
     def normalize(self, iteration: Iteration, sums: Tensor, source: Tensor, target: Tensor, norm: float) -> Action:
         """Scale each matrix to ``norm``. ``target`` may have the memory of ``source``, which is spoiled in any case."""
-        wide = torch.promote_types(source.dtype, torch.float32)
-        limit = 1000 if wide == torch.float64 else 120
+        wide_dtype = torch.promote_types(source.dtype, torch.float32)
+        max_exponent = 1000 if wide_dtype == torch.float64 else 120
 
         def run() -> None:
             # A power of two, which is exact, keeps the squares in range.
-            peak = torch.maximum(source.amax((1, 2), keepdim=True), -source.amin((1, 2), keepdim=True)).to(wide)
-            unit = (-peak.log2().floor().clamp(-limit, limit)).exp2()
-            source.mul_(unit.to(source.dtype))
+            peak = torch.maximum(source.amax((1, 2), keepdim=True), -source.amin((1, 2), keepdim=True)).to(wide_dtype)
+            prescale = (-peak.log2().floor().clamp(-max_exponent, max_exponent)).exp2()
+            source.mul_(prescale.to(source.dtype))
             # By rows first, since one long sum drifts.
-            size = torch.linalg.vector_norm(torch.linalg.vector_norm(source, dim=2).to(wide), dim=1)[:, None, None]
-            divisor = torch.maximum(size.hypot(iteration.softening * unit), iteration.floor * unit).clamp(min=1e-30)
+            norms = torch.linalg.vector_norm(torch.linalg.vector_norm(source, dim=2).to(wide_dtype), dim=1)[
+                :, None, None
+            ]
+            divisor = torch.maximum(norms.hypot(iteration.softening * prescale), iteration.floor * prescale).clamp(
+                min=1e-30
+            )
             torch.mul(source, (norm / divisor).to(torch.promote_types(source.dtype, target.dtype)), out=target)
 
         return run

@@ -13,7 +13,7 @@ from fusestep.compiler import codes
 from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
 from fusestep.compiler.program import PRIMITIVES, Instruction, Program
 
-_RENAMED = {
+_TORCH_NAMES = {
     "and": "bitwise_and",
     "or": "bitwise_or",
     "xor": "bitwise_xor",
@@ -21,7 +21,7 @@ _RENAMED = {
     "shr": "bitwise_right_shift",
 }
 OPS: dict[str, Callable[..., Tensor]] = {
-    op: getattr(torch, _RENAMED.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast", "block_max")
+    op: getattr(torch, _TORCH_NAMES.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast", "block_max")
 } | {"block_max": codes.block_max}
 #: Tensors are stepped in pieces, which bounds the memory of a program's intermediate values.
 PIECE = 1 << 20
@@ -52,7 +52,7 @@ def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class TorchBackend(Backend):
-    description = "reference (plain torch, not fused)"
+    description = "plain torch (not fused)"
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
@@ -85,7 +85,7 @@ class TorchBackend(Backend):
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         squares = control.new_zeros(()) if sums is None else sums.sum()
         decision = decide(evaluate, squares, self._scalars[: len(SETTINGS)].unbind(), control.unbind())
-        self._go = (decision.skipped == 0).to(self.device)
+        self._not_skipped = (decision.skipped == 0).to(self.device)
         #: The new count and the coefficients of each row that has a gradient.
         self._decided: dict[int, tuple[Tensor, list[Tensor]]] = {}
         for index, entry in enumerate(self.entries):
@@ -93,15 +93,15 @@ class TorchBackend(Backend):
                 step = (tensors[0] + 1).to(control.device).to(torch.float64)
                 scalars = self._scalars[entry.scalars : entry.scalars + entry.variant.scalar_count]
                 coefficients = evaluate(entry.variant.coefficients, [step, decision.unscale, decision.clip, *scalars])
-                self._decided[index] = tensors[0] + self._go, coefficients
+                self._decided[index] = tensors[0] + self._not_skipped, coefficients
         control.copy_(torch.stack(list(decision.control)))
 
     def update(self, operands: Operands, control: Tensor, entries: range) -> None:
         for index in filter(self._decided.__contains__, entries):
             (counter, *tensors), (count, coefficients) = self._tensors(operands, index), self._decided[index]
             entry = self.entries[index]
-            cut = (tensor.split(PIECE // span) for tensor, span in zip(tensors, entry.variant.spans, strict=True))
-            for start, pieces in zip(itertools.count(entry.noise_offset, PIECE), zip(*cut, strict=True)):
+            splits = (tensor.split(PIECE // span) for tensor, span in zip(tensors, entry.variant.spans, strict=True))
+            for start, pieces in zip(itertools.count(entry.noise_offset, PIECE), zip(*splits, strict=True)):
                 self._update_piece(entry.variant, pieces, start, coefficients)
             counter.copy_(count)
 
@@ -112,14 +112,16 @@ class TorchBackend(Backend):
             inputs.append(torch.arange(start, start + size, device=self.device).to(torch.int32))
         results = evaluate(variant.update, [*inputs, *coefficients])
         # A result may be one of the inputs, so nothing is written until all are chosen.
-        chosen = [torch.where(self._go, new, old) for new, old in zip(results, inputs[1:], strict=False)]
+        chosen = [torch.where(self._not_skipped, new, old) for new, old in zip(results, inputs[1:], strict=False)]
         for target, result, span in zip(pieces[1:], chosen, spans[1:], strict=True):
             target.copy_(result[::span])
 
     def _tensors(self, operands: Operands, index: int) -> list[Tensor]:
         """A row's counter, then its tensors made flat; or nothing, if it has no gradient."""
         entry = self.entries[index]
-        found = [tensor for i in entry.tensors if (tensor := operands.tensors[i]) is not None]
+        present = [tensor for i in entry.tensors if (tensor := operands.tensors[i]) is not None]
         return (
-            [found[0], *map(flat, found[1:], entry.variant.stored_dtypes)] if len(found) == len(entry.tensors) else []
+            [present[0], *map(flat, present[1:], entry.variant.stored_dtypes)]
+            if len(present) == len(entry.tensors)
+            else []
         )

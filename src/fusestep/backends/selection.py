@@ -19,16 +19,16 @@ def backend_for(device: torch.device) -> type[Backend]:
 
 
 @functools.cache
-def _backend(kind: str) -> type[Backend]:
-    if kind == "cpu":
+def _backend(device_type: str) -> type[Backend]:
+    if device_type == "cpu":
         return CpuBackend
-    if kind == "cuda" and importlib.util.find_spec("triton") is not None:
+    if device_type == "cuda" and importlib.util.find_spec("triton") is not None:
         from fusestep.backends.cuda.launch import CudaBackend
 
         return CudaBackend
-    cause = "Triton is not installed" if kind == "cuda" else "there is no code generator for it"
+    cause = "Triton is not installed" if device_type == "cuda" else "there is no code generator for it"
     warnings.warn(
-        f"fusestep steps parameters on '{kind}' with plain torch operations, because {cause}. "
+        f"fusestep steps parameters on '{device_type}' with plain torch operations, because {cause}. "
         "The results are the same, but the step is not fused and is much slower.",
         FusestepWarning,
         stacklevel=2,

@@ -29,13 +29,13 @@ class TableLayout:
     variants: tuple[Variant, ...]
 
     @property
-    def coefficients(self) -> int:
+    def first_coefficient(self) -> int:
         """The word of a row at which its coefficients start."""
         return GRADIENT + max(len(variant.stored_dtypes) for variant in self.variants)
 
     @property
     def width(self) -> int:
-        return self.coefficients + max(len(variant.coefficients.outputs) for variant in self.variants)
+        return self.first_coefficient + max(len(variant.coefficients.outputs) for variant in self.variants)
 
 
 class Table:
@@ -44,7 +44,7 @@ class Table:
     def __init__(self, entries: Sequence[TableEntry], scalar_count: int, update_block: int, measure_block: int) -> None:
         # Hashing a variant walks its programs, so tell them apart by identity.
         variants = {id(entry.variant): entry.variant for entry in entries}
-        kinds = {key: kind for kind, key in enumerate(variants)}
+        variant_indices = {key: index for index, key in enumerate(variants)}
         self.layout = TableLayout(tuple(variants.values()))
         width = self.layout.width
 
@@ -53,23 +53,25 @@ class Table:
         self.array = self.words.numpy()
         self._scalars = self.array[:scalar_count].view(np.float64)
 
-        grid = self.array[self.first_entry :].reshape(len(entries), width)
-        grid[:, VARIANT] = [kinds[id(entry.variant)] for entry in entries]
-        grid[:, SIZE] = [entry.size for entry in entries]
-        grid[:, SCALARS] = [entry.scalars for entry in entries]
-        grid[:, NOISE_OFFSET] = [entry.noise_offset for entry in entries]
+        fields = self.array[self.first_entry :].reshape(len(entries), width)
+        fields[:, VARIANT] = [variant_indices[id(entry.variant)] for entry in entries]
+        fields[:, SIZE] = [entry.size for entry in entries]
+        fields[:, SCALARS] = [entry.scalars for entry in entries]
+        fields[:, NOISE_OFFSET] = [entry.noise_offset for entry in entries]
         # An empty tensor has one block too, since a row's first block advances its counter.
-        self.update_owners, grid[:, UPDATE_START] = _blocks(np.maximum(-(-grid[:, SIZE] // update_block), 1))
+        self.update_owners, fields[:, UPDATE_START] = _assign_blocks(np.maximum(-(-fields[:, SIZE] // update_block), 1))
         shares = np.array([entry.share for entry in entries], dtype=np.float64)
-        grid[:, SHARE] = shares.view(np.int64)
-        self.measure_owners, grid[:, MEASURE_START] = _blocks(-(-grid[:, SIZE] // measure_block) * (shares != 0))
-        self._starts: list[int] = [*grid[:, UPDATE_START].tolist(), len(self.update_owners)]
-
-        first = self.first_entry + COUNTER
-        self._targets = np.array(
-            [first + i * width + j for i, entry in enumerate(entries) for j in range(len(entry.tensors))]
+        fields[:, SHARE] = shares.view(np.int64)
+        self.measure_owners, fields[:, MEASURE_START] = _assign_blocks(
+            -(-fields[:, SIZE] // measure_block) * (shares != 0)
         )
-        self._sources = np.array([position for entry in entries for position in entry.tensors])
+        self._starts: list[int] = [*fields[:, UPDATE_START].tolist(), len(self.update_owners)]
+
+        first_address = self.first_entry + COUNTER
+        self._address_fields = np.array(
+            [first_address + i * width + j for i, entry in enumerate(entries) for j in range(len(entry.tensors))]
+        )
+        self._address_sources = np.array([position for entry in entries for position in entry.tensors])
         self._gradients = self.array[self.first_entry - len(entries) : self.first_entry]
         self._gradient_sources = np.array([entry.tensors[1] for entry in reversed(entries)])
         self._filled = False
@@ -85,12 +87,12 @@ class Table:
         operands.addresses.take(self._gradient_sources, out=self._gradients, mode="clip")
         if self._filled and not operands.moved:
             return False
-        self.array[self._targets] = operands.addresses[self._sources]
+        self.array[self._address_fields] = operands.addresses[self._address_sources]
         self._filled = True
         return True
 
 
-def _blocks(counts: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
+def _assign_blocks(counts: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
     """The row of each block, and the first block of each row."""
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return torch.from_numpy(owners), np.cumsum(counts) - counts

@@ -20,21 +20,21 @@ if TYPE_CHECKING:
 FEWEST_RANKS = 2
 
 #: By the default group, and then by their ranks and back end.
-_made: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[tuple[int, ...], str | None], list[ProcessGroup]]]
-_made = weakref.WeakKeyDictionary()
+_created_groups: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[tuple[int, ...], str | None], list[ProcessGroup]]]
+_created_groups = weakref.WeakKeyDictionary()
 
 
-def _made_for(ranks: Sequence[int], backend: str | None) -> list[ProcessGroup]:
+def _created_for(ranks: Sequence[int], backend: str | None) -> list[ProcessGroup]:
     assert dist.group.WORLD is not None
-    return _made.setdefault(dist.group.WORLD, {}).setdefault((tuple(sorted(ranks)), backend), [])
+    return _created_groups.setdefault(dist.group.WORLD, {}).setdefault((tuple(sorted(ranks)), backend), [])
 
 
 def new_group(ranks: Sequence[int], backend: str | None = None) -> ProcessGroup:
     """All of ``ranks`` must call, and no others."""
-    made = _made_for(ranks, backend)
-    name = xxhash.xxh3_64_hexdigest(repr((sorted(ranks), backend, len(made))).encode())
-    made.append(named_group(ranks, backend, f"fusestep-{name}"))
-    return made[-1]
+    groups = _created_for(ranks, backend)
+    name = xxhash.xxh3_64_hexdigest(repr((sorted(ranks), backend, len(groups))).encode())
+    groups.append(named_group(ranks, backend, f"fusestep-{name}"))
+    return groups[-1]
 
 
 def ranks_of(mesh: DeviceMesh) -> list[int]:
@@ -51,14 +51,14 @@ def spanning_group(mesh: DeviceMesh) -> ProcessGroup:
             return mesh.get_group(dimension)
     if len(ranks) == dist.get_world_size():
         return world
-    return next(iter(_made_for(ranks, None)), None) or new_group(ranks)
+    return next(iter(_created_for(ranks, None)), None) or new_group(ranks)
 
 
 def carrier(group: ProcessGroup, device: torch.device) -> torch.device:
     """``device`` if the group can send from there, and otherwise this process's device of a kind that it can."""
-    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    if device.type in kinds:
+    device_types = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    if device.type in device_types:
         return device
-    if "cpu" in kinds:
+    if "cpu" in device_types:
         return torch.device("cpu")
-    return torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
+    return torch.device(device_types[0], torch.get_device_module(device_types[0]).current_device())

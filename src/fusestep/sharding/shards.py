@@ -20,8 +20,8 @@ Box = tuple[slice, ...]
 
 def is_sharded(value: Any) -> TypeGuard[DTensor]:
     """Whether it is a ``DTensor``, even a replicated one."""
-    kind = dtensor.dtensor_class()
-    return kind is not None and isinstance(value, kind)
+    dtensor_class = dtensor.dtensor_class()
+    return dtensor_class is not None and isinstance(value, dtensor_class)
 
 
 def local(value: Any) -> Any:
@@ -29,9 +29,9 @@ def local(value: Any) -> Any:
     return dtensor.local_tensor(value) if is_sharded(value) else value
 
 
-def like(model: Tensor, own: Tensor) -> Tensor:
+def like(template: Tensor, shard: Tensor) -> Tensor:
     """``own`` as this rank's part of a tensor placed like ``model``. It may have another dtype and device."""
-    return dtensor.wrap_like(model, own) if is_sharded(model) else own
+    return dtensor.wrap_like(template, shard) if is_sharded(template) else shard
 
 
 def placed_alike(a: Tensor, b: Tensor) -> bool:
@@ -65,63 +65,65 @@ def shard_count(tensor: Tensor) -> int:
 def box(tensor: DTensor, coordinate: Sequence[int] | None = None) -> Box | None:
     """The elements that a rank of the mesh holds, by default this one. ``None`` if they form no box."""
     mesh = tensor.device_mesh
-    at = mesh.get_coordinate() if coordinate is None else coordinate
-    return None if at is None else _box(tensor.shape, tuple(tensor.placements), tuple(mesh.shape), tuple(at))
+    position = mesh.get_coordinate() if coordinate is None else coordinate
+    return (
+        None if position is None else _box(tensor.shape, tuple(tensor.placements), tuple(mesh.shape), tuple(position))
+    )
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _box(
-    shape: torch.Size, placements: tuple[Placement, ...], mesh: tuple[int, ...], at: tuple[int, ...]
+    shape: torch.Size, placements: tuple[Placement, ...], mesh_shape: tuple[int, ...], coordinate: tuple[int, ...]
 ) -> Box | None:
-    edges = []
+    slices = []
     for axis, size in enumerate(shape):
-        held = torch.arange(size, device="cpu").view([size if i == axis else 1 for i in range(len(shape))])
-        for placement, parts, index in zip(placements, mesh, at, strict=True):
+        indices = torch.arange(size, device="cpu").view([size if i == axis else 1 for i in range(len(shape))])
+        for placement, count, index in zip(placements, mesh_shape, coordinate, strict=True):
             if getattr(placement, "dim", None) == axis:
-                held = dtensor.split_by(placement, held, parts)[index]
-        first = int(held.flatten()[0]) if held.numel() else 0
-        if not torch.equal(held.flatten(), torch.arange(first, first + held.numel(), device="cpu")):
+                indices = dtensor.split_by(placement, indices, count)[index]
+        first = int(indices.flatten()[0]) if indices.numel() else 0
+        if not torch.equal(indices.flatten(), torch.arange(first, first + indices.numel(), device="cpu")):
             return None
-        edges.append(slice(first, first + held.numel()))
-    return tuple(edges)
+        slices.append(slice(first, first + indices.numel()))
+    return tuple(slices)
 
 
 def is_regular(tensor: DTensor) -> bool:
     """Whether this rank holds the box that the placements give it."""
-    own = box(tensor)
-    if own is None:
+    slices = box(tensor)
+    if slices is None:
         return False
-    sizes = tuple(edge.stop - edge.start for edge in own)
+    sizes = tuple(span.stop - span.start for span in slices)
     return bool(sizes == local(tensor).shape) or math.prod(sizes) == int(local(tensor).numel()) == 0
 
 
-def misfit(value: Tensor, live: Tensor) -> str | None:
+def misfit(value: Tensor, target: Tensor) -> str | None:
     """Why ``part_for`` cannot be called on these tensors of one shape."""
     if is_sharded(value):
-        same = placed_alike(value, live) and local(value).shape == local(live).shape
-        return None if same else f"is {describe(value)}, but belongs to {describe(live)}; redistribute it"
-    if is_sharded(live) and not is_regular(live):
-        return f"is whole, but belongs to {describe(live)}, whose part here is no box of it; pass a DTensor"
+        same = placed_alike(value, target) and local(value).shape == local(target).shape
+        return None if same else f"is {describe(value)}, but belongs to {describe(target)}; redistribute it"
+    if is_sharded(target) and not is_regular(target):
+        return f"is whole, but belongs to {describe(target)}, whose shard here is no box of it; pass a DTensor"
     return None
 
 
-def part_for(value: Tensor, live: Tensor) -> Tensor:
+def part_for(value: Tensor, target: Tensor) -> Tensor:
     """Of ``value``, which is placed like ``live`` or is whole, the elements that this rank holds of ``live``."""
-    if is_sharded(value) or not is_sharded(live):
-        own: Tensor = local(value)
-        return own
-    return value[box(live)].reshape(local(live).shape)
+    if is_sharded(value) or not is_sharded(target):
+        shard: Tensor = local(value)
+        return shard
+    return value[box(target)].reshape(local(target).shape)
 
 
-def overwrite(live: Tensor, part: Tensor) -> None:
+def overwrite(target: Tensor, shard: Tensor) -> None:
     """Copy into this rank's part. A ``DTensor`` has a version of its own, which goes up too."""
-    local(live).copy_(part)
-    if is_sharded(live):
-        torch.autograd.graph.increment_version(live)
+    local(target).copy_(shard)
+    if is_sharded(target):
+        torch.autograd.graph.increment_version(target)
 
 
-def redistributed(value: DTensor, model: DTensor) -> Tensor:
+def redistributed(value: DTensor, template: DTensor) -> Tensor:
     """This rank's part of ``value``, once that is placed like ``model``. Every rank of the mesh must call."""
     with torch.no_grad():
-        own: Tensor = local(value.redistribute(placements=model.placements))
-    return own
+        shard: Tensor = local(value.redistribute(placements=template.placements))
+    return shard

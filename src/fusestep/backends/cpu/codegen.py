@@ -15,7 +15,7 @@ import torch
 from fusestep._llvm.jit import Target
 from fusestep.backends import table
 from fusestep.backends.cpu.half import without_half
-from fusestep.backends.cpu.loops import LoopEmitter, Stream
+from fusestep.backends.cpu.loops import LoopEmitter, TensorPointer
 from fusestep.backends.cpu.ops import Register, vector_type
 from fusestep.compiler import codes
 from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
@@ -29,7 +29,7 @@ _LANES = 16
 _MEASURE_AHEAD = 1024
 
 # The words of the context. The counter that threads contend for has a cache line to itself.
-SCALARS, ROWS, ROW_COUNT, OWNERS, BLOCK_COUNT, CONTROL_WORDS, SUMS, SUM_COUNT = range(8)
+SCALARS, ENTRIES, ENTRY_COUNT, OWNERS, BLOCK_COUNT, CONTROL_TENSOR, SUMS, SUM_COUNT = range(8)
 NEXT_BLOCK = 16
 CONTEXT_WORDS = 24
 
@@ -62,7 +62,7 @@ class _LlvmKernels(LoopEmitter):
     def measure(self, layout: table.TableLayout) -> None:
         with self._function("measure"):
             fixed = self.load(self.load_pointer("%context", SCALARS), SETTINGS.index("fixed_scale"), _F64)
-            control = self.load_pointer("%context", CONTROL_WORDS)
+            control = self.load_pointer("%context", CONTROL_TENSOR)
             scales = [fixed, self.load(control, CONTROL.index("dynamic_scale"), _F64)]
             sums = self.load_pointer("%context", SUMS)
             # Several vectors of sums at once, to hide the latency of the additions.
@@ -71,25 +71,27 @@ class _LlvmKernels(LoopEmitter):
             # Backwards, so that the gradients which the update wants first are still in cache.
             with self._blocks(backwards=True) as block:
                 self._prefetch_gradient(block)
-                row, start, stop = self._block_of_row(layout, block, table.MEASURE_START)
-                address = self._gradient(self._owner(block))
+                entry, start, stop = self._find_block(layout, block, table.MEASURE_START)
+                address = self._gradient_address(self._owner(block))
                 for count, total in totals.items():
                     self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
                 with self._if(f"icmp ne {address}, {ABSENT}"):
-                    for variant in self._variants(layout, row):
-                        program = self._native(variant.square)
+                    for variant in self._for_each_variant(layout, entry):
+                        program = self._for_target(variant.square)
                         gradient = self.name(f"inttoptr {address} to ptr")
                         for index, count in self._elements(start, stop, lanes):
-                            value = self._stream(gradient, index, program.inputs[0].dtype, count, _MEASURE_AHEAD)
+                            value = self._load_and_prefetch(
+                                gradient, index, program.inputs[0].dtype, count, _MEASURE_AHEAD
+                            )
                             self._accumulate(totals[count], self.run(program, [value, *scales])[0])
                 wide, tail = (self.load(total, 0, _F64, count) for count, total in totals.items())
                 reduce = f"llvm.vector.reduce.fadd.v{lanes}f64"
-                squares, share = self.call(reduce, _F64, 1, tail, wide), self.load(row, table.SHARE, _F64)
+                squares, share = self.call(reduce, _F64, 1, tail, wide), self.load(entry, table.SHARE, _F64)
                 self.store(self.value(f"fmul {squares}, {share.name}", _F64), sums, block)
 
     def decide(self, layout: table.TableLayout) -> None:
         with self._function("decide"):
-            scalars, control, sums = (self.load_pointer("%context", i) for i in (SCALARS, CONTROL_WORDS, SUMS))
+            scalars, control, sums = (self.load_pointer("%context", i) for i in (SCALARS, CONTROL_TENSOR, SUMS))
             total = self.name("alloca double")
             self.add(f"  store double 0.0, ptr {total}")
             with self._for("0", self.load("%context", SUM_COUNT, _I64).name, 1) as index:
@@ -100,54 +102,58 @@ class _LlvmKernels(LoopEmitter):
                 [self.load(scalars, i, _F64) for i in range(len(SETTINGS))],
                 [self.load(control, i, _F64) for i in range(len(CONTROL))],
             )
-            for position, word in enumerate(decision.control):
-                self.store(word, control, position)
+            for position, field in enumerate(decision.control):
+                self.store(field, control, position)
 
-            go = self.name(f"fcmp oeq {decision.skipped}, 0.0")
-            with self._for("0", self.load("%context", ROW_COUNT, _I64).name, 1) as index:
-                row = self._row(layout, index)
-                self.store(Register("0", _I64), row, table.STEP)
-                address = self._gradient(index)
-                self.store(address, row, table.GRADIENT)
+            not_skipped = self.name(f"fcmp oeq {decision.skipped}, 0.0")
+            with self._for("0", self.load("%context", ENTRY_COUNT, _I64).name, 1) as index:
+                entry = self._entry(layout, index)
+                self.store(Register("0", _I64), entry, table.STEP)
+                address = self._gradient_address(index)
+                self.store(address, entry, table.GRADIENT)
                 present = self.name(f"icmp ne {address}, {ABSENT}")
-                with self._if(f"and i1 {go}, {present}"):
-                    count = self.load(self.load_pointer(row, table.COUNTER), 0, _I64)
+                with self._if(f"and i1 {not_skipped}, {present}"):
+                    count = self.load(self.load_pointer(entry, table.COUNTER), 0, _I64)
                     step = self.value(f"add {count}, 1", _I64)
-                    self.store(step, row, table.STEP)
+                    self.store(step, entry, table.STEP)
                     shared = [self.value(f"sitofp {step} to double", _F64), decision.unscale, decision.clip]
-                    group = self.name(f"getelementptr double, ptr {scalars}, {self.load(row, table.SCALARS, _I64)}")
-                    for variant in self._variants(layout, row):
-                        own = [self.load(group, i, _F64) for i in range(variant.scalar_count)]
-                        for i, value in enumerate(self.run(self._native(variant.coefficients), shared + own)):
-                            self.store(value, row, layout.coefficients + i)
+                    group = self.name(f"getelementptr double, ptr {scalars}, {self.load(entry, table.SCALARS, _I64)}")
+                    for variant in self._for_each_variant(layout, entry):
+                        group_scalars = [self.load(group, i, _F64) for i in range(variant.scalar_count)]
+                        for i, value in enumerate(
+                            self.run(self._for_target(variant.coefficients), shared + group_scalars)
+                        ):
+                            self.store(value, entry, layout.first_coefficient + i)
 
     def update(self, layout: table.TableLayout) -> None:
         # Room for one block of each tensor, where a blocked variant's last elements are worked on.
-        rooms = max((len(variant.spans) for variant in layout.variants if variant.blocked), default=0)
+        buffer_count = max((len(variant.spans) for variant in layout.variants if variant.blocked), default=0)
         with self._function("update"):
-            scratch = [self.name(f"alloca {vector_type(_F64, codes.BLOCK)}") for _ in range(rooms)]
+            scratch = [self.name(f"alloca {vector_type(_F64, codes.BLOCK)}") for _ in range(buffer_count)]
             with self._blocks() as block:
-                row, start, stop = self._block_of_row(layout, block, table.UPDATE_START)
-                step = self.load(row, table.STEP, _I64)
+                entry, start, stop = self._find_block(layout, block, table.UPDATE_START)
+                step = self.load(entry, table.STEP, _I64)
                 with self._if(f"icmp ne {step}, 0"):
                     with self._if(f"icmp eq i64 {start}, 0"):
-                        self.store(step, self.load_pointer(row, table.COUNTER), 0)
-                    for variant in self._variants(layout, row):
-                        self._update_range(variant, row, layout.coefficients, start, stop, scratch)
+                        self.store(step, self.load_pointer(entry, table.COUNTER), 0)
+                    for variant in self._for_each_variant(layout, entry):
+                        self._update_range(variant, entry, layout.first_coefficient, start, stop, scratch)
 
-    def _update_range(self, variant: Variant, row: str, word: int, start: str, stop: str, scratch: list[str]) -> None:
-        """The row's coefficients start at ``word``."""
-        program = self._native(variant.update)
+    def _update_range(
+        self, variant: Variant, entry: str, field: int, start: str, stop: str, scratch: list[str]
+    ) -> None:
+        """The entry's coefficients start at ``word``."""
+        program = self._for_target(variant.update)
         tensors = [
-            Stream(self.load_pointer(row, table.GRADIENT + i), dtype, span)
+            TensorPointer(self.load_pointer(entry, table.GRADIENT + i), dtype, span)
             for i, (dtype, span) in enumerate(zip(program.tensor_dtypes, variant.spans, strict=False))
         ]
-        coefficients = [self.load(row, word + i, _F64) for i in range(len(variant.coefficients.outputs))]
-        first = self.load(row, table.NOISE_OFFSET, _I64)
+        coefficients = [self.load(entry, field + i, _F64) for i in range(len(variant.coefficients.outputs))]
+        first = self.load(entry, table.NOISE_OFFSET, _I64)
 
         def others(index: str, lanes: int) -> list[Register]:
-            number = self.value(f"trunc i64 {self.name(f'add {first}, {index}')} to i32", torch.int32)
-            return [self.counting(number, lanes), *coefficients] if variant.numbered else coefficients
+            element = self.value(f"trunc i64 {self.name(f'add {first}, {index}')} to i32", torch.int32)
+            return [self.consecutive(element, lanes), *coefficients] if variant.numbered else coefficients
 
         if not variant.blocked:
             for index, lanes in self._elements(start, stop, _LANES):
@@ -160,12 +166,12 @@ class _LlvmKernels(LoopEmitter):
             self._map(program, copies, others(middle, codes.BLOCK), copies[1:], "0", codes.BLOCK)
 
     def elementwise(self, program: Program) -> None:
-        program, reads = self._native(program), len(program.tensor_dtypes)
+        program, reads = self._for_target(program), len(program.tensor_dtypes)
         with self._function("elementwise"), self._blocks() as block:
             words = itertools.count(CONTEXT_WORDS)
             size = self.load("%context", next(words), _I64)
             dtypes = (*program.tensor_dtypes, *program.output_dtypes)
-            tensors = [Stream(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
+            tensors = [TensorPointer(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
             scalars = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
             for index, lanes in self._elements(*self._range(block, size), _LANES):
                 self._map(program, tensors[:reads], scalars, tensors[reads:], index, lanes)
@@ -173,49 +179,49 @@ class _LlvmKernels(LoopEmitter):
     def scalars(self, program: Program) -> None:
         with self._function("scalars"):
             inputs = [self.load("%context", i, _F64) for i in range(len(program.inputs))]
-            for i, result in enumerate(self.run(self._native(program), inputs), len(inputs)):
+            for i, result in enumerate(self.run(self._for_target(program), inputs), len(inputs)):
                 self.store(result, "%context", i)
 
     def _prefetch_gradient(self, block: str) -> None:
         """The start of a gradient that comes soon. Small ones end before the usual prefetch catches up."""
         with self._if(f"icmp sge i64 {block}, 2"):
-            address = self._gradient(self._owner(self.name(f"sub i64 {block}, 2")))
+            address = self._gradient_address(self._owner(self.name(f"sub i64 {block}, 2")))
             gradient = self.name(f"inttoptr {address} to ptr")
             for distance in range(0, _MEASURE_AHEAD, 64):
                 self.prefetch(gradient, "0", torch.int16, distance)
 
-    def _native(self, program: Program) -> Program:
+    def _for_target(self, program: Program) -> Program:
         return program if self.target.has_half else without_half(program)
 
     def _accumulate(self, total: str, value: Register) -> None:
         old = self.load(total, 0, _F64, value.lanes)
         self.store(self.value(f"fadd {old}, {value.name}", _F64, value.lanes), total, 0)
 
-    def _row(self, layout: table.TableLayout, index: str) -> str:
+    def _entry(self, layout: table.TableLayout, index: str) -> str:
         offset = self.name(f"mul i64 {index}, {layout.width}")
-        return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', ROWS)}, i64 {offset}")
+        return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', ENTRIES)}, i64 {offset}")
 
     def _owner(self, block: str) -> str:
         return self.name(f"sext {self.load(self.load_pointer('%context', OWNERS), block, torch.int32)} to i64")
 
-    def _gradient(self, index: str) -> Register:
-        return self.load(self.load_pointer("%context", ROWS), self.name(f"sub i64 -1, {index}"), _I64)
+    def _gradient_address(self, index: str) -> Register:
+        return self.load(self.load_pointer("%context", ENTRIES), self.name(f"sub i64 -1, {index}"), _I64)
 
-    def _block_of_row(self, layout: table.TableLayout, block: str, first_word: int) -> tuple[str, str, str]:
-        """The row that owns a block, and the block's range of elements."""
-        row = self._row(layout, self._owner(block))
-        own = self.name(f"sub i64 {block}, {self.load(row, first_word, _I64).name}")
-        return row, *self._range(own, self.load(row, table.SIZE, _I64))
+    def _find_block(self, layout: table.TableLayout, block: str, start_field: int) -> tuple[str, str, str]:
+        """The entry that owns a block, and the block's range of elements."""
+        entry = self._entry(layout, self._owner(block))
+        block_in_tensor = self.name(f"sub i64 {block}, {self.load(entry, start_field, _I64).name}")
+        return entry, *self._range(block_in_tensor, self.load(entry, table.SIZE, _I64))
 
     def _range(self, block: str, size: Register) -> tuple[str, str]:
         start = self.name(f"mul i64 {block}, {BLOCK}")
         return start, self.call("llvm.smin.i64", _I64, 1, self.value(f"add i64 {start}, {BLOCK}", _I64), size).name
 
-    def _variants(self, layout: table.TableLayout, row: str) -> Iterator[Variant]:
+    def _for_each_variant(self, layout: table.TableLayout, entry: str) -> Iterator[Variant]:
         """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
-        kind = self.load(row, table.VARIANT, _I64)
+        variant_index = self.load(entry, table.VARIANT, _I64)
         for index, variant in enumerate(layout.variants):
-            with self._if(f"icmp eq {kind}, {index}"):
+            with self._if(f"icmp eq {variant_index}, {index}"):
                 yield variant
 
     @contextmanager

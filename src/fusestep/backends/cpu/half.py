@@ -16,20 +16,24 @@ def without_half(program: Program) -> Program:
     """The same program, with every float16 value held as int16."""
     builder = ProgramBuilder()
 
-    def held(dtype: torch.dtype) -> torch.dtype:
+    def stored_as(dtype: torch.dtype) -> torch.dtype:
         return torch.int16 if dtype == torch.float16 else dtype
 
-    def apply(step: Instruction, operands: list[Value]) -> Value:
-        source = program.instructions[step.operands[0]].dtype if operands else None
-        if step.op == "const" and step.dtype == torch.float16:
-            return _narrow(builder.const(step.constant, torch.float32))
-        if step.op == "convert" and torch.float16 in (source, step.dtype):
+    def apply(instruction: Instruction, operands: list[Value]) -> Value:
+        source = program.instructions[instruction.operands[0]].dtype if operands else None
+        if instruction.op == "const" and instruction.dtype == torch.float16:
+            return _narrow(builder.const(instruction.constant, torch.float32))
+        if instruction.op == "convert" and torch.float16 in (source, instruction.dtype):
             return _widen(operands[0]) if source == torch.float16 else _narrow(operands[0])
-        if step.op == "bitcast":
-            return operands[0].bitcast(held(step.dtype))
-        return builder.apply(step.op, held(step.dtype), *operands) if operands else builder.copy(step, [])
+        if instruction.op == "bitcast":
+            return operands[0].bitcast(stored_as(instruction.dtype))
+        return (
+            builder.apply(instruction.op, stored_as(instruction.dtype), *operands)
+            if operands
+            else builder.copy(instruction, [])
+        )
 
-    inputs = [builder.input(held(spec.dtype), spec.uniform) for spec in program.inputs]
+    inputs = [builder.input(stored_as(spec.dtype), spec.uniform) for spec in program.inputs]
     return builder.finish(program.run(inputs, apply))
 
 

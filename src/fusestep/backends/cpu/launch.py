@@ -30,15 +30,15 @@ class CpuBackend(Backend):
         self.description = f"LLVM for {target.cpu}, on {threads.description()}"
         self._table = table = Table(entries, scalar_count, codegen.BLOCK, codegen.BLOCK)
         library = _library(table.layout, target)
-        self._stages = {name: library.address(name) for name in ("measure", "decide", "update")}
-        self._ends = [0, *itertools.accumulate(entry.size for entry in entries)]
+        self._kernels = {name: library.address(name) for name in ("measure", "decide", "update")}
+        self._elements_before = [0, *itertools.accumulate(entry.size for entry in entries)]
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
 
         self._context = context = np.zeros(codegen.CONTEXT_WORDS, dtype=np.int64)
         self._context_address = context.ctypes.data
         context[codegen.SCALARS] = table.words.data_ptr()
-        context[codegen.ROWS] = table.words[table.first_entry :].data_ptr()
-        context[codegen.ROW_COUNT] = len(entries)
+        context[codegen.ENTRIES] = table.words[table.first_entry :].data_ptr()
+        context[codegen.ENTRY_COUNT] = len(entries)
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
@@ -58,24 +58,24 @@ class CpuBackend(Backend):
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         self._point_at(control, self._sums)
-        self._launch("measure", self._table.measure_owners, range(len(self._sums)), self._ends[-1])
+        self._launch("measure", self._table.measure_owners, range(len(self._sums)), self._elements_before[-1])
         return self._sums
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._point_at(control, sums)
-        threads.launch(self._stages["decide"], self._context_address)
+        threads.launch(self._kernels["decide"], self._context_address)
 
     def update(self, operands: Operands, control: Tensor, entries: range) -> None:
-        elements = self._ends[entries.stop] - self._ends[entries.start]
+        elements = self._elements_before[entries.stop] - self._elements_before[entries.start]
         self._launch("update", self._table.update_owners, self._table.blocks(entries), elements)
 
     def _point_at(self, control: Tensor, sums: Tensor | None) -> None:
-        self._context[codegen.CONTROL_WORDS] = control.data_ptr()
+        self._context[codegen.CONTROL_TENSOR] = control.data_ptr()
         self._context[codegen.SUMS] = 0 if sums is None else sums.data_ptr()
         self._context[codegen.SUM_COUNT] = 0 if sums is None else sums.numel()
 
-    def _launch(self, stage: str, owners: Tensor, blocks: range, elements: int) -> None:
+    def _launch(self, pass_name: str, owners: Tensor, blocks: range, elements: int) -> None:
         context = self._context
         context[codegen.OWNERS] = owners.data_ptr()
         context[codegen.NEXT_BLOCK], context[codegen.BLOCK_COUNT] = blocks.start, blocks.stop
-        threads.launch(self._stages[stage], self._context_address, elements)
+        threads.launch(self._kernels[pass_name], self._context_address, elements)

@@ -16,7 +16,7 @@ from fusestep.compiler.program import Program
 _AHEAD = 512
 
 
-class Stream(NamedTuple):
+class TensorPointer(NamedTuple):
     base: str
     dtype: torch.dtype
     #: How many elements each of its values serves.
@@ -27,41 +27,47 @@ class LoopEmitter(LlvmEmitter):
     def _map(
         self,
         program: Program,
-        reads: list[Stream],
+        reads: list[TensorPointer],
         others: list[Register],
-        writes: list[Stream],
+        writes: list[TensorPointer],
         index: str,
         lanes: int,
     ) -> None:
-        values = [self._stream(t.base, self._at(t, index), t.dtype, lanes // t.span, _AHEAD) for t in reads]
+        values = [
+            self._load_and_prefetch(t.base, self._index_in(t, index), t.dtype, lanes // t.span, _AHEAD) for t in reads
+        ]
         for tensor, result in zip(writes, self.run(program, values + others), strict=True):
-            self.store(self.widen(result, lanes // tensor.span), tensor.base, self._at(tensor, index))
+            self.store(self.broadcast(result, lanes // tensor.span), tensor.base, self._index_in(tensor, index))
 
-    def _at(self, tensor: Stream, index: str) -> str:
+    def _index_in(self, tensor: TensorPointer, index: str) -> str:
         return index if tensor.span == 1 else self.name(f"udiv i64 {index}, {tensor.span}")
 
-    def _stream(self, base: str, index: str, dtype: torch.dtype, lanes: int, ahead: int) -> Register:
+    def _load_and_prefetch(self, base: str, index: str, dtype: torch.dtype, lanes: int, ahead: int) -> Register:
         """A load from a tensor. The processor's own prefetcher stops at each page boundary."""
         for line in range(0, lanes * dtype.itemsize if lanes > 1 else 0, 64):
             self.prefetch(base, index, dtype, ahead + line)
         return self.load(base, index, dtype, lanes)
 
     @contextmanager
-    def _padded(self, tensors: list[Stream], scratch: list[str], start: str, stop: str) -> Iterator[list[Stream]]:
+    def _padded(
+        self, tensors: list[TensorPointer], scratch: list[str], start: str, stop: str
+    ) -> Iterator[list[TensorPointer]]:
         """Copies of less than a block's elements, filled up with zeros. All but the first are copied back."""
         count = self.name(f"sub i64 {stop}, {start}")
         moves = []
-        for tensor, room in zip(tensors, scratch, strict=False):
-            source = self.name(f"getelementptr {TYPES[tensor.dtype]}, ptr {tensor.base}, i64 {self._at(tensor, start)}")
+        for tensor, buffer in zip(tensors, scratch, strict=False):
+            source = self.name(
+                f"getelementptr {TYPES[tensor.dtype]}, ptr {tensor.base}, i64 {self._index_in(tensor, start)}"
+            )
             size = self.name(f"mul i64 {count if tensor.span == 1 else 1}, {tensor.dtype.itemsize}")
-            self.store(Register("zeroinitializer", tensor.dtype, codes.BLOCK), room, 0)
-            self.copy(room, source, size)
-            moves.append((source, room, size))
-        lanes = self.counting(Register("0", torch.int32), codes.BLOCK)
-        limit = self.widen(self.value(f"trunc i64 {count} to i32", torch.int32), codes.BLOCK)
-        self.inside = self.value(f"icmp slt {lanes}, {limit.name}", torch.bool, codes.BLOCK)
-        yield [tensor._replace(base=room) for tensor, room in zip(tensors, scratch, strict=False)]
-        self.inside = None
+            self.store(Register("zeroinitializer", tensor.dtype, codes.BLOCK), buffer, 0)
+            self.copy(buffer, source, size)
+            moves.append((source, buffer, size))
+        lanes = self.consecutive(Register("0", torch.int32), codes.BLOCK)
+        limit = self.broadcast(self.value(f"trunc i64 {count} to i32", torch.int32), codes.BLOCK)
+        self.lane_mask = self.value(f"icmp slt {lanes}, {limit.name}", torch.bool, codes.BLOCK)
+        yield [tensor._replace(base=buffer) for tensor, buffer in zip(tensors, scratch, strict=False)]
+        self.lane_mask = None
         for move in moves[1:]:
             self.copy(*move)
 

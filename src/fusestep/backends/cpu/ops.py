@@ -56,7 +56,7 @@ class LlvmEmitter:
         self.lines: list[str] = []
         self._declarations: dict[str, None] = {}
         #: Which lanes hold an element, where not all do.
-        self.inside: Register | None = None
+        self.lane_mask: Register | None = None
 
     def text(self) -> str:
         return "\n".join([*self.lines, *self._declarations, ""])
@@ -91,28 +91,28 @@ class LlvmEmitter:
         address = self.name(f"getelementptr {TYPES[value.dtype]}, ptr {base}, i64 {index}")
         self.add(f"  store {value}, ptr {address}, align 1")
 
-    def widen(self, value: Register, lanes: int) -> Register:
+    def broadcast(self, value: Register, lanes: int) -> Register:
         if value.lanes == lanes:
             return value
-        kind = vector_type(value.dtype, lanes)
-        first = self.name(f"insertelement {kind} poison, {value}, i32 0")
-        shuffle = f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
+        type_name = vector_type(value.dtype, lanes)
+        first = self.name(f"insertelement {type_name} poison, {value}, i32 0")
+        shuffle = f"shufflevector {type_name} {first}, {type_name} poison, <{lanes} x i32> zeroinitializer"
         return self.value(shuffle, value.dtype, lanes)
 
-    def counting(self, first: Register, lanes: int) -> Register:
+    def consecutive(self, first: Register, lanes: int) -> Register:
         """An int32, and those that follow it."""
         if lanes == 1:
             return first
-        return self.value(f"add {self.widen(first, lanes)}, {_integers(range(lanes))}", torch.int32, lanes)
+        return self.value(f"add {self.broadcast(first, lanes)}, {_integers(range(lanes))}", torch.int32, lanes)
 
     def copy(self, target: str, source: str, size: str) -> None:
         self._declarations["declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"] = None
         self.add(f"  call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, i64 {size}, i1 false)")
 
     def call(self, function: str, result: torch.dtype, lanes: int, *arguments: Register) -> Register:
-        kind = vector_type(result, lanes)
-        self._declarations[f"declare {kind} @{function}({', '.join(a.type for a in arguments)})"] = None
-        return self.value(f"call {kind} @{function}({', '.join(map(str, arguments))})", result, lanes)
+        type_name = vector_type(result, lanes)
+        self._declarations[f"declare {type_name} @{function}({', '.join(a.type for a in arguments)})"] = None
+        return self.value(f"call {type_name} @{function}({', '.join(map(str, arguments))})", result, lanes)
 
     def run(self, program: Program, inputs: Sequence[Register]) -> list[Register]:
         """Emit a program. A result is a vector if any value that it depends on is."""
@@ -123,14 +123,14 @@ class LlvmEmitter:
         if op == "const":
             return Register(_literal(instruction), dtype)
         lanes = max(operand.lanes for operand in operands)
-        operands = [self.widen(operand, lanes) for operand in operands]
+        operands = [self.broadcast(operand, lanes) for operand in operands]
         first, floating = operands[0], operands[0].dtype.is_floating_point
 
         if op in LIBRARY_FUNCTIONS:
-            return self._library(op, operands)
+            return self._library_call(op, operands)
         if op == "block_max":  # a block is one vector
-            if self.inside:
-                first = self.value(f"select {self.inside}, {first}, {first.type} zeroinitializer", dtype, lanes)
+            if self.lane_mask:
+                first = self.value(f"select {self.lane_mask}, {first}, {first.type} zeroinitializer", dtype, lanes)
             return self.call(f"llvm.vector.reduce.smax.v{lanes}{TYPES[dtype]}", dtype, 1, first)
         if op in _INTRINSICS and floating:
             suffix = f"{f'v{lanes}' if lanes > 1 else ''}f{dtype.itemsize * 8}"
@@ -150,7 +150,7 @@ class LlvmEmitter:
             expression = f"{(_FLOAT_BINARY if floating else _INTEGER_BINARY)[op]} {first}, {operands[1].name}"
         return self.value(expression, dtype, lanes)
 
-    def _library(self, op: str, operands: list[Register]) -> Register:
+    def _library_call(self, op: str, operands: list[Register]) -> Register:
         dtype, lanes = operands[0].dtype, operands[0].lanes
         function = op if dtype == torch.float64 else f"{op}f"
         if lanes == 1:

@@ -17,13 +17,13 @@ from fusestep.compiler.program import Program
 def compile_scalars(program: Program) -> Callable[[Sequence[float]], list[float]]:
     """A program from float64 numbers to float64 numbers, as a function on the host."""
     library = jit.Library(codegen.scalars_source(program, jit.host()), jit.host(), vector_math.symbols())
-    address, inputs, results = library.address("scalars"), len(program.inputs), [0.0] * len(program.outputs)
+    address, input_count, results = library.address("scalars"), len(program.inputs), [0.0] * len(program.outputs)
 
     def run(scalars: Sequence[float], _keep_loaded: jit.Library = library) -> list[float]:
-        assert len(scalars) == inputs
-        words = array.array("d", [*scalars, *results])
-        threads.launch(address, words.buffer_info()[0])
-        return words[inputs:].tolist()
+        assert len(scalars) == input_count
+        context = array.array("d", [*scalars, *results])
+        threads.launch(address, context.buffer_info()[0])
+        return context[input_count:].tolist()
 
     return run
 

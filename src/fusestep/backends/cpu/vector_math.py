@@ -18,5 +18,5 @@ def name_of(op: str) -> str:
 @functools.cache
 def symbols() -> dict[str, int]:
     """The addresses of those that this torch has."""
-    found = {name_of(op): native_symbol(name_of(op)) for op in LIBRARY_FUNCTIONS}
-    return {name: address for name, address in found.items() if address}
+    addresses = {name_of(op): native_symbol(name_of(op)) for op in LIBRARY_FUNCTIONS}
+    return {name: address for name, address in addresses.items() if address}

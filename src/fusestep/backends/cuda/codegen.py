@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from fusestep.backends import table
-from fusestep.backends.cuda.tiles import Access, TileEmitter, Tiles, Walk
+from fusestep.backends.cuda.tiles import Access, BlockSplit, TileEmitter, Tiles
 from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
 from fusestep.compiler.program import Program
 from fusestep.tensor_check.markers import ABSENT
@@ -51,7 +51,7 @@ def step_source(layout: table.TableLayout, tiling: Tiling) -> str:
 
 
 def elementwise_source(program: Program, tiling: Tiling) -> str:
-    """Its arguments are integers: the size, the addresses read and written, and the bits of the numbers."""
+    """Its arguments are integers: the size, the addresses read and written, and the bits of the scalars."""
     source = _TritonKernels(tiling)
     source.elementwise(program)
     return source.text()
@@ -65,89 +65,91 @@ class _TritonKernels(TileEmitter):
 
     def measure(self, layout: table.TableLayout) -> None:
         size = self.tiling.measure_block
-        with self._stage("measure"):
+        with self._kernel("measure"):
             # Backwards, so that the gradients which the update wants first are still in cache.
             self.add("block = tl.num_programs(0) - 1 - tl.program_id(0)")
             self._find_block(layout, table.MEASURE_START, size)
-            self.add("address = tl.load(rows - 1 - owner)", "total = tl.full((), 0, tl.float64)")
+            self.add("address = tl.load(entries - 1 - owner)", "total = tl.full((), 0, tl.float64)")
             scales = [
-                self.name(f"tl.load(numbers + {SETTINGS.index('fixed_scale')})"),
+                self.name(f"tl.load(scalars + {SETTINGS.index('fixed_scale')})"),
                 self.name(f"tl.load(control + {CONTROL.index('dynamic_scale')})"),
             ]
             with self.block(f"if address != {ABSENT}"):
-                for variant in self._variants(layout):
+                for variant in self._for_each_variant(layout):
                     dtype = variant.square.inputs[0].dtype
                     narrow = self.tiling.measure_warps * 32 * 8
-                    for _, (access,) in self.accesses(["address"], [dtype], [1], Walk(size, size, narrow, 8)):
+                    for _, (access,) in self.accesses(["address"], [dtype], [1], BlockSplit(size, size, narrow, 8)):
                         value = self.name(access.load(idle=0))
                         self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
-            self.add(f"tl.store(sums + block, total * tl.load(row + {table.SHARE}).to(tl.float64, bitcast=True))")
+            self.add(f"tl.store(sums + block, total * tl.load(entry + {table.SHARE}).to(tl.float64, bitcast=True))")
 
     def total(self) -> None:
         """For ranks that share a norm. It is given their message in place of the control words."""
-        with self._stage("total"):
+        with self._kernel("total"):
             self.add(f"tl.store(control, {self._total()})", "tl.store(control + 1, tl.full((), 1, tl.float64))")
 
     def _total(self) -> str:
         width = self.tiling.decide_warps * 32 * 16
         self.add(f"partial = tl.zeros(({width},), tl.float64)")
-        with self._strided("sum_count", width) as (index, inside):
-            self.add(f"partial += tl.load(sums + {index}, mask={inside}, other=0)")
+        with self._strided("sum_count", width) as (index, mask):
+            self.add(f"partial += tl.load(sums + {index}, mask={mask}, other=0)")
         return self.name("tl.sum(partial)")
 
     def decide(self, layout: table.TableLayout) -> None:
         threads = self.tiling.decide_warps * 32
-        with self._stage("decide"):
+        with self._kernel("decide"):
             decision = decide(
                 self.run,
                 self._total(),
-                [self.name(f"tl.load(numbers + {i})") for i in range(len(SETTINGS))],
+                [self.name(f"tl.load(scalars + {i})") for i in range(len(SETTINGS))],
                 [self.name(f"tl.load(control + {i})") for i in range(len(CONTROL))],
             )
-            self.add("tl.debug_barrier()  # every warp has read the old words before one writes the new")
-            self.add(*(f"tl.store(control + {i}, {word})" for i, word in enumerate(decision.control)))
+            self.add("tl.debug_barrier()  # every warp has read the old fields before one writes the new")
+            self.add(*(f"tl.store(control + {i}, {field})" for i, field in enumerate(decision.control)))
 
-            with self._strided("row_count", threads) as (index, inside):
+            with self._strided("entry_count", threads) as (index, mask):
                 self.add(
-                    f"row = rows + {index}.to(tl.int64) * {layout.width}",
-                    f"gradient = tl.load(rows - 1 - {index}, mask={inside}, other={ABSENT})",
-                    f"tl.store(row + {table.GRADIENT}, gradient, mask={inside})",
+                    f"entry = entries + {index}.to(tl.int64) * {layout.width}",
+                    f"gradient = tl.load(entries - 1 - {index}, mask={mask}, other={ABSENT})",
+                    f"tl.store(entry + {table.GRADIENT}, gradient, mask={mask})",
                     f"live = (gradient != {ABSENT}) & ({decision.skipped} == 0)",
-                    f"counter = tl.load(row + {table.COUNTER}, mask=live, other=0).to(tl.pointer_type(tl.int64))",
+                    f"counter = tl.load(entry + {table.COUNTER}, mask=live, other=0).to(tl.pointer_type(tl.int64))",
                     "step = tl.load(counter, mask=live, other=-1) + 1",
-                    f"tl.store(row + {table.STEP}, step, mask={inside})",
-                    f"group = numbers + tl.load(row + {table.SCALARS}, mask=live, other=0)",
-                    f"kind = tl.load(row + {table.VARIANT}, mask=live, other=-1)",
+                    f"tl.store(entry + {table.STEP}, step, mask={mask})",
+                    f"group = scalars + tl.load(entry + {table.SCALARS}, mask=live, other=0)",
+                    f"variant = tl.load(entry + {table.VARIANT}, mask=live, other=-1)",
                 )
                 shared = [self.name("step.to(tl.float64)"), decision.unscale, decision.clip]
-                for kind, variant in enumerate(layout.variants):
-                    ours = self.name(f"kind == {kind}")
-                    own = [
-                        self.name(f"tl.load(group + {i}, mask={ours}, other=0)") for i in range(variant.scalar_count)
+                for variant_index, variant in enumerate(layout.variants):
+                    matches = self.name(f"variant == {variant_index}")
+                    group_scalars = [
+                        self.name(f"tl.load(group + {i}, mask={matches}, other=0)") for i in range(variant.scalar_count)
                     ]
-                    for i, value in enumerate(self.run(variant.coefficients, shared + own)):
-                        word = f"{value}.to(tl.int64, bitcast=True)"
-                        self.add(f"tl.store(row + {layout.coefficients + i}, {word}, mask={ours})")
+                    for i, value in enumerate(self.run(variant.coefficients, shared + group_scalars)):
+                        bits = f"{value}.to(tl.int64, bitcast=True)"
+                        self.add(f"tl.store(entry + {layout.first_coefficient + i}, {bits}, mask={matches})")
 
     def update(self, layout: table.TableLayout) -> None:
         size = self.tiling.update_block
-        with self._stage("update"):
+        with self._kernel("update"):
             self.add("block = first_block + tl.program_id(0)")
             self._find_block(layout, table.UPDATE_START, size)
             # Read before any branch, so that these loads do not wait for one another.
-            self.add(f"step = tl.load(row + {table.STEP})")
-            addresses = [self.name(f"tl.load(row + {i})") for i in range(table.GRADIENT, layout.coefficients)]
+            self.add(f"step = tl.load(entry + {table.STEP})")
+            addresses = [self.name(f"tl.load(entry + {i})") for i in range(table.GRADIENT, layout.first_coefficient)]
             if any(variant.numbered for variant in layout.variants):
-                self.add(f"first_number = (tl.load(row + {table.NOISE_OFFSET}) + start).to(tl.int32)")
+                self.add(f"first_element = (tl.load(entry + {table.NOISE_OFFSET}) + start).to(tl.int32)")
             with self.block("if step != 0"):
-                for variant in self._variants(layout):
-                    words = range(layout.coefficients, layout.coefficients + len(variant.coefficients.outputs))
-                    coefficients = [self.name(f"tl.load(row + {i}).to(tl.float64, bitcast=True)") for i in words]
+                for variant in self._for_each_variant(layout):
+                    fields = range(
+                        layout.first_coefficient, layout.first_coefficient + len(variant.coefficients.outputs)
+                    )
+                    coefficients = [self.name(f"tl.load(entry + {i}).to(tl.float64, bitcast=True)") for i in fields]
                     for offsets, accesses in self._update_accesses(addresses, variant.stored_dtypes, variant.spans):
-                        elements = [self.name(f"first_number + {offsets}")] if variant.numbered else []
+                        elements = [self.name(f"first_element + {offsets}")] if variant.numbered else []
                         self._map(variant.update, accesses, elements + coefficients, accesses[1:])
                 with self.block("if start == 0"):
-                    self.add(f"tl.store(tl.load(row + {table.COUNTER}).to(tl.pointer_type(tl.int64)), step)")
+                    self.add(f"tl.store(tl.load(entry + {table.COUNTER}).to(tl.pointer_type(tl.int64)), step)")
 
     def elementwise(self, program: Program) -> None:
         reads, dtypes = len(program.tensor_dtypes), [*program.tensor_dtypes, *program.output_dtypes]
@@ -166,29 +168,29 @@ class _TritonKernels(TileEmitter):
         for access, result in zip(writes, self.run(program, values + others), strict=True):
             self.add(access.store(result))
 
-    def _find_block(self, layout: table.TableLayout, first_word: int, size: int) -> None:
+    def _find_block(self, layout: table.TableLayout, start_field: int, size: int) -> None:
         self.add(
             "owner = tl.load(owners + block).to(tl.int64)",
-            f"row = rows + owner * {layout.width}",
-            f"start = (block - tl.load(row + {first_word})) * {size}",
-            f"left = tl.load(row + {table.SIZE}) - start",
-            f"kind = tl.load(row + {table.VARIANT})",
+            f"entry = entries + owner * {layout.width}",
+            f"start = (block - tl.load(entry + {start_field})) * {size}",
+            f"left = tl.load(entry + {table.SIZE}) - start",
+            f"variant = tl.load(entry + {table.VARIANT})",
         )
 
     def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype], spans: Sequence[int]) -> Tiles:
         tiling = self.tiling
         # Tensors whose accesses differed in length would have to pass through shared memory.
         vector = max(4, min(tiling.vector, 16 // max(dtype.itemsize for dtype in dtypes)))
-        walk = Walk(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector)
-        return self.accesses(addresses[: len(dtypes)], dtypes, spans, walk)
+        split = BlockSplit(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector)
+        return self.accesses(addresses[: len(dtypes)], dtypes, spans, split)
 
-    def _variants(self, layout: table.TableLayout) -> Iterator[Variant]:
-        """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
+    def _for_each_variant(self, layout: table.TableLayout) -> Iterator[Variant]:
+        """Each variant in turn; what is emitted meanwhile runs only for entries of that variant."""
         if len(layout.variants) == 1:
             yield layout.variants[0]
             return
         for index, variant in enumerate(layout.variants):
-            with self.block(f"{'elif' if index else 'if'} kind == {index}"):
+            with self.block(f"{'elif' if index else 'if'} variant == {index}"):
                 yield variant
 
     @contextmanager
@@ -199,9 +201,9 @@ class _TritonKernels(TileEmitter):
             yield index, self.name(f"{index} < {count}")
 
     @contextmanager
-    def _stage(self, name: str) -> Iterator[None]:
-        self.add("", '@triton.jit(do_not_specialize=["sum_count", "row_count", "first_block"])')
+    def _kernel(self, name: str) -> Iterator[None]:
+        self.add("", '@triton.jit(do_not_specialize=["sum_count", "entry_count", "first_block"])')
         with self.block(
-            f"def fusestep_{name}(numbers, rows, owners, control, sums, sum_count, row_count, first_block)"
+            f"def fusestep_{name}(scalars, entries, owners, control, sums, sum_count, entry_count, first_block)"
         ):
             yield

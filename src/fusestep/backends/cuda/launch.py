@@ -22,8 +22,8 @@ _source = functools.cache(step_source)
 
 def _register_limit(layout: TableLayout, tiling: Tiling) -> dict[str, int]:
     """128 lets 16 warps share a multiprocessor. A rule with more tensors than AdamW's would spill in its main loop."""
-    few = max(len(variant.spans) for variant in layout.variants) <= 7
-    return {"maxnreg": 128} if few and tiling is ROUNDING_TILING and torch.version.hip is None else {}
+    few_tensors = max(len(variant.spans) for variant in layout.variants) <= 7
+    return {"maxnreg": 128} if few_tensors and tiling is ROUNDING_TILING and torch.version.hip is None else {}
 
 
 class CudaBackend(Backend):
@@ -40,19 +40,21 @@ class CudaBackend(Backend):
         self._update_owners = runtime.upload(table.update_owners, device)
         self._measure_owners = runtime.upload(table.measure_owners, device)
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
-        self._channel = runtime.Channel(
+        self._uploader = runtime.TableUploader(
             table.words, table.first_entry, words, [self._update_owners, self._measure_owners, self._sums]
         )
 
-        self._has_entries = False  # not the table's to know: Ctrl-C can come between filling and sending
+        self._entries_sent = False  # not the table's to know: Ctrl-C can come between filling and sending
 
         kernels = runtime.load(_source(table.layout, tiling))
         examples = self._arguments(self._update_owners, self._sums, self._sums)
         warps = {"measure": tiling.measure_warps, "decide": tiling.decide_warps, "update": tiling.update_warps}
         options = {"update": _register_limit(table.layout, tiling)}
         self._measure, self._decide, self._update = (
-            runtime.compile_kernel(kernels[f"fusestep_{stage}"], count, device, examples, **options.get(stage, {}))
-            for stage, count in warps.items()
+            runtime.compile_kernel(
+                kernels[f"fusestep_{pass_name}"], warp_count, device, examples, **options.get(pass_name, {})
+            )
+            for pass_name, warp_count in warps.items()
         )
         self._total: runtime.Launch | None = None
 
@@ -73,12 +75,12 @@ class CudaBackend(Backend):
     def matrix_ops(cls, device: torch.device) -> MatrixOps:
         return TritonMatrixOps(device)
 
-    def hold(self, workspace: Tensor) -> None:
-        self._channel.hold(workspace)
+    def hold(self, buffer: Tensor) -> None:
+        self._uploader.hold(buffer)
 
     def bind(self, operands: Operands) -> None:
-        self._channel.send(whole=self._table.fill(operands) or not self._has_entries)
-        self._has_entries = True
+        self._uploader.send(whole=self._table.fill(operands) or not self._entries_sent)
+        self._entries_sent = True
         operands.scalars.write_device_values(self._scalars)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
@@ -102,10 +104,10 @@ class CudaBackend(Backend):
             self._update(len(blocks), *self._arguments(self._update_owners, control, None, blocks.start))
 
     def finish(self) -> None:
-        self._channel.finish()
+        self._uploader.finish()
 
     def _arguments(
         self, owners: Tensor, control: Tensor, sums: Tensor | None, first_block: int = 0
     ) -> tuple[Tensor | int, ...]:
-        given = (self._sums, 0) if sums is None else (sums, sums.numel())
-        return (self._scalars, self._entries, owners, control, *given, len(self.entries), first_block)
+        sums_and_count = (self._sums, 0) if sums is None else (sums, sums.numel())
+        return (self._scalars, self._entries, owners, control, *sums_and_count, len(self.entries), first_block)

@@ -33,17 +33,17 @@ def fusestep_symmetric(
     With ``adds`` the result is ``a + b * addend + c * product``. Descriptors read zeros past an edge.
     """
     matrix, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    down = ((tl.sqrt_rn((8 * tile + 1).to(tl.float32)) - 1) * 0.5).to(tl.int32)
-    row, column = down * _TILE, (tile - down * (down + 1) // 2) * _TILE
+    tile_row = ((tl.sqrt_rn((8 * tile + 1).to(tl.float32)) - 1) * 0.5).to(tl.int32)
+    row, column = tile_row * _TILE, (tile - tile_row * (tile_row + 1) // 2) * _TILE
     total = tl.zeros((_TILE, _TILE), tl.float32)
     for start in range(0, length, _DEPTH):
         if transposed:
-            ours = left.load([matrix, start, row]).reshape(_DEPTH, _TILE).T
-            theirs = right.load([matrix, start, column]).reshape(_DEPTH, _TILE)
+            left_tile = left.load([matrix, start, row]).reshape(_DEPTH, _TILE).T
+            right_tile = right.load([matrix, start, column]).reshape(_DEPTH, _TILE)
         else:
-            ours = left.load([matrix, row, start]).reshape(_TILE, _DEPTH)
-            theirs = right.load([matrix, column, start]).reshape(_TILE, _DEPTH).T
-        total = tl.dot(ours, theirs, total)
+            left_tile = left.load([matrix, row, start]).reshape(_TILE, _DEPTH)
+            right_tile = right.load([matrix, column, start]).reshape(_TILE, _DEPTH).T
+        total = tl.dot(left_tile, right_tile, total)
     if adds:
         diagonal = (row + tl.arange(0, _TILE))[:, None] == (column + tl.arange(0, _TILE))[None, :]
         linear = b * addend.load([matrix, row, column]).reshape(_TILE, _TILE).to(tl.float32)
@@ -82,8 +82,8 @@ def fusestep_normalize(
 ) -> None:
     """Scale the same blocks. Each element is read and written by one thread, so ``target`` may be ``source``."""
     matrix, part = tl.program_id(0) // parts, tl.program_id(0) % parts
-    own = tl.arange(0, _PARTS)
-    squares = tl.sum(tl.load(sums + matrix * parts + own, mask=own < parts, other=0))
+    lanes = tl.arange(0, _PARTS)
+    squares = tl.sum(tl.load(sums + matrix * parts + lanes, mask=lanes < parts, other=0))
     soft, least = tl.full((), softening, tl.float32).to(tl.float64), tl.full((), floor, tl.float32).to(tl.float64)
     divisor = tl.sqrt(squares + soft * soft)
     divisor = tl.where(divisor < least, least, divisor)

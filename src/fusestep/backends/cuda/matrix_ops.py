@@ -15,7 +15,7 @@ from fusestep.backends.matrix_ops import Action, MatrixOps
 from fusestep.rules.orthogonalization import Iteration
 
 #: Below this side, cuBLAS does a whole product as fast as Triton does half.
-_SMALLEST = 256
+_MIN_SIDE = 256
 _WARPS = 4
 
 
@@ -26,22 +26,22 @@ class TritonMatrixOps(MatrixOps):
         self._has_descriptors = runtime.has_descriptors(device)
 
     def symmetric_tile(self, side: int, dtype: torch.dtype) -> int | None:
-        return TILE if self._has_descriptors and side >= _SMALLEST and dtype.itemsize == 2 else None
+        return TILE if self._has_descriptors and side >= _MIN_SIDE and dtype.itemsize == 2 else None
 
-    def padded(self, rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
+    def padded_shape(self, rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
         """Descriptors, and the fast kernels of cuBLAS, need rows that start on 16 bytes."""
-        if dtype.itemsize != 2 or min(rows, columns) < _SMALLEST or rows % 8 == columns % 8 == 0:
+        if dtype.itemsize != 2 or min(rows, columns) < _MIN_SIDE or rows % 8 == columns % 8 == 0:
             return rows, columns
         return -(-rows // 64) * 64, -(-columns // 64) * 64
 
-    def partial_sums(self, size: int) -> int:
+    def partial_sum_count(self, size: int) -> int:
         return min(-(-size // BLOCK), PARTS)
 
     def normalize(self, iteration: Iteration, sums: Tensor, source: Tensor, target: Tensor, norm: float) -> Action:
         if source.dtype.itemsize != 2:
             return super().normalize(iteration, sums, source, target, norm)
         size = source[0].numel()
-        parts, sums = self.partial_sums(size), sums.view(-1).view(torch.float64)
+        parts, sums = self.partial_sum_count(size), sums.view(-1).view(torch.float64)
         measure = self._launch(matrix_kernels.fusestep_squares, len(sums), source, sums, size, parts)
         scalars = iteration.floor, iteration.softening, norm
         scale = self._launch(matrix_kernels.fusestep_normalize, len(sums), source, target, sums, size, parts, *scalars)
@@ -61,10 +61,20 @@ class TritonMatrixOps(MatrixOps):
         transposed, length = not left.is_contiguous(), left.shape[2]
         block = [1, DEPTH, TILE] if transposed else [1, TILE, DEPTH]
         factors = [TensorDescriptor.from_tensor(x.mT if transposed else x, block) for x in (left, right)]
-        ends = [TensorDescriptor.from_tensor(x, [1, TILE, TILE]) for x in (left if terms else target, target)]
-        across = -(-target.shape[1] // TILE)
-        tiles = across * (across + 1) // 2
-        arguments = (*factors, *ends, tiles, length, *(terms or (0.0, 0.0, 1.0)), transposed, terms is not None)
+        addend_and_target = [
+            TensorDescriptor.from_tensor(x, [1, TILE, TILE]) for x in (left if terms else target, target)
+        ]
+        tiles_per_side = -(-target.shape[1] // TILE)
+        tiles = tiles_per_side * (tiles_per_side + 1) // 2
+        arguments = (
+            *factors,
+            *addend_and_target,
+            tiles,
+            length,
+            *(terms or (0.0, 0.0, 1.0)),
+            transposed,
+            terms is not None,
+        )
         options = matrix_kernels.PRODUCT_OPTIONS
         return self._launch(matrix_kernels.fusestep_symmetric, len(target) * tiles, *arguments, **options)
 

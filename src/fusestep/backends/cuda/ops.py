@@ -44,7 +44,7 @@ class TritonEmitter:
         self.lines: list[str] = []
         self._depth = 0
         #: Which lanes hold an element, where not all do.
-        self.inside: str | None = None
+        self.lane_mask: str | None = None
 
     def text(self) -> str:
         return "\n".join(self.lines) + "\n"
@@ -68,13 +68,13 @@ class TritonEmitter:
         return program.run(inputs, self._apply)
 
     def _apply(self, instruction: Instruction, operands: list[str]) -> str:
-        op, kind = instruction.op, TYPES[instruction.dtype]
+        op, type_name = instruction.op, TYPES[instruction.dtype]
         if op == "const":
             return self.name(_constant(instruction))
-        if op == "block_max" and self.inside:
-            operands = [self.name(f"tl.where({self.inside}, {operands[0]}, 0)")]
+        if op == "block_max" and self.lane_mask:
+            operands = [self.name(f"tl.where({self.lane_mask}, {operands[0]}, 0)")]
         template = _FLOAT32_OPS.get(op, OPS[op]) if instruction.dtype == torch.float32 else OPS[op]
-        return self.name(template.format(*operands, all=", ".join(operands), type=kind))
+        return self.name(template.format(*operands, all=", ".join(operands), type=type_name))
 
 
 def _constant(instruction: Instruction) -> str:

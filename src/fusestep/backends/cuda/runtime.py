@@ -54,12 +54,12 @@ def refuse_capture() -> None:
         )
 
 
-def upload(words: Tensor, device: torch.device) -> Tensor:
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy on the device, made without waiting for it."""
-    return words.pin_memory().to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
-class Channel:
+class TableUploader:
     """Sends a host table's first ``head`` words, or all of it, to the device without waiting.
 
     The host runs many steps ahead, and a pinned buffer must not change while its copy is pending. So
@@ -68,52 +68,52 @@ class Channel:
 
     def __init__(self, words: Tensor, head: int, target: Tensor, scratch: Sequence[Tensor]) -> None:
         self._whole, self._whole_target = words, target
-        self._words, self._target, self._index = words[:head].numpy(), target[:head], target.device.index
+        self._head, self._head_target, self._index = words[:head].numpy(), target[:head], target.device.index
         self._scratch = [target, *scratch]
-        self._handle = current_stream(self._index)
+        self._stream_handle = current_stream(self._index)
         self._stream = torch.cuda.current_stream(self._index)
-        self._pending: deque[_Buffer] = deque()
-        self._free: _Buffer | None = None
+        self._pending: deque[_PinnedBuffer] = deque()
+        self._free: _PinnedBuffer | None = None
 
     def hold(self, tensor: Tensor) -> None:
         """Add to the scratch memory, which must outlast the work of every stream and CUDA graph that uses it."""
         self._scratch.append(tensor)
 
     def send(self, whole: bool) -> None:
-        if current_stream(self._index) != self._handle:
-            self._handle = current_stream(self._index)
+        if current_stream(self._index) != self._stream_handle:
+            self._stream_handle = current_stream(self._index)
             self._stream = torch.cuda.current_stream(self._index)
             for tensor in self._scratch:
                 tensor.record_stream(self._stream)
         if whole:
-            staging = self._whole.pin_memory()
-            self._whole_target.copy_(staging, non_blocking=True)
+            pinned = self._whole.pin_memory()
+            self._whole_target.copy_(pinned, non_blocking=True)
             if torch.cuda.is_current_stream_capturing():
-                _captured.append((staging, self._scratch))
+                _kept_for_graphs.append((pinned, self._scratch))
         buffer, self._free = self._free or self._new_buffer(), None
-        buffer.array[:] = self._words
-        self._target.copy_(buffer.tensor, non_blocking=True)
+        buffer.array[:] = self._head
+        self._head_target.copy_(buffer.tensor, non_blocking=True)
         self._sent = buffer
 
     def finish(self) -> None:
         """Choose the next buffer now, while the device is busy."""
         if torch.cuda.is_current_stream_capturing():
-            _captured.append((self._sent.tensor, self._scratch))
+            _kept_for_graphs.append((self._sent.tensor, self._scratch))
             return
         self._sent.copied.record(self._stream)
         self._pending.append(self._sent)
         self._free = self._pending.popleft() if self._pending[0].copied.query() else None
 
-    def _new_buffer(self) -> _Buffer:
-        tensor = torch.empty(len(self._words), dtype=torch.int64, device="cpu", pin_memory=True)
-        return _Buffer(tensor, tensor.numpy(), torch.cuda.Event())
+    def _new_buffer(self) -> _PinnedBuffer:
+        tensor = torch.empty(len(self._head), dtype=torch.int64, device="cpu", pin_memory=True)
+        return _PinnedBuffer(tensor, tensor.numpy(), torch.cuda.Event())
 
 
-class _Buffer(NamedTuple):
+class _PinnedBuffer(NamedTuple):
     tensor: Tensor
     array: Any
     copied: torch.cuda.Event
 
 
 #: A CUDA graph replays the copy and the kernels, and nothing tells us when it dies.
-_captured: list[tuple[Tensor, list[Tensor]]] = []
+_kept_for_graphs: list[tuple[Tensor, list[Tensor]]] = []

@@ -47,8 +47,8 @@ class MatrixLauncher(Launcher):
         scalar_count, tensor_count = counts
         self.device, self.entries = device, entries
         self.workspaces = [workspace for workspace, _ in workspaces]
-        self.matrices = [matrix for _, own in workspaces for matrix in own]
-        self._starts = np.cumsum([0, *(len(own) for _, own in workspaces)]).tolist()
+        self.matrices = [matrix for _, matrices in workspaces for matrix in matrices]
+        self._starts = np.cumsum([0, *(len(matrices) for _, matrices in workspaces)]).tolist()
         before, after = [], []
         for slot, (entry, variant, weights) in enumerate(self.matrices, tensor_count):
             before.append(replace(entry, tensors=(*entry.tensors, slot)))
@@ -57,10 +57,10 @@ class MatrixLauncher(Launcher):
         for workspace in self.workspaces:
             self._backend.hold(workspace.buffer)
         self.description, self.launches_repeat = self._backend.description, self._backend.launches_repeat
-        self._gradients = np.array([entry.tensors[1] for entry in before], dtype=np.int64)
+        self._gradient_positions = np.array([entry.tensors[1] for entry in before], dtype=np.int64)
         #: The presence of gradients that the batch's table was last filled for, and that ``_arrange`` last saw.
-        self._bound: bytes | None = None
-        self._arranged: bytes | None = None
+        self._bound_for: bytes | None = None
+        self._arranged_for: bytes | None = None
         self._arrange(np.ones(len(before), dtype=bool))  # which compiles
 
     def launch_key(self, operands: Operands) -> bytes:
@@ -68,9 +68,9 @@ class MatrixLauncher(Launcher):
 
     def bind(self, operands: Operands) -> None:
         self._arrange(self._present(operands))
-        moved, self._bound = self._bound != self._arranged, None
+        moved, self._bound_for = self._bound_for != self._arranged_for, None
         self._backend.bind(self._with_slots(operands, moved))
-        self._bound = self._arranged
+        self._bound_for = self._arranged_for
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         return self._backend.measure(self._with_slots(operands), control)
@@ -85,11 +85,11 @@ class MatrixLauncher(Launcher):
         backend.update(operands, control, range(len(self.entries)))
         for start, arrangement in zip(self._starts, self._arrangements, strict=False):
             before, after = len(self.entries) + start, len(self.entries) + len(self.matrices) + start
-            for members, actions in arrangement.rounds:
-                backend.update(operands, control, range(before + members.start, before + members.stop))
+            for indices, actions in arrangement.rounds:
+                backend.update(operands, control, range(before + indices.start, before + indices.stop))
                 for action in actions:
                     action()
-                backend.update(operands, control, range(after + members.start, after + members.stop))
+                backend.update(operands, control, range(after + indices.start, after + indices.stop))
 
     def finish(self) -> None:
         self._backend.finish()
@@ -106,21 +106,21 @@ class MatrixLauncher(Launcher):
         return [line for workspace in self.workspaces for line in workspace.describe()]
 
     def _present(self, operands: Operands) -> np.ndarray:
-        return np.asarray(operands.addresses[self._gradients] != ABSENT)
+        return np.asarray(operands.addresses[self._gradient_positions] != ABSENT)
 
     def _arrange(self, present: np.ndarray) -> None:
-        if present.tobytes() == self._arranged:
+        if present.tobytes() == self._arranged_for:
             return
-        self._arranged = None
+        self._arranged_for = None
         with torch.inference_mode(False):
-            parts = zip(self.workspaces, np.split(present, self._starts[1:-1]), strict=True)
-            self._arrangements: list[Arrangement] = [workspace.arrange(part.tolist()) for workspace, part in parts]
+            pairs = zip(self.workspaces, np.split(present, self._starts[1:-1]), strict=True)
+            self._arrangements: list[Arrangement] = [workspace.arrange(flags.tolist()) for workspace, flags in pairs]
         self._slots = [slot for arrangement in self._arrangements for slot in arrangement.slots]
-        self._addresses = np.array(
+        self._slot_addresses = np.array(
             [ABSENT if slot is None else slot.data_ptr() for slot in self._slots], dtype=np.int64
         )
-        self._arranged = present.tobytes()
+        self._arranged_for = present.tobytes()
 
     def _with_slots(self, operands: Operands, moved: bool = False) -> Operands:
-        addresses = np.concatenate([operands.addresses, self._addresses])
+        addresses = np.concatenate([operands.addresses, self._slot_addresses])
         return Operands(addresses, operands.scalars, lambda: [*operands.tensors, *self._slots], moved or operands.moved)

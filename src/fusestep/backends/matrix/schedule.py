@@ -46,9 +46,9 @@ class Schedule:
 
     def __init__(self, task: Task, matrix_ops: MatrixOps) -> None:
         self.task, self._matrix_ops = task, matrix_ops
-        self._given = task.geometry.rows, task.geometry.columns
-        self._shape = matrix_ops.padded(*self._given, task.dtype)
-        self._side, self._length = sorted(self._shape)
+        self._shape = task.geometry.rows, task.geometry.columns
+        self._padded_shape = matrix_ops.padded_shape(*self._shape, task.dtype)
+        self._side, self._length = sorted(self._padded_shape)
         self._tile = matrix_ops.symmetric_tile(self._side, task.dtype)
         self._runs = self._choose_runs()
 
@@ -67,7 +67,7 @@ class Schedule:
         parts = [f"{lengths} steps on the Gram matrix" if self._uses_gram else f"{len(self._runs)} plain steps"]
         parts += [f"in {str(self.task.dtype).removeprefix('torch.')}"]
         parts += ["symmetric products" if self._tile else "full products"]
-        parts += ["padded to {} x {}".format(*self._shape)] * (self._shape != self._given)
+        parts += ["padded to {} x {}".format(*self._padded_shape)] * (self._padded_shape != self._shape)
         return ", ".join([*parts, *["copied because of its strides"] * bool(self.task.geometry.shuffle)])
 
     @property
@@ -83,8 +83,8 @@ class Schedule:
         return any(len(run) > 1 for run in self._runs)
 
     def _scratch_shapes(self, matrices: int) -> list[tuple[int, ...]]:
-        oblongs = [(matrices, *self._shape)] * (1 if self._shape == self._given else 2)
-        sums = matrices, self._matrix_ops.partial_sums(math.prod(self._given)) * 8 // self.task.dtype.itemsize
+        oblongs = [(matrices, *self._padded_shape)] * (1 if self._padded_shape == self._shape else 2)
+        sums = matrices, self._matrix_ops.partial_sum_count(math.prod(self._shape)) * 8 // self.task.dtype.itemsize
         return [sums, *oblongs, *[(matrices, self._side, self._side)] * (4 if self._uses_gram else 2)]
 
     def scratch_bytes(self, tensors: int, matrices: int) -> int:
@@ -100,68 +100,70 @@ class Schedule:
             shuffled = stack.view(-1, *shuffle.sizes).permute(0, *(axis + 1 for axis in shuffle.order))
             stack = memory.take(shuffled.shape, stack.dtype)
         actions = []
-        for part in spread(stack.view(-1, *self._given), matrices):
-            own = Memory(memory.rest)
-            actions += self._part(
-                part, *(own.take(shape, self.task.dtype) for shape in self._scratch_shapes(len(part)))
+        for chunk in split_evenly(stack.view(-1, *self._shape), matrices):
+            chunk_memory = Memory(memory.rest)
+            actions += self._chunk_actions(
+                chunk, *(chunk_memory.take(shape, self.task.dtype) for shape in self._scratch_shapes(len(chunk)))
             )
         if shuffle is None:
             return actions
         bits = self.task.dtype  # a copy within one dtype keeps them
         return [_copy(stack, shuffled), *actions, _copy(shuffled.view(bits), stack.view(bits))]
 
-    def _part(self, source: Tensor, sums: Tensor, *scratch: Tensor) -> list[Action]:
+    def _chunk_actions(self, source: Tensor, sums: Tensor, *scratch: Tensor) -> list[Action]:
         task, result = self.task, source.view(self.task.dtype)
         normalize = functools.partial(self._matrix_ops.normalize, task.iteration, sums, source)
         if not self._runs:
             return [normalize(result, task.gain)]
-        if self._shape == self._given:
+        if self._padded_shape == self._shape:
             # Each run moves the matrices to the other place, and the last must end where they came from.
-            here, there = (scratch[0], result) if len(self._runs) % 2 else (result, scratch[0])
+            current, other = (scratch[0], result) if len(self._runs) % 2 else (result, scratch[0])
             return [
-                normalize(here, _LIFT),
-                *self._iterate(here, there, scratch[1:]),
+                normalize(current, _LIFT),
+                *self._iterate(current, other, scratch[1:]),
             ]
-        rows, columns = self._given
-        here, there, end = scratch[0], scratch[1], scratch[len(self._runs) % 2]
+        rows, columns = self._shape
+        current, other, end = scratch[0], scratch[1], scratch[len(self._runs) % 2]
         return [
             normalize(result, _LIFT),
-            here.zero_,
-            _copy(here[:, :rows, :columns], result),
-            *self._iterate(here, there, scratch[2:]),
+            current.zero_,
+            _copy(current[:, :rows, :columns], result),
+            *self._iterate(current, other, scratch[2:]),
             _copy(result, end[:, :rows, :columns]),
         ]
 
-    def _iterate(self, here: Tensor, there: Tensor, squares: Sequence[Tensor]) -> list[Action]:
-        matrix_ops, tall = self._matrix_ops, here.shape[1] > here.shape[2]
+    def _iterate(self, current: Tensor, other: Tensor, squares: Sequence[Tensor]) -> list[Action]:
+        matrix_ops, tall = self._matrix_ops, current.shape[1] > current.shape[2]
         actions = []
         for index, run in enumerate(self._runs):
-            wide = here.mT if tall else here
-            gathered, among_squares = self._run(run, squares)
-            actions += [matrix_ops.symmetric(wide, wide, squares[0]), *among_squares]
+            wide = current.mT if tall else current
+            accumulated, run_actions = self._run_actions(run, squares)
+            actions += [matrix_ops.symmetric(wide, wide, squares[0]), *run_actions]
             alpha = self.task.gain / _LIFT if index == len(self._runs) - 1 else 1.0
-            actions.append(matrix_ops.product(*((here, gathered.mT) if tall else (gathered, here)), there, alpha))
-            here, there = there, here
+            actions.append(
+                matrix_ops.product(*((current, accumulated.mT) if tall else (accumulated, current)), other, alpha)
+            )
+            current, other = other, current
         return actions
 
-    def _run(self, run: Sequence[Quintic], squares: Sequence[Tensor]) -> tuple[Tensor, list[Action]]:
+    def _run_actions(self, run: Sequence[Quintic], squares: Sequence[Tensor]) -> tuple[Tensor, list[Action]]:
         """From ``R``, in the first of the squares, to ``Q``."""
         matrix_ops, actions = self._matrix_ops, []
-        gram, gathered, *spare = squares
+        gram, accumulated, *spare = squares
         for index, (a, b, c) in enumerate(run):
-            factor = spare[0] if index else gathered
+            factor = spare[0] if index else accumulated
             actions.append(matrix_ops.quadratic(gram, factor, a, b / _LIFT**2, c / _LIFT**4))
             if index:
-                actions.append(matrix_ops.symmetric(factor, gathered, spare[1]))
-                gathered, spare[1] = spare[1], gathered
+                actions.append(matrix_ops.symmetric(factor, accumulated, spare[1]))
+                accumulated, spare[1] = spare[1], accumulated
             if index < len(run) - 1:
                 actions += [matrix_ops.symmetric(factor, gram, spare[1]), matrix_ops.symmetric(spare[1], factor, gram)]
-        return gathered, actions
+        return accumulated, actions
 
 
-def spread(items: Tensor, most: int) -> Sequence[Tensor]:
+def split_evenly(items: Tensor, max_size: int) -> Sequence[Tensor]:
     """The fewest parts of at most ``most`` items, as even as can be."""
-    return items.tensor_split(-(-len(items) // most))
+    return items.tensor_split(-(-len(items) // max_size))
 
 
 def _copy(target: Tensor, source: Tensor) -> Action:

@@ -10,20 +10,20 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fusestep.backends.matrix.schedule import Memory, Schedule, aligned, spread
+from fusestep.backends.matrix.schedule import Memory, Schedule, aligned, split_evenly
 from fusestep.backends.matrix.task import Task
 from fusestep.backends.matrix_ops import Action, MatrixOps
 
 #: The workspace may take this share of the matrices' float32 size, within these bounds in bytes.
-_SHARE = 0.09
-_LEAST = {"cpu": 32 << 20, "cuda": 192 << 20}
+_BUDGET_FRACTION = 0.09
+_MIN_BUDGET = {"cpu": 32 << 20, "cuda": 192 << 20}
 _MOST = 1 << 30
 
 
 class Round(NamedTuple):
     """The tensors at ``members`` are written to their slots, ``actions`` run, and the slots are read."""
 
-    members: range
+    indices: range
     actions: Sequence[Action]
 
 
@@ -50,7 +50,7 @@ class Workspace(Protocol):
 
 def budget(elements: int, device: torch.device) -> int:
     """The bytes of workspace for matrices with so many elements in all."""
-    return min(max(int(_SHARE * 4 * elements), _LEAST.get(device.type, _LEAST["cpu"])), _MOST)
+    return min(max(int(_BUDGET_FRACTION * 4 * elements), _MIN_BUDGET.get(device.type, _MIN_BUDGET["cpu"])), _MOST)
 
 
 class Capacity(NamedTuple):
@@ -63,11 +63,11 @@ class Capacity(NamedTuple):
     @classmethod
     def within(cls, limit: int, schedule: Schedule, available: int) -> Capacity:
         """One tensor, and scratch for one of its matrices, are taken even if they exceed ``limit``."""
-        count, each = schedule.task.geometry.count, schedule.task.geometry.size * schedule.task.dtype.itemsize
-        tensors = min(max(limit // (each + schedule.scratch_bytes(1, count)), 1), available)
-        room = max(limit - each, limit // 2) // schedule.scratch_bytes(0, 1)
+        count, tensor_bytes = schedule.task.geometry.count, schedule.task.geometry.size * schedule.task.dtype.itemsize
+        tensors = min(max(limit // (tensor_bytes + schedule.scratch_bytes(1, count)), 1), available)
+        room = max(limit - tensor_bytes, limit // 2) // schedule.scratch_bytes(0, 1)
         matrices = tensors * count if tensors > 1 else min(max(room, 1), count)
-        return cls(tensors, matrices, aligned(tensors * each) + schedule.scratch_bytes(tensors, matrices))
+        return cls(tensors, matrices, aligned(tensors * tensor_bytes) + schedule.scratch_bytes(tensors, matrices))
 
 
 class LocalWorkspace:
@@ -78,25 +78,25 @@ class LocalWorkspace:
     """
 
     def __init__(self, tasks: Sequence[Task], matrix_ops: MatrixOps, device: torch.device, limit: int) -> None:
-        self._kinds: list[tuple[range, Schedule, Capacity]] = []
+        self._by_task: list[tuple[range, Schedule, Capacity]] = []
         end = 0
         for task, equal in itertools.groupby(tasks):
-            members, schedule = range(end, end := end + len(list(equal))), Schedule(task, matrix_ops)
-            self._kinds.append((members, schedule, Capacity.within(limit, schedule, len(members))))
-        size = max(capacity.size for _, _, capacity in self._kinds)
+            indices, schedule = range(end, end := end + len(list(equal))), Schedule(task, matrix_ops)
+            self._by_task.append((indices, schedule, Capacity.within(limit, schedule, len(indices))))
+        size = max(capacity.size for _, _, capacity in self._by_task)
         self.buffer = torch.empty(size, dtype=torch.uint8, device=device)
         self._stacks: dict[tuple[Task, int], tuple[Sequence[Tensor], list[Action]]] = {}
 
     def arrange(self, present: Sequence[bool]) -> Arrangement:
         slots: list[Tensor | None] = [None] * len(present)
         rounds = []
-        for members, schedule, capacity in self._kinds:
-            found = torch.tensor([index for index in members if present[index]], device="cpu")
-            for part in map(Tensor.tolist, spread(found, capacity.tensors) if len(found) else ()):
-                stack, actions = self._stack(schedule, len(part), capacity.matrices)
-                for index, slot in zip(part, stack, strict=True):
+        for indices, schedule, capacity in self._by_task:
+            active = torch.tensor([index for index in indices if present[index]], device="cpu")
+            for chunk in map(Tensor.tolist, split_evenly(active, capacity.tensors) if len(active) else ()):
+                stack, actions = self._stack(schedule, len(chunk), capacity.matrices)
+                for index, slot in zip(chunk, stack, strict=True):
                     slots[index] = slot
-                rounds.append(Round(range(part[0], part[-1] + 1), actions))
+                rounds.append(Round(range(chunk[0], chunk[-1] + 1), actions))
         return Arrangement(slots, rounds)
 
     def _stack(self, schedule: Schedule, tensors: int, matrices: int) -> tuple[Sequence[Tensor], list[Action]]:
@@ -109,11 +109,19 @@ class LocalWorkspace:
 
     @property
     def operations(self) -> int:
-        return sum(len(members) * s.task.geometry.count * s.operations for members, s, _ in self._kinds)
+        return sum(len(indices) * s.task.geometry.count * s.operations for indices, s, _ in self._by_task)
 
     def describe(self) -> list[str]:
-        lines = [f"matrix stage: {self.buffer.nbytes / 1e6:,.1f} MB of workspace, {self.operations / 1e9:,.1f} GFLOP"]
-        return [*lines, *(describe_kind(schedule, len(own), limit.matrices) for own, schedule, limit in self._kinds)]
+        lines = [
+            f"matrix products: {self.buffer.nbytes / 1e6:,.1f} MB of workspace, {self.operations / 1e9:,.1f} GFLOP"
+        ]
+        return [
+            *lines,
+            *(
+                describe_kind(schedule, len(indices), capacity.matrices)
+                for indices, schedule, capacity in self._by_task
+            ),
+        ]
 
 
 def describe_kind(schedule: Schedule, tensors: int, at_a_time: int) -> str:
