@@ -34,18 +34,19 @@ def seed():
 
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
-    """Runs a test on each back end, and gives the device to put tensors on."""
+    """Run a test on each back end, and give it the device to put tensors on."""
     return use_backend(request.param, monkeypatch)
 
 
 @pytest.fixture
 def narrow_small_tensors(monkeypatch):
+    """Let ``state_dtype`` apply to tensors as small as those of the tests."""
     monkeypatch.setattr("fusestep.optim.state.storage.FEWEST_NARROW", 8)
 
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
-    """accelerate keeps its precision and device in process-wide state."""
+    """Reset the precision and device that accelerate keeps in process-wide state, after each test."""
     yield
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(True)

@@ -20,6 +20,7 @@ needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 on_real_devices = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
+#: The back ends that the ``device`` fixture runs a test on. "reference" is the plain torch back end.
 BACKENDS = ["cpu", "reference"]
 if torch.cuda.is_available():
     BACKENDS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-reference")]
@@ -28,6 +29,7 @@ else:
 
 
 def use_backend(name, monkeypatch):
+    """Make optimizers use the back end called ``name``, and return the device to put tensors on."""
     if name.endswith("reference"):
         monkeypatch.setattr(selection, "backend_for", lambda device: TorchBackend)
     if name == "triton-interpreter":
@@ -37,7 +39,7 @@ def use_backend(name, monkeypatch):
 
 
 def _interpreted_backend(monkeypatch):
-    """The CUDA back end on CPU tensors: the same source and table, run by Triton's interpreter."""
+    """Return the CUDA back end, patched to run its own source and table on CPU tensors, in Triton's interpreter."""
     import triton.language as tl
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -78,7 +80,7 @@ def _interpreted_backend(monkeypatch):
 
 
 class _NumpyLibdevice:
-    """The interpreter cannot call CUDA's maths library."""
+    """Stands in for CUDA's maths library, which Triton's interpreter cannot call."""
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -98,14 +100,14 @@ class _NumpyLibdevice:
 
 
 def parameters(device, shapes=((5,), (33, 7), (2100,)), dtype=torch.float32):
-    """Random parameters with random gradients."""
+    """Return random parameters with random gradients."""
     params = [torch.nn.Parameter(randn(shape, dtype, device)) for shape in shapes]
     new_gradients(params)
     return params
 
 
 def randn(shape, dtype, device):
-    """Drawn on the CPU, so that every device gets the same numbers."""
+    """Return a random tensor. It is drawn on the CPU, so that every device gets the same values."""
     return torch.randn(shape, dtype=wide(dtype)).to(dtype).to(device)
 
 
@@ -119,7 +121,7 @@ def wide(dtype):
 
 
 def oracle(optimizer_class, params, max_grad_norm=None, loss_scale=1.0, **options):
-    """torch's optimizer on float64 copies. Its ``step`` takes the originals' gradients."""
+    """Run one of torch's optimizers on float64 copies of ``params``. Its ``step`` takes the originals' gradients."""
     copies = [p.detach().to("cpu", wide(p.dtype), copy=True).contiguous().requires_grad_() for p in params]
     optimizer = optimizer_class(copies, **options)
 
@@ -134,6 +136,7 @@ def oracle(optimizer_class, params, max_grad_norm=None, loss_scale=1.0, **option
 
 
 def assert_follows(opt, params, reference, tolerance=5e-6):
+    """Assert that the master weights of ``opt`` are close to the weights of ``reference``, an ``oracle``."""
     for param, expected in zip(params, reference.params, strict=True):
         actual = opt.master(param).to("cpu", expected.dtype)
         torch.testing.assert_close(actual, expected.detach(), rtol=tolerance, atol=tolerance)
@@ -144,7 +147,7 @@ def bits(tensor):
 
 
 def snapshot(opt):
-    """Every bit of the weights and the state, and the count of steps."""
+    """Return the bits of the weights and of the state, and the step count, for exact comparisons."""
     params = [param for group in opt.param_groups for param in group["params"]]
     states = [{key: bits(value) for key, value in opt.state.get(param, {}).items()} for param in params]
     return [bits(param) for param in params], states, opt.step_count
@@ -161,7 +164,7 @@ def python(code, *arguments, **environment):
 
 
 def gpu_kernels(action):
-    """The names of the kernels that ``action`` launches. Copies are not kernels."""
+    """Return the names of the kernels that ``action`` launches, in order, without memory copies."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         action()
         torch.cuda.synchronize()
@@ -172,6 +175,7 @@ def gpu_kernels(action):
 
 @contextlib.contextmanager
 def no_waiting():
+    """Raise if anything inside the context makes the host wait for the GPU."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield

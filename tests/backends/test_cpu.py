@@ -1,4 +1,4 @@
-"""The disk cache, other processors and the launchers."""
+"""The CPU back end: its disk cache, older processors and its threads."""
 
 import dataclasses
 import platform

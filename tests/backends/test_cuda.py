@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""Behaviour of the CUDA back end that only a real GPU can show."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""CUDA streams and the caching allocator."""
+"""Private access to CUDA streams and to the caching allocator."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import torch
 
 
 def current_stream(device_index: int) -> int:
-    """The handle of a GPU's current stream, without the cost of a ``Stream`` object."""
+    """Return the raw handle of a GPU's current stream, without the cost of making a ``Stream`` object."""
     return int(torch._C._cuda_getCurrentRawStream(device_index))
 
 
 def stop_allocating_to(pool: tuple[int, int], device_index: int) -> None:
-    """End a capture's claim on a GPU's allocator, unless torch has done so."""
+    """Stop sending a GPU's allocations to a CUDA graph's memory pool. Do nothing if torch has already stopped."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device_index, pool)

@@ -1,4 +1,4 @@
-"""The dispatcher's modes and guards, which recording and replaying need."""
+"""Private access to the dispatcher's modes and guards, for recording operators and replaying them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ __all__ = ["TorchDispatchMode"]
 
 
 class below_autograd:
-    """Operators run as a dispatch mode saw them: after autocast and autograd, and with no change of versions."""
+    """A context in which operators run as a dispatch mode saw them.
+
+    Autocast and autograd are bypassed, and in-place operators do not increment version counters.
+    """
 
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(True)  # the CPU's LSTM keeps its workspace only then
+        torch._C._set_grad_enabled(True)  # the CPU's LSTM returns its workspace only in grad mode
         self._guards = torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast()
         for guard in self._guards:
             guard.__enter__()
@@ -30,26 +33,28 @@ class below_autograd:
 
 
 def prepare_dispatch_modes() -> None:
-    """Import now what torch would within a mode's first operator.
+    """Import ``torch._dynamo`` early, which torch would otherwise do inside a dispatch mode's first operator.
 
-    The import leaves a reference cycle that holds every calling frame, and so their tensors, until a collection.
+    The import leaves a reference cycle that keeps every calling frame, and so its tensors, alive until the next garbage
+    collection.
     """
     importlib.import_module("torch._dynamo")
 
 
 def dispatch_modes() -> list[Any]:
-    """Those that are active in this thread, or in the one whose backward pass it runs."""
+    """Return the dispatch modes active in this thread. A backward pass inherits those of the thread that began it."""
     return _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
+    """Disable dispatch modes and ``__torch_function__`` inside the context."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 
 def global_switches() -> tuple[Any, ...]:
-    """The settings of this thread and process that decide which operators and kernels run."""
+    """Return the settings of this thread and process that decide which operators and kernels run."""
     native = torch._C
     return (
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),

@@ -1,4 +1,4 @@
-"""FSDP2, ``ZeroRedundancyOptimizer``, process groups and distributed checkpointing."""
+"""Private access to FSDP2, ``ZeroRedundancyOptimizer``, process groups and distributed checkpointing (DCP)."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
 def _caller_locals(module: str, function: str) -> dict[str, Any]:
-    """The variables of the nearest call of that function, if this one comes from it."""
+    """Return the locals of the nearest call of ``module.function`` on the stack, or ``{}`` if there is none."""
     frame: Any = sys._getframe(1) if module in sys.modules else None
     while frame is not None:
         if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
@@ -26,16 +26,20 @@ def is_zero_redundancy(optimizer: Any) -> bool:
 
 
 def zero_redundancy_group() -> Any:
-    """The ranks of a ``ZeroRedundancyOptimizer`` that is building its local optimizer. It does not pass them on."""
+    """Return the process group of the ``ZeroRedundancyOptimizer`` that is building its local optimizer, if one is.
+
+    It does not pass the group to that optimizer, so the group is read from the call stack.
+    """
     return getattr(_caller_locals(_ZERO, "_init_local_optimizer").get("self"), "process_group", None)
 
 
 def is_fully_sharded(module: torch.nn.Module) -> bool:
+    """Return whether FSDP2's ``fully_shard`` has been applied to this module."""
     return hasattr(type(module), "_get_fsdp_state")
 
 
 def holds_unreduced_gradients(module: Any) -> bool:
-    """Whether a module of FSDP2 has gradients that are in no ``.grad`` yet, as when their sync is switched off."""
+    """Return whether an FSDP2 module holds gradients that are in no ``.grad`` yet, as when gradient sync is off."""
     state = module._get_fsdp_state()
     groups = [group for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] if group]
     params = [param for group in groups for param in group.fsdp_params]
@@ -45,9 +49,9 @@ def holds_unreduced_gradients(module: Any) -> bool:
 
 
 def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
-    """A new process group, for which only its members call.
+    """Create a process group called ``name``. Only its own ranks call this.
 
-    torch would name it by how many groups this rank knows, and members that disagree on that wait for ever.
+    torch would derive the name from how many groups this rank knows, and ranks that disagree on that wait for ever.
     """
     c10d: Any = torch.distributed.distributed_c10d
     original, c10d._process_group_name = c10d._process_group_name, lambda *arguments, **keywords: name
@@ -58,11 +62,11 @@ def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
 
 
 def unflattening_optimizer() -> Any:
-    """The optimizer in whose ``state`` distributed checkpointing is looking up which keys a flat state dict has."""
+    """Return the optimizer whose flat state dict DCP is unflattening, if this call comes from there."""
     return _caller_locals("torch.distributed.checkpoint.state_dict", "_unflatten_optim_state_dict").get("optim")
 
 
 def is_flattening() -> bool:
-    """Whether distributed checkpointing is asking for a state dict that it will flatten."""
+    """Return whether this call comes from DCP asking for an optimizer's state dict that it will flatten."""
     info = _caller_locals("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict").get("info")
     return bool(getattr(info, "flatten_optimizer_state_dict", False))

@@ -1,4 +1,4 @@
-"""The local tensor and the placement inside a ``DTensor``."""
+"""Private access to the shard and the placements inside a ``DTensor``."""
 
 from __future__ import annotations
 
@@ -7,28 +7,34 @@ from typing import Any, cast
 
 import torch
 
-#: The slots in which a ``DTensor`` keeps this rank's part, and its mesh and placements.
+#: The ``__slots__`` in which a ``DTensor`` keeps its shard, and its mesh and placements.
 DTENSOR_SLOTS = ("_local_tensor", "_spec")
 
 
 def dtensor_class() -> Any:
-    """``DTensor``, or ``None`` if it has not been imported, which takes a second. No such tensor exists until then."""
+    """Return the class ``DTensor``, or ``None`` if nothing has imported it yet.
+
+    The import takes a second, and no such tensor can exist before it.
+    """
     return getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)
 
 
 def local_tensor(tensor: Any) -> Any:
-    """Outside autograd, and after any collective that fills it has been waited for."""
+    """Return a ``DTensor``'s shard, bypassing autograd. Wait for any collective that is still filling it."""
     shard = tensor._local_tensor
     return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
 
 
 def placement_of(tensor: Any) -> Any:
-    """The object that holds its mesh and placements. Tensors may share one."""
+    """Return the object that holds a ``DTensor``'s mesh and placements. Several tensors may share one."""
     return tensor._spec
 
 
 def wrap_like(template: Any, shard: torch.Tensor) -> torch.Tensor:
-    """Unlike ``DTensor.from_local``, this leaves a part on the CPU where it is."""
+    """Return a ``DTensor`` that holds ``shard`` and is placed like ``template``.
+
+    Unlike ``DTensor.from_local``, this does not move a shard from the CPU to the mesh's device.
+    """
     spec = template._spec
     if spec.tensor_meta.dtype != shard.dtype:
         spec = type(spec)(spec.mesh, spec.placements, spec.tensor_meta._replace(dtype=shard.dtype))
@@ -36,4 +42,5 @@ def wrap_like(template: Any, shard: torch.Tensor) -> torch.Tensor:
 
 
 def split_by(placement: Any, tensor: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Split a tensor into ``count`` shards as ``placement`` would, with no padding."""
     return list(placement._split_tensor(tensor, count, with_padding=False, contiguous=False)[0])

@@ -1,4 +1,4 @@
-"""The schemas of torch's operators, and calling an operator without its Python wrapper."""
+"""Private access to torch's operators: their schemas, and calls that skip their Python wrappers."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ import torch
 
 @dataclass(frozen=True)
 class SchemaArgument:
-    """What an operator's schema says of one argument."""
+    """One argument in an operator's schema."""
 
     name: str
     type: str
     default: Any
+    #: Whether the operator changes the argument in place.
     written: bool
+    #: Whether a result may be a view of the argument, which the operator does not change.
     viewed: bool
     keyword_only: bool
 
 
 @functools.cache
 def schema_arguments(operator: Any) -> tuple[SchemaArgument, ...]:
-    """The arguments of an operator overload, in order."""
-    # The schemas of batch norm do not admit to changing the running statistics.
+    """Return the arguments of an operator overload, in order."""
+    # Batch norm changes its running statistics, although its schemas do not say so.
     name = operator.name()
     also_written = ("running_mean", "running_var") if "batch_norm" in name and "backward" not in name else ()
     return tuple(
@@ -47,7 +49,10 @@ def result_types(operator: Any) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def find_operator(name: str) -> Any:
-    """The overload called ``namespace.name.overload``, if the dispatcher has one. TorchScript's own are left out."""
+    """Return the overload called ``namespace.name.overload``, or ``None`` if the dispatcher has none.
+
+    Operators that exist only in TorchScript count as missing.
+    """
     parts = name.split(".")
     operator: Any
     try:
@@ -59,10 +64,10 @@ def find_operator(name: str) -> Any:
 
 
 def direct_call(operator: Any) -> Callable[..., Any]:
-    """The operator without its Python wrapper."""
+    """Return the C++ function behind an operator overload, which skips its Python wrapper."""
     return cast(Callable[..., Any], operator._op)
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """torch's multi-tensor copy."""
+    """Copy each source into its target, with torch's multi-tensor copy."""
     torch._foreach_copy_(list(targets), list(sources))

@@ -1,4 +1,4 @@
-"""The hooks of ``torch.optim.Optimizer``, and hiding a step from ``torch.compile``."""
+"""Private access to the hooks of ``torch.optim.Optimizer``, and a cheap way to hide a step from ``torch.compile``."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+    """Return the dicts of the hooks that run before and after a step: the optimizer's own, then the global ones."""
     instance_hooks: list[dict[int, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     return [*instance_hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def hide_from_compile(function: _F) -> _F:
-    """Like ``torch.compiler.disable``, but nearly free, and without importing the compiler, when none runs."""
+    """Keep ``torch.compile`` from tracing a function, as ``torch.compiler.disable`` does.
+
+    Outside compiled code, this wrapper costs almost nothing and does not import the compiler.
+    """
     hidden = _disable_dynamo(function)
 
     @functools.wraps(function)
@@ -48,7 +52,7 @@ def optimizer_step(function: _F) -> _F:
             or _global_optimizer_post_hooks
             or _profiler_enabled()
         )
-        # A subclass with a step of its own has torch's wrapper around that one already.
+        # If a subclass overrides ``step``, torch has already put its wrapper around the override.
         if needs_wrapper and getattr(type(self).step, "__code__", None) is not with_hooks.__code__:
             return with_hooks(self, *args, **kwargs)
         return function(self, *args, **kwargs)
@@ -58,5 +62,8 @@ def optimizer_step(function: _F) -> _F:
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[..., Any]]:
-    """The hooks of ``state_dict_pre``, ``state_dict_post``, ``load_state_dict_pre`` or ``..._post``."""
+    """Return the optimizer's hooks for an event.
+
+    ``event`` is ``state_dict_pre``, ``state_dict_post``, ``load_state_dict_pre`` or ``load_state_dict_post``.
+    """
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())

@@ -1,4 +1,4 @@
-"""The C functions in torch's shared libraries."""
+"""Look up C functions in torch's shared libraries."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 
 def native_symbol(name: str) -> int | None:
-    """The address of a C function in torch or in a library that it links, if there is one."""
+    """Return the address of a C function in torch or in a library that it links, or ``None`` if there is none."""
     try:
         return ctypes.cast(getattr(_library(), name), ctypes.c_void_p).value
     except (AttributeError, OSError):

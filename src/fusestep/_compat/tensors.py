@@ -1,4 +1,4 @@
-"""The dispatch keys and C++ objects behind a tensor, which the tensor check reads."""
+"""Private access to the dispatch keys and C++ objects behind a tensor, which the tensor check reads."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
-    """Whether Python code or a transform stands between the tensor and its memory."""
+    """Return whether ``__torch_dispatch__`` or a transform like ``vmap`` stands between a tensor and its memory."""
     keys = torch._C._dispatch_keys(tensor)
     return bool(
         keys.has(torch._C.DispatchKey.Python)
@@ -17,21 +17,21 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 
 def dispatch_bits(tensor: torch.Tensor) -> int:
-    """The tensor's dispatch key set, as the word that torch stores."""
+    """Return the tensor's dispatch key set, as the 64-bit word that torch stores."""
     return int(torch._C._dispatch_keys(tensor).raw_repr())
 
 
 def cuda_dispatch_bits() -> int:
-    """The bits that a plain CUDA tensor has and a CPU tensor lacks. Needs no device."""
+    """Return the dispatch bits that tell a plain CUDA tensor from a CPU tensor. This needs no GPU."""
     key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
     return int((keys(key.CUDA) | keys(key.AutocastCUDA)).raw_repr())
 
 
 def implementation_address(tensor: torch.Tensor) -> int:
-    """The address of the C++ object behind a tensor."""
+    """Return the address of a tensor's C++ ``TensorImpl``."""
     return int(tensor._cdata)
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    """The address of the C++ object behind a tensor's storage."""
+    """Return the address of the C++ ``StorageImpl`` of a tensor's storage, which is not that of its data."""
     return int(tensor.untyped_storage()._cdata)

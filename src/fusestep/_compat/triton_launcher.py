@@ -24,7 +24,7 @@ def direct_launcher(compiled: Any, index: int) -> Callable[..., None]:
                 return launch(programs, *arguments)
         # Given an address, Triton need not ask the driver where a tensor lives.
         plain = [value.data_ptr() if type(value) is Tensor else value for value in arguments]
-        # The three that are None would serve Triton's profiler.
+        # The three ``None`` arguments are the metadata and hooks for Triton's profiler.
         run(
             programs, 1, 1, current_stream(index), compiled.function, compiled.packed_metadata, None, None, None, *plain
         )

@@ -1,4 +1,8 @@
-"""The interface of a back end: all the parameters of one device, stepped together."""
+"""The interface between a step and a back end, which updates all the parameters of one device together.
+
+A step has three passes, whose arithmetic is in ``compiler/passes.py``: measure, decide and update. They share
+``control``, a float64 tensor with the fields ``CONTROL``, which holds the norm, the skip flag and the loss scale.
+"""
 
 from __future__ import annotations
 
@@ -17,74 +21,84 @@ from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.compiler.passes import Variant
 from fusestep.compiler.program import Program
 
-#: Runs a program over dense tensors of one size: (tensors to read, numbers, tensors to write).
+#: A compiled program over dense tensors of one size. It takes the tensors to read, the scalars, and the tensors to
+#: write.
 Elementwise = Callable[[Sequence[Tensor], Sequence[float], Sequence[Tensor]], None]
 
 
 @dataclass(frozen=True)
 class TableEntry:
-    """One parameter. Its tensors are dense, laid out alike, and hold ``size`` real elements each,
-    or a scale for each block of them.
+    """The description of one parameter from which a back end updates it.
 
-    ``tensors`` are positions in ``Operands.tensors``: the counter, the gradient, then those that the
-    variant writes. ``scalars`` is where its group's numbers start in ``Operands.scalars``.
+    The parameter's tensors are dense and have the same strides. Each holds ``size`` real elements, except the scales of
+    8-bit state, which hold one value for each block of elements.
     """
 
+    #: The programs to run on this parameter.
     variant: Variant
     size: int
+    #: Where the scalars of the parameter's group start in ``Operands.scalars``.
     scalars: int
+    #: Positions in ``Operands.tensors``: the step counter, the gradient, then the tensors that the variant writes.
     tensors: tuple[int, ...]
-    #: What its gradient's squares count for in the norm. At 0 they are not read.
+    #: The weight of this gradient's squares in the norm, so that a replica on several ranks counts once in all. At 0,
+    #: the measure pass does not read the gradient.
     share: float = 1.0
-    #: The number of its first element, from which a variant may draw noise.
+    #: The index given to the first element. Stochastic rounding draws its noise from each element's index.
     noise_offset: int = 0
 
 
 @dataclass
 class Scalars:
-    """The settings, then each group's numbers. One held by a device is copied there, never read."""
+    """The run-time numbers of a step: the guard's ``SETTINGS``, then each group's hyperparameters."""
 
     values: list[float]
+    #: The position and tensor of each scalar that lives on a device. It is copied, never read, so the host need not
+    #: wait.
     on_device: list[tuple[int, Tensor]] = field(default_factory=list)
 
     def write_device_values(self, target: Tensor) -> None:
+        """Copy each scalar of ``on_device`` to its position in ``target``."""
         for position, tensor in self.on_device:
             target[position].copy_(tensor.detach().reshape(()))
 
 
 @dataclass
 class Operands:
-    """What may change from step to step. A row whose gradient is ``None`` is left alone."""
+    """The inputs that may change from step to step. An entry whose gradient is ``None`` is not updated."""
 
+    #: The address of each of ``tensors``, or ``ABSENT`` for ``None``.
     addresses: npt.NDArray[np.int64]
     scalars: Scalars
     list_tensors: Callable[[], list[Tensor | None]]
-    #: Whether any address but a gradient's may differ from the last step's.
+    #: Whether any address other than a gradient's may differ from the last step's.
     moved: bool = False
 
     @functools.cached_property
     def tensors(self) -> list[Tensor | None]:
-        """Listed on demand, since compiled kernels need only the addresses."""
+        """The tensors themselves. They are listed on demand, since compiled kernels need only the addresses."""
         return self.list_tensors()
 
 
 class Traffic(NamedTuple):
-    """The bytes for each element of one parameter, which ``explain`` reports."""
+    """The memory traffic of one parameter, in bytes for each element, as ``explain`` reports it."""
 
     entry: TableEntry
     gradient: float
     #: The weight and its state. A step reads them once and writes them once.
     stored: float
-    #: What else a step moves, and a few words on why.
+    #: Any other bytes that a step moves. ``note`` says why, in a few words.
     extra: float = 0.0
     note: str = ""
 
 
 class Launcher(ABC):
-    """What a step asks of one device. It calls ``bind``, ``measure`` if it takes a norm, ``apply`` and ``finish``.
+    """Runs the kernels of a step on one device.
 
-    A launcher compiles its kernels when it is made, so that a step cannot fail half way for want of one. It keeps no
-    reference to the operands, so that state which the user moves or deletes is really freed.
+    A step calls ``bind``, then ``measure`` if it takes a norm, then ``apply`` and ``finish``.
+
+    A launcher compiles its kernels in its constructor, so that a step cannot fail half way on a compilation. It keeps
+    no reference to the operands, so that state which the user moves or deletes is really freed.
     """
 
     device: torch.device
@@ -145,7 +159,7 @@ class Backend(Launcher):
 
     @classmethod
     def matrix_ops(cls, device: torch.device) -> MatrixOps:
-        """Return the matrix products to orthogonalise with on this device. By default they are torch's."""
+        """Return the matrix products that Muon uses on this device. By default they are torch's."""
         return MatrixOps(torch.float16 if device.type == "cuda" else torch.float32)
 
     def hold(self, buffer: Tensor) -> None:
@@ -157,7 +171,7 @@ class Backend(Launcher):
 
     @abstractmethod
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
-        """Write the norm and the skip flag to ``control``, and work out each entry's new count and coefficients."""
+        """Write the norm and the skip flag to ``control``, and compute each entry's new step count and coefficients."""
 
     @abstractmethod
     def update(self, operands: Operands, control: Tensor, entries: range) -> None:
@@ -170,5 +184,5 @@ class Backend(Launcher):
 
 
 def float64_home(device: torch.device) -> torch.device:
-    """Where the float64 words of a step on ``device`` live. Apple's GPUs have no such type."""
+    """Return the device for the float64 tensors of a step on ``device``. Apple's GPUs have no float64."""
     return torch.device("cpu") if device.type == "mps" else device

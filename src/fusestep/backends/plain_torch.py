@@ -1,4 +1,4 @@
-"""The back end for any device: each primitive is one torch call, tensor by tensor."""
+"""The plain torch back end, which runs on any device: each primitive is one torch call, and nothing is fused."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ _TORCH_NAMES = {
     "shl": "bitwise_left_shift",
     "shr": "bitwise_right_shift",
 }
+#: The torch function for each primitive. ``evaluate`` handles ``convert`` and ``bitcast``, which need a dtype.
 OPS: dict[str, Callable[..., Tensor]] = {
     op: getattr(torch, _TORCH_NAMES.get(op, op)) for op in PRIMITIVES if op not in ("convert", "bitcast", "block_max")
 } | {"block_max": codes.block_max}
-#: Tensors are stepped in pieces, which bounds the memory of a program's intermediate values.
+#: Tensors are updated in pieces of this many elements, which bounds the memory of a program's intermediate values.
 PIECE = 1 << 20
 
 
 def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Run a program on tensors. Constants are made on the device of the first."""
+    """Run a program on tensors, and return its results. Constants are made on the device of the first input."""
     device = inputs[0].device
 
     def apply(instruction: Instruction, operands: list[Tensor]) -> Tensor:
@@ -46,12 +47,14 @@ def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A dense tensor's real elements, in memory order, as ``dtype`` of the same width."""
+    """Return a 1D view of a dense tensor's real elements, in memory order, as a ``dtype`` of the same width."""
     real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     return real.as_strided((real.numel(),), (1,)).view(dtype)
 
 
 class TorchBackend(Backend):
+    """Interprets the programs with torch operations, one parameter after another."""
+
     description = "plain torch (not fused)"
 
     @classmethod
@@ -86,7 +89,7 @@ class TorchBackend(Backend):
         squares = control.new_zeros(()) if sums is None else sums.sum()
         decision = decide(evaluate, squares, self._scalars[: len(SETTINGS)].unbind(), control.unbind())
         self._not_skipped = (decision.skipped == 0).to(self.device)
-        #: The new count and the coefficients of each row that has a gradient.
+        #: The new step count and the coefficients of each entry that has a gradient, by the entry's index.
         self._decided: dict[int, tuple[Tensor, list[Tensor]]] = {}
         for index, entry in enumerate(self.entries):
             if tensors := self._tensors(operands, index):
@@ -111,13 +114,13 @@ class TorchBackend(Backend):
         if variant.numbered:
             inputs.append(torch.arange(start, start + size, device=self.device).to(torch.int32))
         results = evaluate(variant.update, [*inputs, *coefficients])
-        # A result may be one of the inputs, so nothing is written until all are chosen.
+        # A result may alias an input, so nothing is written until every new value has been computed.
         chosen = [torch.where(self._not_skipped, new, old) for new, old in zip(results, inputs[1:], strict=False)]
         for target, result, span in zip(pieces[1:], chosen, spans[1:], strict=True):
             target.copy_(result[::span])
 
     def _tensors(self, operands: Operands, index: int) -> list[Tensor]:
-        """A row's counter, then its tensors made flat; or nothing, if it has no gradient."""
+        """Return an entry's step counter and then its flattened tensors, or an empty list if it has no gradient."""
         entry = self.entries[index]
         present = [tensor for i in entry.tensors if (tensor := operands.tensors[i]) is not None]
         return (

@@ -1,4 +1,4 @@
-"""Which back end serves which device."""
+"""Choose the back end for a device."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from fusestep.errors import FusestepWarning
 
 
 def backend_for(device: torch.device) -> type[Backend]:
+    """Return the back end for ``device``. Falling back to plain torch warns, once for each device type."""
     return _backend(device.type)
 
 

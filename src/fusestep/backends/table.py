@@ -1,9 +1,11 @@
-"""The table through which a compiled kernel finds its tensors.
+"""The table through which one compiled kernel finds the tensors of many parameters.
 
-It is one array of 64-bit words: the step's numbers (float64), the gradients' addresses, then a row for
-each parameter. The rows rarely change, so a step sends only what precedes them. Gradient ``i`` is
-``i + 1`` words before the first row. A kernel's unit of work is a block of one tensor, and an *owners*
-array gives the row of each block.
+The table is one array of 64-bit words, in three sections: the step's scalars (float64), the gradients' addresses, and
+one entry for each parameter. The entries rarely change, so a step usually sends only the first two sections. The
+addresses are in reverse order: that of gradient ``i`` is ``i + 1`` words before the first entry.
+
+A kernel's unit of work is a *block*, a range of consecutive elements of one parameter. A separate *owners* array gives
+the index of the entry that each block belongs to.
 """
 
 from __future__ import annotations
@@ -17,29 +19,31 @@ import torch
 from fusestep.backends.backend import Operands, TableEntry
 from fusestep.compiler.passes import Variant
 
-# The words of a row. Deciding writes STEP (the new count, or 0 to leave the row alone), GRADIENT and
-# the coefficients, which follow the addresses.
+# The fields of an entry, one word each. UPDATE_START and MEASURE_START are the entry's first block in each pass.
+# COUNTER and GRADIENT are addresses; those of the written tensors follow, and then the coefficients. The decide pass
+# writes STEP (the new step count, or 0 to leave the parameter alone), GRADIENT and the coefficients.
 VARIANT, SIZE, UPDATE_START, MEASURE_START, SHARE, SCALARS, NOISE_OFFSET, STEP, COUNTER, GRADIENT = range(10)
 
 
 @dataclass(frozen=True)
 class TableLayout:
-    """All that the source of a batch's kernels depends on."""
+    """The variants in a table, which fix the width of an entry. Tables with equal layouts share their kernels."""
 
     variants: tuple[Variant, ...]
 
     @property
     def first_coefficient(self) -> int:
-        """The word of a row at which its coefficients start."""
+        """The field at which an entry's coefficients start."""
         return GRADIENT + max(len(variant.stored_dtypes) for variant in self.variants)
 
     @property
     def width(self) -> int:
+        """The number of fields in an entry."""
         return self.first_coefficient + max(len(variant.coefficients.outputs) for variant in self.variants)
 
 
 class Table:
-    """The host's copy of the table, and the owners of the blocks of both passes."""
+    """The host's copy of the table, with the owners arrays of the measure pass and the update pass."""
 
     def __init__(self, entries: Sequence[TableEntry], scalar_count: int, update_block: int, measure_block: int) -> None:
         # Hashing a variant walks its programs, so tell them apart by identity.
@@ -58,7 +62,7 @@ class Table:
         fields[:, SIZE] = [entry.size for entry in entries]
         fields[:, SCALARS] = [entry.scalars for entry in entries]
         fields[:, NOISE_OFFSET] = [entry.noise_offset for entry in entries]
-        # An empty tensor has one block too, since a row's first block advances its counter.
+        # An empty tensor gets one block too, since an entry's first block advances its step counter.
         self.update_owners, fields[:, UPDATE_START] = _assign_blocks(np.maximum(-(-fields[:, SIZE] // update_block), 1))
         shares = np.array([entry.share for entry in entries], dtype=np.float64)
         fields[:, SHARE] = shares.view(np.int64)
@@ -77,13 +81,14 @@ class Table:
         self._filled = False
 
     def blocks(self, entries: range) -> range:
-        """Those in which the rows are updated."""
+        """Return the blocks of the update pass that belong to these entries."""
         return range(self._starts[entries.start], self._starts[entries.stop])
 
     def fill(self, operands: Operands) -> bool:
-        """Returns whether the rows changed too."""
+        """Write this step's scalars and addresses into the table, and return whether the entries were rewritten too."""
         self._scalars[:] = operands.scalars.values
-        # With no temporary: after a backward pass, the first large malloc tidies up all that was freed.
+        # Avoid a temporary array: after a backward pass, the first large malloc is slow, as it tidies up all that was
+        # freed.
         operands.addresses.take(self._gradient_sources, out=self._gradients, mode="clip")
         if self._filled and not operands.moved:
             return False
@@ -93,6 +98,6 @@ class Table:
 
 
 def _assign_blocks(counts: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
-    """The row of each block, and the first block of each row."""
+    """Given each entry's number of blocks, return the owner of each block and the first block of each entry."""
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return torch.from_numpy(owners), np.cumsum(counts) - counts

@@ -1,1 +1,5 @@
-"""Helpers for ``DTensor`` parameters: their local shards, and the process groups of their meshes."""
+"""Helpers for ``DTensor`` parameters.
+
+``shards.py``, the one to read first, gives this rank's shard of a tensor. ``meshes.py`` gives the process groups of
+device meshes.
+"""

@@ -1,4 +1,4 @@
-"""The process groups that span device meshes."""
+"""Find or create the process groups that span device meshes."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-#: With fewer ranks there is nobody to send to. Tests and the benchmark lower it, to run the collectives on one GPU.
+#: With fewer ranks than this, no collective is run. Tests and the benchmark lower it, to run collectives on one GPU.
 FEWEST_RANKS = 2
 
-#: By the default group, and then by their ranks and back end.
+#: The groups that ``new_group`` has created: by the default process group, and then by their ranks and backend.
 _created_groups: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[tuple[int, ...], str | None], list[ProcessGroup]]]
 _created_groups = weakref.WeakKeyDictionary()
 
@@ -30,7 +30,7 @@ def _created_for(ranks: Sequence[int], backend: str | None) -> list[ProcessGroup
 
 
 def new_group(ranks: Sequence[int], backend: str | None = None) -> ProcessGroup:
-    """All of ``ranks`` must call, and no others."""
+    """Create a process group. All of ``ranks`` must call this, and no other rank."""
     groups = _created_for(ranks, backend)
     name = xxhash.xxh3_64_hexdigest(repr((sorted(ranks), backend, len(groups))).encode())
     groups.append(named_group(ranks, backend, f"fusestep-{name}"))
@@ -38,12 +38,12 @@ def new_group(ranks: Sequence[int], backend: str | None = None) -> ProcessGroup:
 
 
 def ranks_of(mesh: DeviceMesh) -> list[int]:
-    """In the order of their coordinates."""
+    """Return the global ranks of a mesh, in the order of their coordinates."""
     return list(mesh.mesh.flatten().tolist())
 
 
 def spanning_group(mesh: DeviceMesh) -> ProcessGroup:
-    """A group of all its ranks. Where none is at hand they make one, and so all of them must call."""
+    """Return a process group of all the ranks of a mesh. All of them must call, since one may have to be created."""
     ranks, world = tuple(sorted(ranks_of(mesh))), dist.group.WORLD
     assert world is not None
     for dimension, size in enumerate(mesh.shape):
@@ -55,7 +55,10 @@ def spanning_group(mesh: DeviceMesh) -> ProcessGroup:
 
 
 def carrier(group: ProcessGroup, device: torch.device) -> torch.device:
-    """``device`` if the group can send from there, and otherwise this process's device of a kind that it can."""
+    """Return the device from which to send a tensor on ``device`` through ``group``.
+
+    That is ``device`` if the group supports its type, or else the CPU, or else the current device of the group's type.
+    """
     device_types = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     if device.type in device_types:
         return device

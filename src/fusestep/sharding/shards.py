@@ -1,4 +1,8 @@
-"""This rank's part of a tensor that may be a ``DTensor``. Only ``redistributed`` communicates."""
+"""Work with this rank's shard of a tensor that may be a ``DTensor``.
+
+A *shard* is the local tensor of a ``DTensor``, and a plain tensor is its own shard. Only ``redistributed`` communicates
+with other ranks.
+"""
 
 from __future__ import annotations
 
@@ -15,55 +19,64 @@ from fusestep._compat import dtensor
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement
 
+#: A rectangular region of a tensor, as one slice for each axis.
 Box = tuple[slice, ...]
 
 
 def is_sharded(value: Any) -> TypeGuard[DTensor]:
-    """Whether it is a ``DTensor``, even a replicated one."""
+    """Return whether ``value`` is a ``DTensor``, even a replicated one."""
     dtensor_class = dtensor.dtensor_class()
     return dtensor_class is not None and isinstance(value, dtensor_class)
 
 
 def local(value: Any) -> Any:
-    """The tensor that holds this rank's elements. Anything but a ``DTensor`` is itself."""
+    """Return the shard of a ``DTensor``. Any other value is returned as it is."""
     return dtensor.local_tensor(value) if is_sharded(value) else value
 
 
 def like(template: Tensor, shard: Tensor) -> Tensor:
-    """``own`` as this rank's part of a tensor placed like ``model``. It may have another dtype and device."""
+    """Wrap ``shard`` in a ``DTensor`` placed like ``template``, or return it as it is if ``template`` is plain.
+
+    The shard may differ from the template in dtype and device.
+    """
     return dtensor.wrap_like(template, shard) if is_sharded(template) else shard
 
 
 def placed_alike(a: Tensor, b: Tensor) -> bool:
+    """Return whether both tensors are plain, or both have the same mesh and placements."""
     if not is_sharded(a) or not is_sharded(b):
         return not is_sharded(a) and not is_sharded(b)
     return a.placements == b.placements and a.device_mesh == b.device_mesh
 
 
 def is_partial(tensor: Tensor) -> bool:
-    """Whether it is a sum over ranks that has not been taken yet."""
+    """Return whether a tensor has a ``Partial`` placement: a reduction over ranks that has not been done yet."""
     return is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
 def describe(tensor: Tensor) -> str:
+    """Say how a tensor is placed, for an error message."""
     if not is_sharded(tensor):
         return "a plain tensor"
     return f"a DTensor placed {tuple(tensor.placements)} on the ranks {tensor.device_mesh.mesh.tolist()}"
 
 
 def split_axes(tensor: Tensor) -> list[int | None]:
-    """For each dimension of its mesh, the axis that is split along it."""
+    """Return, for each dimension of a tensor's mesh, the axis that is split along it, or ``None`` if none is."""
     return [getattr(placement, "dim", None) for placement in tensor.placements] if is_sharded(tensor) else []
 
 
 def shard_count(tensor: Tensor) -> int:
-    """Into how many different parts it is split."""
+    """Return the number of distinct shards of a tensor. Replicas count once."""
     sizes = tensor.device_mesh.shape if is_sharded(tensor) else ()
     return math.prod(size for size, axis in zip(sizes, split_axes(tensor), strict=True) if axis is not None)
 
 
 def box(tensor: DTensor, coordinate: Sequence[int] | None = None) -> Box | None:
-    """The elements that a rank of the mesh holds, by default this one. ``None`` if they form no box."""
+    """Return the region of a ``DTensor`` that the rank at ``coordinate`` holds, by default this rank.
+
+    Return ``None`` if those elements do not form a box, or if this rank is not in the mesh.
+    """
     mesh = tensor.device_mesh
     position = mesh.get_coordinate() if coordinate is None else coordinate
     return (
@@ -75,6 +88,7 @@ def box(tensor: DTensor, coordinate: Sequence[int] | None = None) -> Box | None:
 def _box(
     shape: torch.Size, placements: tuple[Placement, ...], mesh_shape: tuple[int, ...], coordinate: tuple[int, ...]
 ) -> Box | None:
+    """Find a rank's box by splitting the indices of each axis as the placements would split the tensor."""
     slices = []
     for axis, size in enumerate(shape):
         indices = torch.arange(size, device="cpu").view([size if i == axis else 1 for i in range(len(shape))])
@@ -89,7 +103,7 @@ def _box(
 
 
 def is_regular(tensor: DTensor) -> bool:
-    """Whether this rank holds the box that the placements give it."""
+    """Return whether this rank's shard is a box, with the shape that the placements imply."""
     slices = box(tensor)
     if slices is None:
         return False
@@ -98,7 +112,7 @@ def is_regular(tensor: DTensor) -> bool:
 
 
 def misfit(value: Tensor, target: Tensor) -> str | None:
-    """Why ``part_for`` cannot be called on these tensors of one shape."""
+    """Return why ``part_for`` cannot take these two tensors of equal shape, or ``None`` if it can."""
     if is_sharded(value):
         same = placed_alike(value, target) and local(value).shape == local(target).shape
         return None if same else f"is {describe(value)}, but belongs to {describe(target)}; redistribute it"
@@ -108,7 +122,10 @@ def misfit(value: Tensor, target: Tensor) -> str | None:
 
 
 def part_for(value: Tensor, target: Tensor) -> Tensor:
-    """Of ``value``, which is placed like ``live`` or is whole, the elements that this rank holds of ``live``."""
+    """Return the elements of ``value`` that correspond to this rank's shard of ``target``.
+
+    ``value`` must be placed like ``target``, or be a plain tensor with all of its elements. ``misfit`` checks that.
+    """
     if is_sharded(value) or not is_sharded(target):
         shard: Tensor = local(value)
         return shard
@@ -116,14 +133,14 @@ def part_for(value: Tensor, target: Tensor) -> Tensor:
 
 
 def overwrite(target: Tensor, shard: Tensor) -> None:
-    """Copy into this rank's part. A ``DTensor`` has a version of its own, which goes up too."""
+    """Copy into this rank's shard of ``target``. A ``DTensor`` has its own version counter, which goes up too."""
     local(target).copy_(shard)
     if is_sharded(target):
         torch.autograd.graph.increment_version(target)
 
 
 def redistributed(value: DTensor, template: DTensor) -> Tensor:
-    """This rank's part of ``value``, once that is placed like ``model``. Every rank of the mesh must call."""
+    """Redistribute ``value`` like ``template``, and return this rank's shard. Every rank of the mesh must call."""
     with torch.no_grad():
         shard: Tensor = local(value.redistribute(placements=template.placements))
     return shard

@@ -1,7 +1,9 @@
-"""The three stages of a step as LLVM IR.
+"""Generate the LLVM IR of a step's three passes: measure, decide and update.
 
-Each is ``void stage(context)``. Every thread runs ``measure`` and ``update``, taking blocks from a shared
-counter. A block has a partial sum of its own, so the norm does not depend on who took which.
+Each pass is a function ``void name(context)``, where the *context* is an array of 64-bit words that holds its
+arguments. ``decide`` runs on one thread. Every thread runs ``measure`` and ``update``, and takes blocks (see
+``backends/table.py``) from a shared counter. Each block has its own partial sum, so the norm does not depend on which
+thread took which block.
 """
 
 from __future__ import annotations
@@ -22,13 +24,14 @@ from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
 from fusestep.compiler.program import Program
 from fusestep.tensor_check.markers import ABSENT
 
+#: How many elements a thread takes at a time.
 BLOCK = 1 << 16
-#: Elements in one pass of a loop: a cache line of float32.
+#: How many elements one iteration of a loop handles: a cache line of float32.
 _LANES = 16
-#: How many bytes ahead measuring prefetches.
+#: How many bytes ahead the measure pass prefetches.
 _MEASURE_AHEAD = 1024
 
-# The words of the context. The counter that threads contend for has a cache line to itself.
+# The fields of the context. NEXT_BLOCK, the counter that threads contend for, has a cache line to itself.
 SCALARS, ENTRIES, ENTRY_COUNT, OWNERS, BLOCK_COUNT, CONTROL_TENSOR, SUMS, SUM_COUNT = range(8)
 NEXT_BLOCK = 16
 CONTEXT_WORDS = 24
@@ -37,6 +40,7 @@ _I64, _F64 = torch.int64, torch.float64
 
 
 def step_source(layout: table.TableLayout, target: Target) -> str:
+    """Return the IR of the functions ``measure``, ``decide`` and ``update``."""
     source = _LlvmKernels(target)
     source.measure(layout)
     source.decide(layout)
@@ -45,30 +49,36 @@ def step_source(layout: table.TableLayout, target: Target) -> str:
 
 
 def elementwise_source(program: Program, target: Target) -> str:
-    """``elementwise``: after the context come the size, the addresses read and written, and the numbers."""
+    """Return the IR of the function ``elementwise``, which runs a program with no table.
+
+    The usual fields of its context are followed by the size, the addresses to read and to write, and the scalars.
+    """
     source = _LlvmKernels(target)
     source.elementwise(program)
     return source.text()
 
 
 def scalars_source(program: Program, target: Target) -> str:
-    """``scalars``: its context is the inputs, then room for the results, all float64."""
+    """Return the IR of the function ``scalars``. Its context is the inputs, then room for the results, in float64."""
     source = _LlvmKernels(target)
     source.scalars(program)
     return source.text()
 
 
 class _LlvmKernels(LoopEmitter):
+    """Emits a module of CPU kernels. Each public method adds the function of its name."""
+
     def measure(self, layout: table.TableLayout) -> None:
+        """Emit the function that writes each block's sum of squared, unscaled gradients to the partial sums."""
         with self._function("measure"):
             fixed = self.load(self.load_pointer("%context", SCALARS), SETTINGS.index("fixed_scale"), _F64)
             control = self.load_pointer("%context", CONTROL_TENSOR)
             scales = [fixed, self.load(control, CONTROL.index("dynamic_scale"), _F64)]
             sums = self.load_pointer("%context", SUMS)
-            # Several vectors of sums at once, to hide the latency of the additions.
+            # Keep several vectors of sums at once, to hide the latency of the additions.
             lanes = _LANES * 2
             totals = {n: self.name(f"alloca {vector_type(_F64, n)}") for n in (lanes, 1)}
-            # Backwards, so that the gradients which the update wants first are still in cache.
+            # Go backwards, so that the gradients which the update reads first are still in cache.
             with self._blocks(backwards=True) as block:
                 self._prefetch_gradient(block)
                 entry, start, stop = self._find_block(layout, block, table.MEASURE_START)
@@ -90,6 +100,7 @@ class _LlvmKernels(LoopEmitter):
                 self.store(self.value(f"fmul {squares}, {share.name}", _F64), sums, block)
 
     def decide(self, layout: table.TableLayout) -> None:
+        """Emit the function that updates the control tensor, and writes each entry's step count and coefficients."""
         with self._function("decide"):
             scalars, control, sums = (self.load_pointer("%context", i) for i in (SCALARS, CONTROL_TENSOR, SUMS))
             total = self.name("alloca double")
@@ -126,7 +137,8 @@ class _LlvmKernels(LoopEmitter):
                             self.store(value, entry, layout.first_coefficient + i)
 
     def update(self, layout: table.TableLayout) -> None:
-        # Room for one block of each tensor, where a blocked variant's last elements are worked on.
+        """Emit the function that applies each entry's variant to its elements, and advances its step counter."""
+        # A variant with 8-bit state needs ``codes.BLOCK`` elements at once, so its last few are padded in scratch.
         buffer_count = max((len(variant.spans) for variant in layout.variants if variant.blocked), default=0)
         with self._function("update"):
             scratch = [self.name(f"alloca {vector_type(_F64, codes.BLOCK)}") for _ in range(buffer_count)]
@@ -142,7 +154,7 @@ class _LlvmKernels(LoopEmitter):
     def _update_range(
         self, variant: Variant, entry: str, field: int, start: str, stop: str, scratch: list[str]
     ) -> None:
-        """The entry's coefficients start at ``word``."""
+        """Emit the update of the elements from ``start`` to ``stop``. The entry's coefficients begin at ``field``."""
         program = self._for_target(variant.update)
         tensors = [
             TensorPointer(self.load_pointer(entry, table.GRADIENT + i), dtype, span)
@@ -183,7 +195,10 @@ class _LlvmKernels(LoopEmitter):
                 self.store(result, "%context", i)
 
     def _prefetch_gradient(self, block: str) -> None:
-        """The start of a gradient that comes soon. Small ones end before the usual prefetch catches up."""
+        """Prefetch the start of the gradient that is measured two blocks later.
+
+        A small gradient ends before the prefetching inside the loop can catch up.
+        """
         with self._if(f"icmp sge i64 {block}, 2"):
             address = self._gradient_address(self._owner(self.name(f"sub i64 {block}, 2")))
             gradient = self.name(f"inttoptr {address} to ptr")
@@ -191,6 +206,7 @@ class _LlvmKernels(LoopEmitter):
                 self.prefetch(gradient, "0", torch.int16, distance)
 
     def _for_target(self, program: Program) -> Program:
+        """Return the program, with float16 emulated if the CPU has no instructions for it."""
         return program if self.target.has_half else without_half(program)
 
     def _accumulate(self, total: str, value: Register) -> None:
@@ -208,7 +224,7 @@ class _LlvmKernels(LoopEmitter):
         return self.load(self.load_pointer("%context", ENTRIES), self.name(f"sub i64 -1, {index}"), _I64)
 
     def _find_block(self, layout: table.TableLayout, block: str, start_field: int) -> tuple[str, str, str]:
-        """The entry that owns a block, and the block's range of elements."""
+        """Emit the look-up of a block. Return the entry that owns it, and the start and stop of its elements."""
         entry = self._entry(layout, self._owner(block))
         block_in_tensor = self.name(f"sub i64 {block}, {self.load(entry, start_field, _I64).name}")
         return entry, *self._range(block_in_tensor, self.load(entry, table.SIZE, _I64))
@@ -218,7 +234,7 @@ class _LlvmKernels(LoopEmitter):
         return start, self.call("llvm.smin.i64", _I64, 1, self.value(f"add i64 {start}, {BLOCK}", _I64), size).name
 
     def _for_each_variant(self, layout: table.TableLayout, entry: str) -> Iterator[Variant]:
-        """Each variant in turn; what is emitted meanwhile runs only for rows of that variant."""
+        """Yield each variant inside a branch, so that what the caller emits runs only for that variant's entries."""
         variant_index = self.load(entry, table.VARIANT, _I64)
         for index, variant in enumerate(layout.variants):
             with self._if(f"icmp eq {variant_index}, {index}"):
@@ -226,6 +242,7 @@ class _LlvmKernels(LoopEmitter):
 
     @contextmanager
     def _blocks(self, backwards: bool = False) -> Iterator[str]:
+        """Emit a loop in which a thread takes blocks from the shared counter, and yield the block's index."""
         label = self._label()
         count = self.load("%context", BLOCK_COUNT, _I64)
         counter = self.name(f"getelementptr i64, ptr %context, i64 {NEXT_BLOCK}")

@@ -1,6 +1,6 @@
-"""float16 conversions in integer arithmetic.
+"""Convert to and from float16 in integer arithmetic, for CPUs that have no instructions to do so.
 
-For a CPU with no such instructions, LLVM calls helpers that the process may lack, and the call crashes.
+On such a CPU, LLVM would call helper functions that the process may lack, and the call would crash.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ import torch
 
 from fusestep.compiler.program import Instruction, Program, ProgramBuilder, Value
 
+#: The difference between the exponent biases of float32 and float16, at the position of float32's exponent.
 _REBIAS = (127 - 15) << 23
 
 
 def without_half(program: Program) -> Program:
-    """The same program, with every float16 value held as int16."""
+    """Return an equivalent program in which every float16 value is held as the int16 with the same bits."""
     builder = ProgramBuilder()
 
     def stored_as(dtype: torch.dtype) -> torch.dtype:
@@ -38,6 +39,7 @@ def without_half(program: Program) -> Program:
 
 
 def _widen(half: Value) -> Value:
+    """Convert the bits of a float16 to a float32."""
     bits = half.to(torch.int32)
     magnitude = bits & 0x7FFF
     subnormal = (magnitude.to(torch.float32) * 2.0**-24).bitcast(torch.int32)
@@ -46,6 +48,7 @@ def _widen(half: Value) -> Value:
 
 
 def _narrow(single: Value) -> Value:
+    """Round a float32 to the nearest float16, with ties to even, and return its bits."""
     bits = single.bitcast(torch.int32)
     magnitude = bits & 0x7FFFFFFF
     # Next to 0.5, float32 has the spacing of float16's subnormals, so the addition does the rounding.

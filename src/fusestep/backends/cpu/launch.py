@@ -1,4 +1,4 @@
-"""Launch the compiled stages over the CPU's parameters."""
+"""Compile the LLVM kernels for the parameters on the CPU, and launch them."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def _library(layout: TableLayout, target: jit.Target) -> jit.Library:
 
 
 class CpuBackend(Backend):
+    """Steps the CPU's parameters with one compiled function for each pass. The functions read the table in place."""
+
     def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
         super().__init__(device, entries, scalar_count)
         target = jit.host()
@@ -46,7 +48,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def matrix_ops(cls, device: torch.device) -> MatrixOps:
-        """Without instructions for them, products in bfloat16 are far slower than in float32."""
+        # On a CPU with no bfloat16 instructions, products in bfloat16 are far slower than in float32.
         features = jit.host().features.split(",")
         is_native = ("+amx-bf16" in features or "+avx512bf16" in features) and torch.backends.mkldnn.is_available()
         return MatrixOps(torch.bfloat16 if is_native else torch.float32)
@@ -70,6 +72,7 @@ class CpuBackend(Backend):
         self._launch("update", self._table.update_owners, self._table.blocks(entries), elements)
 
     def _point_at(self, control: Tensor, sums: Tensor | None) -> None:
+        """Write the addresses of ``control`` and ``sums`` into the kernels' context."""
         self._context[codegen.CONTROL_TENSOR] = control.data_ptr()
         self._context[codegen.SUMS] = 0 if sums is None else sums.data_ptr()
         self._context[codegen.SUM_COUNT] = 0 if sums is None else sums.numel()

@@ -1,4 +1,4 @@
-"""Branches, and loops over the elements of tensors, as LLVM IR."""
+"""Emit branches, and loops over the elements of tensors, as LLVM IR."""
 
 from __future__ import annotations
 
@@ -12,18 +12,22 @@ from fusestep.backends.cpu.ops import TYPES, LlvmEmitter, Register
 from fusestep.compiler import codes
 from fusestep.compiler.program import Program
 
-#: How many bytes ahead a map prefetches.
+#: How many bytes ahead ``_map`` prefetches.
 _AHEAD = 512
 
 
 class TensorPointer(NamedTuple):
+    """A tensor in the generated code. ``base`` is the name of the pointer to its first element."""
+
     base: str
     dtype: torch.dtype
-    #: How many elements each of its values serves.
+    #: How many elements each value serves: 1, or ``codes.BLOCK`` for the scales of 8-bit state.
     span: int
 
 
 class LoopEmitter(LlvmEmitter):
+    """Adds control flow to ``LlvmEmitter``. The caller emits a loop's or a branch's body inside its context."""
+
     def _map(
         self,
         program: Program,
@@ -33,6 +37,7 @@ class LoopEmitter(LlvmEmitter):
         index: str,
         lanes: int,
     ) -> None:
+        """Emit the work on ``lanes`` elements: load ``reads``, run the program with ``others``, store to ``writes``."""
         values = [
             self._load_and_prefetch(t.base, self._index_in(t, index), t.dtype, lanes // t.span, _AHEAD) for t in reads
         ]
@@ -43,7 +48,7 @@ class LoopEmitter(LlvmEmitter):
         return index if tensor.span == 1 else self.name(f"udiv i64 {index}, {tensor.span}")
 
     def _load_and_prefetch(self, base: str, index: str, dtype: torch.dtype, lanes: int, ahead: int) -> Register:
-        """A load from a tensor. The processor's own prefetcher stops at each page boundary."""
+        """Emit a load, and prefetch ``ahead`` bytes past it. The CPU's own prefetcher stops at page boundaries."""
         for line in range(0, lanes * dtype.itemsize if lanes > 1 else 0, 64):
             self.prefetch(base, index, dtype, ahead + line)
         return self.load(base, index, dtype, lanes)
@@ -52,7 +57,10 @@ class LoopEmitter(LlvmEmitter):
     def _padded(
         self, tensors: list[TensorPointer], scratch: list[str], start: str, stop: str
     ) -> Iterator[list[TensorPointer]]:
-        """Copies of less than a block's elements, filled up with zeros. All but the first are copied back."""
+        """Copy fewer than ``codes.BLOCK`` elements of each tensor to ``scratch``, pad with zeros, and yield the copies.
+
+        Afterwards, every copy but the first, which is the gradient, is written back.
+        """
         count = self.name(f"sub i64 {stop}, {start}")
         moves = []
         for tensor, buffer in zip(tensors, scratch, strict=False):
@@ -72,13 +80,14 @@ class LoopEmitter(LlvmEmitter):
             self.copy(*move)
 
     def _elements(self, start: str, stop: str, lanes: int) -> Iterator[tuple[str, int]]:
-        """The index and width inside a loop over whole vectors, then inside one over what is left."""
+        """Emit a loop over whole vectors, then one over the remaining elements. Yield the index and lanes in each."""
         middle = self._end_of_vectors(start, stop, lanes)
         for first, last, width in ((start, middle, lanes), (middle, stop, 1)):
             with self._for(first, last, width) as index:
                 yield index, width
 
     def _end_of_vectors(self, start: str, stop: str, lanes: int) -> str:
+        """Emit the index at which whole vectors from ``start`` end. ``lanes`` must be a power of two."""
         whole = self.name(f"and i64 {self.name(f'sub i64 {stop}, {start}')}, {-lanes}")
         return self.name(f"add i64 {start}, {whole}")
 

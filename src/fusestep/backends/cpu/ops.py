@@ -1,4 +1,4 @@
-"""Each primitive as LLVM IR, over vectors of any width."""
+"""Translate each primitive of a program into LLVM IR, over vectors of any width."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", 
 
 @dataclass(frozen=True)
 class Register:
-    """A value of the IR: ``lanes`` elements, or a plain scalar if that is 1."""
+    """A value in the IR: a vector of ``lanes`` elements, or a plain scalar if ``lanes`` is 1."""
 
     name: str
     dtype: torch.dtype
@@ -49,13 +49,13 @@ def vector_type(dtype: torch.dtype, lanes: int) -> str:
 
 
 class LlvmEmitter:
-    """Appends instructions to a module's text, and notes the functions that they call."""
+    """Builds the text of an LLVM module, instruction by instruction, and declares the functions that it calls."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.lines: list[str] = []
         self._declarations: dict[str, None] = {}
-        #: Which lanes hold an element, where not all do.
+        #: The mask of the lanes that hold an element, or ``None`` if all do.
         self.lane_mask: Register | None = None
 
     def text(self) -> str:
@@ -78,7 +78,7 @@ class LlvmEmitter:
         return self.value(f"load {vector_type(dtype, lanes)}, ptr {address}, align 1", dtype, lanes)
 
     def prefetch(self, base: str, index: str, dtype: torch.dtype, distance: int) -> None:
-        """Ask for the line ``distance`` bytes past an element. It reads nothing, so any address will do."""
+        """Prefetch the cache line ``distance`` bytes past an element. This cannot fault, so any address will do."""
         element = self.name(f"getelementptr {TYPES[dtype]}, ptr {base}, i64 {index}")
         ahead = self.name(f"getelementptr i8, ptr {element}, i64 {distance}")
         self._declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
@@ -92,6 +92,7 @@ class LlvmEmitter:
         self.add(f"  store {value}, ptr {address}, align 1")
 
     def broadcast(self, value: Register, lanes: int) -> Register:
+        """Repeat a scalar in ``lanes`` lanes. A value that already has that many is returned as it is."""
         if value.lanes == lanes:
             return value
         type_name = vector_type(value.dtype, lanes)
@@ -100,12 +101,13 @@ class LlvmEmitter:
         return self.value(shuffle, value.dtype, lanes)
 
     def consecutive(self, first: Register, lanes: int) -> Register:
-        """An int32, and those that follow it."""
+        """Return the int32 vector ``first, first + 1, ...`` with ``lanes`` elements."""
         if lanes == 1:
             return first
         return self.value(f"add {self.broadcast(first, lanes)}, {_integers(range(lanes))}", torch.int32, lanes)
 
     def copy(self, target: str, source: str, size: str) -> None:
+        """Emit a ``memcpy`` of ``size`` bytes."""
         self._declarations["declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"] = None
         self.add(f"  call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, i64 {size}, i1 false)")
 
@@ -128,7 +130,7 @@ class LlvmEmitter:
 
         if op in LIBRARY_FUNCTIONS:
             return self._library_call(op, operands)
-        if op == "block_max":  # a block is one vector
+        if op == "block_max":  # the elements that share a scale are exactly one vector
             if self.lane_mask:
                 first = self.value(f"select {self.lane_mask}, {first}, {first.type} zeroinitializer", dtype, lanes)
             return self.call(f"llvm.vector.reduce.smax.v{lanes}{TYPES[dtype]}", dtype, 1, first)
@@ -151,6 +153,7 @@ class LlvmEmitter:
         return self.value(expression, dtype, lanes)
 
     def _library_call(self, op: str, operands: list[Register]) -> Register:
+        """Emit a maths function such as ``exp``: SLEEF's if there is one, or else the C library's, lane by lane."""
         dtype, lanes = operands[0].dtype, operands[0].lanes
         function = op if dtype == torch.float64 else f"{op}f"
         if lanes == 1:
@@ -165,6 +168,8 @@ class LlvmEmitter:
         return result
 
     def _vector_math(self, function: str, operands: list[Register]) -> Register:
+        """Emit calls of a SLEEF function on slices of the operands, and join the results into one vector."""
+
         def shuffle(first: Register, second: Register, picks: range) -> Register:
             mask = f"<{len(picks)} x i32> {_integers(picks)}"
             return self.value(f"shufflevector {first}, {second}, {mask}", first.dtype, len(picks))

@@ -1,4 +1,4 @@
-"""Programs over one set of operands, given at each call instead of in a table."""
+"""Compile programs for the functional step, which passes its operands with each call instead of in a table."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fusestep.compiler.program import Program
 
 
 def compile_scalars(program: Program) -> Callable[[Sequence[float]], list[float]]:
-    """A program from float64 numbers to float64 numbers, as a function on the host."""
+    """Compile a program whose inputs and results are float64 scalars into a function on Python floats."""
     library = jit.Library(codegen.scalars_source(program, jit.host()), jit.host(), vector_math.symbols())
     address, input_count, results = library.address("scalars"), len(program.inputs), [0.0] * len(program.outputs)
 
@@ -29,6 +29,7 @@ def compile_scalars(program: Program) -> Callable[[Sequence[float]], list[float]
 
 
 def compile_elementwise(program: Program) -> Elementwise:
+    """Compile a program into a function that applies it to every element of dense CPU tensors."""
     library = jit.Library(codegen.elementwise_source(program, jit.host()), jit.host(), vector_math.symbols())
     address = library.address("elementwise")
 

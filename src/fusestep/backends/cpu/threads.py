@@ -1,7 +1,7 @@
-"""Run ``void kernel(context)`` on several threads at once.
+"""Run a compiled function, ``void kernel(context)``, on several threads at once.
 
-torch's own OpenMP threads are used where they can be reached. They spin for a while after each
-operator, so a second pool competes with them for the cores.
+torch's own OpenMP threads are used if they can be reached, and a thread pool otherwise. torch's threads spin for a
+while after each operator, so a second pool has to compete with them for the cores.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import torch
 
 from fusestep._compat.symbols import native_symbol
 
-#: Below this many elements for each thread, waking one costs more than it saves.
+#: With fewer elements than this for a thread, waking it costs more than it saves.
 _GRAIN = 1 << 14
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -24,12 +24,15 @@ _Parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_ui
 
 
 def launch(kernel: int, context: int, elements: int = 0) -> None:
-    """Returns when every thread has."""
+    """Call the function at the address ``kernel`` on every thread, and return when all have finished.
+
+    ``elements`` is the size of the work. If it is small, only the calling thread runs the kernel.
+    """
     threads = torch.get_num_threads()
     if threads == 1 or elements < 2 * _GRAIN:
         _Kernel(kernel)(context)
     elif (parallel := _openmp()) is not None:
-        # Always the whole team: OpenMP would end the spare threads, and torch start them again.
+        # Always use all the threads. With fewer, OpenMP would end the spare ones, and torch would start them again.
         parallel(kernel, context, threads, 0)
     else:
         helpers = [_pool(os.getpid(), threads).submit(_Kernel(kernel), context) for _ in range(threads - 1)]
@@ -41,16 +44,18 @@ def launch(kernel: int, context: int, elements: int = 0) -> None:
 
 
 def description() -> str:
+    """Say which threads run the kernels, for ``explain``."""
     return "torch's OpenMP threads" if _openmp() else "a thread pool, as torch's threads cannot be reached"
 
 
 @functools.cache
 def _openmp() -> Callable[[int, int, int, int], None] | None:
+    """Return the function that starts a parallel region in torch's OpenMP library, if it can be found."""
     address = native_symbol("GOMP_parallel")
     return None if address is None else _Parallel(address)
 
 
 @functools.lru_cache(maxsize=1)
 def _pool(process: int, threads: int) -> ThreadPoolExecutor:
-    """Keyed by process, because threads do not survive a fork."""
+    """Return the fallback thread pool. ``process`` is part of the cache's key, as threads do not survive a fork."""
     return ThreadPoolExecutor(threads - 1, thread_name_prefix="fusestep")

@@ -1,4 +1,4 @@
-"""Vector forms of exp, log and the like: those of SLEEF, which torch's x86 builds export."""
+"""Find vectorised versions of exp, log and the like. They are SLEEF's, which torch's x86 builds export."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from fusestep._compat.symbols import native_symbol
 from fusestep.compiler.program import LIBRARY_FUNCTIONS
 
-#: They take this many float32 values, in one AVX register.
+#: How many float32 values each of these functions takes, in one AVX register.
 LANES = 8
 
 
@@ -17,6 +17,6 @@ def name_of(op: str) -> str:
 
 @functools.cache
 def symbols() -> dict[str, int]:
-    """The addresses of those that this torch has."""
+    """Return the name and address of each SLEEF function that this build of torch has."""
     addresses = {name_of(op): native_symbol(name_of(op)) for op in LIBRARY_FUNCTIONS}
     return {name: address for name, address in addresses.items() if address}

@@ -1,7 +1,8 @@
-"""The three stages of a step as Triton source.
+"""Generate the Triton source of a step's three passes: measure, decide and update.
 
-The kernels share one signature, so that Triton builds one launcher for them all. In ``measure`` and
-``update`` each program takes one block of one tensor; ``decide`` and ``total`` are single programs.
+In ``measure`` and ``update``, each Triton program (a CUDA thread block) takes one block of one parameter, which it
+finds in the table of ``backends/table.py``. ``decide`` runs as a single program, and so does ``total``, which prepares
+an all-reduce. The four kernels share one signature, so that Triton builds only one launcher for them.
 """
 
 from __future__ import annotations
@@ -21,27 +22,28 @@ from fusestep.tensor_check.markers import ABSENT
 
 @dataclass(frozen=True)
 class Tiling:
-    """Elements and warps for each program. A tile has at least one element for each thread."""
+    """The elements and warps of one Triton program in each pass. A tile has at least one element for each thread."""
 
     update_block: int = 1024
-    #: A program takes its block in tiles of this size.
+    #: A program of the update pass goes through its block in tiles of this size.
     update_tile: int = 1024
     update_warps: int = 4
     measure_block: int = 8192
     measure_warps: int = 4
     decide_warps: int = 16
-    #: Elements in one access of a thread.
+    #: How many elements a thread loads or stores at once.
     vector: int = 4
 
 
-#: For rules that round stochastically. With few bytes and much arithmetic to an element, finding the tensors must be
-#: shared by many tiles, and loads must run ahead. One warp needs no barrier to pass on a block's scale.
+#: The tiling for variants that round stochastically, which do much arithmetic on few bytes. Many tiles share the cost
+#: of finding the tensors, and loads run ahead. With one warp, passing on the scale of 8-bit state needs no barrier.
 ROUNDING_TILING = Tiling(update_block=4096, update_tile=256, update_warps=1, vector=8)
-#: Elements at a time in a block that is not whole or not aligned.
+#: How many elements the update pass takes at a time in a block whose tiles are not whole or not aligned.
 _UPDATE_NARROW = 128
 
 
 def step_source(layout: table.TableLayout, tiling: Tiling) -> str:
+    """Return the source of ``fusestep_measure``, ``fusestep_total``, ``fusestep_decide`` and ``fusestep_update``."""
     source = _TritonKernels(tiling)
     source.measure(layout)
     source.total()
@@ -51,22 +53,28 @@ def step_source(layout: table.TableLayout, tiling: Tiling) -> str:
 
 
 def elementwise_source(program: Program, tiling: Tiling) -> str:
-    """Its arguments are integers: the size, the addresses read and written, and the bits of the scalars."""
+    """Return the source of ``fusestep_elementwise``, which runs a program with no table.
+
+    All of its arguments are integers: the size, the addresses to read and to write, and the bits of the scalars.
+    """
     source = _TritonKernels(tiling)
     source.elementwise(program)
     return source.text()
 
 
 class _TritonKernels(TileEmitter):
+    """Emits a module of Triton kernels. Each public method adds the kernel of its name."""
+
     def __init__(self, tiling: Tiling) -> None:
         super().__init__()
         self.tiling = tiling
         self.add("import triton", "import triton.language as tl", "from triton.language.extra import libdevice")
 
     def measure(self, layout: table.TableLayout) -> None:
+        """Emit the kernel that writes each block's sum of squared, unscaled gradients to ``sums``."""
         size = self.tiling.measure_block
         with self._kernel("measure"):
-            # Backwards, so that the gradients which the update wants first are still in cache.
+            # Go backwards, so that the gradients which the update reads first are still in cache.
             self.add("block = tl.num_programs(0) - 1 - tl.program_id(0)")
             self._find_block(layout, table.MEASURE_START, size)
             self.add("address = tl.load(entries - 1 - owner)", "total = tl.full((), 0, tl.float64)")
@@ -84,11 +92,12 @@ class _TritonKernels(TileEmitter):
             self.add(f"tl.store(sums + block, total * tl.load(entry + {table.SHARE}).to(tl.float64, bitcast=True))")
 
     def total(self) -> None:
-        """For ranks that share a norm. It is given their message in place of the control words."""
+        """Emit the kernel that writes the sum of ``sums``, and 1, to the all-reduce message passed as ``control``."""
         with self._kernel("total"):
             self.add(f"tl.store(control, {self._total()})", "tl.store(control + 1, tl.full((), 1, tl.float64))")
 
     def _total(self) -> str:
+        """Emit the addition of all the partial sums, and return the name of the result."""
         width = self.tiling.decide_warps * 32 * 16
         self.add(f"partial = tl.zeros(({width},), tl.float64)")
         with self._strided("sum_count", width) as (index, mask):
@@ -96,6 +105,7 @@ class _TritonKernels(TileEmitter):
         return self.name("tl.sum(partial)")
 
     def decide(self, layout: table.TableLayout) -> None:
+        """Emit the kernel that updates ``control``, and writes each entry's step count and coefficients."""
         threads = self.tiling.decide_warps * 32
         with self._kernel("decide"):
             decision = decide(
@@ -130,6 +140,7 @@ class _TritonKernels(TileEmitter):
                         self.add(f"tl.store(entry + {layout.first_coefficient + i}, {bits}, mask={matches})")
 
     def update(self, layout: table.TableLayout) -> None:
+        """Emit the kernel that applies each entry's variant to its elements, and advances its step counter."""
         size = self.tiling.update_block
         with self._kernel("update"):
             self.add("block = first_block + tl.program_id(0)")
@@ -141,9 +152,7 @@ class _TritonKernels(TileEmitter):
                 self.add(f"first_element = (tl.load(entry + {table.NOISE_OFFSET}) + start).to(tl.int32)")
             with self.block("if step != 0"):
                 for variant in self._for_each_variant(layout):
-                    fields = range(
-                        layout.first_coefficient, layout.first_coefficient + len(variant.coefficients.outputs)
-                    )
+                    fields = [layout.first_coefficient + i for i in range(len(variant.coefficients.outputs))]
                     coefficients = [self.name(f"tl.load(entry + {i}).to(tl.float64, bitcast=True)") for i in fields]
                     for offsets, accesses in self._update_accesses(addresses, variant.stored_dtypes, variant.spans):
                         elements = [self.name(f"first_element + {offsets}")] if variant.numbered else []
@@ -163,12 +172,14 @@ class _TritonKernels(TileEmitter):
                 self._map(program, accesses[:reads], scalars, accesses[reads:])
 
     def _map(self, program: Program, reads: list[Access], others: list[str], writes: list[Access]) -> None:
-        # Idle lanes hold ones, which keep division and roots off their slow paths.
+        """Emit one tile's work: load ``reads``, run the program on them and on ``others``, and store to ``writes``."""
+        # Masked lanes hold ones, which keep division and square roots off their slow paths.
         values = [self.name(access.load(idle=1)) for access in reads]
         for access, result in zip(writes, self.run(program, values + others), strict=True):
             self.add(access.store(result))
 
     def _find_block(self, layout: table.TableLayout, start_field: int, size: int) -> None:
+        """Emit the look-up of ``block`` in the table, which defines ``entry``, ``start``, ``left`` and ``variant``."""
         self.add(
             "owner = tl.load(owners + block).to(tl.int64)",
             f"entry = entries + owner * {layout.width}",
@@ -179,13 +190,13 @@ class _TritonKernels(TileEmitter):
 
     def _update_accesses(self, addresses: list[str], dtypes: list[torch.dtype], spans: Sequence[int]) -> Tiles:
         tiling = self.tiling
-        # Tensors whose accesses differed in length would have to pass through shared memory.
+        # Use one vector length for all tensors. If the lengths differed, values would pass through shared memory.
         vector = max(4, min(tiling.vector, 16 // max(dtype.itemsize for dtype in dtypes)))
         split = BlockSplit(tiling.update_block, tiling.update_tile, _UPDATE_NARROW, vector)
         return self.accesses(addresses[: len(dtypes)], dtypes, spans, split)
 
     def _for_each_variant(self, layout: table.TableLayout) -> Iterator[Variant]:
-        """Each variant in turn; what is emitted meanwhile runs only for entries of that variant."""
+        """Yield each variant inside a branch, so that what the caller emits runs only for that variant's entries."""
         if len(layout.variants) == 1:
             yield layout.variants[0]
             return
@@ -195,7 +206,7 @@ class _TritonKernels(TileEmitter):
 
     @contextmanager
     def _strided(self, count: str, width: int) -> Iterator[tuple[str, str]]:
-        """A loop over ``count`` items, ``width`` at a time: their indices, and which of them exist."""
+        """Emit a loop over ``count`` items, ``width`` at a time, and yield the names of their indices and mask."""
         with self.loop(count, width) as first:
             index = self.name(f"{first} + tl.arange(0, {width})")
             yield index, self.name(f"{index} < {count}")

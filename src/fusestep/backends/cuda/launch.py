@@ -1,4 +1,4 @@
-"""Launch the generated stages over one GPU's parameters."""
+"""Compile the Triton kernels for one GPU's parameters, and launch them."""
 
 from __future__ import annotations
 
@@ -21,12 +21,18 @@ _source = functools.cache(step_source)
 
 
 def _register_limit(layout: TableLayout, tiling: Tiling) -> dict[str, int]:
-    """128 lets 16 warps share a multiprocessor. A rule with more tensors than AdamW's would spill in its main loop."""
+    """Return the compiler option, if any, that limits the registers of a kernel with ``ROUNDING_TILING``.
+
+    With 128 registers, 16 warps fit in a multiprocessor. A rule with more tensors than AdamW's gets no limit, because
+    it would spill in its main loop.
+    """
     few_tensors = max(len(variant.spans) for variant in layout.variants) <= 7
     return {"maxnreg": 128} if few_tensors and tiling is ROUNDING_TILING and torch.version.hip is None else {}
 
 
 class CudaBackend(Backend):
+    """Steps one GPU's parameters with one Triton launch for each pass, and never waits for the device."""
+
     description = "Triton"
     launches_repeat = True
 
@@ -44,7 +50,8 @@ class CudaBackend(Backend):
             table.words, table.first_entry, words, [self._update_owners, self._measure_owners, self._sums]
         )
 
-        self._entries_sent = False  # not the table's to know: Ctrl-C can come between filling and sending
+        # Tracked here rather than in the table, because Ctrl-C can come between filling the table and sending it.
+        self._entries_sent = False
 
         kernels = runtime.load(_source(table.layout, tiling))
         examples = self._arguments(self._update_owners, self._sums, self._sums)
@@ -89,9 +96,9 @@ class CudaBackend(Backend):
         return self._sums
 
     def total(self, sums: Tensor, message: Tensor) -> None:
-        """One launch of ours costs the host far less than two of torch's."""
+        # One Triton launch costs the host far less than the two torch operations of the default.
         arguments = self._arguments(self._update_owners, message, sums)
-        if self._total is None:  # only sharded steps pay for it, and nothing has been changed yet
+        if self._total is None:  # compiled late, as only an all-reduce needs it; nothing has been updated yet
             kernel = runtime.load(_source(self._table.layout, self.tiling))["fusestep_total"]
             self._total = runtime.compile_kernel(kernel, self.tiling.decide_warps, self.device, arguments)
         self._total(1, *arguments)
@@ -109,5 +116,6 @@ class CudaBackend(Backend):
     def _arguments(
         self, owners: Tensor, control: Tensor, sums: Tensor | None, first_block: int = 0
     ) -> tuple[Tensor | int, ...]:
+        """Return the arguments for the signature that all of a step's kernels share."""
         sums_and_count = (self._sums, 0) if sums is None else (sums, sums.numel())
         return (self._scalars, self._entries, owners, control, *sums_and_count, len(self.entries), first_block)

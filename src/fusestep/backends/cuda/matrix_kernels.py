@@ -1,14 +1,15 @@
-"""Triton kernels for the matrix stage, over stacks of 16-bit matrices."""
+"""Hand-written Triton kernels for Muon's matrix products, over stacks of 16-bit matrices."""
 
 # mypy: disable-error-code=untyped-decorator
 
 import triton
 import triton.language as tl
 
-#: The side of a tile, and the depth of one pass over it. Two programs fit in an H100's multiprocessor.
+#: The side of an output tile, and how much of the inner dimension one ``tl.dot`` covers. With these sizes, two programs
+#: fit in an H100's multiprocessor.
 TILE, DEPTH = 128, 64
 PRODUCT_OPTIONS = {"num_stages": 3}
-#: A matrix's norm is summed in this many parts, and by blocks of this many elements.
+#: A matrix's norm is summed by at most ``PARTS`` programs, each of which loads ``BLOCK`` elements at a time.
 PARTS, BLOCK = 256, 4096
 
 _TILE, _DEPTH, _PARTS, _BLOCK = map(tl.constexpr, (TILE, DEPTH, PARTS, BLOCK))
@@ -28,9 +29,10 @@ def fusestep_symmetric(
     transposed: tl.constexpr,
     adds: tl.constexpr,
 ) -> None:
-    """One of a matrix's ``tiles`` of ``left @ right.mT`` on or below the diagonal, stored on both sides of it.
+    """Compute one tile of ``left @ right.mT`` on or below the diagonal, and store it on both sides of the diagonal.
 
-    With ``adds`` the result is ``a + b * addend + c * product``. Descriptors read zeros past an edge.
+    Each matrix has ``tiles`` such tiles, and ``length`` is the inner dimension. With ``adds``, the result is
+    ``a * I + b * addend + c * product``. No masks are needed, because descriptors read zeros past an edge.
     """
     matrix, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     tile_row = ((tl.sqrt_rn((8 * tile + 1).to(tl.float32)) - 1) * 0.5).to(tl.int32)
@@ -56,7 +58,7 @@ def fusestep_symmetric(
 
 @triton.jit(do_not_specialize=["parts"])
 def fusestep_squares(source: tl.tensor, sums: tl.tensor, size: tl.int64, parts: tl.int32) -> None:
-    """The sum of squares over every ``parts``-th block of one matrix. In float64, it cannot overflow."""
+    """Sum the squares in every ``parts``-th block of one matrix. The sum is in float64, so it cannot overflow."""
     matrix, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     source += matrix.to(tl.int64) * size
     total = tl.zeros((_BLOCK,), tl.float64)
@@ -80,7 +82,10 @@ def fusestep_normalize(
     softening: tl.float32,
     norm: tl.float32,
 ) -> None:
-    """Scale the same blocks. Each element is read and written by one thread, so ``target`` may be ``source``."""
+    """Scale every ``parts``-th block of one matrix, given the sums of ``fusestep_squares``, toward the norm ``norm``.
+
+    Each element is read and written by the same thread, so ``target`` may be ``source``.
+    """
     matrix, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     lanes = tl.arange(0, _PARTS)
     squares = tl.sum(tl.load(sums + matrix * parts + lanes, mask=lanes < parts, other=0))

@@ -1,4 +1,4 @@
-"""The matrix stage on a GPU: Triton for norms and for large symmetric products, cuBLAS for the rest."""
+"""Muon's matrix products on a GPU: Triton for norms and for large symmetric products, cuBLAS for the rest."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from fusestep.backends.cuda.matrix_kernels import BLOCK, DEPTH, PARTS, TILE
 from fusestep.backends.matrix_ops import Action, MatrixOps
 from fusestep.rules.orthogonalization import Iteration
 
-#: Below this side, cuBLAS does a whole product as fast as Triton does half.
+#: For matrices with a shorter side than this, cuBLAS does a whole product as fast as Triton does half of it.
 _MIN_SIDE = 256
 _WARPS = 4
 
 
 class TritonMatrixOps(MatrixOps):
+    """Launches the kernels of ``matrix_kernels.py`` for 16-bit matrices, and uses torch's operations otherwise."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch.float16)
         self._device = device
@@ -29,7 +31,7 @@ class TritonMatrixOps(MatrixOps):
         return TILE if self._has_descriptors and side >= _MIN_SIDE and dtype.itemsize == 2 else None
 
     def padded_shape(self, rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
-        """Descriptors, and the fast kernels of cuBLAS, need rows that start on 16 bytes."""
+        # Tensor descriptors, and the fast kernels of cuBLAS, need rows that are aligned to 16 bytes.
         if dtype.itemsize != 2 or min(rows, columns) < _MIN_SIDE or rows % 8 == columns % 8 == 0:
             return rows, columns
         return -(-rows // 64) * 64, -(-columns // 64) * 64
@@ -58,6 +60,7 @@ class TritonMatrixOps(MatrixOps):
         return self._triangle(gram, gram, target, (a, b, c))
 
     def _triangle(self, left: Tensor, right: Tensor, target: Tensor, terms: tuple[float, ...] | None) -> Action:
+        """Return a launch of ``fusestep_symmetric``. ``terms`` is ``(a, b, c)`` for ``quadratic``, or ``None``."""
         transposed, length = not left.is_contiguous(), left.shape[2]
         block = [1, DEPTH, TILE] if transposed else [1, TILE, DEPTH]
         factors = [TensorDescriptor.from_tensor(x.mT if transposed else x, block) for x in (left, right)]

@@ -1,4 +1,4 @@
-"""Each primitive as a line of Triton."""
+"""Translate each primitive of a program into one line of Triton."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
+#: The template of each primitive. ``{all}`` stands for all of its operands, and ``{type}`` for the result's type.
 OPS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
     **{op: f"libdevice.{op}({{all}})" for op in (*LIBRARY_FUNCTIONS, "trunc")},
@@ -33,17 +34,20 @@ OPS = {
     "bitcast": "{0}.to({type}, bitcast=True)",
     "block_max": "tl.max({0}, 1, keep_dims=True)",
 }
-#: Triton's plain forms are approximate in float32.
+#: Correctly rounded replacements, since Triton's ``/`` and ``tl.sqrt`` are approximate in float32.
 _FLOAT32_OPS = {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({all})"}
 
 
 class TritonEmitter:
-    """Appends indented lines of source. Every value has a name of its own, as branches require."""
+    """Builds Triton source, line by line.
+
+    Every value gets a fresh name, because Triton requires a name to have one type in all branches.
+    """
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._depth = 0
-        #: Which lanes hold an element, where not all do.
+        #: The name of the mask of the lanes that hold an element, or ``None`` if all do.
         self.lane_mask: str | None = None
 
     def text(self) -> str:
@@ -53,18 +57,21 @@ class TritonEmitter:
         self.lines.extend("    " * self._depth + line for line in lines)
 
     def name(self, expression: str) -> str:
+        """Assign ``expression`` to a fresh name, and return the name."""
         name = f"v{len(self.lines)}"
         self.add(f"{name} = {expression}")
         return name
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
+        """Emit ``header``, such as an ``if``, and indent what is emitted inside the context."""
         self.add(f"{header}:")
         self._depth += 1
         yield
         self._depth -= 1
 
     def run(self, program: Program, inputs: Sequence[str]) -> list[str]:
+        """Emit a program over the named inputs, and return the names of its results."""
         return program.run(inputs, self._apply)
 
     def _apply(self, instruction: Instruction, operands: list[str]) -> str:
@@ -81,7 +88,7 @@ def _constant(instruction: Instruction) -> str:
     number, dtype = instruction.constant, instruction.dtype
     if math.isfinite(number) and instruction.literal != "-0.0":
         return f"tl.full((), {number!r}, {TYPES[dtype]})"
-    # By its bits: Triton would drop the sign of a zero.
+    # Spell the value by its bits: infinity and NaN have no literal, and Triton would drop the sign of a zero.
     integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
     bits = torch.tensor(number, dtype=dtype, device="cpu").view(integer).item()
     return f"tl.full((), {bits}, {TYPES[integer]}).to({TYPES[dtype]}, bitcast=True)"

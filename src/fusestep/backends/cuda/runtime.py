@@ -1,4 +1,4 @@
-"""What the CUDA back end asks of Triton and of the device."""
+"""Load and compile generated Triton source, and copy the table to the GPU without waiting for it."""
 
 from __future__ import annotations
 
@@ -16,16 +16,20 @@ from fusestep._compat.cuda import current_stream
 from fusestep._compat.triton_launcher import direct_launcher
 from fusestep.errors import RecordingError
 
-#: No fused multiply-add: every back end, and both branches of a kernel, must round alike.
+#: Triton's compiler options. Multiply-adds are not fused: every back end, and the aligned and unaligned branches of a
+#: kernel, must round alike.
 OPTIONS = {"enable_fp_fusion": False}
 
-#: Takes the number of programs, then the kernel's arguments.
+#: A function that launches a kernel. It takes the number of Triton programs, then the kernel's arguments.
 Launch = Callable[..., None]
 
 
 @functools.cache
 def load(source: str) -> dict[str, Any]:
-    """Execute generated source. Triton reads a kernel's text back, so it is given a file name."""
+    """Execute generated source, and return its globals.
+
+    Triton reads a kernel's text back with ``inspect``, so the source is put in ``linecache`` under a made-up file name.
+    """
     file = f"<fusestep kernels {xxhash.xxh3_64_hexdigest(source.encode())}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     namespace: dict[str, Any] = {"__name__": __name__}
@@ -34,19 +38,25 @@ def load(source: str) -> dict[str, Any]:
 
 
 def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequence[Any], **options: Any) -> Launch:
-    """Compile and load now. Launches go to the current stream and skip Triton's argument analysis."""
+    """Compile and load a kernel for arguments like ``examples``, and return a function that launches it.
+
+    Launches go to the current stream, and skip Triton's analysis of the arguments.
+    """
     with torch.cuda.device(device):
         compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS, **options)
         return direct_launcher(compiled, device.index)
 
 
 def has_descriptors(device: torch.device) -> bool:
-    """Whether the GPU can copy tiles by descriptor, as NVIDIA's can from Hopper on."""
+    """Return whether the GPU can copy tiles through tensor descriptors (TMA), as NVIDIA's can from Hopper on."""
     return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def refuse_capture() -> None:
-    """What is set up during a capture would exist only once the graph had run, and be reset by each replay."""
+    """Raise if a CUDA graph is being captured.
+
+    A table that is set up during a capture would exist only once the graph had run, and each replay would reset it.
+    """
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RecordingError(
             "a step cannot be set up while a CUDA graph is being captured; "
@@ -55,15 +65,18 @@ def refuse_capture() -> None:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy on the device, made without waiting for it."""
+    """Copy a CPU tensor to the device, without waiting for the device."""
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
 class TableUploader:
-    """Sends a host table's first ``head`` words, or all of it, to the device without waiting.
+    """Copies the host's table, ``words``, to ``target`` on the GPU, without waiting for the device.
 
-    The host runs many steps ahead, and a pinned buffer must not change while its copy is pending. So
-    buffers take turns, and another joins them whenever the oldest is still in use.
+    Most steps send only the first ``head`` words. The host can run many steps ahead, and a pinned buffer must not
+    change while its copy is pending. So the buffers take turns, and a new one is added whenever the oldest is still in
+    use.
+
+    The uploader also keeps ``target`` and ``scratch`` from being reused while any stream or CUDA graph may need them.
     """
 
     def __init__(self, words: Tensor, head: int, target: Tensor, scratch: Sequence[Tensor]) -> None:
@@ -76,10 +89,11 @@ class TableUploader:
         self._free: _PinnedBuffer | None = None
 
     def hold(self, tensor: Tensor) -> None:
-        """Add to the scratch memory, which must outlast the work of every stream and CUDA graph that uses it."""
+        """Add a tensor to the scratch memory, which must outlast the work of every stream and graph that uses it."""
         self._scratch.append(tensor)
 
     def send(self, whole: bool) -> None:
+        """Queue a copy of the table's head on the current stream. With ``whole``, send the entries too."""
         if current_stream(self._index) != self._stream_handle:
             self._stream_handle = current_stream(self._index)
             self._stream = torch.cuda.current_stream(self._index)
@@ -96,7 +110,7 @@ class TableUploader:
         self._sent = buffer
 
     def finish(self) -> None:
-        """Choose the next buffer now, while the device is busy."""
+        """Record the end of the last copy and choose the next buffer, while the device is busy with the kernels."""
         if torch.cuda.is_current_stream_capturing():
             _kept_for_graphs.append((self._sent.tensor, self._scratch))
             return
@@ -110,10 +124,13 @@ class TableUploader:
 
 
 class _PinnedBuffer(NamedTuple):
+    """A pinned tensor, its NumPy view, and an event that tells when its last copy to the device is done."""
+
     tensor: Tensor
     array: Any
     copied: torch.cuda.Event
 
 
-#: A CUDA graph replays the copy and the kernels, and nothing tells us when it dies.
+#: The pinned buffers and scratch memory that CUDA graphs use. They are never freed, because a replay uses them again
+#: and nothing tells us when a graph dies.
 _kept_for_graphs: list[tuple[Tensor, list[Tensor]]] = []

@@ -1,4 +1,8 @@
-"""How a Triton program goes through its block of some tensors."""
+"""Emit the loops and pointers with which a Triton program goes through its block of some tensors.
+
+A *tile* is the part of a block that the program loads at once. A tensor's *span* is how many elements each of its
+values serves: 1, or ``codes.BLOCK`` for the scales of 8-bit state.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,11 @@ from fusestep.compiler import codes
 
 
 class BlockSplit(NamedTuple):
-    """How a program takes its block: by tiles if those are whole and aligned, or else ``narrow`` at a time."""
+    """The sizes, in elements, by which a Triton program goes through its ``block``.
+
+    It takes a ``tile`` at a time if the tiles are whole and aligned, and each thread then accesses ``vector`` elements
+    at once. Otherwise it takes ``narrow`` elements at a time, under a mask.
+    """
 
     block: int
     tile: int
@@ -22,7 +30,7 @@ class BlockSplit(NamedTuple):
 
 
 class Access(NamedTuple):
-    """The names of a tile of pointers, and of the mask that it needs."""
+    """One tile of one tensor in the generated source: the names of its pointers and of its mask, if it needs one."""
 
     pointers: str
     mask: str | None
@@ -30,6 +38,7 @@ class Access(NamedTuple):
     value: str | None = None
 
     def load(self, idle: int) -> str:
+        """Return an expression for the tile's values, with ``idle`` in the lanes that are masked off."""
         if self.value:
             return self.value
         return f"tl.load({self.pointers}, mask={self.mask}, other={idle})" if self.mask else f"tl.load({self.pointers})"
@@ -38,20 +47,24 @@ class Access(NamedTuple):
         return f"tl.store({self.pointers}, {value}, mask={self.mask})"
 
 
-#: The name of the elements' offsets from the program's first, and an access for each tensor.
+#: For each branch of a kernel: the name of the elements' offsets within the block, and an access for each tensor.
 Tiles = Iterator[tuple[str, list[Access]]]
 
 
 class TileEmitter(TritonEmitter):
-    """The source must have named ``start``, the block's first element, and ``left``, the elements from there on."""
+    """Emits tiled accesses to tensors.
+
+    The kernel must already define ``start``, the index of the block's first element, and ``left``, the number of
+    elements from there to the end of the tensor.
+    """
 
     def accesses(
         self, addresses: Sequence[str], dtypes: Sequence[torch.dtype], spans: Sequence[int], split: BlockSplit
     ) -> Tiles:
-        """First for a block of whole, aligned tiles, then for any other.
+        """Emit two branches, and yield inside each so that the caller can emit the work on one tile.
 
-        The second is a narrow loop. Unrolled, its many addresses would set the register count, and so the
-        occupancy, of the first too.
+        The first branch serves a block of whole, aligned tiles. The second serves any other block, in a narrow loop. If
+        that loop were unrolled, its many addresses would set the register count, and so the occupancy, of both.
         """
         alignments = [min(16, (split.vector if n == 1 else 1) * t.itemsize) for t, n in zip(dtypes, spans, strict=True)]
         misaligned = " | ".join(f"({a} & {n - 1})" for a, n in zip(addresses, alignments, strict=True))
@@ -68,7 +81,7 @@ class TileEmitter(TritonEmitter):
         self.lane_mask = None
 
     def _tiles_ahead(self, bases: Sequence[str], spans: Sequence[int], size: int, count: str) -> Tiles:
-        """A loop over whole tiles, in which each is loaded while the one before it is worked on."""
+        """Emit a loop over whole tiles, in which each tile is loaded while the one before it is worked on."""
         preloaded = [self.name(access.load(idle=0)) for access in self._tile(bases, spans, "0", size, None)[1]]
         with self.loop(count, size) as first:
             values = [self.name(name) for name in preloaded]
@@ -81,7 +94,10 @@ class TileEmitter(TritonEmitter):
     def _tile(
         self, bases: Sequence[str], spans: Sequence[int], first: str, size: int, count: str | None
     ) -> tuple[str, list[Access]]:
-        """Where elements share scales, the tile has a row for each scale."""
+        """Emit the pointers of ``size`` elements from ``first`` on, masked to the first ``count`` if that is given.
+
+        If elements share scales, the tile is 2D, with one row for each scale.
+        """
         if max(spans) == 1:
             offsets = {1: self.name(f"{first} + tl.arange(0, {size})")}
         else:
@@ -96,6 +112,7 @@ class TileEmitter(TritonEmitter):
 
     @contextmanager
     def loop(self, count: str, stride: int) -> Iterator[str]:
+        """Emit a loop from 0 to ``count`` in steps of ``stride``, and yield the name of its index."""
         first = self.name("tl.full((), 0, tl.int32)")
         with self.block(f"while {first} < {count}"):
             yield first

@@ -1,4 +1,8 @@
-"""One device's step, when some of its parameters pass through a matrix stage."""
+"""Run one device's step when some of its parameters are orthogonalised.
+
+Such a parameter is updated in two halves. The first updates its state and writes the matrix to a *slot*, its place in a
+workspace. The matrix products replace the slot's contents, and the second half applies them to the weight.
+"""
 
 from __future__ import annotations
 
@@ -18,21 +22,22 @@ from fusestep.tensor_check.markers import ABSENT
 
 
 class MatrixEntry(NamedTuple):
-    """A parameter whose ``entry`` writes its state and then its slot. ``after`` takes the slot to its ``weights``.
+    """The two halves of one orthogonalised parameter's update. Both set the step counter, to the same value."""
 
-    Both count the step, to the same number. The slot is left out of ``entry.tensors``.
-    """
-
+    #: The first half. It also writes the slot, which is left out of ``entry.tensors``.
     entry: TableEntry
+    #: The second half, which reads the slot in place of a gradient.
     after: Variant
+    #: The positions in ``Operands.tensors`` of the weight, and of its master if it has one.
     weights: tuple[int, ...]
 
 
 class MatrixLauncher(Launcher):
-    """Used like a ``Backend``. The matrix stage runs on a skip too, and nothing reads what it leaves.
+    """Wraps a back end, and runs the matrix products between its updates.
 
-    Slots follow the step's own ``tensor_count`` tensors. The batch has the plain rows, then each matrix's first
-    row, then each one's second.
+    The back end's table holds the ordinary ``entries``, then the first half of every matrix, then every second half.
+    Its operands are the step's tensors followed by the slots. The products run on a skipped step too, since the host
+    does not wait for the skip flag, but nothing reads their results.
     """
 
     def __init__(
@@ -43,7 +48,7 @@ class MatrixLauncher(Launcher):
         workspaces: Sequence[tuple[Workspace, Sequence[MatrixEntry]]],
         counts: tuple[int, int],
     ) -> None:
-        """``counts`` are those of the step's numbers and tensors."""
+        """``counts`` is the number of the step's scalars and the number of its tensors."""
         scalar_count, tensor_count = counts
         self.device, self.entries = device, entries
         self.workspaces = [workspace for workspace, _ in workspaces]
@@ -58,10 +63,10 @@ class MatrixLauncher(Launcher):
             self._backend.hold(workspace.buffer)
         self.description, self.launches_repeat = self._backend.description, self._backend.launches_repeat
         self._gradient_positions = np.array([entry.tensors[1] for entry in before], dtype=np.int64)
-        #: The presence of gradients that the batch's table was last filled for, and that ``_arrange`` last saw.
+        #: Which matrices had gradients when the back end's table was last filled, and when ``_arrange`` last ran.
         self._bound_for: bytes | None = None
         self._arranged_for: bytes | None = None
-        self._arrange(np.ones(len(before), dtype=bool))  # which compiles
+        self._arrange(np.ones(len(before), dtype=bool))  # this compiles the products' kernels
 
     def launch_key(self, operands: Operands) -> bytes:
         return self._present(operands).tobytes()
@@ -106,9 +111,11 @@ class MatrixLauncher(Launcher):
         return [line for workspace in self.workspaces for line in workspace.describe()]
 
     def _present(self, operands: Operands) -> np.ndarray:
+        """Return whether each matrix has a gradient."""
         return np.asarray(operands.addresses[self._gradient_positions] != ABSENT)
 
     def _arrange(self, present: np.ndarray) -> None:
+        """Give a slot to each matrix that has a gradient, unless the same ones had gradients last time."""
         if present.tobytes() == self._arranged_for:
             return
         self._arranged_for = None
@@ -122,5 +129,6 @@ class MatrixLauncher(Launcher):
         self._arranged_for = present.tobytes()
 
     def _with_slots(self, operands: Operands, moved: bool = False) -> Operands:
+        """Return the operands with the slots appended to their tensors."""
         addresses = np.concatenate([operands.addresses, self._slot_addresses])
         return Operands(addresses, operands.scalars, lambda: [*operands.tensors, *self._slots], moved or operands.moved)

@@ -1,4 +1,4 @@
-"""What the matrix stage is asked to do with one tensor. Tensors with equal tasks are stacked."""
+"""Describe how one tensor is to be orthogonalised. Tensors with equal tasks are stacked and multiplied together."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from fusestep.rules.orthogonalization import Iteration, Orthogonalization
 
 
 class Shuffle(NamedTuple):
-    """A tensor's sizes in the order of its memory, and the order of those axes in which they form matrices."""
+    """The permutation that turns a tensor's memory into matrices, for strides under which it is not that already."""
 
+    #: The tensor's sizes other than 1, from the largest stride to the smallest.
     sizes: tuple[int, ...]
+    #: The argument of ``permute`` that puts those axes back in the tensor's own order.
     order: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """A dense tensor's memory as ``count`` row-major matrices, after a ``shuffle`` if it needs one."""
+    """A dense tensor's memory seen as ``count`` row-major matrices, after a ``shuffle`` if it needs one."""
 
     count: int
     rows: int
@@ -30,12 +32,14 @@ class Geometry:
 
     @classmethod
     def of(cls, shape: Sequence[int], strides: Sequence[int], stacked: int) -> Geometry:
-        """The first ``stacked`` axes count matrices, the next one is their rows, and the rest are their columns.
+        """Return the geometry of a dense tensor.
 
-        Transposing a matrix, or reordering its columns, does the same to its result. So most layouts serve as they are.
+        The first ``stacked`` axes count matrices, the next axis is their rows, and the rest are their columns.
+        Transposing a matrix, or reordering its columns, does the same to its result, so most layouts need no shuffle.
         """
         count, rows, columns = math.prod(shape[:stacked]), shape[stacked], math.prod(shape[stacked + 1 :])
         axes = sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda axis: -strides[axis])
+        # For each axis, in memory order: 0 if it counts matrices, 1 for the rows, 2 for the columns.
         roles = [(axis >= stacked) + (axis > stacked) for axis in axes]
         if roles == sorted(roles):
             return cls(count, rows, columns)
@@ -51,11 +55,13 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Task:
-    """The result is multiplied by ``gain``. ``dtype`` is that of the products, and of the result."""
+    """Everything that decides how one tensor is orthogonalised."""
 
     iteration: Iteration
     geometry: Geometry
+    #: The factor by which the result is multiplied.
     gain: float
+    #: The dtype of the products and of the result.
     dtype: torch.dtype
 
     @classmethod
@@ -70,5 +76,5 @@ class Task:
 
     @property
     def source_dtype(self) -> torch.dtype:
-        """That of the input, which is not normalised yet and so needs more range than float16 has."""
+        """The dtype of the input, which is not normalised yet and so needs more range than float16 has."""
         return torch.bfloat16 if self.dtype == torch.float16 else self.dtype

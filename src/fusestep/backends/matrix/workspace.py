@@ -1,4 +1,8 @@
-"""Which tensors pass through the workspace together."""
+"""The workspace: the memory in which matrices are orthogonalised.
+
+It may be far smaller than all the matrices together, so they pass through it in *rounds*. Within a round, each tensor
+has a *slot* in the workspace, which holds its input and then its result.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +18,14 @@ from fusestep.backends.matrix.schedule import Memory, Schedule, aligned, split_e
 from fusestep.backends.matrix.task import Task
 from fusestep.backends.matrix_ops import Action, MatrixOps
 
-#: The workspace may take this share of the matrices' float32 size, within these bounds in bytes.
+#: The workspace may take this fraction of the matrices' size in float32, within the two bounds below, in bytes.
 _BUDGET_FRACTION = 0.09
 _MIN_BUDGET = {"cpu": 32 << 20, "cuda": 192 << 20}
 _MOST = 1 << 30
 
 
 class Round(NamedTuple):
-    """The tensors at ``members`` are written to their slots, ``actions`` run, and the slots are read."""
+    """One use of the workspace: the tensors at ``indices`` fill their slots, ``actions`` run, the slots are read."""
 
     indices: range
     actions: Sequence[Action]
@@ -29,32 +33,36 @@ class Round(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
-    """A slot for each tensor that takes part, and the rounds in order. Rounds reuse one another's memory."""
+    """Each tensor's slot (``None`` if it has no gradient), and the rounds in order. The rounds share their memory."""
 
     slots: Sequence[Tensor | None]
     rounds: Sequence[Round]
 
 
 class Workspace(Protocol):
-    #: All the memory that its arrangements use.
+    """The interface that ``MatrixLauncher`` needs, from a ``LocalWorkspace`` or from one for sharded matrices."""
+
+    #: The memory that the slots and the products use.
     buffer: Tensor
 
     @property
     def operations(self) -> int:
-        """The floating-point operations of a step in which every tensor has a gradient."""
+        """The number of floating-point operations in a step where every tensor has a gradient."""
 
-    def arrange(self, present: Sequence[bool]) -> Arrangement: ...
+    def arrange(self, present: Sequence[bool]) -> Arrangement:
+        """Return the slots and rounds for a step, given whether each tensor has a gradient."""
 
-    def describe(self) -> list[str]: ...
+    def describe(self) -> list[str]:
+        """Return the lines for ``explain``."""
 
 
 def budget(elements: int, device: torch.device) -> int:
-    """The bytes of workspace for matrices with so many elements in all."""
+    """Return how many bytes a workspace may take, for matrices with ``elements`` elements in all."""
     return min(max(int(_BUDGET_FRACTION * 4 * elements), _MIN_BUDGET.get(device.type, _MIN_BUDGET["cpu"])), _MOST)
 
 
 class Capacity(NamedTuple):
-    """How many tensors a round holds, how many of their matrices are multiplied at a time, and its bytes."""
+    """The size of a round: the tensors that it holds, the matrices multiplied at a time, and the bytes needed."""
 
     tensors: int
     matrices: int
@@ -62,7 +70,10 @@ class Capacity(NamedTuple):
 
     @classmethod
     def within(cls, limit: int, schedule: Schedule, available: int) -> Capacity:
-        """One tensor, and scratch for one of its matrices, are taken even if they exceed ``limit``."""
+        """Return the capacity that fits in ``limit`` bytes, with at most ``available`` tensors.
+
+        It always has room for one tensor and the scratch of one matrix, even if those exceed ``limit``.
+        """
         count, tensor_bytes = schedule.task.geometry.count, schedule.task.geometry.size * schedule.task.dtype.itemsize
         tensors = min(max(limit // (tensor_bytes + schedule.scratch_bytes(1, count)), 1), available)
         room = max(limit - tensor_bytes, limit // 2) // schedule.scratch_bytes(0, 1)
@@ -71,10 +82,10 @@ class Capacity(NamedTuple):
 
 
 class LocalWorkspace:
-    """For whole tensors on one device. Equal ``tasks`` must be next to each other.
+    """The workspace for tensors whose matrices are whole on one device. Equal ``tasks`` must be next to each other.
 
-    Only tensors with a gradient are stacked. A library may round a product differently in a stack of another
-    height, and so the result depends on nothing that a resumed run would not know.
+    Only tensors with a gradient are stacked. A library may round a product differently in a stack of another height, so
+    the height must depend on nothing that a resumed run would not know.
     """
 
     def __init__(self, tasks: Sequence[Task], matrix_ops: MatrixOps, device: torch.device, limit: int) -> None:
@@ -100,6 +111,7 @@ class LocalWorkspace:
         return Arrangement(slots, rounds)
 
     def _stack(self, schedule: Schedule, tensors: int, matrices: int) -> tuple[Sequence[Tensor], list[Action]]:
+        """Return the slots and the actions for a stack of ``tensors`` tensors. They are built once for each height."""
         task = schedule.task
         if (task, tensors) not in self._stacks:
             memory = Memory(self.buffer)
@@ -125,6 +137,7 @@ class LocalWorkspace:
 
 
 def describe_kind(schedule: Schedule, tensors: int, at_a_time: int) -> str:
+    """Return the line of ``explain`` for the tensors that share one schedule."""
     shape = schedule.task.geometry
     size = f"{tensors * shape.count:,} of {shape.rows} x {shape.columns}"
     return f"  {size}, {at_a_time:,} at a time: {schedule.description}"
