@@ -45,23 +45,23 @@ class Bench:
         return frozen([self.model.state_dict(), self.opt.state_dict(), grads, self.x(), torch.rand(1)])
 
 
-def learn(opt, loss):
+def train_on(opt, loss):
     opt.zero_grad()
     opt.scale(loss).backward()
     opt.step()
     return loss
 
 
-def plain(bench):
+def plain_step(bench):
     model, opt = bench.model, bench.opt
-    return lambda x: learn(opt, model(x).square().mean())
+    return lambda x: train_on(opt, model(x).square().mean())
 
 
 def repeat(bench, step):
     return [step(bench.x()) for _ in range(8)]
 
 
-def compare(place, define=plain, drive=repeat, warns=None, capture=None, **options):
+def compare(place, define=plain_step, drive=repeat, warns=None, capture=None, **options):
     """Returns the captured step's statistics."""
     outcomes = []
     for captured in (False, True):
@@ -87,7 +87,7 @@ def test_a_replay_has_the_same_values_and_random_stream_and_fresh_results(place)
 @pytest.mark.parametrize("clear", ["before", "after", "zeros", "never"])
 @pytest.mark.parametrize("rate", [float, torch.tensor])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_gradients_are_left_as_the_body_leaves_them(clear, rate, autocast, place):
+def test_gradients_are_left_as_the_eager_step_leaves_them(clear, rate, autocast, place):
     def define(bench):
         model, opt = bench.model, bench.opt
         opt.param_groups[0]["lr"] = 0.01 if rate is float else torch.tensor(0.01, device=place)
@@ -110,7 +110,7 @@ def test_gradients_are_left_as_the_body_leaves_them(clear, rate, autocast, place
 def test_fourier_transforms_outlive_the_cache_of_their_plans(place):
     def define(bench):
         model, opt = bench.model, bench.opt
-        return lambda x: learn(opt, torch.fft.irfft(torch.fft.rfft(model(x), 4099)[:, :99]).square().mean())
+        return lambda x: train_on(opt, torch.fft.irfft(torch.fft.rfft(model(x), 4099)[:, :99]).square().mean())
 
     def drive(bench, step):
         results = repeat(bench, step)
@@ -154,7 +154,7 @@ def test_gpt2_with_and_without_padding(masked, place):
 
     def define(bench):
         model, opt = bench.model, bench.opt
-        return lambda **batch: learn(opt, model(**batch).loss)
+        return lambda **batch: train_on(opt, model(**batch).loss)
 
     def drive(bench, step):
         for index in range(12):
@@ -173,7 +173,7 @@ def test_schedulers_scale_skips_and_autocast(place):
         def step(x):
             with torch.autocast(place, torch.bfloat16):
                 loss = model(x).float().square().mean()
-            return learn(opt, loss), opt.grad_norm, opt.skipped
+            return train_on(opt, loss), opt.grad_norm, opt.skipped
 
         return step
 
@@ -237,7 +237,7 @@ def test_gradient_accumulation(inside, set_to_none, place):
 def test_new_shapes_share_a_bounded_cache(place):
     def define(bench):
         model, opt = bench.model, bench.opt
-        return lambda x: learn(opt, model(x).square().sum() / x.shape[0])
+        return lambda x: train_on(opt, model(x).square().sum() / x.shape[0])
 
     def drive(bench, step):
         return [step(bench.x(rows)) for rows in [5] * 4 + [3, 7] * 4 + [2] * 3 + [3, 5, 5, 5]]
@@ -269,7 +269,7 @@ def test_nested_keyword_strided_tied_and_written_arguments(place):
         def step(batch, *, other, carry):
             x = batch.pair.x * batch.pair.scale + other["y"].to(place) + anchor
             carry.mul_(0.5).add_(x[0])
-            return {"loss": learn(opt, model(x).mean()), "more": Pair([x, carry[1:]], len(batch.names))}
+            return {"loss": train_on(opt, model(x).mean()), "more": Pair([x, carry[1:]], len(batch.names))}
 
         return step
 
@@ -285,7 +285,7 @@ def test_nested_keyword_strided_tied_and_written_arguments(place):
     assert compare(place, define, drive).replays == 7
 
 
-SUMS = {
+LOSSES = {
     "weights": lambda out, a, n: (a * out.square()).mean() + (1 - a) * out.abs().mean() / (n + 1),
     "reflected": lambda out, a, n: (a / (out.square() + a)).sum() - (a**2 - out).sum(),
     "in place": lambda out, a, n: out.square().sum().mul_(a).div_(n + 1),
@@ -298,11 +298,11 @@ SUMS = {
 }
 
 
-@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize("name", LOSSES)
 def test_number_arguments_may_change(name, place):
     def define(bench):
-        model, opt, loss = bench.model, bench.opt, SUMS[name]
-        return lambda x, a, n: (learn(opt, loss(model(x), a, n)), a * 2)
+        model, opt, loss = bench.model, bench.opt, LOSSES[name]
+        return lambda x, a, n: (train_on(opt, loss(model(x), a, n)), a * 2)
 
     stats = compare(place, define, lambda bench, step: [step(bench.x(), 0.1 + 0.037 * n, n) for n in range(16)])
     assert stats.replays >= (7 if name == "pinned" else 11)
@@ -311,7 +311,7 @@ def test_number_arguments_may_change(name, place):
 def test_a_number_that_python_reads_on_each_call_ends_in_a_warning(place):
     def define(bench):
         model, opt = bench.model, bench.opt
-        return lambda x, p: learn(opt, F.dropout(model(x), p).sum())
+        return lambda x, p: train_on(opt, F.dropout(model(x), p).sum())
 
     drive = lambda bench, step: [step(bench.x(), n / 20) for n in range(12)]  # noqa: E731
     compare(place, define, drive, warns=f"value of an argument (at {__file__}", capture={"max_graphs": 2})
@@ -347,8 +347,8 @@ def test_two_optimizers_a_generator_and_work_after_the_step(place):
 
         def step(x):
             out = model(x + torch.randn(x.shape, device=place, generator=generator))
-            learn(second, hidden.critic(out.detach()).mean() * torch.tensor(2.0) + torch.tensor([1.0], device=place))
-            loss = learn(opt, -hidden.critic(out[[0, 2]]).square().mean())
+            train_on(second, hidden.critic(out.detach()).mean() * torch.tensor(2.0) + torch.tensor([1.0], device=place))
+            loss = train_on(opt, -hidden.critic(out[[0, 2]]).square().mean())
             return loss, average.lerp_(model[0].weight.detach(), 0.1).clone(), hidden.critic.weight.grad.clone()
 
         return step
@@ -361,10 +361,10 @@ def _replace_parameter(bench):
 
 
 def _reload(bench):
-    weights, history = copy.deepcopy([bench.model.state_dict(), bench.opt.state_dict()])
-    history["state"][0]["exp_avg"].mul_(3)
+    weights, state = copy.deepcopy([bench.model.state_dict(), bench.opt.state_dict()])
+    state["state"][0]["exp_avg"].mul_(3)
     bench.model.load_state_dict({name: value * 2 for name, value in weights.items()})
-    bench.opt.load_state_dict(history)
+    bench.opt.load_state_dict(state)
 
 
 CHANGES = {
@@ -396,7 +396,7 @@ def test_a_change_between_calls_is_followed(name, place):
         model, opt = bench.model, bench.opt
         settings = bench.settings = types.SimpleNamespace(weight=1.0, calls=0)
         table = bench.table = {"shift": bench.x()[0, :3]}
-        return lambda x: learn(opt, (model(x) + table["shift"]).square().mean() * settings.weight)
+        return lambda x: train_on(opt, (model(x) + table["shift"]).square().mean() * settings.weight)
 
     def drive(bench, step):
         results = []
@@ -468,7 +468,7 @@ def _appends(bench):
     return lambda out: seen.append(1) or out.sum()
 
 
-def _unseen(out):
+def _unrecorded_write(out):
     """As a raw kernel would."""
     with torch.utils._python_dispatch._disable_current_modes():
         out.data.mul_(-2)
@@ -494,7 +494,7 @@ OBSTACLES = {
     "list": (_appends, "it changes seen"),
     "random": (lambda bench: lambda out: out.sum() if random.random() < 0.95 else out.mean(), "random numbers"),
     "numpy random": (lambda bench: lambda out: out.sum() * (np.random.rand() < 0.95), "random numbers"),
-    "unseen": (lambda bench: _unseen, "a trial replay gave other gradients"),
+    "unseen": (lambda bench: _unrecorded_write, "a trial replay gave other gradients"),
 }
 
 
@@ -504,7 +504,7 @@ def test_what_cannot_be_replayed_runs_eagerly_with_one_warning(name, place):
 
     def define(bench):
         model, opt, loss = bench.model, bench.opt, build(bench)
-        return lambda x: learn(opt, loss(model(x).square()))
+        return lambda x: train_on(opt, loss(model(x).square()))
 
     stats = compare(place, define, warns=message)
     assert stats.replays == 0 and any(message in reason for reason in stats.reasons)
@@ -514,17 +514,17 @@ def test_what_is_changed_and_put_back_after_the_first_step(place):
     def with_second_half(half):
         def define(bench):
             model, opt = bench.model, bench.opt
-            return lambda x: [learn(opt, model(x).square().mean()), half(model, opt, x)]
+            return lambda x: [train_on(opt, model(x).square().mean()), half(model, opt, x)]
 
         return define
 
     def halved_rate(model, opt, x):
         opt.param_groups[0]["lr"] *= 0.5
-        learn(opt, model(x).square().mean())
+        train_on(opt, model(x).square().mean())
         opt.param_groups[0]["lr"] *= 2
 
     def recomputed(model, opt, x):
-        return learn(opt, checkpoint(lambda h: F.dropout(h).square(), model(x), use_reentrant=False).mean())
+        return train_on(opt, checkpoint(lambda h: F.dropout(h).square(), model(x), use_reentrant=False).mean())
 
     compare(place, with_second_half(halved_rate), warns="optimizer's options")
     compare(place, with_second_half(recomputed), warns="random state")
@@ -568,7 +568,7 @@ class Knobs(BaseKnobs):
         return super().factor() * _helper(self) * self.wrapped() * inner * self.slotted.value * self.module.value
 
 
-TURNS = {
+KNOB_CHANGES = {
     **{name: lambda k, patch, name=name: setattr(k, name, 2.0) for name in ("by_base", "by_helper", "by_wrapped")},
     **{name: lambda k, patch, name=name: setattr(k, name, 2.0) for name in ("by_hook", "later")},
     "class": lambda k, patch: patch.setattr(BaseKnobs, "shared", 2.0),
@@ -581,17 +581,17 @@ TURNS = {
 }
 
 
-@pytest.mark.parametrize("name", TURNS)
+@pytest.mark.parametrize("name", KNOB_CHANGES)
 def test_values_that_the_user_s_code_reads_indirectly_are_followed(name, place):
     def define(bench):
         model, opt, knobs = bench.model, bench.opt, Knobs()
         bench.knobs = knobs
         model[0].register_forward_hook(knobs.hook)
-        return lambda x: learn(opt, model(x).square().mean() * knobs.factor())
+        return lambda x: train_on(opt, model(x).square().mean() * knobs.factor())
 
     def drive(bench, step):
         with pytest.MonkeyPatch.context() as patch:
-            return [repeat(bench, step), TURNS[name](bench.knobs, patch), repeat(bench, step)]
+            return [repeat(bench, step), KNOB_CHANGES[name](bench.knobs, patch), repeat(bench, step)]
 
     assert compare(place, define, drive).replays == 11
 
@@ -599,7 +599,7 @@ def test_values_that_the_user_s_code_reads_indirectly_are_followed(name, place):
 def test_setting_train_mode_inside_costs_one_recording_after_each_validation(place):
     def define(bench):
         model, opt = bench.model, bench.opt
-        return lambda x: learn(opt, model.train()(x).sum())
+        return lambda x: train_on(opt, model.train()(x).sum())
 
     stats = compare(
         place, define, lambda bench, step: [[repeat(bench, step), bench.model.eval() and 0] for _ in range(4)]
@@ -627,7 +627,7 @@ def test_a_method_and_numbers_that_leave_the_step(place):
 def test_a_write_to_one_of_two_overlapping_arguments(place):
     def define(bench):
         model, opt = bench.model, bench.opt
-        return lambda x, y: learn(opt, (model(x.mul_(2)).sum() * y).sum())
+        return lambda x, y: train_on(opt, (model(x.mul_(2)).sum() * y).sum())
 
     def drive(bench, step):
         return [step(both[:-1], both[1:] if index > 4 else bench.x()) for index in range(8) for both in [bench.x(6)]]
@@ -638,7 +638,7 @@ def test_a_write_to_one_of_two_overlapping_arguments(place):
 def test_checkpointing_without_dropout_is_replayed(place):
     def define(bench):
         model, opt = bench.model, bench.opt
-        return lambda x: learn(opt, checkpoint(model, x, use_reentrant=False).square().sum())
+        return lambda x: train_on(opt, checkpoint(model, x, use_reentrant=False).square().sum())
 
     assert compare(place, define, model=lambda: nn.Sequential(nn.Linear(6, 6), nn.GELU())).replays == 5
 
@@ -661,7 +661,7 @@ def test_strict_raises_and_bad_input_changes_nothing(place):
     with pytest.raises(fusestep.InvalidOption, match=r"torch\.optim"):
         fusestep.capture(bench.model, torch.optim.SGD(bench.model.parameters()))
 
-    step = fusestep.capture(bench.model, bench.opt)(plain(bench))
+    step = fusestep.capture(bench.model, bench.opt)(plain_step(bench))
     repeat(bench, step)
     before, bench.opt.param_groups[0]["lr"] = frozen(list(bench.model.parameters())), math.nan
     with pytest.raises(fusestep.InvalidOption, match="lr"):
@@ -669,14 +669,14 @@ def test_strict_raises_and_bad_input_changes_nothing(place):
     assert frozen(list(bench.model.parameters())) == before
 
 
-def test_a_history_that_is_replaced_before_every_call(place):
+def test_optimizer_state_that_is_replaced_before_every_call(place):
     drive = lambda bench, step: [[step(bench.x()), _reload(bench)] for _ in range(16)]  # noqa: E731
     assert compare(place, drive=drive).replays == 13
 
 
-def test_a_replay_raises_versions(place):
+def test_a_replay_increments_version_counters(place):
     bench = Bench(place)
-    repeat(bench, step := fusestep.capture(bench.model, bench.opt)(plain(bench)))
+    repeat(bench, step := fusestep.capture(bench.model, bench.opt)(plain_step(bench)))
     stale = bench.model(bench.x()).sum()
     step(bench.x())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -685,7 +685,7 @@ def test_a_replay_raises_versions(place):
 
 def test_memory_stays_flat(place):
     bench = Bench(place)
-    repeat(bench, step := fusestep.capture(bench.model, bench.opt)(plain(bench)))
+    repeat(bench, step := fusestep.capture(bench.model, bench.opt)(plain_step(bench)))
     x, counts = bench.x(), []
     for _ in range(3):
         for _ in range(300):
@@ -699,7 +699,7 @@ def test_on_a_gpu_a_replay_is_one_graph_in_a_shared_pool(place):
     if place != "cuda":
         pytest.skip("is about CUDA graphs")
     bench = Bench(place, model=lambda: nn.Sequential(nn.Linear(6, 4096), nn.GELU(), nn.Linear(4096, 6)))
-    step, reserved = fusestep.capture(bench.model, bench.opt)(plain(bench)), []
+    step, reserved = fusestep.capture(bench.model, bench.opt)(plain_step(bench)), []
     for rows in (4096, 4000, 3900, 3800):
         x = bench.x(rows)
         for _ in range(4):

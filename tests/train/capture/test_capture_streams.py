@@ -89,7 +89,7 @@ def test_steps_side_by_side_give_the_weights_of_eager_ones(case):
     assert python(CODE, "cuda", case).strip() == "0 differ"
 
 
-def elsewhere(action):
+def in_another_thread(action):
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(action).result()
 
@@ -99,7 +99,7 @@ def beside_a_read(x: torch.Tensor, here: bool) -> torch.Tensor:
     def read():
         return torch.ones((), device=x.device).item()
 
-    return x * (read() if here else elsewhere(read))
+    return x * (read() if here else in_another_thread(read))
 
 
 def captured(prepare):
@@ -139,9 +139,9 @@ def test_only_this_threads_warnings_count_and_only_those_of_others_are_shown():
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("error")
         assert warns(resize, text) and warns(resize, text)
-        assert not warns(lambda: elsewhere(lambda: warnings.warn(text, stacklevel=1)), text)
+        assert not warns(lambda: in_another_thread(lambda: warnings.warn(text, stacklevel=1)), text)
         assert not warns(resize, "another text")
-        assert not warns(lambda: elsewhere(lambda: warnings.warn("unrelated", stacklevel=1)), text)
+        assert not warns(lambda: in_another_thread(lambda: warnings.warn("unrelated", stacklevel=1)), text)
     assert [str(warning.message) for warning in shown] == ["unrelated"]
     with pytest.raises(IndexError):
         warns([].pop, text)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep.graph.ir import Operation, Scalar
-from fusestep.train.capture.numbers import Number, numbers_in, with_values
+from fusestep.train.capture.numbers import SymNumber, map_numbers, numbers_in
 
 _WITHOUT_GRADIENT = {"lt", "le", "gt", "ge", "eq", "ne", "full", "full_like", "new_full", "scalar_tensor"}
 #: Functions that pass their numbers to one operator as they are, whatever their values.
@@ -19,7 +19,7 @@ _DIRECT = {
     *_WITHOUT_GRADIENT,
     *("masked_fill", "fill", "foreach_add", "foreach_sub", "foreach_mul", "foreach_div", "foreach_lerp"),
 }
-_SPELLINGS = {
+_ALIASES = {
     "iadd": "add",
     "isub": "sub",
     "imul": "mul",
@@ -41,40 +41,40 @@ _WITH_TENSOR: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def call(func: Any, args: Any, kwargs: Any, operations: list[Operation]) -> Any:
     """``operations`` is the recording so far. A number that cannot be followed is pinned to its value."""
-    given = getattr(func, "__name__", "")
-    name = _SPELLINGS.get(given.strip("_"), given.strip("_"))
-    tracked = (
+    raw_name = getattr(func, "__name__", "")
+    name = _ALIASES.get(raw_name.strip("_"), raw_name.strip("_"))
+    needs_grad = (
         name not in _WITHOUT_GRADIENT
         and torch.is_grad_enabled()
         and any(isinstance(a, Tensor) and a.requires_grad for a in (*args, *kwargs.values()))
     )
-    if name in _WITH_TENSOR and len(args) == 2 and not kwargs and (tracked or name == "rdiv"):
-        in_place = given.startswith("__i") or (given.endswith("_") and not given.endswith("__"))
+    if name in _WITH_TENSOR and len(args) == 2 and not kwargs and (needs_grad or name == "rdiv"):
+        in_place = raw_name.startswith("__i") or (raw_name.endswith("_") and not raw_name.endswith("__"))
         tensor, number = args
-        if isinstance(tensor, Tensor) and tensor.is_floating_point() and type(number) is Number:
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and type(number) is SymNumber:
             # A scalar on the CPU enters a kernel as a Python number does. Only beside another scalar would it count
             # for the dtype.
             operand = call(torch.scalar_tensor, (number,), {"dtype": torch.float64, "device": "cpu"}, operations)
             result = _WITH_TENSOR[name](tensor if tensor.ndim else tensor.unsqueeze(0), operand)
             result = result if tensor.ndim else result.squeeze(0)
             return tensor.copy_(result) if in_place else result
-    if tracked or name not in _DIRECT:
-        return func(*with_values(args, Number.pinned), **with_values(kwargs, Number.pinned))
+    if needs_grad or name not in _DIRECT:
+        return func(*map_numbers(args, SymNumber.specialize), **map_numbers(kwargs, SymNumber.specialize))
 
     start, value = len(operations), operator.attrgetter("value")
-    result = func(*with_values(args, value), **with_values(kwargs, value))
+    result = func(*map_numbers(args, value), **map_numbers(kwargs, value))
     direct = len(operations) == start + 1 and operations[start].operator.split(".")[-2].strip("_") == name
     for number in numbers_in([args, kwargs]):
         scalars = operations[start].operands(Scalar) if direct else []
-        found = [
+        matches = [
             s
             for s in scalars
             if isinstance(s.value, float) == isinstance(number.value, float) and s.value == number.value
         ]
-        if len(found) == 1:
-            operations[start] = _with_formula(operations[start], found[0], number.formula)
+        if len(matches) == 1:
+            operations[start] = _with_formula(operations[start], matches[0], number.formula)
         else:
-            number.pinned()
+            number.specialize()
     return result
 
 

@@ -9,26 +9,26 @@ import types
 from typing import Any, NamedTuple, cast
 
 
-class Words(NamedTuple):
+class CodeNames(NamedTuple):
     """``read`` has attributes and string constants. One that is only ever called, like ``step``, is in ``called``."""
 
-    variables: frozenset[str] = frozenset()
+    global_names: frozenset[str] = frozenset()
     read: frozenset[str] = frozenset()
     called: frozenset[str] = frozenset()
 
-    def joined(self, other: Words) -> Words:
-        return Words(*map(frozenset.union, self, other))
+    def union(self, other: CodeNames) -> CodeNames:
+        return CodeNames(*map(frozenset.union, self, other))
 
-    def mention(self, name: object, value: object) -> bool:
+    def mentions(self, name: object, value: object) -> bool:
         return name in self.read or (name in self.called and callable(value))
 
 
 @functools.lru_cache(maxsize=4096)
-def words_of(code: types.CodeType) -> Words:
-    variables, read, called = set(), set(), set()
+def names_in(code: types.CodeType) -> CodeNames:
+    global_names, read, called = set(), set(), set()
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
-            variables.add(instruction.argval)
+            global_names.add(instruction.argval)
         elif instruction.opname == "LOAD_METHOD" or (
             instruction.opname == "LOAD_ATTR" and "NULL|self" in instruction.argrepr
         ):
@@ -37,22 +37,24 @@ def words_of(code: types.CodeType) -> Words:
             read.add(instruction.argval)
     for constant in code.co_consts:
         read.update(item for item in (constant if isinstance(constant, tuple) else [constant]) if isinstance(item, str))
-    inner = [words_of(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return functools.reduce(Words.joined, inner, Words(frozenset(variables), frozenset(read), frozenset(called)))
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return functools.reduce(
+        CodeNames.union, inner, CodeNames(frozenset(global_names), frozenset(read), frozenset(called))
+    )
 
 
-def methods_reached(kind: type, words: Words) -> tuple[list[types.FunctionType], Words]:
+def methods_reached(cls: type, names: CodeNames) -> tuple[list[types.FunctionType], CodeNames]:
     """The functions of the class and its bases that ``words`` lead to, and ``words`` with theirs."""
-    found: list[types.FunctionType] = []
+    methods: list[types.FunctionType] = []
     done: set[str] = set()
-    while waiting := {*words.read, *words.called, "__call__", "__getitem__", "__getattr__", "forward"} - done:
-        done |= waiting
-        for members in map(vars, kind.__mro__):
-            for name in sorted(waiting & members.keys()):
-                member = members[name].fget if isinstance(members[name], property) else members[name]
+    while pending := {*names.read, *names.called, "__call__", "__getitem__", "__getattr__", "forward"} - done:
+        done |= pending
+        for namespace in map(vars, cls.__mro__):
+            for name in sorted(pending & namespace.keys()):
+                member = namespace[name].fget if isinstance(namespace[name], property) else namespace[name]
                 if isinstance(member, types.FunctionType | staticmethod | classmethod):
                     function = inspect.unwrap(getattr(member, "__func__", None) or cast(Any, member))
                     if isinstance(function, types.FunctionType):
-                        found.append(function)
-                        words = words.joined(words_of(function.__code__))
-    return found, words
+                        methods.append(function)
+                        names = names.union(names_in(function.__code__))
+    return methods, names

@@ -12,9 +12,9 @@ from fusestep._compat.dispatch import global_switches
 from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.scanner import Scanner
 from fusestep.train.capture import pytree
-from fusestep.train.capture.bytecode import Words
-from fusestep.train.capture.numbers import KINDS
-from fusestep.train.capture.python_state import Same, Snapshot, value_key
+from fusestep.train.capture.bytecode import CodeNames
+from fusestep.train.capture.numbers import NUMBER_TYPES
+from fusestep.train.capture.python_state import ByIdentity, Snapshot, value_key
 
 _CHANGING = "a number that changes"
 
@@ -30,79 +30,81 @@ class Call:
         #: A leaf that cannot be told from another of its kind.
         self.unsupported_arg: Any = None
 
-    def signature(self, history: dict[Hashable, dict[int, Any]]) -> Hashable:
+    def signature(self, seen_numbers: dict[Hashable, dict[int, Any]]) -> Hashable:
         """``state`` has the numbers of earlier calls. One counts as a constant until it is seen to change."""
-        forms: list[Any] = []
-        first: dict[int, int] = {}
+        leaf_keys: list[Any] = []
+        first_position: dict[int, int] = {}
         for index, leaf in enumerate(self.leaves):
-            kind = type(leaf)
+            leaf_type = type(leaf)
             if isinstance(leaf, Tensor):
                 strides = leaf.stride() if leaf.layout is torch.strided and not leaf.is_nested else None
                 shape = strides is not None and leaf.shape
-                tie = first.setdefault(id(leaf), index)
-                forms.append((kind, shape, strides, leaf.dtype, leaf.device, leaf.requires_grad, leaf.is_conj(), tie))
-            elif kind in KINDS and self._has_changed(history.setdefault(self.structure, {}), index):
+                first_use = first_position.setdefault(id(leaf), index)
+                leaf_keys.append(
+                    (leaf_type, shape, strides, leaf.dtype, leaf.device, leaf.requires_grad, leaf.is_conj(), first_use)
+                )
+            elif leaf_type in NUMBER_TYPES and self._has_changed(seen_numbers.setdefault(self.structure, {}), index):
                 self.changing.add(index)
-                forms.append((kind, _CHANGING))
+                leaf_keys.append((leaf_type, _CHANGING))
             else:
-                forms.append(value_key(leaf) or kind)
-                self.unsupported_arg = self.unsupported_arg if forms[-1] is not kind else kind
-        return self.structure, tuple(forms)
+                leaf_keys.append(value_key(leaf) or leaf_type)
+                self.unsupported_arg = self.unsupported_arg if leaf_keys[-1] is not leaf_type else leaf_type
+        return self.structure, tuple(leaf_keys)
 
-    def _has_changed(self, earlier: dict[int, Any], index: int) -> bool:
-        if earlier.get(index) is not _CHANGING and earlier.setdefault(index, self.leaves[index]) != self.leaves[index]:
-            earlier[index] = _CHANGING
-        return earlier[index] is _CHANGING
+    def _has_changed(self, seen: dict[int, Any], index: int) -> bool:
+        if seen.get(index) is not _CHANGING and seen.setdefault(index, self.leaves[index]) != self.leaves[index]:
+            seen[index] = _CHANGING
+        return seen[index] is _CHANGING
 
 
-class Surroundings:
+class PythonStateWatcher:
     """The model, the optimizer and the function's variables, looked at before each call."""
 
     def __init__(self, function: Callable[..., Any], roots: Mapping[str, Any]) -> None:
         self._function = function
         self._roots = dict(roots)
-        self._sight: Snapshot | None = None
-        self._words = Words()
+        self._snapshot: Snapshot | None = None
+        self._names = CodeNames()
         #: The label of the last value that was seen to change.
         self.last_change: str | None = None
 
     @property
     def parameters(self) -> list[Tensor]:
-        assert self._sight is not None
-        return self._sight.parameters
+        assert self._snapshot is not None
+        return self._snapshot.parameters
 
     def key(self) -> Hashable:
-        if self._sight is None or not self._sight.holds():
-            self._look()
-        self._probe.scan(self._no_history)
-        return self._state, self._probe.fingerprints.tobytes(), self._addresses.tobytes(), global_switches()
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._refresh()
+        self._scanner.scan(self._no_state)
+        return self._entries_key, self._scanner.fingerprints.tobytes(), self._addresses.tobytes(), global_switches()
 
-    def thorough(self) -> Snapshot:
+    def thorough_snapshot(self) -> Snapshot:
         return self._walk(thorough=True)
 
     def add_parameters(self, tensors: list[Tensor]) -> None:
         """Tensors with gradients that a recording used and no walk found."""
         self._roots |= {f"a tensor of shape {tuple(t.shape)} at {id(t):#x}": t for t in tensors}
-        self._sight = None
+        self._snapshot = None
 
     def _walk(self, thorough: bool) -> Snapshot:
-        while (sight := Snapshot(self._function, self._roots, self._words, thorough)).words != self._words:
-            self._words = sight.words
-        return sight
+        while (snapshot := Snapshot(self._function, self._roots, self._names, thorough)).names != self._names:
+            self._names = snapshot.names
+        return snapshot
 
-    def _look(self) -> None:
-        earlier, self._sight = self._sight, self._walk(thorough=False)
-        self.last_change = (earlier and self._sight.difference(earlier)) or self.last_change
-        self._state = _HashedKey(tuple(self._sight.entries.items()))
-        params = self._sight.parameters
-        self._probe = Scanner(order := TensorOrder(params, [("step",)] * len(params)))
-        self._no_history: dict[Tensor, Any] = {param: {} for param in params}
+    def _refresh(self) -> None:
+        previous, self._snapshot = self._snapshot, self._walk(thorough=False)
+        self.last_change = (previous and self._snapshot.first_difference(previous)) or self.last_change
+        self._entries_key = _HashedKey(tuple(self._snapshot.entries.items()))
+        params = self._snapshot.parameters
+        self._scanner = Scanner(order := TensorOrder(params, [("step",)] * len(params)))
+        self._no_state: dict[Tensor, Any] = {param: {} for param in params}
         # A CUDA graph holds addresses. On the CPU a replay takes each tensor as it is.
         on_gpu = any(param.is_cuda for param in params)
-        self._addresses = self._probe.addresses[order.parameters if on_gpu else slice(0)]
+        self._addresses = self._scanner.addresses[order.parameters if on_gpu else slice(0)]
 
 
-class _HashedKey(Same):
+class _HashedKey(ByIdentity):
     """A long tuple, hashed once and compared by content once."""
 
     def __init__(self, entries: tuple[Hashable, ...]) -> None:
@@ -113,7 +115,7 @@ class _HashedKey(Same):
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _HashedKey) or (other._thing is not self._thing and other._thing != self._thing):
+        if not isinstance(other, _HashedKey) or (other._obj is not self._obj and other._obj != self._obj):
             return False
-        other._thing = self._thing
+        other._obj = self._obj
         return True

@@ -24,19 +24,19 @@ from fusestep.graph.ir import Opaque, TensorRef
 from fusestep.graph.recorder import tensor_id
 from fusestep.optim.step.recorded import RecordedStep, using_gradients
 from fusestep.optim.step.sequence import Step
-from fusestep.train.capture.cuda_stream import TURN, capture_stream
-from fusestep.train.capture.host_player import finish
-from fusestep.train.capture.segments import Code, Script, Values, resolve
+from fusestep.train.capture.cuda_stream import GRAPH_LOCK, capture_stream
+from fusestep.train.capture.host_player import publish_gradients_and_versions
+from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
 from fusestep.train.capture.tracer import Unreplayable
-from fusestep.train.capture.verify import generators_of
+from fusestep.train.capture.verify import explicit_generators
 
 Action = Callable[[Values, Sequence[Any]], object]
 
 #: Each new plan of the optimizer costs a capture. If they keep coming, its step is left outside the graph.
-_MOST_CAPTURES = 8
+_MAX_CAPTURES = 8
 
 
-class Arena:
+class GraphMemory:
     """The memory that the players of one captured function share. It lasts as long as one of them uses it."""
 
     def __init__(self) -> None:
@@ -59,26 +59,26 @@ class Arena:
 
 
 class CudaPlayer:
-    def __init__(self, script: Script, arena: Arena, values: Values, parameters: Sequence[Tensor]) -> None:
-        assert script.device is not None
-        self._script, self._arena, self._device = script, arena, script.device
-        self._steps = [part for part in script.parts if isinstance(part, Opaque)]
+    def __init__(
+        self, segmented: SegmentedRecording, memory: GraphMemory, values: Values, parameters: Sequence[Tensor]
+    ) -> None:
+        assert segmented.device is not None
+        self._segmented, self._memory, self._device = segmented, memory, segmented.device
+        self._steps = [segment for segment in segmented.segments if isinstance(segment, Opaque)]
         self._actions: list[Action] | None = None
         self._launch_key: Hashable = None
         self._captures = 0
         #: Tensors that the graphs write and that are read outside them.
-        self._kept: Values = {}
+        self._graph_outputs: Values = {}
 
         #: The fixed places that arguments and incoming gradients are copied to.
         self._static_inputs: Values = {}
-        self._incoming: dict[int, int] = {}
-        for key, (kind, position) in script.recording.sources.items():
+        self._incoming_grads: dict[int, int] = {}
+        for key, (kind, position) in segmented.recording.sources.items():
             tensor = values[key]
             if kind == "gradient":
-                self._static_inputs[key], self._incoming[key] = (
-                    self._grad_buffer(parameters[position], tensor.dtype, key),
-                    position,
-                )
+                self._static_inputs[key] = self._grad_buffer(parameters[position], tensor.dtype, key)
+                self._incoming_grads[key] = position
             elif kind == "argument" and tensor.is_cuda:
                 static_input = torch.empty_strided(
                     tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
@@ -86,177 +86,190 @@ class CudaPlayer:
                 self._static_inputs[key] = static_input.conj() if tensor.is_conj() else static_input
 
         self._written_arguments = [
-            key for key in script.written if key in self._static_inputs and key not in self._incoming
+            key for key in segmented.written_inputs if key in self._static_inputs and key not in self._incoming_grads
         ]
 
         #: For each step, then for the end: where each gradient goes, by its id.
         self._grad_buffers: list[Values] = []
         for step in self._steps:
-            given = dict(step.arguments)
+            arguments = dict(step.arguments)
             self._grad_buffers.append(
-                self._grad_buffers_of([values[ref.id] for ref in given["params"]], given["grads"])
+                self._grad_buffers_of([values[ref.id] for ref in arguments["params"]], arguments["grads"])
             )
         self._grad_buffers.append(
-            self._grad_buffers_of([parameters[i] for i in script.gradients], list(script.gradients.values()))
+            self._grad_buffers_of([parameters[i] for i in segmented.gradients], list(segmented.gradients.values()))
         )
         self._refuse_shared_memory()
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
-        script, given = self._script, dict(values)
+        segmented, originals = self._segmented, dict(values)
         for key in self._written_arguments:
-            memory = [values[other].untyped_storage().data_ptr() for other in script.recording.sources if other != key]
-            if values[key].numel() and values[key].untyped_storage().data_ptr() in memory:
+            other_storages = [
+                values[other].untyped_storage().data_ptr() for other in segmented.recording.sources if other != key
+            ]
+            if values[key].numel() and values[key].untyped_storage().data_ptr() in other_storages:
                 raise Unreplayable("it changes an argument that shares its memory with another tensor; clone that one")
-        launches = self._prepare_step(values)
-        if self._actions is None or (launches and launches.launch_key()) != self._launch_key:
-            placed = {key: self._grad_buffers[0][grad.id] for key, grad in script.placed.items()}
-            self._capture(values | self._static_inputs | placed, scalars, launches)
+        prepared_step = self._prepare_step(values)
+        if self._actions is None or (prepared_step and prepared_step.launch_key()) != self._launch_key:
+            direct_casts = {key: self._grad_buffers[0][grad.id] for key, grad in segmented.direct_casts.items()}
+            self._capture(values | self._static_inputs | direct_casts, scalars, prepared_step)
         assert self._actions is not None
 
         with below_autograd():
             for key, static_input in self._static_inputs.items():
-                if given[key] is not static_input:
-                    _fill(static_input, given[key])
-            values |= self._static_inputs | self._kept
-            if launches:
-                launches.upload()
+                if originals[key] is not static_input:
+                    _fill(static_input, originals[key])
+            values |= self._static_inputs | self._graph_outputs
+            if prepared_step:
+                prepared_step.upload()
             for action in self._actions:
                 action(values, scalars)
-            if launches:
-                launches.finish()
-            for key in script.written:
-                if key in self._static_inputs and given[key] is not values[key]:
-                    _fill(given[key], values[key])
-            fresh = {ref.id: values[ref.id].clone() for ref in script.results if isinstance(ref, TensorRef)}
+            if prepared_step:
+                prepared_step.finish()
+            for key in segmented.written_inputs:
+                if key in self._static_inputs and originals[key] is not values[key]:
+                    _fill(originals[key], values[key])
+            results = {ref.id: values[ref.id].clone() for ref in segmented.results if isinstance(ref, TensorRef)}
 
-        for key, position in self._incoming.items():
+        for key, position in self._incoming_grads.items():
             # A gradient that is a view is somebody's on purpose. Any other moves home, and is not copied again.
-            own = given[key].untyped_storage().nbytes() == given[key].nbytes
-            parameters[position].grad = self._static_inputs[key] if own else given[key]
-        finish(script, values | self._grad_buffers[-1] | {key: given[key] for key in script.written}, parameters)
-        return script.result(fresh, scalars)
+            owns_storage = originals[key].untyped_storage().nbytes() == originals[key].nbytes
+            parameters[position].grad = self._static_inputs[key] if owns_storage else originals[key]
+        publish_gradients_and_versions(
+            segmented,
+            values | self._grad_buffers[-1] | {key: originals[key] for key in segmented.written_inputs},
+            parameters,
+        )
+        return segmented.result(results, scalars)
 
     def _prepare_step(self, values: Values) -> Step | None:
         """The host's part of a step whose kernels the graph can hold."""
-        if len(self._steps) != 1 or self._captures >= _MOST_CAPTURES:
+        if len(self._steps) != 1 or self._captures >= _MAX_CAPTURES:
             return None
         step, grad_buffers = self._steps[0], self._grad_buffers[0]
-        given = dict(step.arguments)
+        arguments = dict(step.arguments)
         if (
             not isinstance(step.hooks, RecordedStep)
-            or given["grad_scale"] is not None
-            or given["found_inf"] is not None
+            or arguments["grad_scale"] is not None
+            or arguments["found_inf"] is not None
         ):
             return None
-        params = [values[ref.id] for ref in given["params"]]
-        with using_gradients(params, [ref and grad_buffers[ref.id] for ref in given["grads"]]):
+        params = [values[ref.id] for ref in arguments["params"]]
+        with using_gradients(params, [ref and grad_buffers[ref.id] for ref in arguments["grads"]]):
             prepared = step.hooks.prepare()
         return None if prepared.launch_key() is None else prepared
 
-    def _capture(self, values: Values, scalars: Sequence[Any], launches: Step | None) -> None:
-        script = self._script
-        self._actions, self._kept = None, {}
+    def _capture(self, values: Values, scalars: Sequence[Any], prepared_step: Step | None) -> None:
+        segmented = self._segmented
+        self._actions, self._graph_outputs = None, {}
         self._captures += 1
-        inputs, grad_buffers = set(values) - set(script.recording.data), iter(self._grad_buffers)
-        wanted = {ref.id for ref in script.results if isinstance(ref, TensorRef)}
-        ends = {ref.id for ref in script.gradients.values() if ref is not None}
-        last_use = {key: index for index, part in enumerate(script.parts) for key in _needs(part)}
+        inputs, grad_buffers = set(values) - set(segmented.recording.constants), iter(self._grad_buffers)
+        wanted = {ref.id for ref in segmented.results if isinstance(ref, TensorRef)}
+        final_grads = {ref.id for ref in segmented.gradients.values() if ref is not None}
+        last_use = {key: index for index, segment in enumerate(segmented.segments) for key in _inputs_of(segment)}
         already_copied: set[tuple[int, int]] = set()
 
-        def settle(places: Values) -> None:
-            moves = [
+        def copy_to_buffers(buffers: Values) -> None:
+            copies = [
                 (grad_buffer, key)
-                for key, grad_buffer in places.items()
+                for key, grad_buffer in buffers.items()
                 if values[key].data_ptr() != grad_buffer.data_ptr()
             ]
-            moves = [(grad_buffer, key) for grad_buffer, key in moves if (id(grad_buffer), key) not in already_copied]
-            if moves:
+            copies = [(grad_buffer, key) for grad_buffer, key in copies if (id(grad_buffer), key) not in already_copied]
+            if copies:
                 builder.open()
-                copy_each([grad_buffer for grad_buffer, _ in moves], [values[key] for _, key in moves])
+                copy_each([grad_buffer for grad_buffer, _ in copies], [values[key] for _, key in copies])
             already_copied.update(
                 (id(grad_buffer), key)
-                for grad_buffer, key in moves
-                if script.flow.root[key] not in script.flow.written_later
+                for grad_buffer, key in copies
+                if segmented.dataflow.root[key] not in segmented.dataflow.written_from_step
             )
 
-        with TURN, below_autograd(), _GraphBuilder(self._arena, self._device, generators_of(script)) as builder:
-            for index, part in enumerate(script.parts):
-                if isinstance(part, Opaque):
-                    settle(places := next(grad_buffers))
-                    if launches:
+        with (
+            GRAPH_LOCK,
+            below_autograd(),
+            _GraphBuilder(self._memory, self._device, explicit_generators(segmented)) as builder,
+        ):
+            for index, segment in enumerate(segmented.segments):
+                if isinstance(segment, Opaque):
+                    copy_to_buffers(buffers := next(grad_buffers))
+                    if prepared_step:
                         builder.open()
-                        launches.launch()
+                        prepared_step.launch()
                     else:
-                        wanted |= {ref.id for ref in part.operands(TensorRef, ("grad_scale", "found_inf"))}
-                        builder.add(functools.partial(_step, part, places))
-                elif part.kind == "device":
+                        wanted |= {ref.id for ref in segment.operands(TensorRef, ("grad_scale", "found_inf"))}
+                        builder.add(functools.partial(_run_step, segment, buffers))
+                elif segment.kind == "device":
                     builder.open()
-                    script.run(part, values, scalars)
+                    segmented.run(segment, values, scalars)
                 else:
                     builder.close()
-                    places = self._outlets(part)
-                    values |= places
-                    wanted |= {*part.inputs, *places}
-                    builder.add(functools.partial(_host_code, script, part, places))
+                    buffers = self._static_outputs(segment)
+                    values |= buffers
+                    wanted |= {*segment.inputs, *buffers}
+                    builder.add(functools.partial(_run_host_segment, segmented, segment, buffers))
                 for key in [key for key in values if last_use.get(key, -1) <= index]:
-                    if key not in wanted and key not in ends:
+                    if key not in wanted and key not in final_grads:
                         del values[key]  # so that the next part can use its memory
-            settle(next(grad_buffers))
-        self._kept = {key: values[key] for key in wanted - inputs if key in values}
-        self._actions, self._launch_key = builder.actions, launches and launches.launch_key()
+            copy_to_buffers(next(grad_buffers))
+        self._graph_outputs = {key: values[key] for key in wanted - inputs if key in values}
+        self._actions, self._launch_key = builder.actions, prepared_step and prepared_step.launch_key()
 
-    def _outlets(self, code: Code) -> Values:
+    def _static_outputs(self, segment: CodeSegment) -> Values:
         """Fixed places for the tensors that host code leaves on the GPU."""
-        facts, wanted = self._script.recording.facts, set(code.outputs)
-        made = [ref for operation in self._script.flow.operations for ref in operation.results if ref.id in wanted]
+        tensor_meta, wanted = self._segmented.recording.tensor_meta, set(segment.outputs)
+        made = [
+            ref for operation in self._segmented.dataflow.operations for ref in operation.results if ref.id in wanted
+        ]
         return {
-            ref.id: self._script.empty(ref)
+            ref.id: self._segmented.empty_like(ref)
             for ref in made
-            if ref.status == "new" and facts[ref.id].device == self._device
+            if ref.status == "new" and tensor_meta[ref.id].device == self._device
         }
 
     def _grad_buffer(self, param: Tensor, dtype: torch.dtype, key: int) -> Tensor:
         if param.device != self._device:
             raise Unreplayable("it trains parameters on both the CPU and the GPU")
-        return self._arena.grad_buffer(param, dtype, self._script.recording.facts[key].strides)
+        return self._memory.grad_buffer(param, dtype, self._segmented.recording.tensor_meta[key].strides)
 
     def _grad_buffers_of(self, params: Sequence[Tensor], grads: Sequence[TensorRef | None]) -> Values:
         grad_buffers: Values = {}
         for param, ref in zip(params, grads, strict=True):
-            if (
-                ref is not None
-                and grad_buffers.setdefault(ref.id, grad_buffer := self._grad_buffer(param, ref.dtype, ref.id))
-                is not grad_buffer
-            ):
+            if ref is None:
+                continue
+            grad_buffer = self._grad_buffer(param, ref.dtype, ref.id)
+            if grad_buffers.setdefault(ref.id, grad_buffer) is not grad_buffer:
                 raise Unreplayable("two parameters share one gradient tensor")
         return grad_buffers
 
     def _refuse_shared_memory(self) -> None:
         """Copies part what was one, and homes join what was two."""
-        script, flow = self._script, self._script.flow
-        for key in set(script.written) & self._static_inputs.keys():
+        segmented, dataflow = self._segmented, self._segmented.dataflow
+        for key in set(segmented.written_inputs) & self._static_inputs.keys():
             if any(
-                flow.root[other] == flow.root[key] and other not in self._static_inputs
-                for other in script.recording.sources
+                dataflow.root[other] == dataflow.root[key] and other not in self._static_inputs
+                for other in segmented.recording.sources
             ):
                 raise Unreplayable("it changes memory that an argument or a gradient shares with another tensor")
-        later = set().union(*flow.uses[flow.first_step + bool(self._steps) :])
+        later = set().union(*dataflow.uses[dataflow.first_step + bool(self._steps) :])
         replaced = {
             id(grad_buffer): key
             for grad_buffers in self._grad_buffers
             for key, grad_buffer in grad_buffers.items()
             if key not in self._static_inputs
         }
-        if any(id(self._static_inputs[key]) in replaced and flow.root[key] in later for key in self._incoming):
+        if any(
+            id(self._static_inputs[key]) in replaced and dataflow.root[key] in later for key in self._incoming_grads
+        ):
             raise Unreplayable("it keeps a gradient of the previous call after it has replaced it")
 
 
 class _GraphBuilder:
     """Gathers CUDA graphs, and the actions between them, in order."""
 
-    def __init__(self, arena: Arena, device: torch.device, generators: Sequence[torch.Generator]) -> None:
+    def __init__(self, memory: GraphMemory, device: torch.device, generators: Sequence[torch.Generator]) -> None:
         self.actions: list[Action] = []
-        self._arena, self._device = arena, device
+        self._memory, self._device = memory, device
         self._generators = [generator for generator in generators if generator.device.type == "cuda"]
         self._capture = contextlib.ExitStack()
         self._is_open = False
@@ -291,29 +304,29 @@ class _GraphBuilder:
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[None]:
-        graph, side = torch.cuda.CUDAGraph(), capture_stream(self._device)
+        graph, side_stream = torch.cuda.CUDAGraph(), capture_stream(self._device)
         for generator in self._generators:
             graph.register_generator_state(generator)
-        with _without_collection(), torch.cuda.stream(side.stream), warnings.catch_warnings():
+        with _gc_disabled(), torch.cuda.stream(side_stream.stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as one of only views is
-            side.claim_workspaces()
+            side_stream.claim_workspaces()
             # Other threads, such as a data loader's, may go on using CUDA.
-            graph.capture_begin(pool := self._arena.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(pool := self._memory.pool(), capture_error_mode="thread_local")
             try:
                 yield
             finally:
                 try:
                     graph.capture_end()
                 except RuntimeError:
-                    self._arena.graphs.clear()  # so that the next graph gets a new pool
-                    side.recover(graph, pool, self._generators)
+                    self._memory.graphs.clear()  # so that the next graph gets a new pool
+                    side_stream.recover(graph, pool, self._generators)
                     raise
-        self._arena.graphs.add(graph)
-        self.actions.append(lambda values, scalars: side.replay(graph))
+        self._memory.graphs.add(graph)
+        self.actions.append(lambda values, scalars: side_stream.replay(graph))
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Freeing an old graph would spoil a capture, and could take its pool or its workspaces away."""
     collecting = gc.isenabled()
     gc.disable()
@@ -324,19 +337,21 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _needs(part: Code | Opaque) -> Sequence[int]:
-    return part.inputs if isinstance(part, Code) else [ref.id for ref in part.operands(TensorRef)]
+def _inputs_of(segment: CodeSegment | Opaque) -> Sequence[int]:
+    return segment.inputs if isinstance(segment, CodeSegment) else [ref.id for ref in segment.operands(TensorRef)]
 
 
-def _step(step: Opaque, grad_buffers: Mapping[int, Tensor], values: Values, scalars: Sequence[Any]) -> None:
+def _run_step(step: Opaque, grad_buffers: Mapping[int, Tensor], values: Values, scalars: Sequence[Any]) -> None:
     values = {**values, **grad_buffers}
     step.hooks.run(**{name: resolve(operand, values, scalars) for name, operand in step.arguments})
 
 
-def _host_code(script: Script, code: Code, outlets: Values, values: Values, scalars: Sequence[Any]) -> None:
-    script.run(code, values, scalars)
-    for key, outlet in outlets.items():
-        values[key] = outlet.copy_(values[key])
+def _run_host_segment(
+    segmented: SegmentedRecording, segment: CodeSegment, static_outputs: Values, values: Values, scalars: Sequence[Any]
+) -> None:
+    segmented.run(segment, values, scalars)
+    for key, static_output in static_outputs.items():
+        values[key] = static_output.copy_(values[key])
 
 
 def _fill(target: Tensor, source: Tensor) -> None:

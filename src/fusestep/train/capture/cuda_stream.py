@@ -21,15 +21,15 @@ import torch
 from fusestep._compat.cuda import stop_allocating_to
 
 #: One thread at a time tries a recording, captures graphs or launches one.
-TURN = threading.RLock()
+GRAPH_LOCK = threading.RLock()
 
 
 class CaptureStream:
     def __init__(self, device: torch.device) -> None:
         with torch.cuda.device(device):
-            self._pool, self.stream = torch.cuda.MemPool(), _own_stream()
-        self._replayed = torch.cuda.Event()
-        self._broken: list[torch.cuda.CUDAGraph] = []
+            self._pool, self.stream = torch.cuda.MemPool(), _new_stream()
+        self._last_replay = torch.cuda.Event()
+        self._failed_graphs: list[torch.cuda.CUDAGraph] = []
 
     def claim_workspaces(self) -> None:
         """Call it right before each capture, with the garbage collector off. It replaces any that were freed."""
@@ -42,18 +42,18 @@ class CaptureStream:
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
         """On the current stream, after the last replay on any stream. The host does not wait for the device."""
         stream = torch.cuda.current_stream(self.stream.device_index)
-        with TURN:
-            self._replayed.wait(stream)
+        with GRAPH_LOCK:
+            self._last_replay.wait(stream)
             try:
                 graph.replay()
             finally:
-                self._replayed.record(stream)
+                self._last_replay.record(stream)
 
     def recover(
         self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int], generators: Sequence[torch.Generator]
     ) -> None:
         """After CUDA has rejected a capture, torch 2.11 acts as if it went on, and so refuses every random draw."""
-        self._broken.append(graph)  # the allocator of pinned memory keeps its address
+        self._failed_graphs.append(graph)  # the allocator of pinned memory keeps its address
         stop_allocating_to(pool, self.stream.device_index)
         empty = torch.cuda.CUDAGraph()
         for generator in generators:
@@ -68,7 +68,7 @@ def capture_stream(device: torch.device) -> CaptureStream:
     return CaptureStream(device)
 
 
-def _own_stream() -> torch.cuda.Stream:
+def _new_stream() -> torch.cuda.Stream:
     """A new one on the current device. ``torch.cuda.Stream`` would hand out the same 32 in turn."""
     try:
         from cuda.bindings import driver  # which torch's CUDA wheels for Linux bring along

@@ -9,30 +9,32 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fusestep._compat.dispatch import below_autograd
-from fusestep.train.capture.segments import Code, Script, Values, resolve
+from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
 
 
 class HostPlayer:
-    def __init__(self, script: Script) -> None:
-        self._script = script
+    def __init__(self, segmented: SegmentedRecording) -> None:
+        self._segmented = segmented
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
-        script = self._script
-        for index in script.gradients:  # as ``zero_grad`` does, before the new ones are allocated
+        segmented = self._segmented
+        for index in segmented.gradients:  # as ``zero_grad`` does, before the new ones are allocated
             parameters[index].grad = None
         with below_autograd():
-            for part in script.parts:
-                if isinstance(part, Code):
-                    script.run(part, values, scalars)
+            for segment in segmented.segments:
+                if isinstance(segment, CodeSegment):
+                    segmented.run(segment, values, scalars)
                 else:
-                    part.hooks.run(**{name: resolve(operand, values, scalars) for name, operand in part.arguments})
-        finish(script, values, parameters)
-        return script.result(values, scalars)
+                    segment.hooks.run(
+                        **{name: resolve(operand, values, scalars) for name, operand in segment.arguments}
+                    )
+        publish_gradients_and_versions(segmented, values, parameters)
+        return segmented.result(values, scalars)
 
 
-def finish(script: Script, values: Values, parameters: Sequence[Tensor]) -> None:
+def publish_gradients_and_versions(segmented: SegmentedRecording, values: Values, parameters: Sequence[Tensor]) -> None:
     """Leave gradients and versions as the body would have."""
-    for index, ref in script.gradients.items():
+    for index, ref in segmented.gradients.items():
         parameters[index].grad = None if ref is None else values[ref.id]
-    if script.written:
-        increment_version([values[key] for key in script.written if not values[key].is_inference()])
+    if segmented.written_inputs:
+        increment_version([values[key] for key in segmented.written_inputs if not values[key].is_inference()])

@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 #: The types of argument that may change.
-KINDS = (int, float, np.float64)
+NUMBER_TYPES = (int, float, np.float64)
 
 
 class Formula(NamedTuple):
@@ -33,26 +33,26 @@ class Formula(NamedTuple):
         return self.function(*(o.evaluate(arguments) if isinstance(o, Formula) else o for o in self.operands))
 
 
-class Listener(Protocol):
-    numbers: weakref.WeakValueDictionary[int, Number]
+class NumberTracer(Protocol):
+    numbers: weakref.WeakValueDictionary[int, SymNumber]
 
     def require(self, formula: Formula, value: Any) -> None: ...
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 
 
-class Number:
+class SymNumber:
     """No subclass of ``float``, whose value C code could read unnoticed."""
 
-    __slots__ = ("__weakref__", "_listener", "formula", "value")
+    __slots__ = ("__weakref__", "_tracer", "formula", "value")
 
-    def __init__(self, value: Any, formula: Formula, listener: Listener) -> None:
-        self.value, self.formula, self._listener = value, formula, listener
-        listener.numbers[id(self)] = self
+    def __init__(self, value: Any, formula: Formula, tracer: NumberTracer) -> None:
+        self.value, self.formula, self._tracer = value, formula, tracer
+        tracer.numbers[id(self)] = self
 
-    def pinned(self) -> Any:
+    def specialize(self) -> Any:
         """The plain value, which a replay must then have too."""
-        self._listener.require(self.formula, self.value)
+        self._tracer.require(self.formula, self.value)
         return self.value
 
     @property  # type: ignore[misc]
@@ -62,42 +62,42 @@ class Number:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first = numbers_in([args, kwargs])[0]
-        return first._listener.call(func, args, kwargs or {})
+        return first._tracer.call(func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.value, name)
-        return getattr(self.pinned(), name)
+        return getattr(self.specialize(), name)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(self.pinned(), dtype)
+        return np.asarray(self.specialize(), dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self.value), (self.pinned(),)
+        return type(self.value), (self.specialize(),)
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         if any(isinstance(operand, Tensor) for operand in operands):
             return NotImplemented  # the tensor's method gets it
-        if not all(type(operand) in (Number, bool, *KINDS) for operand in operands):
-            return function(*map(pin, operands))
-        result = function(*(o.value if type(o) is Number else o for o in operands))
-        formula = Formula(function, tuple(o.formula if type(o) is Number else o for o in operands))
+        if not all(type(operand) in (SymNumber, bool, *NUMBER_TYPES) for operand in operands):
+            return function(*map(_specialize, operands))
+        result = function(*(o.value if type(o) is SymNumber else o for o in operands))
+        formula = Formula(function, tuple(o.formula if type(o) is SymNumber else o for o in operands))
         if function is operator.pow:  # whose type can change with its value
-            self._listener.require(Formula(_type_name, (formula,)), _type_name(result))
-        if type(result) in KINDS:
-            return Number(result, formula, self._listener)
-        self._listener.require(formula, result)
+            self._tracer.require(Formula(_type_name, (formula,)), _type_name(result))
+        if type(result) in NUMBER_TYPES:
+            return SymNumber(result, formula, self._tracer)
+        self._tracer.require(formula, result)
         return result
 
 
-def recall(listener: Listener) -> None:
+def unwrap_escaped(tracer: NumberTracer) -> None:
     """Put plain values in the lists, dicts and objects where a body has left its numbers."""
-    if not (left := dict(listener.numbers)):
+    if not (alive := dict(tracer.numbers)):
         return
-    for holder in gc.get_referrers(*left.values()):
+    for holder in gc.get_referrers(*alive.values()):
         table = holder if isinstance(holder, list | dict | deque) else getattr(holder, "__dict__", None)
-        if isinstance(table, list | dict | deque) and table is not left:
+        if isinstance(table, list | dict | deque) and table is not alive:
             for key, item in list(table.items() if isinstance(table, dict) else enumerate(table)):
-                if type(item) is Number:
+                if type(item) is SymNumber:
                     table[key] = item.value
 
 
@@ -105,47 +105,47 @@ def _type_name(value: Any) -> str:
     return type(value).__name__
 
 
-def pin(value: Any) -> Any:
-    return value.pinned() if type(value) is Number else value
+def _specialize(value: Any) -> Any:
+    return value.specialize() if type(value) is SymNumber else value
 
 
-def numbers_in(value: Any) -> list[Number]:
+def numbers_in(value: Any) -> list[SymNumber]:
     """Those in the arguments of a torch function."""
     if isinstance(value, dict | slice):
         value = list(value.values()) if isinstance(value, dict) else (value.start, value.stop, value.step)
     if isinstance(value, list | tuple):
         return [number for item in value for number in numbers_in(item)]
-    return [value] if type(value) is Number else []
+    return [value] if type(value) is SymNumber else []
 
 
-def with_values(value: Any, read: Callable[[Number], Any]) -> Any:
+def map_numbers(value: Any, read: Callable[[SymNumber], Any]) -> Any:
     if type(value) is dict:
-        return {key: with_values(item, read) for key, item in value.items()}
+        return {key: map_numbers(item, read) for key, item in value.items()}
     if type(value) is slice:
-        return slice(*with_values((value.start, value.stop, value.step), read))
+        return slice(*map_numbers((value.start, value.stop, value.step), read))
     if type(value) in (list, tuple):
-        return type(value)(with_values(item, read) for item in value)
-    return read(value) if type(value) is Number else value
+        return type(value)(map_numbers(item, read) for item in value)
+    return read(value) if type(value) is SymNumber else value
 
 
 def _define_operators() -> None:
     def traced(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
         return lambda self, *others: self._apply(function, *(*others, self) if reflected else (self, *others))
 
-    def pinning(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda self, *others: function(self.pinned(), *others)
+    def specializing(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda self, *others: function(self.specialize(), *others)
 
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
-        setattr(Number, f"__{name}__", traced(getattr(operator, f"__{name}__")))
-        setattr(Number, f"__r{name}__", traced(getattr(operator, f"__{name}__"), reflected=True))
+        setattr(SymNumber, f"__{name}__", traced(getattr(operator, f"__{name}__")))
+        setattr(SymNumber, f"__r{name}__", traced(getattr(operator, f"__{name}__"), reflected=True))
     for name in ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
-        setattr(Number, f"__{name}__", traced(getattr(operator, name)))
+        setattr(SymNumber, f"__{name}__", traced(getattr(operator, name)))
     functions: list[Any] = [bool, round, divmod, math.floor, math.ceil, math.trunc]
     for function in functions:
-        setattr(Number, f"__{function.__name__}__", traced(function))
+        setattr(SymNumber, f"__{function.__name__}__", traced(function))
     functions = [float, int, complex, hash, str, repr, format, operator.index]
     for function in functions:
-        setattr(Number, f"__{function.__name__}__", pinning(function))
+        setattr(SymNumber, f"__{function.__name__}__", specializing(function))
 
 
 _define_operators()

@@ -31,42 +31,42 @@ from fusestep._compat.optimizer import step_hooks
 from fusestep.graph.recorder import tensor_id
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.tensor_check.scanner import same_items
-from fusestep.train.capture.bytecode import Words, methods_reached, words_of
+from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
 
 #: How many steps from a variable or a module a walk goes, and the longest container that it looks into.
-_DEPTH = 4
-_LONGEST = 256
-_LIBRARIES = (
+_MAX_DEPTH = 4
+_MAX_LENGTH = 256
+_LIBRARY_PATHS = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     *(os.path.dirname(os.path.dirname(torch.__file__)), os.path.dirname(errors.__file__) + os.sep, "<frozen"),
 )
 _MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _TENSOR_FLAGS = operator.attrgetter("requires_grad", *TENSOR_HOOKS)
-_VALUES = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device, range)
+_IMMUTABLE_TYPES = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 
 
 class Unwatched:
     """A base for objects whose changes are no concern of a step."""
 
 
-class Same:
+class ByIdentity:
     """Equal for the very same object, which it keeps alive so that its address is not reused."""
 
-    def __init__(self, thing: Any) -> None:
-        self._thing = thing
+    def __init__(self, obj: Any) -> None:
+        self._obj = obj
 
     def __hash__(self) -> int:
-        return id(self._thing)
+        return id(self._obj)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other._thing is self._thing
+        return isinstance(other, ByIdentity) and other._obj is self._obj
 
 
 def value_key(value: Any) -> Any:
     """For an immutable value, something equal exactly when it is. Otherwise ``None``."""
     if isinstance(value, float | complex | np.generic):
         return type(value), repr(value)
-    return (type(value), value) if isinstance(value, _VALUES) else None
+    return (type(value), value) if isinstance(value, _IMMUTABLE_TYPES) else None
 
 
 class Snapshot:
@@ -76,74 +76,75 @@ class Snapshot:
     """
 
     def __init__(
-        self, function: Callable[..., Any], roots: Mapping[str, Any], words: Words, thorough: bool = False
+        self, function: Callable[..., Any], roots: Mapping[str, Any], names: CodeNames, thorough: bool = False
     ) -> None:
         self.entries: dict[str, Hashable] = {}
         #: Every tensor that can have a gradient, once.
         self.parameters: list[Tensor] = []
         self.optimizers: list[Optimizer] = []
-        self.words = words
+        self.names = names
         self._thorough = thorough
         self._in_module = False
         self._seen: set[int] = set()
-        self._views: list[Iterable[Any]] = []
-        self._tables: list[dict[Any, Any]] = []
-        self._keys: list[Any] = []
+        self._containers: list[Iterable[Any]] = []
+        self._item_dicts: list[dict[Any, Any]] = []
+        self._item_keys: list[Any] = []
         #: Calls that give an object, and calls that give a value.
-        self._getters: list[Callable[[], Any]] = []
-        self._measures: list[Callable[[], Any]] = []
+        self._object_getters: list[Callable[[], Any]] = []
+        self._value_getters: list[Callable[[], Any]] = []
 
         for label, root in roots.items():
             self._walk(label, root, 0)
         if not isinstance(function, types.FunctionType | types.MethodType | functools.partial):
             self._walk("self", function, 0)
-        self._code(function, own=True)
-        self._hooks("the global module hooks", global_module_hooks())
-        self._snapshot, self._measured = self._objects(), list(map(operator.call, self._measures))
+        self._walk_function(function, is_step=True)
+        self._walk_hooks("the global module hooks", global_module_hooks())
+        self._expected_objects = self._current_objects()
+        self._expected_values = list(map(operator.call, self._value_getters))
 
-    def holds(self) -> bool:
+    def is_current(self) -> bool:
         try:
             return (
-                same_items(self._objects(), self._snapshot)
-                and list(map(operator.call, self._measures)) == self._measured
+                same_items(self._current_objects(), self._expected_objects)
+                and list(map(operator.call, self._value_getters)) == self._expected_values
             )
         except ValueError:  # a variable was deleted
             return False
 
-    def difference(self, other: Snapshot) -> str | None:
+    def first_difference(self, other: Snapshot) -> str | None:
         """The label of the first value that differs."""
         labels = itertools.chain(self.entries, other.entries)
         return next((label for label in labels if self.entries.get(label) != other.entries.get(label)), None)
 
-    def _objects(self) -> list[Any]:
+    def _current_objects(self) -> list[Any]:
         return [
-            *itertools.chain.from_iterable(self._views),
-            *map(dict.get, self._tables, self._keys),
-            *map(operator.call, self._getters),
+            *itertools.chain.from_iterable(self._containers),
+            *map(dict.get, self._item_dicts, self._item_keys),
+            *map(operator.call, self._object_getters),
             *itertools.chain.from_iterable(map(_TENSOR_FLAGS, self.parameters)),
         ]
 
-    def _code(self, function: Any, own: bool = False) -> None:
+    def _walk_function(self, function: Any, is_step: bool = False) -> None:
         """Walk what a function takes from outside, and gather its words."""
         if isinstance(function, functools.partial):
-            self._code(function.func, own)
+            self._walk_function(function.func, is_step)
             self._walk("a partial's arguments", (function.args, function.keywords), 0)
         elif isinstance(function, types.MethodType):
-            self._code(function.__func__, own)
+            self._walk_function(function.__func__, is_step)
             self._walk("self", function.__self__, 0)
         elif isinstance(function, types.FunctionType) and id(function) not in self._seen:
             self._seen.add(id(function))
             # A library's function counts only as a wrapper, such as that of ``torch.autocast``.
-            if not (own or _is_users(function.__code__.co_filename)):
-                return self._code(getattr(function, "__wrapped__", None))
-            words = words_of(function.__code__)
-            self.words = self.words.joined(words)
+            if not (is_step or _is_user_file(function.__code__.co_filename)):
+                return self._walk_function(getattr(function, "__wrapped__", None))
+            names = names_in(function.__code__)
+            self.names = self.names.union(names)
             self._walk(f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__), 0)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 if not _is_empty(cell):
-                    self._walk(name, self._attribute(cell, "cell_contents"), 0)
-            for name in sorted(words.variables & function.__globals__.keys()):
-                self._walk(name, self._item(function.__globals__, name), 0)
+                    self._walk(name, self._watch_attribute(cell, "cell_contents"), 0)
+            for name in sorted(names.global_names & function.__globals__.keys()):
+                self._walk(name, self._watch_item(function.__globals__, name), 0)
 
     def _walk(self, label: str, value: Any, depth: int) -> None:
         while label in self.entries:
@@ -151,130 +152,130 @@ class Snapshot:
         if (key := value_key(value)) is not None:
             self.entries[label] = key
         elif isinstance(value, Tensor):
-            self._tensor(label, value)
-        elif isinstance(value, np.ndarray) and value.size <= _LONGEST:
+            self._walk_tensor(label, value)
+        elif isinstance(value, np.ndarray) and value.size <= _MAX_LENGTH:
             self.entries[label] = value.shape, value.dtype, value.tobytes()
-            self._measures.append(value.tobytes)
+            self._value_getters.append(value.tobytes)
         elif isinstance(value, list | tuple | set | frozenset | deque | dict):
             self.entries[label] = type(value), len(value)
-            if depth < _DEPTH and len(value) <= _LONGEST:
-                self._container(label, value, depth + 1)
+            if depth < _MAX_DEPTH and len(value) <= _MAX_LENGTH:
+                self._walk_container(label, value, depth + 1)
             else:
-                self._measures.append(value.__len__)
+                self._value_getters.append(value.__len__)
         else:
-            self.entries[label] = Same(value)
+            self.entries[label] = ByIdentity(value)
             if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
-                self._code(value)
-            elif id(value) not in self._seen and (depth < _DEPTH or isinstance(value, nn.Module)):
+                self._walk_function(value)
+            elif id(value) not in self._seen and (depth < _MAX_DEPTH or isinstance(value, nn.Module)):
                 self._seen.add(id(value))
-                self._object(label, value, depth + 1)
+                self._walk_object(label, value, depth + 1)
 
-    def _tensor(self, label: str, tensor: Tensor) -> None:
+    def _walk_tensor(self, label: str, tensor: Tensor) -> None:
         self.entries[label] = tensor_id(tensor)
         trainable = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
         if trainable and id(tensor) not in self._seen:
             self._seen.add(id(tensor))
             self.parameters.append(tensor)
-            wanted, *hooks = _TENSOR_FLAGS(tensor)
-            self.entries[f"{label}.requires_grad"] = wanted
-            self._hooks(f"the hooks of {label}", [table for table in hooks if table is not None])
+            requires_grad, *hooks = _TENSOR_FLAGS(tensor)
+            self.entries[f"{label}.requires_grad"] = requires_grad
+            self._walk_hooks(f"the hooks of {label}", [table for table in hooks if table is not None])
 
-    def _container(self, label: str, value: Any, depth: int) -> None:
+    def _walk_container(self, label: str, value: Any, depth: int) -> None:
         if not isinstance(value, tuple | frozenset):
-            self._views.append(value.values() if isinstance(value, dict) else value)
+            self._containers.append(value.values() if isinstance(value, dict) else value)
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             self._walk(f"{label}[{key!r}]" if value_key(key) else f"{label}[...]", item, depth)
 
-    def _object(self, label: str, thing: Any, depth: int) -> None:
-        if isinstance(thing, Optimizer):
-            return self._optimizer(label, thing)
-        foreign_module = isinstance(thing, types.ModuleType) and not _is_users(getattr(thing, "__file__", None))
-        if foreign_module or isinstance(thing, Unwatched) or (isinstance(thing, type) and not _is_users_class(thing)):
+    def _walk_object(self, label: str, obj: Any, depth: int) -> None:
+        if isinstance(obj, Optimizer):
+            return self._walk_optimizer(label, obj)
+        library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
+        if library_module or isinstance(obj, Unwatched) or (isinstance(obj, type) and not _is_user_class(obj)):
             return None
-        kind, words = thing if isinstance(thing, type) else type(thing), self.words
-        users = [base for base in kind.__mro__ if _is_users_class(base)]
-        if users or not isinstance(thing, nn.Module):
-            methods, words = methods_reached(kind, words)
+        cls, names = obj if isinstance(obj, type) else type(obj), self.names
+        user_classes = [base for base in cls.__mro__ if _is_user_class(base)]
+        if user_classes or not isinstance(obj, nn.Module):
+            methods, names = methods_reached(cls, names)
             for method in methods:
-                self._code(method)
-        attributes = getattr(thing, "__dict__", None)
-        everything = self._thorough or (self._in_module and _is_configuration(thing))
-        if isinstance(thing, nn.Module):
-            self._module(label, vars(thing))
+                self._walk_function(method)
+        attributes = getattr(obj, "__dict__", None)
+        all_attributes = self._thorough or (self._in_module and _is_configuration(obj))
+        if isinstance(obj, nn.Module):
+            self._walk_module(label, vars(obj))
         elif type(attributes) is dict:
-            self._measures.append(attributes.__len__)
-            everything &= not isinstance(thing, types.ModuleType)
-            for name in [name for name, value in attributes.items() if everything or words.mention(name, value)]:
-                self._walk(f"{label}.{name}", self._item(attributes, name), depth)
+            self._value_getters.append(attributes.__len__)
+            all_attributes &= not isinstance(obj, types.ModuleType)
+            for name in [name for name, value in attributes.items() if all_attributes or names.mentions(name, value)]:
+                self._walk(f"{label}.{name}", self._watch_item(attributes, name), depth)
         # Slots, and values that the class holds.
-        for name, member in [pair for base in users for pair in vars(base).items() if pair[0] in words.read]:
+        for name, member in [pair for base in user_classes for pair in vars(base).items() if pair[0] in names.read]:
             if isinstance(member, types.MemberDescriptorType) or not (hasattr(member, "__get__") or name[:2] == "__"):
-                self._walk(f"{label}.{name}", self._attribute(thing, name), depth)
+                self._walk(f"{label}.{name}", self._watch_attribute(obj, name), depth)
         return None
 
-    def _module(self, label: str, attributes: dict[str, Any]) -> None:
-        self._views.append(attributes.values())
+    def _walk_module(self, label: str, attributes: dict[str, Any]) -> None:
+        self._containers.append(attributes.values())
         outer, self._in_module = self._in_module, True
         for name, value in attributes.items():
             if name not in _MODULE_KEYS:
-                self._walk(f"{label}.{name}", value, _DEPTH - 2)
+                self._walk(f"{label}.{name}", value, _MAX_DEPTH - 2)
         for table in MODULE_TABLES:
-            self._views.append(attributes[table].values())
+            self._containers.append(attributes[table].values())
             for name, value in attributes[table].items():
                 self._walk(f"{label}.{name}", value, 0)
-        self._hooks(f"the hooks of {label}", [attributes[name] for name in MODULE_HOOKS])
+        self._walk_hooks(f"the hooks of {label}", [attributes[name] for name in MODULE_HOOKS])
         self._in_module = outer
 
-    def _optimizer(self, label: str, optimizer: Optimizer) -> None:
+    def _walk_optimizer(self, label: str, optimizer: Optimizer) -> None:
         """A fused step reads its options afresh, so they count only if other code may read them."""
         self.optimizers.append(optimizer)
         fused = isinstance(optimizer, FusedOptimizer)
-        groups = self._item(vars(optimizer), "param_groups")
-        self._views.append(groups)
-        self._hooks(f"the hooks of {label}", step_hooks(optimizer))
+        groups = self._watch_item(vars(optimizer), "param_groups")
+        self._containers.append(groups)
+        self._walk_hooks(f"the hooks of {label}", step_hooks(optimizer))
         for index, group in enumerate(groups):
-            self._views.append(params := self._item(group, "params"))
+            self._containers.append(params := self._watch_item(group, "params"))
             for position, param in enumerate(params):
-                self._tensor(f"{label}.param_groups[{index}]['params'][{position}]", param)
-            if self._thorough or self.words.read & {"param_groups", "learning_rate"}:
+                self._walk_tensor(f"{label}.param_groups[{index}]['params'][{position}]", param)
+            if self._thorough or self.names.read & {"param_groups", "learning_rate"}:
                 for key in sorted(group.keys() - {"params", "param_names"}):
-                    self._walk(f"{label}.param_groups[{index}][{key!r}]", self._item(group, key), _DEPTH - 1)
+                    self._walk(f"{label}.param_groups[{index}][{key!r}]", self._watch_item(group, key), _MAX_DEPTH - 1)
         if fused:
-            limit = self._item(vars(vars(optimizer)["_guard"]), "max_grad_norm")
-            named = self._thorough or "max_grad_norm" in self.words.read
-            self.entries[f"{label}.max_grad_norm"] = limit if named else limit is None
+            limit = self._watch_item(vars(vars(optimizer)["_guard"]), "max_grad_norm")
+            is_read = self._thorough or "max_grad_norm" in self.names.read
+            self.entries[f"{label}.max_grad_norm"] = limit if is_read else limit is None
 
-    def _hooks(self, label: str, tables: list[dict[int, Any]]) -> None:
-        self._views += [table.values() for table in tables]
+    def _walk_hooks(self, label: str, tables: list[dict[int, Any]]) -> None:
+        self._containers += [table.values() for table in tables]
         if any(tables):
             self.entries[label] = tuple(map(tuple, tables))  # ids are never reused
             for hook in [hook for table in tables for hook in table.values()]:
                 self._walk(f"one of {label}", hook, 0)
 
-    def _attribute(self, thing: Any, name: str) -> Any:
-        self._getters.append(getter := functools.partial(getattr, thing, name, None))
+    def _watch_attribute(self, obj: Any, name: str) -> Any:
+        self._object_getters.append(getter := functools.partial(getattr, obj, name, None))
         return getter()
 
-    def _item(self, table: dict[Any, Any], key: Any) -> Any:
-        self._tables.append(table)
-        self._keys.append(key)
+    def _watch_item(self, table: dict[Any, Any], key: Any) -> Any:
+        self._item_dicts.append(table)
+        self._item_keys.append(key)
         return table[key]
 
 
-def _is_users(file: str | None) -> bool:
+def _is_user_file(file: str | None) -> bool:
     """Whether the code is neither installed, nor built in, nor ours."""
-    return file is not None and not file.startswith(_LIBRARIES)
+    return file is not None and not file.startswith(_LIBRARY_PATHS)
 
 
-def _is_users_class(kind: type) -> bool:
-    home = sys.modules.get(kind.__module__)
-    return home is None or kind.__module__ == "__main__" or _is_users(getattr(home, "__file__", None))
+def _is_user_class(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    return module is None or cls.__module__ == "__main__" or _is_user_file(getattr(module, "__file__", None))
 
 
 def _is_empty(cell: types.CellType) -> bool:
     return cell == types.CellType()  # no contents are compared with those of an empty cell
 
 
-def _is_configuration(thing: Any) -> bool:
-    plain = dataclasses.is_dataclass(thing) or isinstance(thing, argparse.Namespace | types.SimpleNamespace)
-    return plain or type(thing).__name__.endswith(("Config", "Args"))
+def _is_configuration(obj: Any) -> bool:
+    plain = dataclasses.is_dataclass(obj) or isinstance(obj, argparse.Namespace | types.SimpleNamespace)
+    return plain or type(obj).__name__.endswith(("Config", "Args"))

@@ -12,14 +12,14 @@ from torch import Tensor
 
 def flatten(value: Any, leaves: list[Any]) -> Any:
     """Appends the leaves, and returns what is left."""
-    kind = type(value)
-    if kind is Tensor:
+    cls = type(value)
+    if cls is Tensor:
         leaves.append(value)
         return None
     if isinstance(value, list | tuple):
-        return kind, None, tuple([flatten(item, leaves) for item in value])
+        return cls, None, tuple([flatten(item, leaves) for item in value])
     if (items := _items(value)) is not None:
-        return kind, tuple(items), tuple([flatten(item, leaves) for item in items.values()])
+        return cls, tuple(items), tuple([flatten(item, leaves) for item in items.values()])
     leaves.append(value)
     return None
 
@@ -28,27 +28,27 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
     """New containers. Raises whatever a container does that cannot be built from its items."""
     if structure is None:
         return next(leaves)
-    kind, keys, children = structure
+    cls, keys, children = structure
     items = [rebuild(child, leaves) for child in children]
     if keys is None:
-        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        return cls(*items) if hasattr(cls, "_fields") else cls(items)
     named = dict(zip(keys, items, strict=True))
-    return kind(**named) if hasattr(kind, "__dataclass_fields__") else kind(named)
+    return cls(**named) if hasattr(cls, "__dataclass_fields__") else cls(named)
 
 
-def replace_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+def replace_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """Copies of the containers, which keep whatever else they hold."""
     if isinstance(value, list | tuple):
-        listed = [replace_leaves(item, change) for item in value]
-        return type(value)(*listed) if hasattr(value, "_fields") else type(value)(listed)
+        replaced = [replace_leaves(item, function) for item in value]
+        return type(value)(*replaced) if hasattr(value, "_fields") else type(value)(replaced)
     if (items := _items(value)) is None:
-        return change(value)
+        return function(value)
     result = copy.copy(value)
     for key, item in items.items():
         if isinstance(value, MutableMapping):
-            result[key] = replace_leaves(item, change)
+            result[key] = replace_leaves(item, function)
         else:
-            object.__setattr__(result, key, replace_leaves(item, change))
+            object.__setattr__(result, key, replace_leaves(item, function))
     return result
 
 

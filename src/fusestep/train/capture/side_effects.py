@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from fusestep.train.capture.python_state import value_key
 
 
-class RandomStream:
+class RngMonitor:
     """Notices when anything but an operator moves one of torch's default generators."""
 
     def __init__(self) -> None:
@@ -21,25 +21,25 @@ class RandomStream:
     def states(self) -> list[bytes]:
         return [generator.get_state().numpy().tobytes() for generator in self._generators]
 
-    def drew(self, before: list[bytes]) -> None:
+    def note_draw(self, before: list[bytes]) -> None:
         """After a random operator. One that drew nothing does not care where the stream stood."""
         for index, (old, new) in enumerate(zip(before, self.states(), strict=True)):
             if old != new:
                 self._broken |= old != self._expected[index]
                 self._expected[index] = new
 
-    def is_unbroken(self) -> bool:
+    def is_replayable(self) -> bool:
         return not self._broken and self.states() == self._expected
 
 
-class Options:
+class OptionsSnapshot:
     """The optimizers' options as a call found them, which is what a replayed step will see."""
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        self._found = {optimizer: _options(optimizer) for optimizer in optimizers}
+        self._initial = {optimizer: _options(optimizer) for optimizer in optimizers}
 
     def have_changed(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._found and self._found[optimizer] != _options(optimizer)
+        return optimizer in self._initial and self._initial[optimizer] != _options(optimizer)
 
 
 def _options(optimizer: Optimizer) -> list[Hashable]:

@@ -19,24 +19,24 @@ from fusestep._compat.dispatch import dispatch_modes
 from fusestep._compat.optimizer import hide_from_compile
 from fusestep.errors import FusestepWarning, InvalidOption, RecordingError
 from fusestep.optim.base import BaseOptimizer
-from fusestep.train.capture.cache_key import Call, Surroundings
-from fusestep.train.capture.cuda_player import Arena, CudaPlayer
+from fusestep.train.capture.cache_key import Call, PythonStateWatcher
+from fusestep.train.capture.cuda_player import CudaPlayer, GraphMemory
 from fusestep.train.capture.host_player import HostPlayer
-from fusestep.train.capture.numbers import recall
+from fusestep.train.capture.numbers import unwrap_escaped
 from fusestep.train.capture.python_state import Unwatched
-from fusestep.train.capture.segments import Script, Values
-from fusestep.train.capture.side_effects import Options
+from fusestep.train.capture.segments import SegmentedRecording, Values
+from fusestep.train.capture.side_effects import OptionsSnapshot
 from fusestep.train.capture.tracer import Tracer, Unreplayable
-from fusestep.train.capture.verify import Trial, disagreement
+from fusestep.train.capture.verify import ReplayVerifier, first_mismatch
 from fusestep.validation import invalid
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 #: A cache that is filled once is no side effect, and a value that settles is no disagreement.
-_STRIKES = 2
+_MAX_ATTEMPTS = 2
 #: The most signatures, refusals and the like that are remembered.
-_REMEMBERED = 256
+_MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class CaptureStats:
 @dataclass(eq=False)
 class _CacheEntry:
     key: Hashable
-    script: Script
-    proven: bool = False
-    strikes: int = 0
+    segmented: SegmentedRecording
+    verified: bool = False
+    mismatches: int = 0
     player: HostPlayer | CudaPlayer | None = None
 
 
@@ -67,45 +67,47 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict, self._max_graphs = function, strict, max_graphs
-        self._owners = model, optimizer
+        self._model, self._optimizer = model, optimizer
         self._replays = self._recordings = self._eager = 0
         self._reasons: Counter[str] = Counter()
         self._warned: set[str] = set()
         self.reset()
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
+        self._method_name = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it is captured once for each instance."""
         if instance is None:
             return self
         bound: Any = types.MethodType(self._function, instance)
-        step = vars(instance)[self._attribute] = CapturedStep(bound, *self._owners, self._strict, self._max_graphs)
+        step = vars(instance)[self._method_name] = CapturedStep(
+            bound, self._model, self._optimizer, self._strict, self._max_graphs
+        )
         return step
 
     @property
     def stats(self) -> CaptureStats:
-        return CaptureStats(self._replays, self._recordings, self._eager, dict(self._reasons), len(self._recent))
+        return CaptureStats(self._replays, self._recordings, self._eager, dict(self._reasons), len(self._lru))
 
     def reset(self) -> None:
         """Forget every recording and free its memory. Call it after a change that the checks cannot see."""
-        self._surroundings = Surroundings(self._function, {"model": self._owners[0], "optimizer": self._owners[1]})
-        self._arena = Arena()
-        self._variants: dict[Hashable, list[_CacheEntry]] = {}
-        self._recent: OrderedDict[_CacheEntry, None] = OrderedDict()
-        self._numbers: dict[Hashable, dict[int, Any]] = {}
+        self._watcher = PythonStateWatcher(self._function, {"model": self._model, "optimizer": self._optimizer})
+        self._memory = GraphMemory()
+        self._cache: dict[Hashable, list[_CacheEntry]] = {}
+        self._lru: OrderedDict[_CacheEntry, None] = OrderedDict()
+        self._seen_numbers: dict[Hashable, dict[int, Any]] = {}
         #: Why a signature, or a signature in given surroundings, runs eagerly.
         self._refused: dict[Hashable, str] = {}
-        self._side_effects: Counter[Hashable] = Counter()
+        self._side_effect_counts: Counter[Hashable] = Counter()
         self._last_key: Any = None
         #: Recordings that replays have not yet paid for.
-        self._debt = 0.0
+        self._recording_debt = 0.0
 
     @hide_from_compile
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         call = Call(args, kwargs)
-        signature = call.signature(self._numbers)
+        signature = call.signature(self._seen_numbers)
         result: _R
         if self._refused and (cause := self._refused.get(signature)):
             result = self._run_refused(call, cause)
@@ -118,121 +120,129 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         return result
 
     def _run(self, call: Call, signature: Hashable) -> Any:
-        key = signature, self._surroundings.key()
-        parameters = self._surroundings.parameters
-        earlier, self._last_key = self._last_key, key
+        key = signature, self._watcher.key()
+        parameters = self._watcher.parameters
+        previous_key, self._last_key = self._last_key, key
         if self._refused and (cause := self._refused.get(key)):
             return self._run_refused(call, cause)
         cause = None
-        for variant in tuple(self._variants.get(key, ())):
-            if (values := variant.script.inputs(call.leaves, parameters)) is None:
-                self._forget(variant)
+        for entry in tuple(self._cache.get(key, ())):
+            if (values := entry.segmented.gather_inputs(call.leaves, parameters)) is None:
+                self._evict(entry)
                 cause = "a tensor that it uses was replaced"
-            elif (scalars := variant.script.scalars(call.leaves, values)) is None:
-                cause = f"it depends on the value of an argument (at {variant.script.depends_on})"
-            elif variant.proven:
-                return self._replay(call, variant, values, scalars, parameters)
+            elif (scalars := entry.segmented.scalars_if_valid(call.leaves, values)) is None:
+                cause = f"it depends on the value of an argument (at {entry.segmented.last_condition_line})"
+            elif entry.verified:
+                return self._replay(call, entry, values, scalars, parameters)
             else:
-                return self._prove(call, variant, values, scalars, parameters)
+                return self._verify(call, entry, values, scalars, parameters)
 
         if call.unsupported_arg or any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in call.leaves):
-            what = f"is a {call.unsupported_arg.__name__}" if call.unsupported_arg else "requires gradients"
-            self._remember(signature, cause := f"an argument {what}; pass plain tensors, numbers and strings")
+            problem = f"is a {call.unsupported_arg.__name__}" if call.unsupported_arg else "requires gradients"
+            cause = f"an argument {problem}; pass plain tensors, numbers and strings"
+            self._remember_refusal(signature, cause)
             return self._run_refused(call, cause)
-        cause = cause or self._change(earlier, key)
-        if self._debt >= 4 * self._max_graphs:
-            self._debt -= 1 / 256  # so that a step which has settled is tried again
+        cause = cause or self._describe_miss(previous_key, key)
+        if self._recording_debt >= 4 * self._max_graphs:
+            self._recording_debt -= 1 / 256  # so that a step which has settled is tried again
             return self._run_refused(call, f"it needs new recordings too often: {cause}")
-        result, script = self._record(call, key, cause, None)
-        if script is not None:
-            self._add(_CacheEntry(key, script))
+        result, segmented = self._record(call, key, cause, None)
+        if segmented is not None:
+            self._add(_CacheEntry(key, segmented))
         return result
 
     def _replay(
-        self, call: Call, variant: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
+        self, call: Call, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> Any:
-        script = variant.script
+        segmented = entry.segmented
         try:
-            if variant.player is None:
-                on_gpu = script.device is not None
-                variant.player = CudaPlayer(script, self._arena, values, parameters) if on_gpu else HostPlayer(script)
-            result = variant.player.play(values, scalars, parameters)
-        except Unreplayable as refusal:  # before anything has run
-            cause = str(refusal)
+            if entry.player is None:
+                on_gpu = segmented.device is not None
+                entry.player = (
+                    CudaPlayer(segmented, self._memory, values, parameters) if on_gpu else HostPlayer(segmented)
+                )
+            result = entry.player.play(values, scalars, parameters)
+        except Unreplayable as error:  # before anything has run
+            cause = str(error)
         else:
-            self._recent.move_to_end(variant)
+            self._lru.move_to_end(entry)
             self._replays += 1
-            self._side_effects.clear()
-            self._debt = max(self._debt - 1 / 16, 0)
+            self._side_effect_counts.clear()
+            self._recording_debt = max(self._recording_debt - 1 / 16, 0)
             return result
-        self._forget(variant)
-        self._remember(variant.key, cause)
+        self._evict(entry)
+        self._remember_refusal(entry.key, cause)
         return self._run_refused(call, cause)
 
-    def _prove(
-        self, call: Call, variant: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
+    def _verify(
+        self, call: Call, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> Any:
-        trial = Trial(variant.script, values, scalars, parameters)
+        verifier = ReplayVerifier(entry.segmented, values, scalars, parameters)
         values.clear()
-        result, script = self._record(call, variant.key, "a recording is checked against a second one", trial, variant)
-        if script is None:
-            self._forget(variant)
-        elif script is not variant.script:
-            cause = disagreement(variant.script.recording, script.recording)
-            variant.script, variant.strikes = script, variant.strikes + 1
-            if variant.strikes >= _STRIKES:
-                self._forget(variant)
-                self._refuse(variant.key, str(cause))
+        result, segmented = self._record(
+            call, entry.key, "a recording is checked against a second one", verifier, entry
+        )
+        if segmented is None:
+            self._evict(entry)
+        elif segmented is not entry.segmented:
+            cause = first_mismatch(entry.segmented.recording, segmented.recording)
+            entry.segmented, entry.mismatches = segmented, entry.mismatches + 1
+            if entry.mismatches >= _MAX_ATTEMPTS:
+                self._evict(entry)
+                self._refuse(entry.key, str(cause))
         else:
-            trial.at_end(result)
-            variant.proven = trial.conclusive
-            if trial.failure:
-                self._forget(variant)
-                self._refuse(variant.key, trial.failure)
+            verifier.check_at_end(result)
+            entry.verified = verifier.conclusive
+            if verifier.failure:
+                self._evict(entry)
+                self._refuse(entry.key, verifier.failure)
         return result
 
     def _record(
-        self, call: Call, key: Any, reason: str, trial: Trial | None, earlier: _CacheEntry | None = None
-    ) -> tuple[Any, Script | None]:
+        self, call: Call, key: Any, reason: str, verifier: ReplayVerifier | None, unverified: _CacheEntry | None = None
+    ) -> tuple[Any, SegmentedRecording | None]:
         """Run the body. The script is the earlier one itself, if the two recordings agree."""
         self._recordings += 1
         self._count(reason)
-        self._debt += 1
-        before, drawn = self._surroundings.thorough(), _python_random_state()
-        tracer = Tracer(self._surroundings.parameters, Options(before.optimizers), trial.at_step if trial else None)
+        self._recording_debt += 1
+        before, random_state = self._watcher.thorough_snapshot(), _python_random_state()
+        tracer = Tracer(
+            self._watcher.parameters, OptionsSnapshot(before.optimizers), verifier.check_at_step if verifier else None
+        )
         try:
             result = tracer.run(self._function, call)
         except (TypeError, RuntimeError) as error:
             if not (call.changing and "Number" in str(error)):
                 raise
-            self._remember(key[0], cause := f"it gives a changing number to code that needs a plain one ({error})")
+            cause = f"it gives a changing number to code that needs a plain one ({error})"
+            self._remember_refusal(key[0], cause)
             raise RecordingError(
                 f"the step failed half way, because {cause}; write int(n) or float(n) there"
             ) from error
         finally:
-            recall(tracer)
+            unwrap_escaped(tracer)
 
-        if changed := self._surroundings.thorough().difference(before):
-            effect = f"it changes {changed}, which a replay would not; do that outside the step"
+        if changed := self._watcher.thorough_snapshot().first_difference(before):
+            side_effect = f"it changes {changed}, which a replay would not; do that outside the step"
         else:
-            effect = "it draws from Python's or NumPy's random numbers" * (drawn != _python_random_state())
+            side_effect = "it draws from Python's or NumPy's random numbers" * (random_state != _python_random_state())
         del before
         if tracer.untracked_params:
-            self._surroundings.add_parameters(tracer.untracked_params)
-            effect = effect or "it makes tensors that require gradients where a recording cannot see"
-        if effect and not tracer.objection:
-            self._side_effects[key[0]] += 1
-            if self._side_effects[key[0]] >= _STRIKES:
-                self._refuse(key[0], effect)
+            self._watcher.add_parameters(tracer.untracked_params)
+            side_effect = side_effect or "it makes tensors that require gradients where a recording cannot see"
+        if side_effect and not tracer.refusal:
+            self._side_effect_counts[key[0]] += 1
+            if self._side_effect_counts[key[0]] >= _MAX_ATTEMPTS:
+                self._refuse(key[0], side_effect)
             return result, None
-        self._side_effects.pop(key[0], None)
+        self._side_effect_counts.pop(key[0], None)
         try:
             recording = tracer.recording()
-            agrees = earlier is not None and not disagreement(earlier.script.recording, recording)
-            return result, earlier.script if earlier and agrees else Script(recording)
-        except Unreplayable as refusal:
-            cause = str(refusal)
-        self._refuse(key[0] if effect else key, cause)
+            agrees = unverified is not None and not first_mismatch(unverified.segmented.recording, recording)
+            return result, unverified.segmented if unverified and agrees else SegmentedRecording(recording)
+        except Unreplayable as error:
+            cause = str(error)
+        self._refuse(key[0] if side_effect else key, cause)
         return result, None
 
     def _run_refused(self, call: Call, cause: str) -> Any:
@@ -245,14 +255,14 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         return self._function(*call.args, **call.kwargs)
 
     def _refuse(self, key: Hashable, cause: str) -> None:
-        self._remember(key, cause)
+        self._remember_refusal(key, cause)
         self._report(cause)
 
-    def _remember(self, key: Hashable, cause: str) -> None:
-        if len(self._refused) >= _REMEMBERED:
+    def _remember_refusal(self, key: Hashable, cause: str) -> None:
+        if len(self._refused) >= _MAX_REMEMBERED:
             del self._refused[next(iter(self._refused))]
         self._refused[key] = cause
-        self._debt = max(self._debt - 1, 0)
+        self._recording_debt = max(self._recording_debt - 1, 0)
 
     def _report(self, cause: str) -> None:
         name = getattr(self._function, "__name__", "the step")
@@ -266,31 +276,31 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             warnings.warn_explicit(message, FusestepWarning, *where)
 
     def _count(self, reason: str) -> None:
-        self._reasons[reason if reason in self._reasons or len(self._reasons) < _REMEMBERED else "other"] += 1
+        self._reasons[reason if reason in self._reasons or len(self._reasons) < _MAX_REMEMBERED else "other"] += 1
 
-    def _change(self, earlier: Any, key: Any) -> str:
+    def _describe_miss(self, previous_key: Any, key: Any) -> str:
         """In words, what sets this call apart from the one before."""
-        if earlier is None or earlier == key:
+        if previous_key is None or previous_key == key:
             return "there is no recording yet"
-        if earlier[0] != key[0]:
+        if previous_key[0] != key[0]:
             return "the shapes or kinds of its arguments are new"
-        labels = [f"{self._surroundings.last_change} changed", "a parameter or a gradient appeared or changed its form"]
+        labels = [f"{self._watcher.last_change} changed", "a parameter or a gradient appeared or changed its form"]
         labels += ["a parameter moved in memory", "autocast, the grad mode or one of torch's switches changed"]
-        return next(label for label, a, b in zip(labels, earlier[1], key[1], strict=True) if a != b)
+        return next(label for label, a, b in zip(labels, previous_key[1], key[1], strict=True) if a != b)
 
-    def _add(self, variant: _CacheEntry) -> None:
-        if len(self._recent) >= self._max_graphs:
-            self._forget(next(iter(self._recent)))
-        if len(self._numbers) > _REMEMBERED:
-            self._numbers.clear()
-        self._variants.setdefault(variant.key, []).append(variant)
-        self._recent[variant] = None
+    def _add(self, entry: _CacheEntry) -> None:
+        if len(self._lru) >= self._max_graphs:
+            self._evict(next(iter(self._lru)))
+        if len(self._seen_numbers) > _MAX_REMEMBERED:
+            self._seen_numbers.clear()
+        self._cache.setdefault(entry.key, []).append(entry)
+        self._lru[entry] = None
 
-    def _forget(self, variant: _CacheEntry) -> None:
-        if self._recent.pop(variant, True) is None:
-            self._variants[variant.key].remove(variant)
-            if not self._variants[variant.key]:
-                del self._variants[variant.key]
+    def _evict(self, entry: _CacheEntry) -> None:
+        if self._lru.pop(entry, True) is None:
+            self._cache[entry.key].remove(entry)
+            if not self._cache[entry.key]:
+                del self._cache[entry.key]
 
 
 def capture(

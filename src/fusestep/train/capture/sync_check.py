@@ -13,28 +13,28 @@ from typing import Any
 
 import torch
 
-_WAIT = "called a synchronizing CUDA operation"
+_SYNC_WARNING = "called a synchronizing CUDA operation"
 
 
-def waits(action: Callable[[], object]) -> bool:
+def synchronizes(action: Callable[[], object]) -> bool:
     """Run ``action``. One thread at a time may call this."""
     before = torch.cuda.get_sync_debug_mode()
     try:
         _set_mode(max(before, 1))
-        return warns(action, _WAIT)
+        return warns(action, _SYNC_WARNING)
     finally:
         _set_mode(before)
 
 
 def warns(action: Callable[[], object], text: str) -> bool:
     """Run ``action`` without showing its warnings, and say whether one starts with ``text``."""
-    owner, show, given = threading.get_ident(), warnings.showwarning, []
+    owner, show, messages = threading.get_ident(), warnings.showwarning, []
 
-    def note(message: Warning | str, *rest: Any, **named: Any) -> None:
+    def note(message: Warning | str, *args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == owner:
-            given.append(str(message))
+            messages.append(str(message))
         elif not str(message).startswith(text):
-            show(message, *rest, **named)
+            show(message, *args, **kwargs)
 
     def run(element: float) -> float:
         action()
@@ -45,7 +45,7 @@ def warns(action: Callable[[], object], text: str) -> bool:
         warnings.showwarning = note
         # A warning from ``torch.ops`` reaches Python only inside one of torch's own bindings, such as this one.
         torch.zeros(1, device="cpu").apply_(run)
-    return any(message.startswith(text) for message in given)
+    return any(message.startswith(text) for message in messages)
 
 
 def _set_mode(mode: int) -> None:

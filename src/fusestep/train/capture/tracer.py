@@ -24,20 +24,20 @@ from fusestep.optim.step.recorded import RecordedStep
 from fusestep.tensor_check.python_scan import is_strided
 from fusestep.train.capture import arithmetic, pytree
 from fusestep.train.capture.cache_key import Call
-from fusestep.train.capture.numbers import Formula, Number, numbers_in
+from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in
 from fusestep.train.capture.python_state import value_key
-from fusestep.train.capture.side_effects import Options, RandomStream
+from fusestep.train.capture.side_effects import OptionsSnapshot, RngMonitor
 
 #: Two operations that only a recording of a step has: the last one, and a read that no operator shows.
 RETURN, READ = "return", "read"
 #: Stands in ``RETURN`` for a gradient that the step left alone.
 UNTOUCHED = "untouched"
 
-RESEEDS = "it sets the random state, as activation checkpointing with dropout does, or another thread draws from it"
+RNG_CHANGED = "it sets the random state, as activation checkpointing with dropout does, or another thread draws from it"
 
-_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
+_HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
 #: These read the tensors among their later arguments on the host, or the tensors in a list.
-_READ_LATER = {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "new_tensor"}
+_READS_LATER_ARGUMENTS = {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "new_tensor"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -53,10 +53,10 @@ class TensorMeta(NamedTuple):
     strides: tuple[int, ...]
 
 
-class InputOrigin(NamedTuple):
+class InputSource(NamedTuple):
     """Where an input comes from: a leaf of the arguments, a parameter or its gradient, or anywhere else."""
 
-    kind: Literal["argument", "parameter", "gradient", "outside"]
+    kind: Literal["argument", "parameter", "gradient", "external"]
     position: int
 
 
@@ -66,140 +66,144 @@ class Recording:
 
     graph: Graph
     bindings: Bindings
-    facts: dict[int, TensorMeta]
-    sources: dict[int, InputOrigin]
-    outside: dict[int, weakref.ref[Tensor]]
-    data: dict[int, Tensor]
+    tensor_meta: dict[int, TensorMeta]
+    sources: dict[int, InputSource]
+    externals: dict[int, weakref.ref[Tensor]]
+    constants: dict[int, Tensor]
     #: By the index of the operation.
-    reads: dict[int, Any]
+    host_reads: dict[int, Any]
     #: What must hold of the number arguments, with the line that asked.
     conditions: dict[tuple[Formula, Hashable], str]
-    structure: Hashable
+    result_structure: Hashable
 
 
 class Tracer(Recorder):
     """``at_step`` is called just before the first fused step."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], options: Options, at_step: Callable[[Sequence[Tensor | None]], None] | None
+        self,
+        parameters: Sequence[Tensor],
+        options: OptionsSnapshot,
+        before_step: Callable[[Sequence[Tensor | None]], None] | None,
     ) -> None:
         super().__init__()
-        self._options, self._random = options, RandomStream()
+        self._options, self._rng = options, RngMonitor()
         #: The stand-ins for changing numbers that are still alive.
-        self.numbers: weakref.WeakValueDictionary[int, Number] = weakref.WeakValueDictionary()
-        self.objection: str | None = None
+        self.numbers: weakref.WeakValueDictionary[int, SymNumber] = weakref.WeakValueDictionary()
+        self.refusal: str | None = None
         #: Leaves with gradients that are not among ``parameters``.
         self.untracked_params: list[Tensor] = []
-        self._parameters, self._at_step = parameters, at_step
-        self._facts: dict[int, TensorMeta] = {}
+        self._parameters, self._before_step = parameters, before_step
+        self._tensor_meta: dict[int, TensorMeta] = {}
         self._roots: dict[int, tuple[int, StorageWeakRef]] = {}
-        self._outside: dict[int, weakref.ref[Tensor]] = {}
-        self._sources: dict[int, InputOrigin] = {}
-        self._reads: dict[int, Any] = {}
+        self._externals: dict[int, weakref.ref[Tensor]] = {}
+        self._sources: dict[int, InputSource] = {}
+        self._host_reads: dict[int, Any] = {}
         self._conditions: dict[tuple[Formula, Hashable], str] = {}
-        self._structure: Hashable = None
+        self._result_structure: Hashable = None
         self._ran_backward = False
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """The function's result, with its tensors detached."""
         incoming = [param.grad for param in self._parameters]
         for index, (param, grad) in enumerate(zip(self._parameters, incoming, strict=True)):
-            self._sources[tensor_id(param)] = InputOrigin("parameter", index)
+            self._sources[tensor_id(param)] = InputSource("parameter", index)
             if (
                 grad is not None
-                and self._sources.setdefault(tensor_id(grad), InputOrigin("gradient", index)).position != index
+                and self._sources.setdefault(tensor_id(grad), InputSource("gradient", index)).position != index
             ):
-                self.object("two parameters share one gradient tensor")
-        before = [None if grad is None else tensor_id(grad) for grad in incoming]
+                self.refuse("two parameters share one gradient tensor")
+        incoming_ids = [None if grad is None else tensor_id(grad) for grad in incoming]
         incoming = grad = None  # type: ignore[assignment]  # so that ``zero_grad`` frees them
-        stand_ins = iter(self._stand_ins(call))
-        args, kwargs = pytree.replace_leaves((call.args, call.kwargs), lambda leaf: next(stand_ins))
-        given: list[Any] = []
-        form = pytree.flatten((args, kwargs), given)
+        proxies = iter(self._proxy_arguments(call))
+        args, kwargs = pytree.replace_leaves((call.args, call.kwargs), lambda leaf: next(proxies))
+        leaves_before: list[Any] = []
+        structure = pytree.flatten((args, kwargs), leaves_before)
 
-        with _Functions(self), self:
+        with _TracerFunctionMode(self), self:
             result = function(*args, **kwargs)
 
-        after: list[Any] = []
-        if pytree.flatten((args, kwargs), after) != form or any(a is not b for a, b in zip(given, after, strict=True)):
-            self.object("it changes a container among its arguments; work on a copy", where=False)
-        if not self._random.is_unbroken():
-            self.object(RESEEDS, where=False)
-        self._note_return(result, before)
-        return pytree.replace_leaves(result, _plain)
+        leaves_after: list[Any] = []
+        same_structure = pytree.flatten((args, kwargs), leaves_after) == structure
+        if not same_structure or any(a is not b for a, b in zip(leaves_before, leaves_after, strict=True)):
+            self.refuse("it changes a container among its arguments; work on a copy", with_line=False)
+        if not self._rng.is_replayable():
+            self.refuse(RNG_CHANGED, with_line=False)
+        self._note_return(result, incoming_ids)
+        return pytree.replace_leaves(result, _unwrap)
 
     def recording(self) -> Recording:
-        if self.objection:
-            raise Unreplayable(self.objection)
+        if self.refusal:
+            raise Unreplayable(self.refusal)
         graph, bindings, concrete = Graph._numbered(self.operations)
         relative = {key: index for index, key in enumerate(concrete)}
-        data = {
+        constants = {
             relative[o.results[0].id]: o.data for o in self.operations if isinstance(o, Init) and o.data is not None
         }
-        keys = [key for key in graph.inputs if key not in data]
+        keys = [key for key in graph.inputs if key not in constants]
         return Recording(
             graph,
             bindings,
-            {relative[key]: fact._replace(root=relative[fact.root]) for key, fact in self._facts.items()},
-            {key: self._sources.get(concrete[key], InputOrigin("outside", concrete[key])) for key in keys},
-            {key: self._outside[concrete[key]] for key in keys if concrete[key] in self._outside},
-            data,
-            self._reads,
+            {relative[key]: meta._replace(root=relative[meta.root]) for key, meta in self._tensor_meta.items()},
+            {key: self._sources.get(concrete[key], InputSource("external", concrete[key])) for key in keys},
+            {key: self._externals[concrete[key]] for key in keys if concrete[key] in self._externals},
+            constants,
+            self._host_reads,
             self._conditions,
-            self._structure,
+            self._result_structure,
         )
 
-    def object(self, cause: str, where: bool = True) -> None:
-        self.objection = self.objection or (f"{cause} (at {calling_line()})" if where else cause)
+    def refuse(self, cause: str, with_line: bool = True) -> None:
+        self.refusal = self.refusal or (f"{cause} (at {calling_line()})" if with_line else cause)
 
     # What the recorder sees
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _draws(func):
+        if not _may_draw_random(func):
             return super().__torch_dispatch__(func, types, args, kwargs)
         with without_modes():
-            before = self._random.states()
+            before = self._rng.states()
         result = super().__torch_dispatch__(func, types, args, kwargs)
         with without_modes():
-            self._random.drew(before)
+            self._rng.note_draw(before)
         return result
 
     def reference(self, tensor: Tensor, status: Status) -> TensorRef:
         key = tensor_id(tensor)
-        if key not in self._facts:
+        if key not in self._tensor_meta:
             if not is_strided(tensor):
-                self.object("it uses a tensor that is sparse, nested, quantized, meta or of a subclass")
+                self.refuse("it uses a tensor that is sparse, nested, quantized, meta or of a subclass")
                 return TensorRef(key, (), tensor.dtype, status)
             storage = StorageWeakRef(tensor.untyped_storage())  # which keeps the address from being reused
             root = self._roots.setdefault(storage.cdata, (key, storage))[0]
-            self._facts[key] = TensorMeta(root, tensor.device, tensor.stride())
+            self._tensor_meta[key] = TensorMeta(root, tensor.device, tensor.stride())
             if status != "new" and key not in self._sources:
-                self._note_outside(tensor, key, root)
+                self._note_external(tensor, key, root)
         return super().reference(tensor, status)
 
     def note(self, operation: Operation, func: Any, result: Any) -> None:
         if isinstance(operation, Init) and not result.untyped_storage().resizable():
-            self.object("it takes data from a NumPy array or a buffer; pass a tensor instead")
+            self.refuse("it takes data from a NumPy array or a buffer; pass a tensor instead")
         elif returns_number(operation):
-            self._reads[len(self.operations)] = result
+            self._host_reads[len(self.operations)] = result
         elif func.namespace in ("c10d", "_c10d_functional"):
-            self.object("it communicates with other processes")
-        elif _has_free_shape(operation, func):
-            self.object(f"the shape that {operation.operator} returns depends on a tensor's values")
+            self.refuse("it communicates with other processes")
+        elif _has_data_dependent_shape(operation, func):
+            self.refuse(f"the shape that {operation.operator} returns depends on a tensor's values")
         self.operations.append(operation)
 
     def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
         if not isinstance(hooks, RecordedStep):
-            self.object(f"it runs the opaque operation {operator}")
+            self.refuse(f"it runs the opaque operation {operator}")
         elif hooks.reads_skip_flag:
-            self.object('nonfinite="raise" reads the verdict on the host; use "skip"')
+            self.refuse('nonfinite="raise" reads the verdict on the host; use "skip"')
         elif self._options.have_changed(hooks.optimizer):
-            self.object("it changes the optimizer's options before a step; do that outside, or use a tensor")
+            self.refuse("it changes the optimizer's options before a step; do that outside, or use a tensor")
         elif any(step_hooks(hooks.optimizer)):
-            self.object("the optimizer has step hooks, which a replay would not call")
-        if self._at_step is not None and isinstance(hooks, RecordedStep):
-            self._at_step(arguments["grads"])
-            self._at_step = None
+            self.refuse("the optimizer has step hooks, which a replay would not call")
+        if self._before_step is not None and isinstance(hooks, RecordedStep):
+            self._before_step(arguments["grads"])
+            self._before_step = None
         super().note_opaque(operator, hooks, writes, arguments)
 
     # What Python does with tensors and numbers
@@ -211,70 +215,75 @@ class Tracer(Recorder):
         name = getattr(func, "__name__", "")
         self._ran_backward |= name in ("backward", "grad")
         if name == "__set__" and func.__self__.__name__ == "data" and not args[0].is_set_to(args[1]):
-            self.object("it assigns to a tensor's .data; use copy_ instead")
-        elif name in _READS and args and isinstance(args[0], Tensor):
+            self.refuse("it assigns to a tensor's .data; use copy_ instead")
+        elif name in _HOST_READS and args and isinstance(args[0], Tensor):
             self._note_read(name, args[:1])
-        elif name in _READ_LATER or name in _FROM_DATA:
-            self._note_read(name, [args[1:] if name in _READ_LATER else [a for a in args if not torch.is_tensor(a)]])
+        elif name in _READS_LATER_ARGUMENTS or name in _FROM_DATA:
+            read = args[1:] if name in _READS_LATER_ARGUMENTS else [a for a in args if not torch.is_tensor(a)]
+            self._note_read(name, [read])
             if name in _FROM_DATA and any(isinstance(argument, np.ndarray) for argument in args):
-                self.object("it takes data from a NumPy array; pass a tensor instead")
+                self.refuse("it takes data from a NumPy array; pass a tensor instead")
         if self._has_numbers and numbers_in([args, kwargs]):
             return arithmetic.call(func, args, kwargs, self.operations)
         return func(*args, **kwargs)
 
-    def _note_read(self, name: str, holders: Any) -> None:
-        if read := tuple(self.reference(tensor, "read") for tensor in tensors_in(holders)):
+    def _note_read(self, name: str, arguments: Any) -> None:
+        if read := tuple(self.reference(tensor, "read") for tensor in tensors_in(arguments)):
             self.operations.append(Operation(READ, (("by", name), ("tensors", read)), location=calling_line()))
 
-    def _stand_ins(self, call: Call) -> list[Any]:
+    def _proxy_arguments(self, call: Call) -> list[Any]:
         """A tensor gets a twin, so that it is not confused with the same tensor in a closure."""
         self._has_numbers = bool(call.changing)
-        twins: dict[int, Tensor] = {}
+        aliases: dict[int, Tensor] = {}
         result = list(call.leaves)
         for index, leaf in enumerate(call.leaves):
             if index in call.changing:
-                result[index] = Number(leaf, Formula(None, (index,)), self)
+                result[index] = SymNumber(leaf, Formula(None, (index,)), self)
             elif isinstance(leaf, Tensor):
-                result[index] = twins.setdefault(id(leaf), leaf.detach())
-                self._sources.setdefault(tensor_id(result[index]), InputOrigin("argument", index))
+                result[index] = aliases.setdefault(id(leaf), leaf.detach())
+                self._sources.setdefault(tensor_id(result[index]), InputSource("argument", index))
         return result
 
-    def _note_outside(self, tensor: Tensor, key: int, root: int) -> None:
-        self._outside[key] = weakref.ref(tensor)
+    def _note_external(self, tensor: Tensor, key: int, root: int) -> None:
+        self._externals[key] = weakref.ref(tensor)
         if root in self.made:
-            self.object("it uses a tensor that was made where a recording cannot see")
+            self.refuse("it uses a tensor that was made where a recording cannot see")
         elif tensor.requires_grad and tensor.is_leaf:
             self.untracked_params.append(tensor)
         elif tensor.requires_grad:
-            self.object("it uses a tensor whose autograd state starts outside it; put autocast inside the step")
+            self.refuse("it uses a tensor whose autograd state starts outside it; put autocast inside the step")
 
-    def _note_return(self, result: Any, before: list[int | None]) -> None:
+    def _note_return(self, result: Any, incoming_ids: list[int | None]) -> None:
         leaves: list[Any] = []
-        self._structure = pytree.flatten(result, leaves)
+        self._result_structure = pytree.flatten(result, leaves)
         for leaf in leaves:
             if isinstance(leaf, Tensor) and leaf.requires_grad and not self._ran_backward:
-                self.object("it returns a tensor that requires gradients, and calls no backward", where=False)
-            elif not isinstance(leaf, Tensor) and type(leaf) is not Number and value_key(leaf) is None:
-                self.object(
-                    f"it returns a {type(leaf).__name__}; return tensors, in containers if need be", where=False
+                self.refuse("it returns a tensor that requires gradients, and calls no backward", with_line=False)
+            elif not isinstance(leaf, Tensor) and type(leaf) is not SymNumber and value_key(leaf) is None:
+                self.refuse(
+                    f"it returns a {type(leaf).__name__}; return tensors, in containers if need be", with_line=False
                 )
         try:
-            pytree.rebuild(self._structure, map(_plain, leaves))
+            pytree.rebuild(self._result_structure, map(_unwrap, leaves))
         except Exception as error:
-            self.object(f"its result cannot be rebuilt from its items ({error}); use a dict or a tuple", where=False)
+            self.refuse(
+                f"its result cannot be rebuilt from its items ({error}); use a dict or a tuple", with_line=False
+            )
 
         def describe(leaf: Any) -> Any:
-            if type(leaf) is Number:
+            if type(leaf) is SymNumber:
                 return Scalar(leaf.formula)  # type: ignore[arg-type]
             return self.operand(leaf, Scalar)
 
         grads = [param.grad for param in self._parameters]
-        same = [(None if grad is None else tensor_id(grad)) == key for grad, key in zip(grads, before, strict=True)]
-        final = tuple(UNTOUCHED if kept else describe(grad) for grad, kept in zip(grads, same, strict=True))
-        self.operations.append(Operation(RETURN, (("results", tuple(map(describe, leaves))), ("grads", final))))
+        untouched = [
+            (None if grad is None else tensor_id(grad)) == key for grad, key in zip(grads, incoming_ids, strict=True)
+        ]
+        final_grads = tuple(UNTOUCHED if kept else describe(grad) for grad, kept in zip(grads, untouched, strict=True))
+        self.operations.append(Operation(RETURN, (("results", tuple(map(describe, leaves))), ("grads", final_grads))))
 
 
-class _Functions(TorchFunctionMode):
+class _TracerFunctionMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._call = tracer.call
@@ -283,17 +292,17 @@ class _Functions(TorchFunctionMode):
         return self._call(func, args, kwargs or {})
 
 
-def _plain(leaf: Any) -> Any:
-    return leaf.value if type(leaf) is Number else leaf.detach() if isinstance(leaf, Tensor) else leaf
+def _unwrap(leaf: Any) -> Any:
+    return leaf.value if type(leaf) is SymNumber else leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
 @functools.cache
-def _draws(func: Any) -> bool:
+def _may_draw_random(func: Any) -> bool:
     """A custom operator may, without saying so."""
     return torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
 
 
-def _has_free_shape(operation: Operation, func: Any) -> bool:
+def _has_data_dependent_shape(operation: Operation, func: Any) -> bool:
     if torch.Tag.dynamic_output_shape not in func.tags:
         return False
     if operation.operator == "aten.index.Tensor":

@@ -17,88 +17,94 @@ from torch import Tensor
 from fusestep._compat.dispatch import below_autograd
 from fusestep.graph.ir import Slot, TensorRef
 from fusestep.train.capture import pytree
-from fusestep.train.capture.cuda_stream import TURN
+from fusestep.train.capture.cuda_stream import GRAPH_LOCK
 from fusestep.train.capture.python_state import value_key
-from fusestep.train.capture.segments import Code, Script, Values
-from fusestep.train.capture.sync_check import waits
-from fusestep.train.capture.tracer import RESEEDS, Recording
+from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values
+from fusestep.train.capture.sync_check import synchronizes
+from fusestep.train.capture.tracer import RNG_CHANGED, Recording
 
 #: Some GPU kernels add in an order that varies, and 16-bit rounding magnifies the difference.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-2}
-_UNSEEN = "a recording misses part of it, such as a raw kernel launch"
-_WAITS = "one of its operators waits for the GPU"
+_UNRECORDED = "a recording misses part of it, such as a raw kernel launch"
+_SYNCHRONIZES = "one of its operators waits for the GPU"
 
 
-class Trial:
+class ReplayVerifier:
     """``failure`` says why the replay cannot stand for the body."""
 
-    def __init__(self, script: Script, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> None:
+    def __init__(
+        self, segmented: SegmentedRecording, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
+    ) -> None:
         self.failure: str | None = None
         #: False if the gradients overflowed, which shows nothing.
         self.conclusive = True
-        self._script, self._parameters = script, parameters
-        stop = script.flow.first_step
-        self._stepped = False
+        self._segmented, self._parameters = segmented, parameters
+        stop = segmented.dataflow.first_step
+        self._reached_step = False
         #: What the replay gave: at the step, and among the results.
         self._gradients: list[Tensor | None] = []
-        self._after: list[Tensor | None] = []
-        self._states: list[Tensor] = []
+        self._written_values: list[Tensor | None] = []
+        self._rng_states: list[Tensor] = []
         self._results: dict[int, Tensor] = {}
-        self._generators = _generators(script)
-        self._written = [values[key] for key in script.flow.written_inputs(i for i in script.live if i < stop)]
-        with TURN, below_autograd(), self._undone():
+        self._generators = _generators(segmented)
+        self._written = [
+            values[key] for key in segmented.dataflow.written_inputs(i for i in segmented.live_indices if i < stop)
+        ]
+        with GRAPH_LOCK, below_autograd(), self._undone():
             try:
                 self._replay(dict(values), scalars)
             except (RuntimeError, IndexError) as error:
-                self.failure = _WAITS if "synchronizing" in str(error) else f"its replay failed: {error}"
+                self.failure = _SYNCHRONIZES if "synchronizing" in str(error) else f"its replay failed: {error}"
 
-    def at_step(self, grads: Sequence[Tensor | None]) -> None:
+    def check_at_step(self, grads: Sequence[Tensor | None]) -> None:
         """The body has come as far as the replay did."""
-        self._stepped = True
+        self._reached_step = True
         if self.failure is None:
             self.conclusive = all(bool(grad.isfinite().all()) for grad in grads if grad is not None)
             states = [generator.get_state() for generator in self._generators]
-            if not all(map(torch.equal, states, self._states)):
-                self.failure = RESEEDS
+            if not all(map(torch.equal, states, self._rng_states)):
+                self.failure = RNG_CHANGED
             self._compare("gradients", self._gradients, grads)
-            self._compare("buffers", self._after, self._written)
-        self._gradients = self._after = []
+            self._compare("buffers", self._written_values, self._written)
+        self._gradients = self._written_values = []
 
-    def at_end(self, result: Any) -> None:
-        if not self._stepped:
-            self.at_step([self._parameters[index].grad for index in self._script.gradients])
+    def check_at_end(self, result: Any) -> None:
+        if not self._reached_step:
+            self.check_at_step([self._parameters[index].grad for index in self._segmented.gradients])
         leaves: list[Any] = []
         pytree.flatten(result, leaves)
         for index, tensor in self._results.items() if self.failure is None else ():
             self._compare("results", [tensor], leaves[index : index + 1])
 
     def _replay(self, values: Values, scalars: Sequence[Any]) -> None:
-        script, flow = self._script, self._script.flow
-        values |= {key: script.empty(grad) for key, grad in script.placed.items()}
-        grads: Any = tuple(script.gradients.values())
-        for part in script.parts:
-            if not isinstance(part, Code):
-                grads = dict(part.arguments)["grads"]
+        segmented, dataflow = self._segmented, self._segmented.dataflow
+        values |= {key: segmented.empty_like(grad) for key, grad in segmented.direct_casts.items()}
+        grads: Any = tuple(segmented.gradients.values())
+        for segment in segmented.segments:
+            if not isinstance(segment, CodeSegment):
+                grads = dict(segment.arguments)["grads"]
                 break
-            if part.kind != "device":
-                script.run(part, values, scalars)
-            elif waits(functools.partial(script.run, part, values, scalars)):
-                self.failure = _WAITS
+            if segment.kind != "device":
+                segmented.run(segment, values, scalars)
+            elif synchronizes(functools.partial(segmented.run, segment, values, scalars)):
+                self.failure = _SYNCHRONIZES
                 return
 
         def keep(ref: TensorRef) -> Tensor:
-            return values[ref.id].clone() if flow.root[ref.id] in flow.input_roots else values[ref.id]
+            return values[ref.id].clone() if dataflow.root[ref.id] in dataflow.input_roots else values[ref.id]
 
         # A step also changes what it is not given, such as its verdict.
-        later = flow.written_later | (flow.input_roots if flow.first_step < len(flow.uses) - 1 else set())
+        changed_later = dataflow.written_from_step | (
+            dataflow.input_roots if dataflow.first_step < len(dataflow.uses) - 1 else set()
+        )
         self._gradients = [None if ref is None else keep(ref) for ref in grads]
         self._results = {
             index: keep(ref)
-            for index, ref in enumerate(script.results)
-            if isinstance(ref, TensorRef) and ref.id in values and flow.root[ref.id] not in later
+            for index, ref in enumerate(segmented.results)
+            if isinstance(ref, TensorRef) and ref.id in values and dataflow.root[ref.id] not in changed_later
         }
-        self._after = [tensor.clone() for tensor in self._written]
-        self._states = [generator.get_state() for generator in self._generators]
+        self._written_values = [tensor.clone() for tensor in self._written]
+        self._rng_states = [generator.get_state() for generator in self._generators]
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
@@ -113,38 +119,42 @@ class Trial:
 
     def _compare(self, what: str, replayed: Sequence[Tensor | None], eager: Sequence[Any]) -> None:
         if self.failure is None and self.conclusive and not _close(replayed, eager):
-            self.failure = f"a trial replay gave other {what}: {_UNSEEN}"
+            self.failure = f"a trial replay gave other {what}: {_UNRECORDED}"
 
 
-def disagreement(first: Recording, second: Recording) -> str | None:
+def first_mismatch(first: Recording, second: Recording) -> str | None:
     """The first sign that Python decides something anew on each call."""
     pairs = itertools.zip_longest(first.graph.operations, second.graph.operations)
     scalars = [[value_key(s) or s for s in recording.bindings.scalars] for recording in (first, second)]
-    for ours, theirs in pairs:
-        if ours != theirs:
-            return f"{(theirs or ours).location or 'its result'} runs other operations from call to call"
-        where = ours.location or "its result"
-        for slot in ours.operands(Slot):
-            one, other = scalars if slot.kind == "scalars" else (first.bindings.ranges, second.bindings.ranges)
-            if one[slot.index] != other[slot.index]:
+    for first_op, second_op in pairs:
+        if first_op != second_op:
+            return f"{(second_op or first_op).location or 'its result'} runs other operations from call to call"
+        where = first_op.location or "its result"
+        for slot in first_op.operands(Slot):
+            first_values, second_values = (
+                scalars if slot.kind == "scalars" else (first.bindings.ranges, second.bindings.ranges)
+            )
+            if first_values[slot.index] != second_values[slot.index]:
                 return f"{where} uses a Python number that changes from call to call; pass it as an argument"
-        for ref in ours.tensors():
+        for ref in first_op.tensors():
             if first.sources.get(ref.id) != second.sources.get(ref.id):
                 return f"{where} uses another tensor on each call; pass it as an argument"
-            if ref.id in first.data and not _identical(first.data[ref.id], second.data[ref.id]):
+            if ref.id in first.constants and not _identical(first.constants[ref.id], second.constants[ref.id]):
                 return f"{where} makes a tensor from Python data that changes; pass it as an argument"
-    same = first.bindings.shapes == second.bindings.shapes and first.structure == second.structure
+    same = first.bindings.shapes == second.bindings.shapes and first.result_structure == second.result_structure
     return None if same and first.conditions.keys() == second.conditions.keys() else "it differs from call to call"
 
 
-def generators_of(script: Script) -> list[torch.Generator]:
+def explicit_generators(segmented: SegmentedRecording) -> list[torch.Generator]:
     """Those that its operators are given by name."""
-    return list(dict.fromkeys(g for operation in script.flow.operations for g in operation.operands(torch.Generator)))
+    return list(
+        dict.fromkeys(g for operation in segmented.dataflow.operations for g in operation.operands(torch.Generator))
+    )
 
 
-def _generators(script: Script) -> list[torch.Generator]:
-    own = [] if script.device is None else [torch.cuda.default_generators[script.device.index]]
-    return [torch.default_generator, *own, *generators_of(script)]
+def _generators(segmented: SegmentedRecording) -> list[torch.Generator]:
+    device_default = [] if segmented.device is None else [torch.cuda.default_generators[segmented.device.index]]
+    return [torch.default_generator, *device_default, *explicit_generators(segmented)]
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:
