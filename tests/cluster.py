@@ -54,6 +54,8 @@ def launch(function, size, *arguments, backend="gloo", codes=None, **keywords):
 
 
 def on_ranks(size, backend="gloo"):
+    """Decorate a test so that it runs in ``size`` processes."""
+
     def decorate(test):
         return functools.wraps(test)(lambda **fixtures: launch(test, size, backend=backend, **fixtures))
 
@@ -97,7 +99,7 @@ class Net(nn.Module):
 
 
 def pair(dtype=torch.float32, device="cpu", seed=0):
-    """A model to spread over the ranks, and a copy that each rank trains alone."""
+    """Return a model to spread over the ranks, and a copy that each rank trains alone."""
     torch.manual_seed(seed)
     model = Net().to(device, dtype)
     return model, copy.deepcopy(model)
@@ -112,6 +114,7 @@ def backward(model, opt, x):
 
 
 def full_tensor(tensor):
+    """Gather a DTensor from all ranks. A plain tensor is only detached."""
     if not hasattr(tensor, "full_tensor"):
         return tensor.detach()
     sendable = torch.int32 if tensor.dtype == torch.int16 else tensor.dtype
@@ -123,7 +126,7 @@ def local_shard(tensor):
 
 
 def inject_nan(model, rank):
-    """One NaN, on one rank."""
+    """Put one NaN in a gradient, on ``rank`` only."""
     if dist.get_rank() == rank:
         next(local_shard(p.grad) for p in model.parameters() if local_shard(p).numel()).view(-1)[0] = math.nan
 
@@ -135,7 +138,7 @@ def assert_same_weights(model, alone, tolerance=2e-5):
 
 
 def count_calls(name):
-    """A list that gains the arguments of each later call of a collective."""
+    """Patch the collective ``name``, and return a list that gains the arguments of each later call."""
     calls, original = [], getattr(dist, name)
     setattr(dist, name, lambda *arguments, **keywords: calls.append(arguments) or original(*arguments, **keywords))
     return calls

@@ -48,11 +48,13 @@ OURS = {
 
 
 def narrowed(build, **storage):
-    """One of ``OURS``, with these options in its one group."""
+    """Wrap one of ``OURS`` so that its one group has these storage options, such as ``state_dtype``."""
     return lambda params: build([{"params": params, **storage}])
 
 
 class Training:
+    """A seeded model, optimizer and scheduler. ``parts`` holds them as the arguments of ``save`` and ``load``."""
+
     def __init__(self, optimizer=OURS["AdamW"], dtype=torch.float32, device="cpu", seed=0):
         torch.manual_seed(seed)
         random.seed(seed)
@@ -81,7 +83,7 @@ class Training:
 
 
 def frozen(value):
-    """Something to compare, down to every bit and dtype."""
+    """Return a snapshot of nested tensors that compares equal only if every bit, dtype and shape does."""
     if isinstance(value, torch.Tensor):
         return str(value.dtype), tuple(value.shape), bits(value)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Narrow state in checkpoints: exact resume, and conversion from one storage to another."""
+"""8-bit and 16-bit state in checkpoints: exact resume, and conversion from one storage format to another."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""Which files stay, which one is resumed, and what the background does."""
+"""``CheckpointManager``: which files are kept, which one is resumed, and background saves."""
 
 import errno
 import math

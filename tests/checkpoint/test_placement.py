@@ -1,4 +1,4 @@
-"""Each saved tensor finds its own live one, or the load is refused whole."""
+"""Each saved tensor is matched to the right live one, or the load is refused and nothing changes."""
 
 import copy
 

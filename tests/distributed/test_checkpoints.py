@@ -39,7 +39,7 @@ KINDS = {
 
 
 class Training:
-    """With a tie, a frozen and an unused parameter, a buffer and noise that differ by rank, and a schedule."""
+    """A run with a tie, a frozen and an unused parameter, a buffer and noise that differ by rank, and a schedule."""
 
     def __init__(self, layout, kind="adamw", dtype=torch.float32, seed=0, device="cpu", width=8):
         torch.manual_seed(seed)
@@ -90,7 +90,7 @@ class Training:
         return frozen(tree.map_leaves(found, lambda leaf: view(leaf) if torch.is_tensor(leaf) else leaf))
 
     def shared_state(self):
-        """All that does not depend on the number of ranks."""
+        """Return the state that does not depend on the number of ranks."""
         state = self.state(full_tensor)
         del state[0]["seen"]
         return state
@@ -497,7 +497,7 @@ def test_the_manager_deletes_only_what_it_can_account_for(tmp_path):
 
 
 def _tiny_run():
-    """Under FSDP on two ranks, this wrote the fixture."""
+    """Build the run that wrote ``FIXTURE``, under FSDP on two ranks."""
     model = nn.Linear(2, 3, bias=False, dtype=torch.bfloat16)
     nn.init.ones_(model.weight)
     opt = fusestep.AdamW((fully_shard(model) if dist.is_initialized() else model).parameters())

@@ -1,4 +1,4 @@
-"""Narrow state and stochastic rounding on several ranks."""
+"""8-bit state and stochastic rounding on several ranks."""
 
 import pickle
 import warnings

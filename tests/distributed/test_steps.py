@@ -41,7 +41,7 @@ def tensor_parallel(model, mesh):
 
 
 def spread(model, layout, device="cpu"):
-    """The wrapped model, and which of how many parts of a batch this rank takes."""
+    """Return the wrapped model, and which of how many parts of a batch this rank takes."""
     rank, size = dist.get_rank(), dist.get_world_size()
     if layout.startswith("ddp"):
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=layout != "ddp"), rank, size
@@ -156,7 +156,7 @@ def give_gradients(params, plain):
 
 
 def mixture(mesh, dtype=torch.float32):
-    """Plain and sharded parameters, on a square mesh and on both its edges."""
+    """Build plain and sharded parameters, on a square mesh and on each of its two dimensions."""
     layouts = [
         ((7, 5), mesh, [Shard(0), Shard(1)]),
         ((1, 9), mesh, [Shard(0), Shard(0)]),
@@ -270,7 +270,7 @@ def test_one_rank_sends_nothing():
 @on_ranks(5)
 def test_a_square_mesh_on_only_some_ranks_makes_its_own_group():
     mesh, calls = DeviceMesh("cpu", [[0, 1], [2, 3]]), count_calls("all_reduce")
-    dist.new_group([3, 4])  # so that the members know different numbers of groups
+    dist.new_group([3, 4])  # so that the mesh's ranks know different numbers of groups
     if dist.get_rank() < 4:
         plain = [nn.Parameter(torch.randn(6, 9))]
         params = [placed(plain[0].detach(), mesh, [Shard(1), Shard(0)])]

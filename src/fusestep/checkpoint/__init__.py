@@ -1,1 +1,12 @@
-"""Checkpoints: what one holds, how it is taken from and put into live objects, and its file formats."""
+"""Checkpoints: saving and restoring a training run. Read ``api.py`` first, then ``contents.py``.
+
+Everything passes through ``Contents``, which holds a checkpoint's state dicts whatever the file format.
+
+- A save: ``api.save`` collects the live objects' state (``adapters/run.py``). ``store.prepare`` checks that the format
+  can hold it, and returns a function that writes it through ``formats/`` and renames it into place (``files.py``).
+- A load: ``api.load`` calls ``store.read``, which verifies the checksums and returns this rank's ``Contents``.
+  ``adapters/transaction.py`` checks them against the live objects, and only then copies them in.
+
+``distributed/`` keeps the ranks in agreement during both. ``manager.py`` builds rotation and resuming on top, and
+``conversion.py`` goes from one format to another without live objects.
+"""

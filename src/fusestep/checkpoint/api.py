@@ -1,4 +1,4 @@
-"""``save`` and ``load``."""
+"""The public ``save`` and ``load``, and the ``CheckpointInfo`` that a load returns."""
 
 from __future__ import annotations
 
@@ -26,11 +26,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """What ``load`` found.
+    """The result of ``load`` and of ``CheckpointManager.resume``.
 
-    ``step`` and ``metric`` are ``None`` if they were not saved, and ``extra`` is then an empty dict.
-    ``restored`` lists the parts that were loaded. Under ``strict=False``, ``missing`` has the parts and tensors
-    that the file lacks, and ``unexpected`` the tensors that the model lacks.
+    Attributes:
+        path: The file or folder that was read.
+        step: The saved step, or ``None`` if the checkpoint has none.
+        extra: The value that was saved as ``extra``, or an empty dict if there was none.
+        metric: The saved metric, or ``None`` if the checkpoint has none.
+        restored: The parts that were loaded, such as ``"model"``, ``"random"`` and ``"objects['loader']"``.
+        missing: Under ``strict=False``, the parts and tensors that were asked for and that the checkpoint lacks.
+        unexpected: Under ``strict=False``, the checkpoint's tensors that the model lacks.
     """
 
     path: Path
@@ -58,20 +63,47 @@ def save(
     positional: bool = False,
     process_group: ProcessGroup | None = None,
 ) -> None:
-    """Write one file with checksums. An earlier file at ``path`` stays whole until the new one is.
+    """Save a training run as one checkpoint, with checksums. Every part is optional.
 
-    The suffix ``.oam`` chooses OA's format; otherwise the file is safetensors. With a sharded or a DDP model, every
-    rank must call. A sharded run is written as a folder of ``torch.distributed.checkpoint``.
+    The write is atomic: after a crash or a full disk, an earlier checkpoint at ``path`` is still intact.
+
+    With a DDP or a sharded model, every rank must call this with the same path. Under DDP the first rank writes one
+    file. A sharded run (DTensors, ``ZeroRedundancyOptimizer``, a ``process_group``, or parameters trained outside DDP)
+    is written as a folder of ``torch.distributed.checkpoint``.
 
     Args:
-        scaler: a ``GradScaler``. A fusestep optimizer's own loss scale is part of its state.
-        objects: by name, generators and anything else with ``state_dict`` and ``load_state_dict``.
-        extra: JSON values, which ``load`` gives back.
-        step: by default, the optimizer's count.
-        random: the global generators of torch, Python and NumPy. By default, wherever the format has a place.
-        gradients: also keep ``.grad``, to save in the middle of an accumulation.
-        positional: name the parameters ``p0``, ``p1``, ..., as OA's ``load_checkpoint`` expects.
-        process_group: the ranks that write one folder between them. By default all, if the run is sharded.
+        path: Where to write. Its parent folder must exist. The file is in the safetensors format, with no pickle in
+            it, unless the suffix is ``.oam``, which chooses the model file of the OA engine. The suffixes of
+            ``torch.save``, such as ``.pt``, are refused.
+        model: The module whose state dict is saved. A tied tensor is stored once. Lazy and meta tensors are left out.
+        optimizer: A fusestep optimizer, or any other whose state dict has torch's layout. If ``model`` is given too,
+            the values of optimized parameters outside that model are also saved.
+        scheduler: A learning rate scheduler.
+        scaler: A ``GradScaler``. The loss scale of ``loss_scale="dynamic"`` is saved with the optimizer instead.
+        objects: Other things to save, by name: torch and NumPy generators, and anything with ``state_dict`` and
+            ``load_state_dict``, such as an averaged model or a stateful data loader.
+        extra: JSON values, which ``load`` returns. Infinity, NaN, tuples and integer keys come back as they were.
+        step: An integer of at least 0, which ``load`` returns. By default, the optimizer's step count.
+        metric: A number, such as a validation loss, which ``load`` returns.
+        random: Whether to save the global random generators of torch (CPU and each GPU), Python and NumPy. By default
+            they are saved, except in an ``.oam`` file, which cannot hold them.
+        gradients: Whether to save each parameter's ``.grad``, in the middle of an accumulation. Needs ``model``.
+        positional: Whether to name the parameters ``p0``, ``p1``, ..., as OA's ``load_checkpoint`` expects. Needs a
+            ``model`` without buffers.
+        process_group: The ranks that write one folder together, such as the stages of a pipeline. By default, a
+            sharded run is written by all ranks.
+
+    Raises:
+        UnsupportedContent: The format cannot hold something, such as a sparse buffer or an arbitrary object.
+        UnsupportedFormat: ``path`` has a suffix of ``torch.save``.
+        CheckpointIOError: The system could not write the checkpoint.
+
+    Examples:
+        >>> import tempfile, torch, fusestep
+        >>> model = torch.nn.Linear(4, 4)
+        >>> optimizer = fusestep.AdamW(model.parameters())
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fusestep.save(f"{folder}/run.safetensors", model=model, optimizer=optimizer, extra={"epoch": 3})
     """
     run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
     ranks = run.ranks()
@@ -103,13 +135,53 @@ def load(
     strict: bool = True,
     process_group: ProcessGroup | None = None,
 ) -> CheckpointInfo:
-    """Check the whole file and how it fits, then restore the parts that are given; or change nothing.
+    """Restore a checkpoint into the given objects, in place. Every part is optional.
+
+    Checksums, names and shapes are checked before anything changes, and if an object's own ``load_state_dict`` then
+    fails, what was loaded is undone. Only an interrupt or a device fault during the final copies, or another program
+    rewriting the file in place, can leave a load half done.
+
+    With a DDP or a sharded model, every rank must call this. If one rank refuses the checkpoint, all do.
 
     Args:
-        random: restore the global generators. By default, when an optimizer is loaded.
-        gradients: restore ``.grad``. By default, when it was saved and a model and an optimizer are loaded.
-        strict: refuse a file that lacks a given part, or whose names are not the model's.
-        process_group: as in ``save``. If one of its ranks refuses the checkpoint, all do.
+        path: A checkpoint from ``save``, a safetensors file of plain weights, an ``.oam`` file, or a folder of
+            ``torch.distributed.checkpoint``. Convert a file of ``torch.save`` first, with ``fusestep convert``.
+        model: The module to load into. Weights are copied to whatever device and dtype each has, and names match with
+            or without the prefixes of DDP and ``torch.compile``. Values for lazy and meta tensors are refused.
+        optimizer: A fusestep optimizer, or any other whose state dict has torch's layout. If ``model`` is given too,
+            state is matched to parameters by the model's names.
+        scheduler: A learning rate scheduler of the class that was saved. Build it before you load, since its
+            constructor sets the rate.
+        scaler: A ``GradScaler``.
+        objects: Generators and other stateful objects, under the names that were given to ``save``.
+        random: Whether to restore the global random generators. By default they are restored if they were saved and
+            an optimizer is loaded.
+        gradients: Whether to restore ``.grad``; a parameter that had none gets ``None``. By default gradients are
+            restored if they were saved and both a model and an optimizer are loaded.
+        strict: Whether to refuse a checkpoint that lacks a given part, or whose tensor names are not the model's. With
+            ``False``, whatever matches by name is loaded, and the result lists the rest.
+        process_group: The ranks that load together, as in ``save``.
+
+    Returns:
+        The saved ``step``, ``metric`` and ``extra``, and the names of what was restored, missing and unexpected.
+
+    Raises:
+        CheckpointNotFound: There is nothing at ``path``.
+        DamagedCheckpoint: The checkpoint is truncated, malformed, or fails a checksum.
+        UnsupportedFormat: It is another kind of file, or has a newer format version.
+        CheckpointMismatch: A part or a tensor is missing or unexpected, or the scheduler is of another class. A tensor
+            or a state that does not fit raises one of the optimizer's errors, such as ``ShapeMismatch``.
+
+    Examples:
+        >>> import tempfile, torch, fusestep
+        >>> trained, model = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fusestep.save(f"{folder}/run.safetensors", model=trained, step=100, extra={"epoch": 3})
+        ...     info = fusestep.load(f"{folder}/run.safetensors", model=model)
+        >>> info.step, info.extra, info.restored
+        (100, {'epoch': 3}, ('model',))
+        >>> torch.equal(model.weight, trained.weight)
+        True
     """
     source = files.as_path(path, folder=True)
     run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
@@ -122,6 +194,7 @@ def load(
 def restore(
     path: Path, contents: Contents, run: Run, ranks: Ranks, random: bool | None, gradients: bool | None, strict: bool
 ) -> CheckpointInfo:
+    """Load ``contents``, which were read from ``path``, into ``run``. No rank starts until all have checked them."""
     with files.blaming("load", path):
         with ranks.together():
             transaction = Transaction(contents, run, random, gradients, strict, ranks)
@@ -136,6 +209,7 @@ def has_dynamic_scale(contents: Contents) -> bool:
 
 
 def _format(path: Path) -> formats.Format:
+    """Return the format that the suffix of ``path`` chooses. Refuse the suffixes of ``torch.save``."""
     if (file_format := formats.format_of(path)) == "torch":
         raise UnsupportedFormat(
             f"{path.suffix} is a suffix of torch.save, whose files are pickles. Use .safetensors; "

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, whatever its format."""
+"""``Contents``: a checkpoint in memory, independent of its file format."""
 
 from __future__ import annotations
 
@@ -13,15 +13,18 @@ from fusestep.errors import DamagedCheckpoint
 from fusestep.optim.state.restore import is_state_dict
 from fusestep.sharding import shards
 
-#: The fields of ``Contents`` that a user saves and restores. The others describe these.
+#: The fields of ``Contents`` that a user saves and restores. The other fields are metadata.
 PARTS = ("model", "optimizer", "scheduler", "scaler", "objects", "random", "gradients", "extra")
-#: Those that a rank may have a value of its own for, beside single objects and buffers.
+#: The parts that may differ between the ranks of DDP. So may single objects and buffers.
 PER_RANK_PARTS = ("scheduler", "scaler", "random", "gradients", "extra")
 
 
 @dataclass(frozen=True)
 class Contents:
-    """A part that is absent is ``None``. Tied tensors have the same ``identity``."""
+    """The state dicts and other values of one checkpoint. A part that is absent is ``None``.
+
+    Tied tensors have the same ``identity``. The field names are stored in files, so they must not change.
+    """
 
     model: dict[str, Any] | None = None
     optimizer: dict[str, Any] | None = None
@@ -35,35 +38,36 @@ class Contents:
     metric: float | None = None
     #: The names in ``model`` that are not parameters, if that is known.
     buffers: list[str] | None = None
-    #: The parameters that do not require gradients.
+    #: The names of the parameters that do not require gradients.
     frozen: list[str] | None = None
-    #: Parameters that the optimizer updates and the model does not have.
+    #: The values of parameters that the optimizer updates and the model does not have.
     outside: dict[str, Tensor] | None = None
-    #: The shape of each parameter of an optimizer that is not ours, by its id. Its state may have any.
+    #: The parameters' shapes by id, for an optimizer that is not fusestep's, whose state need not reveal them.
     shapes: dict[Hashable, list[int]] | None = None
-    #: The class that saved a part, by the part's name.
+    #: The names of the classes that saved ``"optimizer"`` and ``"scheduler"``.
     kinds: dict[str, str] = field(default_factory=dict)
-    #: ``"any"``: the optimizer's one group stands for whatever groups there are. ``"flat"``: so it does, and
-    #: its one state is those of all parameters, end to end.
+    #: How saved groups map to live ones. ``"saved"``: one to one. ``"any"``: the one saved group applies to every live
+    #: group. ``"flat"``: likewise, and its one state holds that of all parameters, end to end.
     grouping: Literal["saved", "any", "flat"] = "saved"
-    #: Records of an ``.oam`` file that mean nothing here, kept so that they can be written again.
+    #: Records of an ``.oam`` file that fusestep does not use, kept so that they can be written again.
     oam: dict[str, bytes] | None = None
-    #: For each rank of DDP after the first, the parts, objects and buffers in which it differs from that one.
+    #: For each rank of DDP after the first, the parts, objects and buffers in which it differs from the first.
     ranks: list[dict[str, Any]] | None = None
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """The names of the ``PARTS`` that are present."""
         return tuple(part for part in PARTS if getattr(self, part) is not None)
 
     def to_tree(self) -> dict[str, Any]:
-        """The fields that are not at their defaults."""
+        """Return the fields that are not at their defaults, as a dict for ``tree.encode``."""
         values = {name: getattr(self, name) for name in _VALIDATORS}
         at_default = {"kinds": not self.kinds, "grouping": self.grouping == "saved"}
         return {name: value for name, value in values.items() if value is not None and not at_default.get(name)}
 
     @classmethod
     def from_tree(cls, tree: Any) -> Contents:
-        """For data from a file, which may have any form."""
+        """Build contents from a dict that was read from a file, checking the type of each field."""
         if not isinstance(tree, dict):
             raise DamagedCheckpoint("its list of contents is malformed")
         for name, value in tree.items():
@@ -76,7 +80,7 @@ class Contents:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """The same for tensors that are the same view of the same memory."""
+    """Return a key that is equal for tied tensors: those that are the same view of the same memory."""
     if shards.is_sharded(tensor):
         return id(tensor)
     try:
@@ -88,6 +92,7 @@ def identity(tensor: Tensor) -> Hashable:
 
 
 def is_optimizer_state(value: Any) -> bool:
+    """Return whether ``value`` is an optimizer's state dict in torch's layout."""
     if not isinstance(value, dict) or not is_state_dict(value):
         return False
     names = [name for group in value["param_groups"] for name in group.get("param_names", ())]
@@ -97,6 +102,7 @@ def is_optimizer_state(value: Any) -> bool:
 
 
 def _is_rank_difference(value: Any) -> bool:
+    """Return whether ``value`` is a valid item of ``Contents.ranks``."""
     if not isinstance(value, dict) or not value.keys() <= {*PER_RANK_PARTS, "objects", "model"}:
         return False
     return all(
@@ -114,11 +120,13 @@ def _is_sizes(value: Any) -> bool:
 
 
 def _dict_of(value_type: type) -> Callable[[Any], bool]:
+    """Return a predicate for dicts from strings to ``value_type``."""
     return lambda value: (
         isinstance(value, dict) and all(type(k) is str and isinstance(v, value_type) for k, v in value.items())
     )
 
 
+#: The check that ``from_tree`` applies to each field. ``to_tree`` lists the fields in this order.
 _VALIDATORS: dict[str, Callable[[Any], bool]] = {
     "step": lambda value: type(value) is int and 0 <= value < 2**63,
     "metric": lambda value: type(value) is float,

@@ -1,4 +1,4 @@
-"""Rewrite a checkpoint in another format."""
+"""Rewrite a checkpoint in another format, for ``fusestep convert``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from fusestep.rules.state_keys import CODES
 
 
 def convert(source: Path, target: Path, weights_only: bool, positional: bool) -> tuple[tuple[str, ...], list[str]]:
-    """Returns the parts that were written, and those that the target's format has no place for."""
+    """Write ``source`` in the format that the suffix of ``target`` chooses.
+
+    Return the parts that were written, and those that were left out because that format cannot hold them.
+    """
     if target.suffix.lower() not in formats.SUFFIXES:
         raise UnsupportedFormat(f"cannot tell the format of {target}; end it in .safetensors, .oam or .pt", path=target)
     contents = store.read_whole(source, not weights_only)

@@ -1,4 +1,4 @@
-"""Replacing a file so that it is always whole, and mapping one for reading."""
+"""File system helpers: atomic writes, memory-mapped reads, and errors that name the file."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ _TEMPORARY_SUFFIX = ".fusestep-tmp"
 
 
 def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
+    """Return the user's argument ``option`` as a ``Path``. It may end in a slash only if ``folder`` is set."""
     try:
         encoded = os.fsencode(path)
     except (TypeError, UnicodeError):
@@ -45,7 +46,10 @@ def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
 
 @contextlib.contextmanager
 def blaming(verb: str, path: Path) -> Iterator[None]:
-    """Errors about the file gain its name, and the system's become ours."""
+    """Put "cannot <verb> <path>" before the checkpoint errors of the block, and set their ``path``.
+
+    An error that already has a path is left alone. An ``OSError`` becomes a ``CheckpointIOError``.
+    """
     try:
         yield
     except CheckpointError as error:
@@ -59,7 +63,7 @@ def blaming(verb: str, path: Path) -> Iterator[None]:
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """The file's bytes, read on demand. Writing to them does not reach the file."""
+    """Map a file into memory, copy-on-write: it is read on demand, and writes to the map do not reach it."""
     status = path.stat()
     _require_regular(status)
     if not status.st_size:
@@ -70,8 +74,8 @@ def map_file(path: Path) -> mmap.mmap:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A temporary file, which is synced and takes the place of ``path`` if the block succeeds."""
-    target = Path(os.path.realpath(path))  # a link stays a link
+    """Write ``path`` atomically: yield a temporary file, then sync it and rename it if the block succeeds."""
+    target = Path(os.path.realpath(path))  # replace a symlink's target, not the symlink
     mode = None
     with contextlib.suppress(FileNotFoundError):
         _require_regular(status := target.stat())
@@ -90,7 +94,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-            if sys.platform == "win32":  # which cannot rename an open file
+            if sys.platform == "win32":  # Windows cannot rename an open file
                 file.close()
             os.replace(temporary, target)
     except BaseException:
@@ -101,7 +105,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 class _WritebackFile(io.BufferedWriter):
-    """Starts the disk on what has been written so far. Left alone, it would idle until the final sync."""
+    """A new file that starts its write-back to disk as it grows. Otherwise the disk would idle until the final sync."""
 
     _WRITEBACK_BYTES = 16 << 20
 
@@ -113,7 +117,7 @@ class _WritebackFile(io.BufferedWriter):
         count = super().write(data)
         self._pending += count
         if self._pending >= self._WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # Dirty pages are not dropped, but queued for writing.
+            # DONTNEED does not drop dirty pages: it queues them for writing.
             with contextlib.suppress(OSError):
                 os.posix_fadvise(
                     self.fileno(), max(self.tell() - self._pending, 0), self._pending, os.POSIX_FADV_DONTNEED
@@ -123,7 +127,10 @@ class _WritebackFile(io.BufferedWriter):
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
-    """Delete what killed processes had written of the files that match. A live writer holds a lock."""
+    """Delete the temporary files that killed processes left for the names that match the glob ``pattern``.
+
+    A writer that is still alive holds a lock on its file, which is then kept.
+    """
     for path in folder.glob(f".{pattern}.*{_TEMPORARY_SUFFIX}"):
         with contextlib.suppress(OSError), path.open("r+b") as file:
             # A writer takes its lock before its first byte, so an empty file may be about to get one.
@@ -132,6 +139,7 @@ def remove_leftovers(folder: Path, pattern: str) -> None:
 
 
 def _lock(file: BinaryIO) -> bool:
+    """Try to lock ``file`` without waiting, and return whether that worked."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -140,7 +148,7 @@ def _lock(file: BinaryIO) -> bool:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make the rename last, on the systems that can."""
+    """Sync a folder so that a rename in it survives a power cut. Do nothing where the system cannot."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:

@@ -1,4 +1,4 @@
-"""A folder of checkpoints: the latest few, the best, and resuming from the newest that is whole."""
+"""``CheckpointManager``: a folder of checkpoints, with rotation, resuming and background saves."""
 
 from __future__ import annotations
 
@@ -45,19 +45,42 @@ _CHECKPOINT_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})(\.safetensors)?", re.
 
 
 class CheckpointManager:
-    """Saves the given objects as ``step-000001000.safetensors``, and deletes the files that are no longer wanted.
+    """Save numbered checkpoints in a folder, keep the latest and the best, and resume from the newest intact one.
 
-    The folder is its only memory, and other files there are left alone. One run should write to it at a time.
-    With a sharded or a DDP model, every rank must call ``save`` and ``resume``. A sharded run's checkpoints are
-    folders, such as ``step-000001000``.
+    Checkpoints are named like ``step-000001000.safetensors``. Those of a sharded run are folders, such as
+    ``step-000001000``. The manager keeps no index beside them, and leaves other files alone. Only one run at a time
+    should write to a folder.
+
+    With a DDP or a sharded model, every rank must call ``save`` and ``resume``. Leaving a ``with`` block calls
+    ``wait``.
 
     Args:
-        keep: how many of the latest stay. ``None`` keeps all.
-        keep_best: how many of the best by ``metric`` stay as well.
-        mode: whether the best metric is the lowest or the highest.
-        background: copy the state to host memory, and write it from a thread. A failure there is raised by
-            the next call.
-        process_group: as in ``save``.
+        folder: The folder for the checkpoints. It is created if needed.
+        model: The module to save and restore.
+        optimizer: A fusestep optimizer, or any other whose state dict has torch's layout.
+        scheduler: A learning rate scheduler.
+        scaler: A ``GradScaler``.
+        objects: Other things to save and restore, by name: torch and NumPy generators, and anything with
+            ``state_dict`` and ``load_state_dict``.
+        keep: How many of the latest checkpoints to keep, at least 1. ``None`` keeps all.
+        keep_best: How many of the best checkpoints by ``metric`` to keep as well, at least 0.
+        mode: ``"min"`` if the lowest metric is the best, or ``"max"`` if the highest is.
+        background: Whether ``save`` returns once it has copied the state to host memory, and leaves the write to a
+            thread. The next ``save``, ``resume`` or ``wait`` waits for that write and raises its error. A GPU's state
+            is copied to pinned memory, up to twice its size, which torch keeps for the next save.
+        process_group: The ranks that save and load together, as in ``fusestep.save``.
+
+    Examples:
+        >>> import tempfile, torch, fusestep
+        >>> model = torch.nn.Linear(4, 4)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     manager = fusestep.CheckpointManager(folder, model=model, keep=1)
+        ...     for step, loss in [(10, 3.0), (20, 1.0), (30, 2.0)]:
+        ...         path = manager.save(step, metric=loss)
+        ...     print([path.name for path in manager.checkpoints])
+        ...     print(manager.best.name, manager.resume().step)
+        ['step-000000020.safetensors', 'step-000000030.safetensors']
+        step-000000020.safetensors 30
     """
 
     def __init__(
@@ -87,40 +110,63 @@ class CheckpointManager:
         self._folder = files.as_path(folder, "folder", folder=True).absolute()
         with files.blaming("use the folder", self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-        #: What is known of each file, by its name, size and time: its metric, or why it is damaged.
+        #: By ``_signature``, each checkpoint's metric (NaN for none), or the error that shows it to be damaged.
         self._metric_or_damage: dict[tuple[str, int, int], float | CheckpointError] = {}
+        #: The signatures of the checkpoints that are known to be intact.
         self._verified: set[tuple[str, int, int]] = set()
         #: The file that this manager last wrote or resumed from.
         self._current: Path | None = None
-        #: Groups of this manager's own, by their use and the ranks that they stand for.
+        #: The process groups that ``_channel`` has created, by their use and the original ranks.
         self._channels: dict[tuple[str, Ranks], Ranks] = {}
         self._worker = _Worker()
         weakref.finalize(self, self._worker.warn_of_failure)
 
     @property
     def folder(self) -> Path:
+        """The absolute path of the folder that holds the checkpoints."""
         return self._folder
 
     @property
     def checkpoints(self) -> tuple[Path, ...]:
-        """Oldest first, without those that are known to be damaged."""
+        """The paths of the checkpoints, oldest first, except those known to be damaged. Waits for a background save."""
         self.wait()
         return tuple(self._metrics())
 
     @property
     def latest(self) -> Path | None:
+        """The last of ``checkpoints``, or ``None`` if there are none."""
         return next(reversed(self.checkpoints), None)
 
     @property
     def best(self) -> Path | None:
-        """The earliest of those with the best metric. A NaN is never the best."""
+        """The intact checkpoint with the best metric, or ``None`` if none has a metric.
+
+        The earliest wins a tie, and NaN is never the best. Waits for a background save.
+        """
         self.wait()
         return next(filter(self._is_intact, self._best_first(self._metrics())), None)
 
     def save(
         self, step: int | None = None, *, metric: float | None = None, extra: Any = None, gradients: bool = False
     ) -> Path:
-        """``step`` is by default the optimizer's count. Only the step last saved or resumed may be saved again."""
+        """Save a checkpoint, with the global random state, then delete those that are no longer kept.
+
+        Args:
+            step: The checkpoint's number, at least 0. By default, the optimizer's step count. It must be past every
+                intact checkpoint in the folder, but the step that was last saved or resumed may be saved again.
+            metric: The number that ranks this checkpoint for ``keep_best``. A step that is saved again without a
+                metric keeps its earlier one.
+            extra: JSON values, which ``resume`` returns.
+            gradients: Whether to save each parameter's ``.grad``, in the middle of an accumulation.
+
+        Returns:
+            The checkpoint's path. With ``background=True``, the checkpoint may not be there until ``wait`` returns.
+
+        Raises:
+            InvalidOption: There is no step count to use, or the step is not past the newest checkpoint, which usually
+                means a forgotten ``resume()``. To go back on purpose, delete the later files.
+            InvalidState: A weight holds NaN. Nothing is saved, so that no good checkpoint is pushed out.
+        """
         self.wait()
         ranks = self._run.ranks()
         with files.blaming("save in", self._folder):
@@ -144,7 +190,7 @@ class CheckpointManager:
         return path
 
     def _choose_path(self, contents: Contents, sharded: bool) -> tuple[Path, int, float | None]:
-        """With the step and the metric. A step that is saved again keeps its metric, unless it has a new one."""
+        """Return the path, the step and the metric to save under. A step saved again without a metric keeps its own."""
         if contents.step is None:
             raise InvalidOption(
                 "there is no optimizer with a count of steps yet; pass `step`", option="step", value=None
@@ -159,7 +205,22 @@ class CheckpointManager:
         )
 
     def resume(self, *, strict: bool = True) -> CheckpointInfo | None:
-        """Load the newest whole checkpoint, with a warning for each damaged one. ``None`` if there are none."""
+        """Load the newest intact checkpoint, with a warning for each damaged one that is newer.
+
+        The global random state is restored too, and so are saved gradients if there is a model and an optimizer.
+
+        Args:
+            strict: Whether to refuse a checkpoint that lacks one of the manager's objects, or whose tensor names are
+                not the model's, as in ``fusestep.load``.
+
+        Returns:
+            The checkpoint's ``step``, ``metric``, ``extra`` and so on, or ``None`` if the folder has no checkpoint.
+
+        Raises:
+            DamagedCheckpoint: Every checkpoint in the folder is damaged.
+            UnsupportedFormat: The checkpoint comes from a newer release.
+            CheckpointMismatch: The checkpoint does not fit the manager's objects.
+        """
         self.wait()
         ranks = self._run.ranks()
         paths = ranks.first(lambda: list(self._completed()))
@@ -189,11 +250,19 @@ class CheckpointManager:
         return None
 
     def include(self, name: str, thing: Any) -> None:
-        """Add to ``objects``."""
+        """Add an entry to ``objects``, for all later calls of ``save`` and ``resume``.
+
+        Args:
+            name: The name to save it under. An entry with the same name is replaced.
+            thing: A torch or NumPy generator, or anything with ``state_dict`` and ``load_state_dict``.
+        """
         self._run = dataclasses.replace(self._run, objects={**self._run.objects, name: thing})
 
     def wait(self) -> None:
-        """Until a background save is on disk. Raises its error, once."""
+        """Wait until a background save is on disk. If it failed, raise its error, once.
+
+        In a distributed run, call this before ``destroy_process_group``.
+        """
         self._worker.wait()
 
     def __enter__(self) -> Self:
@@ -203,14 +272,17 @@ class CheckpointManager:
         self.wait()
 
     def _channel(self, use: str, ranks: Ranks | None = None) -> Ranks:
-        """All of the ranks must ask for the first time together."""
+        """Return the ranks in a CPU process group that is reserved for ``use``.
+
+        The first call creates the group, so all ranks must make it together.
+        """
         key = use, ranks or self._run.ranks()
         if key not in self._channels:
             self._channels[key] = key[1].in_new_cpu_group()
         return self._channels[key]
 
     def _candidates(self) -> dict[Path, int]:
-        """The step of all that has a checkpoint's name, oldest first."""
+        """Return the step of each file or folder that is named like a checkpoint, oldest first."""
         with files.blaming("list", self._folder):
             matches = [(_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self._folder.iterdir()]
             steps_and_paths = [
@@ -219,10 +291,11 @@ class CheckpointManager:
             return {path: step for step, path in sorted(steps_and_paths)}
 
     def _completed(self) -> dict[Path, int]:
+        """Return ``_candidates`` without the folders whose save never finished."""
         return {path: step for path, step in self._candidates().items() if path.suffix or index.is_complete(path)}
 
     def _metrics(self) -> dict[Path, float]:
-        """NaN stands for no metric. Only headers are read, once each."""
+        """Return the metric (NaN for none) of each checkpoint not known to be damaged. Each header is read once."""
         metrics = {}
         for path in self._completed():
             if (key := _signature(path)) not in self._metric_or_damage:
@@ -236,7 +309,7 @@ class CheckpointManager:
         return metrics
 
     def _is_intact(self, path: Path) -> bool:
-        """Reads a checkpoint in full, once, unless this manager wrote it."""
+        """Return whether all checksums pass. This reads the checkpoint once, unless this manager wrote or loaded it."""
         if (key := _signature(path)) not in self._verified:
             try:
                 store.verify(path)
@@ -250,7 +323,7 @@ class CheckpointManager:
         return sorted((p for p in metrics if not math.isnan(metrics[p])), key=lambda p: self._sign * metrics[p])
 
     def _refuse_earlier(self, step: int) -> None:
-        """A file behind the latest would be the first to go, and a resume would pass it by."""
+        """Refuse a step behind the latest: its file would be the first to be deleted, and never resumed from."""
         readable = self._metrics()
         for path, saved_step in reversed(self._completed().items()):
             if (
@@ -266,6 +339,7 @@ class CheckpointManager:
                 )
 
     def _prune(self, written: Path) -> None:
+        """Delete the remains of interrupted saves, and the checkpoints that are neither latest nor best."""
         self._verified.add(_signature(written))
         files.remove_leftovers(self._folder, "step-*.safetensors")
         for path in itertools.takewhile(written.__ne__, self._candidates()):
@@ -275,23 +349,23 @@ class CheckpointManager:
         metrics = self._metrics()
         if self._keep is None or len(metrics) <= self._keep:
             return
-        # A damaged file must not hold the place of a whole one.
+        # A damaged file must not count towards ``keep`` or ``keep_best``.
         wanted = {*itertools.islice(filter(self._is_intact, reversed(metrics)), self._keep)}
         wanted |= {*itertools.islice(filter(self._is_intact, self._best_first(metrics)), self._keep_best)}
         for path in self._metrics().keys() - wanted:
             with files.blaming("delete", path):
                 if not path.is_dir():
                     path.unlink(missing_ok=True)
-                elif index.Index(path).manifest is not None:  # one that torch wrote is not ours to delete
+                elif index.Index(path).manifest is not None:  # never delete a folder that torch wrote
                     index.remove(path)
 
 
 def _refuse_nan(contents: Contents) -> None:
-    """Such files would push out the ones that the run can be resumed from."""
+    """Refuse weights that hold NaN. Such checkpoints would push out those that the run can resume from."""
     weights = {name: contents.model[name] for name in names.parameter_names(contents)} if contents.model else {}
     weights = {name: shards.local(weight) for name, weight in weights.items()}
     floats = {name: w.detach() for name, w in weights.items() if w.is_floating_point() and w.itemsize > 1 and w.numel()}
-    maxima = {name: weight.max() for name, weight in floats.items() if not storage_problem(weight)}  # NaN if any is
+    maxima = {name: weight.max() for name, weight in floats.items() if not storage_problem(weight)}  # max keeps NaN
     if with_nan := [name for name, value in maxima.items() if value.isnan()]:
         raise InvalidState(
             f"the weight {with_nan[0]!r} holds NaN, so nothing was saved and the earlier checkpoints stay; "
@@ -301,20 +375,24 @@ def _refuse_nan(contents: Contents) -> None:
 
 
 def _signature(path: Path) -> tuple[str, int, int]:
+    """Return a checkpoint's name, size and modification time, as a cache key that changes when it is rewritten."""
     with files.blaming("read", path):
         status = (path / index.NAME if path.is_dir() else path).stat()
     return path.name, status.st_size, status.st_mtime_ns
 
 
 def _as_damage(error: CheckpointError) -> CheckpointError:
-    """A file of a newer release is not damaged, and must be neither passed over nor replaced."""
+    """Return ``error`` as a ``DamagedCheckpoint`` that can be cached.
+
+    If it is about a newer format version, raise it: such a file must be neither skipped nor replaced.
+    """
     if hasattr(error, "version"):
         raise error
     return DamagedCheckpoint(str(error))  # without the traceback, which keeps the file mapped
 
 
 class _Worker:
-    """One job at a time. The interpreter waits for it before it exits."""
+    """A background thread that runs one job at a time. The interpreter waits for it before it exits."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
@@ -336,8 +414,9 @@ class _Worker:
         self._thread = thread
 
     def wait(self) -> None:
+        """Wait for the job, and raise its error, once."""
         if self._thread is not None:
-            self._done.wait()  # an interrupted ``join`` can take a running thread for finished
+            self._done.wait()  # an interrupted ``join`` can mistake a running thread for a finished one
             self._thread.join()
             self._thread = None
         failure, self._failure = self._failure, None
@@ -345,5 +424,6 @@ class _Worker:
             raise failure
 
     def warn_of_failure(self) -> None:
+        """Warn of an error that no ``wait`` has raised. This runs when the manager is collected, or at exit."""
         if self._failure is not None:
             warnings.warn(f"a background save failed: {self._failure}", FusestepWarning, stacklevel=1)

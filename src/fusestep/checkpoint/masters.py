@@ -1,4 +1,4 @@
-"""Carrying a weight's full precision from one dtype to another."""
+"""Join a 16-bit weight with its master and split it again, so that a change of dtype keeps its full precision."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusestep.sharding import shards
 
 
 def has_master(weight: Tensor, state: Mapping[str, Any]) -> bool:
-    """Whether the state holds precision beyond the weight's own."""
+    """Return whether the parameter's optimizer ``state`` holds precision beyond that of ``weight``."""
     stored = EXACT.get(weight.dtype)
     if stored is None or stored.master_key is None:
         return False
@@ -27,12 +27,12 @@ def has_master(weight: Tensor, state: Mapping[str, Any]) -> bool:
 
 
 def full_value(weight: Tensor, state: Mapping[str, Any]) -> Tensor:
-    """The master if there is one, and otherwise the weight itself."""
+    """Return the master weight if ``state`` has one, and otherwise ``weight`` itself."""
     return master(weight, state) if has_master(weight, state) else weight
 
 
 def split(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
-    """A weight of ``dtype``, and the state that makes it ``value`` again."""
+    """Split ``value`` into a weight of ``dtype`` and the optimizer state from which ``full_value`` rebuilds it."""
     stored = EXACT[dtype]
     weight, *extras = (
         shards.like(value, shard) for shard in stored.store(shards.local(value).to(stored.compute_dtype))

@@ -1,4 +1,4 @@
-"""The names in a checkpoint: which tensor is which, and other spellings of them."""
+"""Tensor names in a checkpoint: tell parameters from buffers, name an optimizer's parameters, and rename them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _NORM_BUFFERS = ("running_mean", "running_var")
 
 
 def parameter_names(contents: Contents) -> list[str]:
-    """Where the file does not say, all that are floating-point and not the statistics of a norm layer."""
+    """Return the names in ``contents.model`` that are parameters.
+
+    If the file does not list its buffers, guess: every floating-point or complex tensor but a norm layer's statistics.
+    """
     tensors = {name: value for name, value in (contents.model or {}).items() if isinstance(value, Tensor)}
     if contents.buffers is not None:
         buffers = set(contents.buffers)
@@ -25,7 +28,7 @@ def parameter_names(contents: Contents) -> list[str]:
 
 
 def optimizer_names(contents: Contents) -> dict[Hashable, str]:
-    """The model's name for each id of the optimizer."""
+    """Return the model's name for each parameter id in the optimizer's state dict."""
     assert contents.optimizer is not None and contents.model is not None
     groups = contents.optimizer["param_groups"]
     keys = [key for group in groups for key in group["params"]]
@@ -43,11 +46,12 @@ def optimizer_names(contents: Contents) -> dict[Hashable, str]:
 
 
 def are_positional(names: Collection[str]) -> bool:
+    """Return whether the names are exactly ``p0``, ``p1``, ..., as the OA engine writes them."""
     return bool(names) and set(names) == {f"p{index}" for index in range(len(names))}
 
 
 def to_positional(contents: Contents) -> Contents:
-    """The parameters as ``p0``, ``p1``, ... in the order of ``model.parameters()``."""
+    """Rename the parameters to ``p0``, ``p1``, ... in the order of ``model.parameters()``."""
     if contents.model is None:
         raise UnsupportedContent("positional names are those of a model's parameters; pass the model")
     param_names = parameter_names(contents)
@@ -61,7 +65,7 @@ def to_positional(contents: Contents) -> Contents:
 
 
 def renamed(contents: Contents, new_names: Mapping[str, str]) -> Contents:
-    """Names that ``spelling`` lacks stay as they are."""
+    """Return ``contents`` with the model's tensors renamed in every part. Names that ``new_names`` lacks stay."""
 
     def rename(names: Collection[str]) -> list[str]:
         return [new_names.get(name, name) for name in names]
@@ -83,7 +87,7 @@ def renamed(contents: Contents, new_names: Mapping[str, str]) -> Contents:
 
 
 def _without_ties(names: list[str], model: Mapping[str, Tensor]) -> list[str]:
-    """The first name of each tie."""
+    """Return ``names`` with only the first name of each tied tensor."""
     first: dict[Hashable, str] = {}
     for name in names:
         first.setdefault(identity(model[name]), name)

@@ -1,4 +1,4 @@
-"""Between contents and a path, for one rank or several: a file, or a folder if the run is sharded."""
+"""Write ``Contents`` to a path and read them back, on one rank or several: as a file, or a folder if sharded."""
 
 from __future__ import annotations
 
@@ -24,12 +24,15 @@ from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedCont
 if TYPE_CHECKING:
     from fusestep.checkpoint.formats.dcp.reader import FolderReader
 
-#: Does the writing. It is given the same ranks, though perhaps in another group.
+#: A prepared write. It takes the ranks that prepared it, perhaps in another process group for a background save.
 Write = Callable[[Ranks], None]
 
 
 def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False) -> Write:
-    """Refuses what cannot be saved, and writes nothing. With ``snapshot``, the live tensors may then change."""
+    """Check that ``contents`` can be saved at ``path``, and return the function that writes them.
+
+    With ``snapshot``, the tensors are first copied to the host, so that training can go on during the write.
+    """
     is_native = formats.format_of(path) == "native"
     with files.blaming("save", path):
         if is_native and not ranks.sharded:
@@ -45,7 +48,7 @@ def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False
                 writer = formats.writer(path, contents)
                 return lambda ranks: _write_together(path, lambda: formats.write(path, writer), ranks)
 
-            from fusestep.checkpoint.formats.dcp.writer import FolderWriter  # which takes a second to import
+            from fusestep.checkpoint.formats.dcp.writer import FolderWriter  # takes a second to import
 
             folder = FolderWriter(contents)
 
@@ -60,17 +63,18 @@ def _snapshot(contents: Contents) -> Contents:
     try:
         return Contents(**tree.host_copy(vars(contents), pinned=True))
     except Exception:
-        tree.encode(contents.to_tree(), _tensor_id)  # which names the value at fault, if that is the cause
+        tree.encode(contents.to_tree(), _tensor_id)  # if a value cannot be saved, this error names it
         raise
 
 
 def _write_together(path: Path, write: Callable[[], None], ranks: Ranks) -> None:
+    """Call ``write``, which does nothing on all ranks but the first, and raise its error on every rank."""
     with files.blaming("save", path), ranks.together():
         write()
 
 
 def open_folder(path: Path) -> FolderReader:
-    opened = index.Index(path)  # first, so that what is no checkpoint is refused without the slow import
+    opened = index.Index(path)  # first, so that other folders are refused without the slow import
 
     from fusestep.checkpoint.formats.dcp.reader import FolderReader
 
@@ -78,13 +82,13 @@ def open_folder(path: Path) -> FolderReader:
 
 
 def summary(path: Path) -> Contents:
-    """The step and the metric of a native checkpoint, without reading its tensors."""
+    """Return the step and the metric of a native checkpoint, without reading its tensors."""
     with files.blaming("read", path):
         return index.Index(path).summary() if path.is_dir() else NativeReader(path, files.map_file(path)).summary()
 
 
 def verify(path: Path) -> None:
-    """Read all of it, alone."""
+    """Read a whole checkpoint in this process alone, and raise if it is damaged."""
     with files.blaming("read", path):
         if path.is_dir():
             refuse_damage(open_folder(path).verify())
@@ -93,7 +97,10 @@ def verify(path: Path) -> None:
 
 
 def read_whole(path: Path, with_optimizer: bool) -> Contents:
-    """Every tensor in full, in this process."""
+    """Read every tensor in full, in this process alone.
+
+    ``with_optimizer`` says that the optimizer's state will be used, so the ranks that saved must agree on its options.
+    """
     if not path.is_dir():
         return formats.read(path)
     with files.blaming("read", path):
@@ -103,7 +110,11 @@ def read_whole(path: Path, with_optimizer: bool) -> Contents:
 
 
 def read(path: Path, run: Run, ranks: Ranks) -> Contents:
-    """What this rank is to load. The ranks share the checking of a folder's files."""
+    """Verify a checkpoint, and return the contents that this rank is to load into ``run``.
+
+    The ranks share the verifying of a folder's files. A folder is first read as contents with meta tensors, and then
+    each rank reads the values of only the shards that it needs.
+    """
     with files.blaming("read", path):
         with ranks.together():
             folder = open_folder(path) if path.is_dir() else None
@@ -120,7 +131,7 @@ def read(path: Path, run: Run, ranks: Ranks) -> Contents:
         selected = _of_this_rank(saved, ranks, run)
         if targets is None:
             return selected
-        # A whole model that is loaded on every rank gets each stage's part. A stage leaves the others theirs.
+        # A full model gets the tensors of every saved pipeline stage. A live stage drops those of the other stages.
         selected = partition.dealt(
             selected, _distinct_ranks(saved) if folder and any(names) else (), elsewhere, run.optimizer is not None
         )
@@ -132,8 +143,13 @@ def read(path: Path, run: Run, ranks: Ranks) -> Contents:
 
 
 def _of_this_rank(saved: Sequence[Contents], ranks: Ranks, run: Run) -> Contents:
-    """A model that DDP has yet to wrap is loaded by each rank alone, and still gets that rank's random state."""
+    """Choose this rank's contents from those of the ranks that saved.
+
+    On another number of ranks, rank ``r`` gets those of ``r`` modulo the saved number, and only a single process gets
+    the random state.
+    """
     rank, size = ranks.rank, ranks.size
+    # A model that DDP has yet to wrap is loaded by each rank alone, but should still get that rank's random state.
     if ranks.group is None and is_distributed() and dist.get_world_size() == len(saved):
         rank, size = dist.get_rank(), len(saved)
     if size == len(saved):
@@ -160,12 +176,14 @@ def _tensor_id(tensor: Tensor, _: tree.Path) -> str:
 
 
 def _distinct_ranks(saved: Sequence[Contents]) -> list[Contents]:
+    """Return one of each set of ranks that share their model, optimizer and gradients."""
     return list(
         {(id(contents.model), id(contents.optimizer), id(contents.gradients)): contents for contents in saved}.values()
     )
 
 
 def _refuse_name_clashes(saved: Sequence[Contents]) -> None:
+    """Refuse to merge ranks that saved different weights under one name, as the stages of a pipeline can."""
     weights: dict[str, object] = {}
     for contents in _distinct_ranks(saved) if len(saved) > 1 else ():
         for name in (contents.model or {}).keys() - set(contents.buffers or ()):

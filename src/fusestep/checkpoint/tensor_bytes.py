@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fusestep.optim.checks import is_dense
 
-#: Small enough to stay in cache between the copy, the hash and the write.
+#: The most bytes in a chunk. Small enough to stay in cache between the copy, the hash and the write.
 CHUNK = 2 << 20
 
 
 class Staging:
-    """Brings tensors of any device and layout to the host, through one small buffer."""
+    """One small host buffer, through which tensors of any device and layout are read as bytes."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         all_tensors = list(tensors)
@@ -26,13 +26,16 @@ class Staging:
         self._bytes, self._address = self._buffer.numpy().data, self._buffer.data_ptr()
 
     def chunks(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[memoryview]:
-        """The row-major bytes. Each chunk is valid until the next, and nothing else can change it."""
+        """Yield the tensor's bytes in row-major order, converted to ``dtype`` if one is given.
+
+        Each chunk is a copy, so it cannot change between its hash and its write. It is valid until the next one.
+        """
         dtype = dtype or tensor.dtype
         if tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous() and is_dense(tensor):
             start, size, buffer_size = tensor.data_ptr(), tensor.nbytes, len(self._bytes)
             for done in range(0, size, buffer_size):
                 count = min(buffer_size, size - done)
-                ctypes.memmove(self._address, start + done, count)  # needs none of the threads that train
+                ctypes.memmove(self._address, start + done, count)  # unlike copy_, uses none of torch's threads
                 yield self._bytes[:count]
             return
         buffer = self._buffer.view(dtype)
@@ -42,7 +45,7 @@ class Staging:
 
 
 def _pieces(tensor: Tensor, limit: int) -> Iterable[Tensor]:
-    """Views of at most ``limit`` elements, in row-major order."""
+    """Split ``tensor`` into views of at most ``limit`` elements, in row-major order."""
     if tensor.numel() <= limit:
         return [tensor] if tensor.numel() else []
     if tensor.is_contiguous():

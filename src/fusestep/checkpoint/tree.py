@@ -1,6 +1,7 @@
-"""Nested Python values as JSON, exactly, with their tensors set aside.
+"""Encode nested Python values as JSON without loss, with their tensors stored separately. Also copy such values.
 
-What JSON lacks is written ``{"$": kind, "value": ...}``. Reading builds only the kinds listed here.
+A value that JSON lacks is written as ``{"$": kind, "value": ...}``. Decoding builds only the kinds that are listed
+here, so a file cannot run code.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from fusestep.sharding import shards
 #: How deeply containers may nest.
 MAX_DEPTH = 64
 
+#: The keys and indices that lead to a nested value.
 Path = tuple[Hashable, ...]
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
@@ -35,7 +37,11 @@ _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(val
 
 
 def encode(value: Any, store: Callable[[Tensor, Path], str] | None, path: Path = ()) -> Any:
-    """``store`` takes a tensor and gives the name to find it by. Without it, only JSON's kinds are allowed."""
+    """Return ``value`` as JSON data. ``path`` is where it lies in the checkpoint, for error messages.
+
+    ``store`` is called with each tensor and its path, and returns the name that ``decode`` will look it up by. Without
+    ``store``, tensors, arrays, sets, bytes, Python's complex numbers, dtypes and devices are refused.
+    """
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, str) and not isinstance(value, enum.Enum):  # such as ``torch.__version__``
@@ -69,7 +75,7 @@ def encode(value: Any, store: Callable[[Tensor, Path], str] | None, path: Path =
 
 
 def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """The inverse of ``encode``, for data of any form."""
+    """Invert ``encode``, looking up each tensor by its name. Malformed data raises ``DamagedCheckpoint``."""
     try:
         return _decode(data, tensors, 0)
     except DamagedCheckpoint:
@@ -123,7 +129,7 @@ _LEAVES: dict[str, Callable[[Any], Any]] = {
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of the dicts, lists and tuples, with ``change`` applied to all else."""
+    """Return a copy of nested dicts, lists and tuples, with ``change`` applied to every other value."""
     if isinstance(value, dict):
         result = copy.copy(value)
         for key, item in value.items():
@@ -135,9 +141,9 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def host_copy(value: Any, pinned: bool = False) -> Any:
-    """A deep copy whose tensors are on the CPU. Ties stay.
+    """Return a deep copy whose tensors are on the CPU. Tied tensors stay tied; lazy and meta ones are not copied.
 
-    ``pinned`` is for a copy that is made again and again: torch keeps such memory, and a GPU fills it far faster.
+    Use ``pinned`` for a copy that is made repeatedly: torch caches pinned memory, and a GPU fills it far faster.
     """
     copies: dict[Hashable, Tensor] = {}
     devices_to_sync: set[torch.device] = set()
@@ -166,7 +172,7 @@ def host_copy(value: Any, pinned: bool = False) -> Any:
 
 
 def show(path: Path) -> str:
-    """As Python would index it."""
+    """Format a path as a Python expression, such as ``extra['sizes'][0]``."""
     return "".join([str(path[0]), *(f"[{key!r}]" for key in path[1:])]) if path else "the value"
 
 

@@ -1,4 +1,4 @@
-"""A live model's tensors under their plain names, and the loading of saved ones into them."""
+"""Read a live model's tensors by name, and check and load saved ones into it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ from fusestep.sharding import shards
 
 
 class LiveModel:
-    """``entries`` is the state dict, without the prefixes that DDP and ``torch.compile`` add."""
+    """A model, with its state dict indexed by name and by tie.
+
+    ``entries`` is the state dict, without the prefixes that DDP and ``torch.compile`` add. A tie is one tensor under
+    several names, and the first of them stands for it.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -40,25 +44,25 @@ class LiveModel:
         self._keys = {_without_wrappers(key, wrappers) if wrappers else key: key for key in self._state}
         self.entries = {name: self._state[key] for name, key in self._keys.items()}
 
-        #: The names of each tensor, of which a tie has several.
+        #: The names of each tensor, by its ``identity``. A tie has several.
         self.aliases: dict[Hashable, list[str]] = defaultdict(list)
         for name, value in self.entries.items():
             if isinstance(value, Tensor):
                 self.aliases[identity(value)].append(name)
         params = {identity(param): param for param in module.parameters()}
-        #: By the first name of each.
+        #: The parameters, each under its first name.
         self.parameters = {aliases[0]: params[key] for key, aliases in self.aliases.items() if key in params}
         self.buffers = [name for name, value in self.entries.items() if _identity_or_none(value) not in params]
-        #: Names that the file need not have.
+        #: Names that a checkpoint with positional names need not have. Set by ``with_live_names``.
         self._optional_names: set[str] = set()
 
     def name_of(self, tensor: Any) -> str | None:
-        """The first of its names, if it is one of the model's tensors."""
+        """Return the first name of ``tensor``, or ``None`` if it is not one of the model's tensors."""
         aliases = self.aliases.get(_identity_or_none(tensor))
         return aliases[0] if aliases else None
 
     def with_live_names(self, contents: Contents) -> Contents:
-        """The checkpoint, in this model's names."""
+        """Return ``contents`` under this model's names, whether it was saved under other wrappers or by position."""
         saved = contents.model or {}
         if not names.are_positional(saved) or saved.keys() <= self.entries.keys():
             return names.renamed(contents, across_wrappers(saved, self.entries))
@@ -66,7 +70,7 @@ class LiveModel:
         with_ties = [name for name, value in self.entries.items() if self.name_of(value) in self.parameters]
         for candidates in (list(self.parameters), trainable, with_ties):
             if len(candidates) == len(saved):
-                # Such a file has only the trained tensors, so the others are not missing from it.
+                # A positional file has only the trained tensors, so the others are not missing from it.
                 self._optional_names = self.entries.keys() - set(candidates)
                 return names.renamed(contents, {f"p{index}": name for index, name in enumerate(candidates)})
         raise CheckpointMismatch(
@@ -74,7 +78,10 @@ class LiveModel:
         )
 
     def match(self, saved: Mapping[str, Any], strict: bool) -> tuple[dict[str, Any], list[str], list[str]]:
-        """The value for each live tensor under its first name; the names that are missing; the unexpected."""
+        """Check ``saved`` against the model, and change nothing.
+
+        Return the value for each live entry under its first name, the names that are missing, and the unexpected ones.
+        """
         problems = Problems()
         values: dict[str, Any] = {}
         for name, value in saved.items():
@@ -111,7 +118,7 @@ class LiveModel:
         return {name: _placed_like(value, self.entries[name]) for name, value in values.items()}, missing, unexpected
 
     def _may_resize(self, name: str, value: Any) -> bool:
-        """Whether a module's own loader, such as a quantization observer's, may take a tensor of another shape."""
+        """Return whether a module's own loader, such as a quantization observer's, may accept another shape."""
         live = self.entries[name]
         if name.rpartition(".")[2] == "_extra_state":
             return True
@@ -121,20 +128,20 @@ class LiveModel:
         return owner is not None and not loads_by_copying(owner)
 
     def runs_code_to_load(self) -> bool:
-        """Whether loading is more than copying, and so may fail half way."""
+        """Return whether loading needs more than plain copies, such as hooks, and so may fail halfway."""
         tensor_ids = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
         return not all(id(v) in tensor_ids for v in self.entries.values()) or not all(
             map(loads_by_copying, self.module.modules())
         )
 
     def copy_in(self, values: Mapping[str, Tensor]) -> None:
-        """``load_state_dict`` takes time in the square of a container's length. This does not."""
+        """Copy ``values`` straight into the tensors, since ``load_state_dict`` is quadratic in a container's length."""
         for name, value in values.items():
             copy_into(self.entries[name], value)
 
     def load(self, values: Mapping[str, Any]) -> None:
-        """Through the model's own ``load_state_dict``, hooks included."""
-        state = copy.copy(self._state)  # which keeps the modules' versions
+        """Load ``values`` through the model's own ``load_state_dict``, hooks included."""
+        state = copy.copy(self._state)  # the copy keeps ``_metadata``, with the modules' versions
         for name, key in self._keys.items():
             first = self.name_of(self.entries[name]) or name
             if first in values:
@@ -144,18 +151,18 @@ class LiveModel:
         self.module.load_state_dict(state, strict=False)
 
     def snapshot(self) -> dict[str, Any]:
-        """For ``load``, to undo it."""
+        """Return a host copy of the current values. Passing it to ``load`` undoes a load."""
         return dict(tree.host_copy({name: value for name, value in self.entries.items() if not _has_no_values(value)}))
 
 
 def _placed_like(value: Any, live: Any) -> Any:
-    """A whole value is cut down to this rank's part where the live tensor is sharded."""
+    """Return this rank's shard of ``value`` as a DTensor if ``live`` is sharded, and otherwise ``value`` itself."""
     fits = shards.is_sharded(live) and isinstance(value, Tensor) and value.shape == live.shape
     return shards.like(live, shards.part_for(value, live)) if fits else value
 
 
 def check_value(name: str, value: Any, live: Tensor, problems: Problems, prefix: str = "") -> None:
-    """Note why ``value`` cannot be copied into ``live``."""
+    """Add to ``problems`` why ``value`` cannot be copied into ``live``. ``prefix`` goes before the name."""
     subject = f"{prefix}{name!r}"
     if not isinstance(value, Tensor):
         problems.add(CheckpointMismatch, name, f"{subject} was saved as a {type(value).__name__}, not a tensor")
@@ -182,11 +189,13 @@ def check_value(name: str, value: Any, live: Tensor, problems: Problems, prefix:
 
 
 def copy_into(live: Tensor, value: Tensor) -> None:
+    """Copy ``value``, or this rank's shard of it, into ``live``, which may be an inference tensor."""
     with torch.inference_mode(live.is_inference()), torch.no_grad():
         shards.overwrite(live, shards.part_for(value, live))
 
 
 def same_bits(a: Any, b: Any) -> bool:
+    """Return whether two tensors match bit for bit, or two plain numbers (or ``None``) in type and value."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return type(a) is type(b) and isinstance(a, int | float | None) and a == b
     if a.dtype != b.dtype or a.shape != b.shape:

@@ -1,4 +1,4 @@
-"""Anything else with state: schedulers, scalers, generators, and the user's own objects."""
+"""Get, check and set the state of schedulers, scalers, generators and the user's ``objects``."""
 
 from __future__ import annotations
 
@@ -25,18 +25,19 @@ def has_state(obj: Any) -> bool:
 
 
 def class_name(obj: Any) -> str:
-    """The name of its class, or of the scheduler that accelerate has wrapped."""
+    """Return the name of the object's class. For a scheduler that accelerate has wrapped, name the inner class."""
     inner = getattr(obj, "scheduler", None)
     return type(inner if isinstance(inner, LRScheduler) else obj).__name__
 
 
 def state_of(obj: Any) -> Any:
+    """Return the state of a generator, or of any object with ``state_dict``, as it should be saved."""
     with without_templates():
         return state_with_templates(obj)
 
 
 def state_with_templates(obj: Any) -> Any:
-    """With an optimizer's templates for parameters that have no state."""
+    """Like ``state_of``, but a fusestep optimizer may list templates: placeholders for state that it lacks so far."""
     if isinstance(obj, torch.Generator):
         return obj.get_state()
     if isinstance(obj, np.random.Generator):
@@ -47,7 +48,7 @@ def state_with_templates(obj: Any) -> Any:
 
 
 def set_state(obj: Any, state: Any) -> None:
-    """From a copy, so that it keeps nothing of the file."""
+    """Load ``state`` into ``obj``. The object gets a copy, so that it keeps no view of the mapped file."""
     if isinstance(obj, torch.Generator):
         obj.set_state(state.clone())
     elif isinstance(obj, np.random.Generator):
@@ -66,7 +67,7 @@ def set_state(obj: Any, state: Any) -> None:
 
 
 def make_undo(obj: Any) -> Callable[[], None]:
-    """What puts the obj back as it is now."""
+    """Return a function that restores the object's current state, and deletes any attributes added since."""
     state, attributes = tree.host_copy(state_of(obj)), set(getattr(obj, "__dict__", ()))
 
     def undo() -> None:
@@ -78,19 +79,23 @@ def make_undo(obj: Any) -> Callable[[], None]:
 
 
 def check_module(module: torch.nn.Module, saved: Any) -> None:
+    """Raise unless ``saved`` fits a module that was passed in ``objects``."""
     if not isinstance(saved, Mapping) or not all(isinstance(name, str) for name in saved):
         raise CheckpointMismatch(f"it has a {type(saved).__name__} where a module's state should be")
     _values_for(LiveModel(module), saved, strict=True)
 
 
 def _values_for(model: LiveModel, saved: Mapping[str, Any], strict: bool) -> dict[str, Any]:
-    """The saved values under the model's own names, checked against its tensors."""
+    """Return the saved values under the model's own names, checked against its tensors."""
     renamed = model.with_live_names(Contents(model=dict(saved))).model or {}
     return model.match(renamed, strict)[0]
 
 
 def check_scheduler(scheduler: Any, saved: Any, saved_by: str | None) -> None:
-    """torch's schedulers take any dict at all."""
+    """Raise unless ``saved`` fits the scheduler, since torch's schedulers accept any dict at all.
+
+    ``saved_by`` is the name of the class that saved it. If the file does not say, the keys are compared instead.
+    """
     if saved_by not in (None, class_name(scheduler)):
         raise CheckpointMismatch(f"its scheduler is a {saved_by!r}, but this one is a {class_name(scheduler)!r}")
     if difference := _scheduler_difference(state_of(scheduler), saved, by_keys=saved_by is None):
@@ -98,6 +103,7 @@ def check_scheduler(scheduler: Any, saved: Any, saved_by: str | None) -> None:
 
 
 def _scheduler_difference(live: Any, saved: Any, by_keys: bool) -> str | None:
+    """Describe the first structural difference between two scheduler states, or return ``None``."""
     if not isinstance(live, Mapping):
         return None
     if not isinstance(saved, Mapping):

@@ -1,4 +1,4 @@
-"""An optimizer's state under its model's names, and the fitting of a saved one to live groups."""
+"""Read a live optimizer's state under its model's names, and rearrange a saved state dict to fit its groups."""
 
 from __future__ import annotations
 
@@ -22,13 +22,18 @@ from fusestep.optim.state.export import without_templates
 from fusestep.optim.state.matching import saved_names
 from fusestep.optim.wrappers import unwrap
 
-#: Under this key, a state on its way to a stock optimizer carries the shape of the parameter that it was saved for.
+#: The state key under which ``fit`` passes a parameter's saved shape to ``TorchOptimizerLoad``, which removes it.
 SHAPE_KEY = "fusestep.shape"
 _NEEDS_MODEL = "its states are in the order of the model, which need not be the optimizer's; pass the model too"
 
 
 class LiveOptimizer:
-    """``groups`` are copies of the optimizer's. Given a model, they have its names."""
+    """An optimizer, fusestep's or any other, with its parameters named after the model's.
+
+    ``core`` is the optimizer inside any wrappers. ``optimizer`` is the one whose ``state_dict`` and ``load_state_dict``
+    are called: the outermost wrapper, except under ZeRO, where it is this rank's ``core``. ``groups`` are copies of its
+    parameter groups. Given a model, their ``param_names`` are the model's names.
+    """
 
     def __init__(self, optimizer: Optimizer, model: LiveModel | None) -> None:
         self.optimizer = optimizer
@@ -42,7 +47,7 @@ class LiveOptimizer:
         self.is_partitioned = self._zero is not None or getattr(self.core, "_process_group", None) is not None
         self._model = model
         self.groups = [dict(group) for group in optimizer.param_groups]
-        #: Parameters that the model does not have.
+        #: The optimizer's parameters that the model does not have, by name.
         self.outside: dict[str, Tensor] = {}
         for group in self.groups if model else ():
             assert model is not None
@@ -53,12 +58,14 @@ class LiveOptimizer:
             ]
 
     def _outside_name(self, param: Tensor, name: str | None, model: LiveModel) -> str:
+        """Record a parameter that the model lacks in ``outside``, and return the unique name that it gets."""
         name = name or f"outside parameter {len(self.outside)}"
         while name in model.entries or self.outside.setdefault(name, param) is not param:
             name += "'"
         return name
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state dict to save, with the model's names as ``param_names`` if there is a model."""
         with without_templates():
             saved = self.optimizer.state_dict()
         if not is_optimizer_state(saved):
@@ -69,13 +76,13 @@ class LiveOptimizer:
         return {**saved, "param_groups": [{**group, "param_names": live["param_names"]} for group, live in pairs]}
 
     def shapes(self, saved: Mapping[str, Any]) -> dict[Hashable, list[int]]:
-        """Those of the parameters that have a state in this optimizer's ``state``."""
+        """Return, by id, the shapes of the parameters that have state in ``saved``, this optimizer's state dict."""
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         pairs = zip(keys, (param for group in self.groups for param in group["params"]), strict=False)
         return {key: list(param.shape) for key, param in pairs if saved["state"].get(key) and not is_unset(param)}
 
     def fit(self, contents: Contents) -> dict[str, Any]:
-        """The saved state dict, with the grouping and the ties of the live parameters."""
+        """Return the saved state dict, rearranged for the groups and the ties of the live parameters."""
         assert contents.optimizer is not None
         saved = contents.optimizer
         if contents.shapes and not self.is_fused:
@@ -83,7 +90,7 @@ class LiveOptimizer:
             saved = {**saved, "state": {key: {**entry, **shapes.get(key, {})} for key, entry in saved["state"].items()}}
         file_names = [name for group in saved["param_groups"] for name in saved_names(group)]
         live_names = [name for group in self.optimizer.param_groups for name in group.get("param_names", ())]
-        if contents.model is None and live_names:  # the names are the optimizer's own, on both sides
+        if contents.model is None and live_names:  # with no saved model, match by the optimizer's own names
             self.groups = [dict(group) for group in self.optimizer.param_groups]
         elif self._model is None and names.are_positional(file_names) and not set(file_names) <= set(live_names):
             if contents.grouping == "any":
@@ -98,18 +105,22 @@ class LiveOptimizer:
         return self._regrouped(self._unflattened(saved) if contents.grouping == "flat" else saved)
 
     def after_load(self) -> None:
+        """Copy the loaded options to the groups of the ZeRO wrapper, if any, which would overwrite them otherwise."""
         if self._zero is not None:
             _copy_options(self.core, self._zero)
 
     def check(self, saved: dict[str, Any]) -> None:
-        """Only one of ours can, and only where no hook would change the state dict first."""
+        """Raise if loading ``saved`` would fail.
+
+        Only a fusestep optimizer can tell in advance, and only if no hook would change the state dict first.
+        """
         if isinstance(self.core, FusedOptimizer) and not state_dict_hooks(self.core, "load_state_dict_pre"):
             with self.using_model_names():
                 self.core.check_state_dict(saved)
 
     @contextlib.contextmanager
     def using_model_names(self) -> Iterator[None]:
-        """Lend the live groups our names, so that the optimizer matches and reports by them."""
+        """Give the live groups the names in ``groups`` during the block, for matching state and for error messages."""
         pairs = [pair for pair in zip(self.core.param_groups, self.groups, strict=True) if "param_names" in pair[1]]
         originals = [group.get("param_names") for group, _ in pairs]
         try:
@@ -123,7 +134,11 @@ class LiveOptimizer:
                     del group["param_names"]
 
     def _across_ties(self, saved: dict[str, Any], weights: Mapping[str, Any], model: LiveModel) -> dict[str, Any]:
-        """A state goes to each live parameter that has one of its tensor's saved names."""
+        """Return ``saved`` adjusted for weights that are tied only in the checkpoint, or only in the live model.
+
+        A state goes to each live parameter that has one of its weight's saved names. Two states that meet in one live
+        parameter must be equal.
+        """
         ties: dict[Hashable, list[str]] = defaultdict(list)
         for name, weight in weights.items():
             if isinstance(weight, Tensor):
@@ -154,7 +169,7 @@ class LiveOptimizer:
                         dropped.add(key)
         dropped -= {key for group in groups for key in group["params"]}
         state = {key: entry for key, entry in saved["state"].items() if key not in dropped}
-        # Names as ids would outrank the ones just given.
+        # Renumber the ids: an id that is itself a name would take precedence over the ``param_names`` just set.
         ids = {key: i for i, key in enumerate(dict.fromkeys(key for group in groups for key in group["params"]))}
         for group in groups:
             group["params"] = [ids[key] for key in group["params"]]
@@ -162,10 +177,10 @@ class LiveOptimizer:
         return {**saved, "state": state, "param_groups": groups}
 
     def _regrouped(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """One saved group as each of the live ones."""
+        """Split the one saved group into as many as the live optimizer has, each with the same options."""
         (group,) = saved["param_groups"]
         file_names = saved_names(group)
-        if not file_names:  # it was split by the live parameters
+        if not file_names:  # ``_unflattened`` has put the state in the order of the live parameters
             group_indices = [index for index, live in enumerate(self.groups) for _ in live["params"]]
         elif all("param_names" in live for live in self.groups):
             group_of = {name: index for index, live in enumerate(self.groups) for name in live["param_names"]}
@@ -181,6 +196,7 @@ class LiveOptimizer:
         return _with_groups(saved, groups)
 
     def _unflattened(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Split state that was saved as flat tensors, all parameters end to end, into one state for each."""
         params = [param for group in self.groups for param in group["params"]]
         sizes = [param.numel() for param in params]
         state: dict[int, dict[str, Any]] = {index: {} for index in range(len(params))}

@@ -1,4 +1,4 @@
-"""The global random generators of torch, Python and NumPy."""
+"""Get and set the state of the global random generators of torch, Python and NumPy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusestep.errors import CheckpointMismatch
 
 
 def capture() -> dict[str, Any]:
-    """As bytes and lists, so that a file of only a model has only the model's tensors."""
+    """Return the generators' state. It has no tensors, so that a file of only a model holds only the model's."""
     numpy_state = np.random.get_state(legacy=False)
     generator_state = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in numpy_state["state"].items()}
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
@@ -27,13 +27,13 @@ def capture() -> dict[str, Any]:
 
 
 def restore(saved: Mapping[str, Any]) -> None:
-    """A GPU that is not here is passed over. A failure may leave some of the generators set."""
+    """Set the generators from ``saved``, skipping GPUs that this machine lacks. A failure may leave only some set."""
     try:
         torch.set_rng_state(_tensor(saved["torch"]))
         random.setstate(saved["python"])
         np.random.set_state(saved["numpy"])
         for index, state in enumerate(saved["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.init()  # or a seed that is waiting for CUDA to start would replace the state
+            torch.cuda.init()  # otherwise a seed that is queued until CUDA starts would overwrite this state
             torch.cuda.set_rng_state(_tensor(state), index)
     except (KeyError, IndexError, TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise CheckpointMismatch(f"its random state does not fit ({error!r}); pass random=False") from error

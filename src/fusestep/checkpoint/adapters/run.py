@@ -1,4 +1,4 @@
-"""The live objects that a checkpoint is taken from or put into."""
+"""``Run``: the live objects that a checkpoint is saved from or loaded into."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Run:
+    """The objects that were passed to ``save``, ``load`` or a manager. The constructor checks their types."""
+
     model: nn.Module | None = None
     optimizer: Optimizer | None = None
     scheduler: Any = None
@@ -51,7 +53,7 @@ class Run:
             _require(name, obj, objects.has_state(obj), "a generator, or have state_dict and load_state_dict")
 
     def ranks(self) -> Ranks:
-        """Those that hold this run between them."""
+        """Work out, from how the objects are wrapped or sharded, which ranks save and load them together."""
         if not is_distributed():
             return Ranks()
         holders = [self.model, self.optimizer, *self.objects.values()]
@@ -63,18 +65,18 @@ class Run:
             return Ranks()
         synced = {p for w in wrappers for name, p in w.module.named_parameters() if name not in w.parameters_to_ignore}
         trained = self.optimizer.param_groups if self.optimizer else [{"params": wrappers[0].parameters()}]
-        # What is trained outside DDP may differ from rank to rank, which only a folder can hold.
+        # Parameters trained outside DDP may differ from rank to rank, which only a folder can hold.
         trained_outside_ddp = any(
             param.requires_grad and param not in synced for group in trained for param in group["params"]
         )
         return Ranks(wrappers[0].process_group, sharded=trained_outside_ddp)
 
     def labeled_objects(self) -> dict[str, Any]:
-        """The scheduler, the scaler and the objects, by their titles."""
+        """Return the scheduler, the scaler and ``objects``, under labels for messages, such as ``objects['ema']``."""
         return _by_label(self.scheduler, self.scaler, self.objects)
 
     def to_contents(self, *, random: bool, gradients: bool, step: Any, metric: Any, extra: Any) -> Contents:
-        """The tensors are the live ones."""
+        """Collect the state of all the objects. The tensors in the result are the live ones, not copies."""
         tree.encode(extra, None, ("extra",))
         _require("gradients=True", self.model, not gradients or self.model is not None, "given with a model")
         parts: dict[str, Any] = {"extra": extra, "metric": _metric(metric), "kinds": {}}
@@ -112,7 +114,7 @@ class Run:
 
 
 def labeled_states(contents: Contents) -> dict[str, Any]:
-    """Under the titles of ``Run.others``."""
+    """Return the saved state of the scheduler, the scaler and the objects, labeled as in ``Run.labeled_objects``."""
     return _by_label(contents.scheduler, contents.scaler, contents.objects or {})
 
 
@@ -122,9 +124,9 @@ def _by_label(scheduler: Any, scaler: Any, objects: Mapping[str, Any]) -> dict[s
 
 
 def _is_split_over_ranks(obj: Any) -> bool:
-    """Whether other ranks hold other parts of a module or an optimizer."""
+    """Return whether other ranks hold other parts of a module or an optimizer."""
     if isinstance(obj, nn.Module):
-        # Between its forward and backward passes, a module of FSDP shows whole parameters.
+        # Between its forward and backward passes, an FSDP module's parameters are unsharded, so check its type too.
         return any(map(is_fully_sharded, obj.modules())) or any(
             map(shards.is_sharded, (*obj.parameters(), *obj.buffers()))
         )
@@ -136,6 +138,7 @@ def _is_split_over_ranks(obj: Any) -> bool:
 
 
 def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Return ``entries`` without lazy and meta tensors, which have no values. Warn of the meta ones."""
     if meta := [name for name, value in entries.items() if isinstance(value, Tensor) and value.is_meta]:
         warnings.warn(
             f"{len(meta)} tensors (first {meta[0]!r}) are on the meta device, so the checkpoint has no values for them",
@@ -146,7 +149,10 @@ def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def counted_steps(saved: Mapping[str, Any] | None) -> int | None:
-    """The optimizer's count of steps, where it keeps one."""
+    """Return the step count in an optimizer's state dict, or ``None`` if it has none.
+
+    A fusestep optimizer keeps it in the first group. For any other, take the highest ``step`` of a parameter.
+    """
     if saved is None:
         return None
     if "step_count" in (first := saved["param_groups"][0]) and "rule" in first:

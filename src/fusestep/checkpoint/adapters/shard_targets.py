@@ -1,4 +1,4 @@
-"""Which part of each saved tensor this rank needs."""
+"""Work out which tensors, or shards of them, this rank must read from a checkpoint folder."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from fusestep.sharding import shards
 
 
 class ShardTargets:
-    """Pairs the meta tensors of a sketch with live ones, by the same matching as the load that follows."""
+    """The live tensor that each saved tensor will be loaded into, found before any values are read.
+
+    ``pair`` takes contents whose tensors are on the meta device, and matches them as the later load will. ``allocate``
+    then gives the folder's reader a buffer for each tensor that is needed.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -32,11 +36,13 @@ class ShardTargets:
 
     @property
     def names(self) -> Names:
+        """The names of the tensors and the optimized parameters that this rank holds."""
         groups = self._optimizer.groups if self._optimizer else ()
         trained = frozenset(name for group in groups for name in group.get("param_names", ()))
         return Names(frozenset(self._model.entries if self._model else ()), trained)
 
     def pair(self, meta_contents: Contents) -> None:
+        """Record which tensors of ``meta_contents`` the load will use, and the live tensor for each."""
         meta_contents = self._model.with_live_names(meta_contents) if self._model else meta_contents
         live_tensors = (self._model.entries if self._model else {}) | (
             self._optimizer.outside if self._optimizer else {}
@@ -46,7 +52,8 @@ class ShardTargets:
                 self._pair((part or {})[name], live_tensors[name])
         for entry, param in self._states_and_params(meta_contents, live_tensors):
             for key, value in entry.items():
-                self._pair(value, None if str(key).endswith(CODES) else param)  # their blocks are those of the whole
+                # 8-bit codes are read in full, since their blocks are laid out over the full tensor.
+                self._pair(value, None if str(key).endswith(CODES) else param)
         saved = labeled_states(meta_contents)
         for label, obj in self._run.labeled_objects().items():
             self._pair_object(saved.get(label), obj)
@@ -56,7 +63,10 @@ class ShardTargets:
         self._pair([groups, meta_contents.extra, meta_contents.random], None)
 
     def allocate(self, meta: Tensor) -> Tensor | None:
-        """On the host: this rank's part if it is for a sharded tensor, and otherwise all of it."""
+        """Return a host buffer to read ``meta`` into, or ``None`` if the load will not use it.
+
+        The buffer holds this rank's shard if the live tensor is sharded, and otherwise the full tensor.
+        """
         if meta not in self._used and meta.ndim:
             return None
         live = self._live.get(meta)
@@ -67,7 +77,10 @@ class ShardTargets:
     def _states_and_params(
         self, meta_contents: Contents, live_tensors: Mapping[str, Any]
     ) -> Iterator[tuple[Mapping[str, Any], Any]]:
-        """Without an optimizer only masters are needed, for weights that change their dtype."""
+        """Yield each saved state with its live parameter.
+
+        If no optimizer is being loaded, yield only the masters, which a weight needs if it changes its dtype.
+        """
         if meta_contents.optimizer is None:
             return
         if self._optimizer:
@@ -90,12 +103,13 @@ class ShardTargets:
             self._pair(saved, objects.state_with_templates(obj))
 
     def _pair(self, saved: Any, live: Any) -> None:
+        """Mark the tensors in ``saved`` as used, and pair each with the tensor at the same place in ``live``."""
         if isinstance(saved, Tensor):
             self._used.add(saved)
             if isinstance(live, Tensor):
                 first = self._live.setdefault(saved, live)
-                if not shards.placed_alike(first, live):  # each then takes its part of the whole
-                    self._live[saved] = saved
+                if not shards.placed_alike(first, live):
+                    self._live[saved] = saved  # read it in full, so that each live tensor can take its own shard
         elif isinstance(saved, Mapping):
             for key, item in saved.items():
                 self._pair(item, live.get(key) if isinstance(live, Mapping) else None)

@@ -1,4 +1,7 @@
-"""Loading into an optimizer that is not ours, which would match by position and check almost nothing."""
+"""Load state into an optimizer that is not fusestep's, such as one of torch's.
+
+Its own ``load_state_dict`` matches by position and checks almost nothing, so the matching and the checks happen here.
+"""
 
 from __future__ import annotations
 
@@ -29,17 +32,20 @@ from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.tensor_spec import StateTensorSpec, start_value
 from fusestep.rules.state_keys import MASTER_KEYS
 
-#: How the live optimizer runs is its own affair.
+#: Group keys that keep their live values: the parameters, and the choice of implementation.
 _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-#: Switches that decide what state there is.
+#: Options that decide which state tensors exist.
 _STATE_SWITCHES = ("amsgrad", "centered")
-#: What torch's optimizers keep once for a parameter, and not for each element.
+#: State that torch's optimizers keep as one number for each parameter, not for each element.
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
 _NONNEGATIVE_KEYS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 
 
 class TorchOptimizerLoad:
-    """A checked copy of a state dict, in the live optimizer's order and on its devices."""
+    """A checked copy of a state dict, in the live optimizer's order and on its devices, ready to ``apply``.
+
+    The constructor leaves the optimizer unchanged. ``saved_by`` names the class that saved the state, if that is known.
+    """
 
     def __init__(self, saved: dict[str, Any], live: LiveOptimizer, saved_by: str | None) -> None:
         self._live = live
@@ -75,8 +81,9 @@ class TorchOptimizerLoad:
         self._state_dict = self._in_live_order(saved, groups)
 
     def apply(self) -> None:
+        """Load the prepared state dict into the optimizer."""
         self._live.optimizer.load_state_dict(self._state_dict)
-        # torch also casts scalars, such as NAdam's running product, to the parameter's dtype.
+        # torch also casts scalars, such as NAdam's running product, to the parameter's dtype. Undo that.
         for param, entry in self._states.items():
             loaded = self._live.core.state.get(param, {})
             for key, value in entry.items():
@@ -91,6 +98,7 @@ class TorchOptimizerLoad:
     def _check_same_algorithm(
         self, live: Mapping[str, Any], saved: Mapping[str, Any], index: int, saved_by: str | None
     ) -> None:
+        """Raise if a group was saved by another kind of optimizer, or with a switch that changes its update."""
         core = self._live.core
         class_names = {base.__name__.lower() for base in type(core).__mro__}
         switch = "decoupled_weight_decay"
@@ -114,6 +122,7 @@ class TorchOptimizerLoad:
                 raise InvalidState(f"group {index} was saved with {switch}={saved[switch]!r}; build the optimizer so")
 
     def _add_state(self, name: str, param: Tensor | None, entry: Mapping[str, Any], problems: Problems) -> None:
+        """Check one parameter's saved state, and keep a copy that is placed like the parameter."""
         if param is None:
             problems.add(UnknownParameter, name, f"there is state for {name!r}, but no such parameter here")
             return
@@ -147,12 +156,13 @@ class TorchOptimizerLoad:
         self._states[param] = {key: fitted[key] if key in fitted else tree.host_copy(entry[key]) for key in entry}
 
     def _keeps_shapes(self) -> bool:
-        """Whether each array of state is known to have its parameter's shape."""
+        """Return whether every state tensor, scalars apart, is known to have its parameter's shape."""
         core = self._live.core
         torch_bases = [base for base in type(core).__mro__ if base.__module__.startswith("torch.optim")]
         return len(torch_bases) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
 
     def _in_live_order(self, saved: Mapping[str, Any], groups: Any) -> dict[str, Any]:
+        """Build the state dict to load: the saved options and state, with ids in the live parameters' order."""
         ids: dict[Tensor, int] = {}
         merged = []
         for live, saved_group in zip(self._live.optimizer.param_groups, groups, strict=True):
@@ -160,7 +170,7 @@ class TorchOptimizerLoad:
                 key: copy_like(value, live.get(key)) for key, value in saved_group.items() if key not in _LIVE_KEYS
             }
             merged.append({**live, **values, "params": [ids.setdefault(param, len(ids)) for param in live["params"]]})
-        if isinstance(self._live.core, torch.optim.Adagrad):  # which starts its state only in its constructor
+        if isinstance(self._live.core, torch.optim.Adagrad):  # Adagrad creates its state only in its constructor
             for group, live in zip(merged, self._live.groups, strict=True):
                 for param in (p for p in live["params"] if p not in self._states and not is_unset(p)):
                     start = StateTensorSpec("sum", param.dtype, group["initial_accumulator_value"])

@@ -1,4 +1,4 @@
-"""Put a checkpoint into live objects: check everything, then change everything, or change nothing."""
+"""Load ``Contents`` into live objects, all or nothing: check everything first, and undo a load that fails."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ from fusestep.rules.state_keys import MASTER_KEYS
 
 
 class Transaction:
-    """The constructor checks, and allocates what it can. ``random`` and ``gradients`` are as in ``load``."""
+    """One load. The constructor checks it and allocates what it can, and ``commit`` changes the live objects.
+
+    ``random``, ``gradients`` and ``strict`` are the arguments of ``load``. ``restored``, ``missing`` and ``unexpected``
+    go to its ``CheckpointInfo``.
+    """
 
     def __init__(
         self, contents: Contents, run: Run, random: bool | None, gradients: bool | None, strict: bool, ranks: Ranks
@@ -43,7 +47,7 @@ class Transaction:
         self._contents = contents = self._model.with_live_names(contents) if self._model else contents
         self._optimizer = None if run.optimizer is None else LiveOptimizer(run.optimizer, self._model)
 
-        #: The tensors to be written, and their values, by name.
+        #: The live parameters by name. ``_weights`` and ``_outside`` hold the values to load, under the same names.
         self._params: dict[str, Tensor] = dict(self._model.parameters) if self._model else {}
         self._weights: dict[str, Any] = {}
         self._outside: dict[str, Tensor] = {}
@@ -71,7 +75,7 @@ class Transaction:
                 objects.check_module(obj, state)
         self._runs_code = bool(self._model and self._weights and self._model.runs_code_to_load())
         if self._optimizer and self._state and (self._objects or self._runs_code or ranks.size > 1):
-            # It checks itself as it loads, but these, or other ranks, come before it.
+            # The optimizer checks its state as it loads, but by then other objects or ranks would have changed.
             self._optimizer.check(self._state)
 
         resuming = self._state is not None
@@ -80,7 +84,10 @@ class Transaction:
         self._gradients = self._place_gradients(contents.gradients or {}) if wanted else {}
 
     def commit(self) -> None:
-        """What can fail comes first and is undone if anything does. Plain copies come last."""
+        """Change the live objects.
+
+        Loaders that can fail run first, and are undone if one fails on any rank. Plain copies come last.
+        """
         model = self._model if self._weights else None
         runs_code = self._runs_code
         with contextlib.ExitStack() as undo:
@@ -96,7 +103,7 @@ class Transaction:
             model.copy_in(self._weights)
         for name, value in self._outside.items():
             copy_into(self._params[name], value)
-        if self._optimizer and self._state is None:  # what was left of the old weights is no part of the new
+        if self._optimizer and self._state is None:  # the old weights' masters do not belong to the new weights
             for name in self._weights.keys() & self._params.keys():
                 for key in MASTER_KEYS:
                     self._optimizer.core.state.get(self._params[name], {}).pop(key, None)
@@ -109,6 +116,7 @@ class Transaction:
             randomness.restore(self._contents.random or {})
 
     def _run_loaders(self, on_failure: Callable[..., Any], model: LiveModel | None) -> None:
+        """Load the random state, the objects and ``model`` if given, and register each undo with ``on_failure``."""
         if self._random:
             on_failure(randomness.restore, randomness.capture())
             randomness.restore(self._contents.random or {})
@@ -134,6 +142,7 @@ class Transaction:
                     self._optimizer.optimizer.load_state_dict(self._state)
 
     def _expect_part(self, label: str, part: Any) -> bool:
+        """Return whether the checkpoint has ``part``, and list it as restored or missing. If strict, require it."""
         if part is None and self._strict:
             held = ", ".join(self._contents.parts) or "nothing"
             raise CheckpointMismatch(
@@ -143,10 +152,12 @@ class Transaction:
         return part is not None
 
     def _should_restore(self, label: str, asked: bool | None, by_default: bool) -> bool:
+        """Return whether to restore the random state or the gradients. ``asked`` is the user's argument."""
         part = getattr(self._contents, label)
         return (by_default and part is not None if asked is None else asked) and self._expect_part(label, part)
 
     def _match_outside(self, live: Mapping[str, Tensor]) -> None:
+        """Check and keep the saved values of the parameters that the optimizer has and the model lacks."""
         problems = Problems()
         self._params |= live
         for name, value in (self._contents.outside or {}).items():
@@ -163,7 +174,10 @@ class Transaction:
         problems.raise_any()
 
     def _convert_weights(self) -> dict[Tensor, dict[str, Tensor]]:
-        """Take each parameter that changes its dtype through its master. Returns the masters' new parts."""
+        """Convert each weight that was saved in another dtype by way of its master, to keep its precision.
+
+        The values to load are replaced, and their old masters dropped. Return each parameter's new master state.
+        """
         changed = {
             name: values
             for values in (self._weights, self._outside)
@@ -206,7 +220,10 @@ class Transaction:
         return {param: extras for param, extras in result.items() if extras}
 
     def _saved_states(self) -> dict[str, dict[str, Any]]:
-        """By the weight's name. Where an optimizer is being loaded, these are the very dicts that it will get."""
+        """Return the saved state of each weight, by name.
+
+        If an optimizer is being loaded, these are the very dicts that it will get, so it sees any change to them.
+        """
         if self._optimizer and self._state:
             state = self._state["state"] = {key: dict(entry) for key, entry in self._state["state"].items()}
             owners = match(self._optimizer.groups, self._state["param_groups"])
@@ -218,6 +235,7 @@ class Transaction:
         return {name: dict(saved["state"].get(key, {})) for name, key in pairs}
 
     def _place_gradients(self, saved: Mapping[str, Tensor]) -> dict[Tensor, Tensor | None]:
+        """Check the saved gradients, and return each parameter's new ``.grad``: a copy on its device, or ``None``."""
         problems = Problems()
         gradients: dict[Tensor, Tensor | None] = {p: None for p in self._params.values() if not is_unset(p)}
         for name, value in saved.items():
@@ -236,7 +254,7 @@ class Transaction:
 
 
 def _undo(label: str, undo: Callable[[], None]) -> None:
-    """The error that led here is the one to raise."""
+    """Call ``undo``. If it fails too, only warn, so that the original error is the one raised."""
     try:
         undo()
     except Exception as error:
@@ -247,7 +265,7 @@ def _undo(label: str, undo: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def _as_mismatch(label: str) -> Iterator[None]:
-    """Other people's loaders raise what they like."""
+    """Turn whatever a third party's loader raises into a ``CheckpointMismatch``, unless memory ran out."""
     try:
         yield
     except (FusestepError, Warning, MemoryError, torch.OutOfMemoryError):

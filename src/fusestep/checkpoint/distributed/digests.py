@@ -1,4 +1,4 @@
-"""Telling whether two ranks hold the same value, without sending it."""
+"""Hashes that tell whether two ranks hold the same value, without sending the value."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fusestep.sharding import shards
 
 
 def tensor_digest(tensor: Tensor) -> str:
-    """Of this rank's part."""
+    """Return a hash of the tensor's dtype and shape, and of the bytes of this rank's shard."""
     shard = shards.local(tensor)
     digest = xxhash.xxh3_128(repr((tensor.dtype, tensor.shape)).encode())
     for chunk in () if storage_problem(shard) else Staging([shard]).chunks(shard):
@@ -24,5 +24,6 @@ def tensor_digest(tensor: Tensor) -> str:
 
 
 def value_digest(value: Any, name: str) -> str:
+    """Return a hash of a nested value and its tensors. ``name`` is for the error if it cannot be saved."""
     text = json.dumps(tree.encode(value, lambda tensor, _: tensor_digest(tensor), (name,)))
     return xxhash.xxh3_128_hexdigest(text.encode())

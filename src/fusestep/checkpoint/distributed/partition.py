@@ -1,4 +1,4 @@
-"""Dealing a checkpoint's tensors to ranks that each hold only some of them, as in a pipeline or under ZeRO."""
+"""Repartition a checkpoint for ranks that each hold only some of the parameters, as in a pipeline or under ZeRO."""
 
 from __future__ import annotations
 
@@ -14,20 +14,22 @@ from fusestep.optim.state.matching import saved_names
 
 
 class Names(NamedTuple):
-    """Those of a model's tensors, and of an optimizer's parameters."""
+    """The names of the tensors in one rank's model, and of the parameters in its optimizer."""
 
     model: frozenset[str] = frozenset()
     optimizer: frozenset[str] = frozenset()
 
     def only_on_others(self, everyone: Sequence[Names]) -> Names:
+        """Return the names that some rank in ``everyone`` has and this rank does not."""
         return Names(*(frozenset().union(*all_ranks) - here for here, *all_ranks in zip(self, *everyone, strict=True)))
 
 
 def dealt(contents: Contents, others: Sequence[Contents], elsewhere: Names, strict: bool) -> Contents:
-    """``own``, with what only ``others`` have, and without what is ``elsewhere``.
+    """Return ``contents``, plus the tensors and state that only ``others`` have, minus the names in ``elsewhere``.
 
-    A name that no rank has is kept, so that it is refused. If ``strict``, so is a state whose group had
-    other options than the one that it would join.
+    ``others`` are the contents of the other ranks that saved, and ``elsewhere`` names what only other live ranks hold.
+    A name that no live rank has is kept, so that the load refuses it. With ``strict``, a parameter is refused if its
+    saved group had other options than the group that it would join.
     """
     sources = [contents, *others]
     changes: dict[str, Any] = {}
@@ -60,6 +62,10 @@ def _check_options(name: str, group: Mapping[str, Any], saved_group: Mapping[str
 
 
 def _merge_optimizers(sources: Sequence[Contents], elsewhere: Collection[str], strict: bool) -> dict[str, Any]:
+    """Return the ``optimizer`` and ``shapes`` fields for ``dealt``, or nothing if the first source's can stay.
+
+    Groups are merged by position, and each name takes its state from the first source that has it.
+    """
     base = sources[0].optimizer
     assert base is not None
     groups = [{**group, "params": [], "param_names": []} for group in base["param_groups"]]

@@ -1,4 +1,4 @@
-"""The ranks that save or load together, and how they come to fail together."""
+"""The ranks that save or load together, and the collectives that make an error on one an error on all."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ def is_distributed() -> bool:
 
 @dataclass(frozen=True)
 class Ranks:
-    """With no ``group``, this process alone. Every method must be called by all the ranks, in the same order.
+    """The processes that share one checkpoint. All of them must call the same methods in the same order.
 
-    ``sharded`` says that they hold different tensors, and so write a folder.
+    With no ``group``, it is this process alone. ``sharded`` says that the ranks hold different tensors, and so write a
+    folder rather than a file.
     """
 
     group: ProcessGroup | None = None
@@ -42,6 +43,7 @@ class Ranks:
         return 1 if self.group is None else self.group.size()
 
     def gather(self, value: _T) -> list[_T]:
+        """Return every rank's ``value``, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -50,7 +52,7 @@ class Ranks:
         return values
 
     def gather_on_first(self, value: _T) -> list[_T]:
-        """Empty on every other rank."""
+        """Return every rank's ``value`` on the first rank, and an empty list on the others."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size * (self.rank == 0)
@@ -59,7 +61,7 @@ class Ranks:
         return values
 
     def first(self, action: Callable[[], _T]) -> _T:
-        """Only the first rank acts. All get its result, or its error."""
+        """Call ``action`` on the first rank only. Every rank gets its result, or its error."""
         with self.together():
             result: Any = action() if self.rank == 0 else None
         first_result: _T = self.gather(result)[0]
@@ -67,7 +69,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all."""
+        """Run the block, then wait for the other ranks. If it raises on any rank, it raises on all."""
         if self.size == 1:
             yield
             return
@@ -82,13 +84,16 @@ class Ranks:
                 raise failure.error_type(f"on rank {rank}: {failure.message}", **failure.attributes)
 
     def in_new_cpu_group(self) -> Ranks:
-        """The same ranks in a new group, which needs no GPU and is in nobody's way, even from another thread."""
+        """Return the same ranks in a new gloo group.
+
+        Its collectives need no GPU and cannot interleave with those of training, even from another thread.
+        """
         if self.group is None:
             return self
         return Ranks(meshes.new_group(dist.get_process_group_ranks(self.group), "gloo"), self.sharded)
 
     def highest(self, number: int) -> int:
-        """For ranks ``in_new_cpu_group``."""
+        """Return the maximum of ``number`` over the ranks. They must come from ``in_new_cpu_group``."""
         if self.size == 1:
             return number
         maximum = torch.tensor(int(number), device="cpu")
@@ -98,7 +103,7 @@ class Ranks:
 
 
 class _Failure(NamedTuple):
-    """An error in a form that can be sent."""
+    """An error reduced to values that can be pickled and sent to the other ranks."""
 
     error_type: type[FusestepError]
     message: str
@@ -114,6 +119,7 @@ class _Failure(NamedTuple):
 
 @contextlib.contextmanager
 def while_all_live() -> Iterator[None]:
+    """Turn the failure of a collective into a ``CheckpointIOError``: a rank has died, or the group was destroyed."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

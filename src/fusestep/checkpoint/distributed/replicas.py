@@ -1,4 +1,4 @@
-"""One file for ranks that hold the same model: the first rank's contents, and what differs on each other one."""
+"""Store the ranks of DDP in one file: the first rank's contents, plus whatever differs on each other rank."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fusestep.checkpoint.distributed.ranks import Ranks
 
 
 def gather(contents: Contents, ranks: Ranks) -> Contents:
-    """The result is complete on the first rank."""
+    """Return ``contents`` with the other ranks' differences in its ``ranks`` field. Only the first rank gets them."""
     if ranks.size == 1:
         return contents
     with ranks.together():
@@ -26,7 +26,10 @@ def gather(contents: Contents, ranks: Ranks) -> Contents:
 
 
 def _per_rank_values(contents: Contents) -> dict[tuple[str, ...], Any]:
-    """Buffers and objects count one by one, so that a large one which all ranks share is not repeated."""
+    """Return the values that may differ between ranks, keyed by ``(part,)`` or ``(part, name)``.
+
+    Buffers and objects are compared one by one, so that a large one which all ranks share is stored once.
+    """
     values: dict[tuple[str, ...], Any] = {(part,): getattr(contents, part) for part in PER_RANK_PARTS}
     values |= {("objects", name): state for name, state in (contents.objects or {}).items()}
     model = contents.model or {}
@@ -34,10 +37,12 @@ def _per_rank_values(contents: Contents) -> dict[tuple[str, ...], Any]:
 
 
 def count(contents: Contents) -> int:
+    """Return the number of ranks that saved ``contents``."""
     return 1 + len(contents.ranks or ())
 
 
 def of_rank(contents: Contents, rank: int) -> Contents:
+    """Return the contents as ``rank`` saved them. This inverts ``gather``."""
     changes = dict(contents.ranks[rank - 1]) if rank and contents.ranks else {}
     for part in changes.keys() & {"objects", "model"}:
         changes[part] = (getattr(contents, part) or {}) | changes[part]
