@@ -12,12 +12,13 @@ FORMATS = {"signed": formats.SIGNED, "divisor": formats.DIVISOR, "unsigned": for
 
 
 def nearest_level(number):
-    """To four significant bits, with ties away from zero."""
+    """Round to four significant bits, with ties away from zero."""
     fraction, exponent = math.frexp(abs(number))
     return math.copysign(math.ldexp(math.floor(fraction * 16 + 0.5) / 16, exponent), number)
 
 
 def levels_below(number, count):
+    """Return the level that lies ``count`` levels below ``number``."""
     for _ in range(count):
         fraction, exponent = math.frexp(number)
         number -= math.ldexp(1 / 32 if fraction == 0.5 else 1 / 16, exponent)

@@ -54,7 +54,7 @@ NAMES = list(EXPRESSIONS)
 
 
 def rule_over(names):
-    """Each expression is written to a state of its own."""
+    """Return a rule that writes each named expression to a state tensor of its own."""
     states = [f"s{i}" for i in range(len(names))]
     scope = {"expressions": [EXPRESSIONS[name] for name in names]}
     exec(f"def many(a, b, {', '.join(states)}, *, k): return a, *(f(a, b, k) for f in expressions)", scope)

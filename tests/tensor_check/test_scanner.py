@@ -1,4 +1,4 @@
-"""The native probe, and with it the private parts of torch that it leans on."""
+"""The native and Python scans, and with them the private parts of torch that the native scan relies on."""
 
 import functools
 import random
@@ -25,12 +25,13 @@ def scan(request, monkeypatch):
 
 
 def scanner_for(objects):
-    """A probe of these objects, as one parameter's state, and the state to look at."""
+    """Return a scanner that has these objects as one parameter's state, and the state to scan."""
     owner, param_state = torch.ones(1), {str(index): item for index, item in enumerate(objects)}
     return Scanner(TensorOrder([owner], [tuple(param_state)])), {owner: param_state}
 
 
 def scan_results(tensor_scanner, state):
+    """Scan, and return the addresses and fingerprints of the state alone."""
     tensor_scanner.scan(state)
     return [tensor_scanner.addresses[2:].tolist(), tensor_scanner.fingerprints[2:].tolist()]
 
@@ -105,6 +106,8 @@ def test_a_second_scan_sees_what_a_first_would(change, axes, scan):
 
 
 class Doubled(torch.nn.Parameter):
+    """A parameter that overrides ``grad``, so that only Python can read it."""
+
     @property
     def grad(self):
         return self.twice
@@ -152,7 +155,7 @@ def test_without_the_c_interface_steps_work_and_say_so(monkeypatch):
 
 
 def test_stale_bytes_are_not_taken_for_the_gradient_field():
-    """About one heap in a thousand has the new gradient's address lying in the record already."""
+    """In about one heap in a thousand, unused bytes of the AutogradMeta already hold the new gradient's address."""
     rng, alive, distinct_offsets = random.Random(0), [], set()
     for _ in range(6000):
         for _ in range(rng.randrange(6)):

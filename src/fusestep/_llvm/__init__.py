@@ -1,1 +1,1 @@
-"""Compile LLVM IR to machine code for this CPU, and cache the result on disk."""
+"""Compile LLVM IR to machine code for this CPU. Read ``jit.py`` first; ``cache.py`` keeps its results on disk."""

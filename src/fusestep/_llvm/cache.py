@@ -1,7 +1,7 @@
-"""Machine code on disk, safe to share between processes.
+"""A cache of machine code on disk, safe to share between processes.
 
-A file appears by rename, so it is whole or absent. It starts with a checksum of its key and its code,
-so a damaged or misplaced one is compiled again and never run.
+Each file is written under a temporary name and then renamed, so it is either whole or absent. It starts with a checksum
+of its key and its code, so a damaged or misplaced file is compiled again instead of being run.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ _CHECKSUM_BYTES = 16
 
 
 def folder() -> Path:
+    """Return ``$FUSESTEP_CACHE_DIR``, or else ``fusestep`` under ``$XDG_CACHE_HOME`` or ``~/.cache``."""
     if chosen := os.environ.get("FUSESTEP_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fusestep")
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The code stored under ``key``, built and stored first if need be."""
+    """Return the code stored under ``key``, or else build and store it. If it cannot be stored, only warn."""
     name = xxhash.xxh3_128_hexdigest(key.encode())
     path = folder() / f"{name}.bin"
     with contextlib.suppress(OSError):

@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Target:
-    """The processor that code is made for."""
+    """The processor to compile for, in LLVM's terms."""
 
     triple: str
     cpu: str
@@ -30,12 +30,13 @@ class Target:
 
     @property
     def has_half(self) -> bool:
-        """Whether it converts float16 in hardware."""
+        """Whether the processor converts to and from float16 in hardware."""
         return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
 
 
 @functools.cache
 def host() -> Target:
+    """Initialise LLVM, and return the target for this machine's CPU."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:
@@ -46,7 +47,11 @@ def host() -> Target:
 
 
 class Library:
-    """Loaded machine code. Its addresses are valid while this object lives."""
+    """A module of LLVM IR, compiled or taken from the cache, and loaded into the process.
+
+    ``symbols`` gives the addresses of the external functions that ``source`` calls. Keep this object alive for as long
+    as its functions may be called.
+    """
 
     def __init__(self, source: str, target: Target, symbols: Mapping[str, int] | None = None) -> None:
         key = "\n".join([llvmlite.__version__, str(llvm.llvm_version_info), repr(target), source])
@@ -74,7 +79,7 @@ def _compile(source: str, target: Target) -> bytes:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    # The vectors are explicit already; these passes would only add compile time.
+    # Our IR is already written with vectors, so these LLVM passes would only add compile time.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)

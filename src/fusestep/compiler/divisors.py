@@ -1,4 +1,7 @@
-"""Which inputs of a program its first result is only ever divided by."""
+"""Find the inputs that a program only ever divides by.
+
+Rounding such an input to zero would blow an update up instead of damping it, so its 8-bit format must never do that.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 from fusestep.compiler.program import Instruction, Program
 
-#: The operand of each primitive whose fall to zero can make the result leap.
+#: The primitives whose result can jump when an operand falls to zero, and that operand. Each counts as a division.
 _DIVISOR_OPERAND = {"div": 1, "atan2": 1, "pow": 0, "log": 0, "log2": 0, "log10": 0}
 
 
@@ -18,7 +21,7 @@ class _Reach(NamedTuple):
 
 
 def divisors(program: Program) -> frozenset[int]:
-    """Their positions. Rounding one of these to zero would not damp an update, but blow it up."""
+    """Return the positions of the inputs that reach the program's first result only through a divisor."""
     inputs = [_Reach(frozenset([position])) for position in range(len(program.inputs))]
     direct, as_divisor = program.run(inputs, _propagate)[0]
     return as_divisor - direct

@@ -1,7 +1,9 @@
-"""How a parameter's value and its moments are stored.
+"""The formats in which weights and state are stored.
 
-Each format is plain tensor code. It is recorded into the kernel around a rule, and also called directly.
-A master always rounds to the visible weight, so a user may overwrite weights by any route.
+Each format is plain tensor code, which is traced into the kernel around a rule and can also be called directly.
+
+A *master* is the float32 value of a 16-bit weight, kept with the help of a second tensor. A loaded master always rounds
+to the visible weight, even if that tensor is stale, so a user may overwrite weights by any route.
 """
 
 from __future__ import annotations
@@ -21,36 +23,39 @@ from fusestep.rules.state_keys import MASTER_COPY, MASTER_REMAINDER
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """``load`` maps tensors of ``dtypes`` to a value, and ``store`` maps back. If ``random``, it takes noise too."""
+    """A way to store a value: ``load`` maps tensors of ``dtypes`` to ``compute_dtype``, and ``store`` maps back."""
 
     compute_dtype: torch.dtype
     dtypes: tuple[torch.dtype, ...]
     load: Callable[..., Tensor]
     store: Callable[..., tuple[Tensor, ...]]
+    #: Whether ``store`` rounds stochastically, and so takes noise as a second argument.
     random: bool = False
-    #: The key in a state of a weight's second tensor.
+    #: For a weight with a master, the key of its second tensor in ``optimizer.state[param]``.
     master_key: str | None = None
-    #: Whether the tensors are codes and their blocks' scales.
+    #: Whether the tensors are 8-bit codes and the scales of their blocks (see ``codes.py``).
     packed: bool = False
 
     @property
     def spans(self) -> tuple[int, ...]:
-        """How many elements each value of each tensor serves."""
+        """For each stored tensor, how many elements share one of its values."""
         return (1, codes.BLOCK) if self.packed else (1,) * len(self.dtypes)
 
 
 class Storage(NamedTuple):
-    """The formats of one parameter."""
+    """The formats of one parameter's weight and of each of its state tensors."""
 
     weight: Format
     state: tuple[Format, ...]
 
     @property
     def random(self) -> bool:
+        """Whether anything is rounded stochastically."""
         return any(fmt.random for fmt in (self.weight, *self.state))
 
 
 def _load_split(weight: Tensor, remainder: Tensor) -> Tensor:
+    """Join a bfloat16 weight and the low 16 bits of its master into a float32."""
     bits = weight.view(torch.int16).to(torch.int32)
     magnitude = bits & 0x7FFF
     # A stale remainder would turn zero into NaN, or infinity into a number.
@@ -59,12 +64,13 @@ def _load_split(weight: Tensor, remainder: Tensor) -> Tensor:
 
 
 def _store_split(master: Tensor) -> tuple[Tensor, ...]:
+    """Split a float32 into the nearest bfloat16, with ties away from zero, and its low 16 bits."""
     bits = _bits_to_round(master)
     return _high_half(bits + 0x8000), bits.to(torch.int16)
 
 
 def _bits_to_round(value: Tensor) -> Tensor:
-    """Rounding would carry some NaNs, CUDA's among them, over into zero."""
+    """Return a float32's bits, with NaNs made canonical. Rounding would turn some NaNs, like CUDA's, into zero."""
     return torch.where(value.isnan(), 0x7FC00000, value.view(torch.int32))
 
 
@@ -73,6 +79,7 @@ def _high_half(bits: Tensor) -> Tensor:
 
 
 def _load_copy(weight: Tensor, copy: Tensor) -> Tensor:
+    """Return the float32 copy where it still rounds to the float16 weight, and the weight elsewhere."""
     up_to_date = copy.to(torch.float16).view(torch.int16) == weight.view(torch.int16)
     return torch.where(up_to_date, copy, weight.to(torch.float32))
 
@@ -86,8 +93,9 @@ def _store_stochastic_bfloat16(value: Tensor, noise: Tensor) -> tuple[Tensor, ..
 
 
 def _store_stochastic_float16(value: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-    value = torch.where(value.abs() < 65520, value.clamp(-65504, 65504), value)  # finite wherever nearest is
-    # Subnormals are spaced like the numbers just above the smallest normal one, so they are rounded up there.
+    # A value that rounding to nearest keeps finite must not be rounded up to infinity.
+    value = torch.where(value.abs() < 65520, value.clamp(-65504, 65504), value)
+    # Subnormals are spaced like the smallest normal numbers, so lift them into that range, round, and move them back.
     lift = torch.where(value.abs() < 2.0**-14, 2.0**-14, 0.0)
     bits = (_bits_to_round(value.abs() + lift) + high_bits(noise, 13)) & -(1 << 13)
     return ((bits.view(torch.float32) - lift).copysign(value).to(torch.float16),)
@@ -103,7 +111,7 @@ def _packed_format(signed: bool, underflow: codes.Underflow) -> Format:
     return Format(torch.float32, (torch.int8, torch.bfloat16), load, store, random=True, packed=True)
 
 
-#: At full precision, by the dtype of the parameter or of its real part.
+#: The formats that lose no precision, by the dtype of the parameter or of its real part.
 EXACT = {
     torch.float64: _nearest_format(torch.float64, torch.float64),
     torch.float32: _nearest_format(torch.float32),
@@ -114,25 +122,30 @@ EXACT = {
         torch.float32, (torch.float16, torch.float32), _load_copy, _store_copy, master_key=MASTER_COPY
     ),
 }
+#: The 16-bit formats that round stochastically and keep no master.
 STOCHASTIC = {
     dtype: Format(torch.float32, (dtype,), Tensor.float, store, random=True)
     for dtype, store in ((torch.bfloat16, _store_stochastic_bfloat16), (torch.float16, _store_stochastic_float16))
 }
-#: By the value of ``master_weights``, and then as ``EXACT``.
+#: The formats for weights, by the value of ``master_weights`` and then by dtype.
 WEIGHT_FORMATS = {
     "exact": EXACT,
     "nearest": EXACT | {dtype: _nearest_format(dtype) for dtype in STOCHASTIC},
     "stochastic": EXACT | STOCHASTIC,
 }
 
-#: Always rounded down, a moment at zero could never gather small gradients.
+# The 8-bit formats differ in their sign bit, and in how they round a value below its block's lowest code.
+#: For a first moment. If it were always rounded down, a moment at zero could never gather small gradients.
 SIGNED = _packed_format(signed=True, underflow="stochastic")
-#: For state that may be negative, and that the update is divided by.
+#: For state that may be negative, and that the update is divided by. It is never rounded to zero.
 DIVISOR = _packed_format(signed=True, underflow="up")
+#: For non-negative state, such as a second moment. It is never rounded to zero.
 UNSIGNED = _packed_format(signed=False, underflow="up")
-#: For state beside a divisor in float32, which has no lowest code to hold back what is rounded up.
+#: For signed state in a rule whose divisor stays in float32. That divisor has no lowest code and may be tiny, so a
+#: value that was rounded up could make the update jump.
 DAMPED = _packed_format(signed=True, underflow="down")
 
 
 def exact_storage(dtype: torch.dtype, state_count: int) -> Storage:
+    """Return the full-precision storage for a parameter of ``dtype`` with ``state_count`` state tensors."""
     return Storage(EXACT[dtype], (EXACT[EXACT[dtype].compute_dtype],) * state_count)

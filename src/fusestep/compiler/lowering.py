@@ -26,7 +26,7 @@ _SUPPORTED_DTYPES = (
     *_HALF_DTYPES,
 )
 _ALIASES = {"detach", "alias"}
-#: Operators that take their result from one argument.
+#: Operators whose result is a copy of one argument, and that argument's name.
 _COPIES = {
     "clone": "self",
     "_to_copy": "self",
@@ -36,8 +36,9 @@ _COPIES = {
     "scalar_tensor": "s",
     "full": "fill_value",
 }
+#: Operators that fill their result with a constant, and that constant.
 _FILLS = {"zeros_like": 0, "zero": 0, "ones_like": 1, "empty_like": 0, "zeros": 0, "ones": 1}
-#: The arguments that give the condition and the two choices.
+#: Operators that choose between two values, and the names of the condition, the value if true, and the value if false.
 _SELECTS = {
     "where": ("condition", "self", "other"),
     "masked_fill": ("mask", "value", "self"),
@@ -53,7 +54,7 @@ HOST_READ = (
 
 
 def rule_error(location: str, problem: str) -> InvalidRule:
-    """An error that quotes the line at fault."""
+    """Return an ``InvalidRule`` that says "the rule <problem>" and quotes the code at ``location``, a ``file:line``."""
     file, _, number = location.rpartition(":")
     source = linecache.getline(file, int(number)).strip() if number.isdigit() else ""
     quote = f"\n    {source}" if source else ""
@@ -61,14 +62,14 @@ def rule_error(location: str, problem: str) -> InvalidRule:
 
 
 def program_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype under which a program handles the bits of ``dtype``."""
+    """Return the dtype in which a program holds values of ``dtype``: int16 for bfloat16, and otherwise the same."""
     return torch.int16 if dtype == torch.bfloat16 else dtype
 
 
 def lower(
     graph: Graph, bindings: Bindings, builder: ProgramBuilder, input_values: Mapping[int, Value]
 ) -> dict[int, Value]:
-    """The value of each output of ``graph``, given that of each input, both by concrete id."""
+    """Emit the graph into ``builder``, and return its outputs. Inputs and outputs are keyed by tensor id."""
     lowering = _Lowering(builder, bindings)
     for key in graph.inputs:
         if bindings.tensors[key] in input_values:
@@ -81,13 +82,16 @@ def lower(
 
 @dataclass
 class _Cell:
-    """What a tensor holds now. Aliases share a cell, so that a write in place reaches them all."""
+    """The current value of a tensor. Aliases share a cell, so that a write in place reaches them all."""
 
     value: Value
+    #: Whether the tensor shares memory with a ``view(dtype)``. The two have separate cells, so neither may be written.
     reinterpreted: bool = False
 
 
 class _Lowering:
+    """Lowers the operations of one graph in order, keeping a cell for each tensor."""
+
     def __init__(self, builder: ProgramBuilder, bindings: Bindings) -> None:
         self.builder = builder
         self.bindings = bindings
@@ -112,6 +116,7 @@ class _Lowering:
             self.cells[result.id] = _Cell(self._compute(operation, name, arguments, result.dtype))
 
     def _check(self, operation: Operation, name: str) -> None:
+        """Raise ``InvalidRule`` if the operator, one of its tensors or a dtype cannot be used in a kernel."""
         if name == "_local_scalar_dense":
             raise rule_error(operation.location, HOST_READ)
         tables = (ARITHMETIC, FLOATING, PREDICATES, _ALIASES, _COPIES, _FILLS, _SELECTS)
@@ -140,6 +145,7 @@ class _Lowering:
                 raise rule_error(operation.location, f"uses {ref.dtype}; keep to the dtype of its arguments")
 
     def _compute(self, operation: Operation, name: str, arguments: dict[str, Any], dtype: torch.dtype) -> Value:
+        """Emit the instructions for one operation, and return its result as ``dtype``."""
         if name in _COPIES:
             return self._read(arguments[_COPIES[name]], dtype)
         if name in _FILLS:
@@ -158,6 +164,7 @@ class _Lowering:
         return (ARITHMETIC.get(name) or FLOATING.get(name) or PREDICATES[name])(*values).to(dtype)
 
     def _read(self, operand: TensorRef | Slot, dtype: torch.dtype) -> Value:
+        """Return a tensor's current value, or a literal number as a constant, converted to ``dtype``."""
         if isinstance(operand, Slot):
             number = self.bindings.scalars[operand.index]
             assert not isinstance(number, complex)  # it would have made a complex result
@@ -168,6 +175,7 @@ class _Lowering:
         return _convert(value, source, dtype)
 
     def _promoted(self, operands: list[TensorRef | Slot]) -> torch.dtype:
+        """Return the dtype to which torch promotes the one or two operands of a predicate."""
         stand_ins: list[Any] = [
             self.bindings.scalars[operand.index]
             if isinstance(operand, Slot)
@@ -178,7 +186,7 @@ class _Lowering:
 
 
 def _functional_name(operation: Operation) -> str:
-    """``mul`` for ``aten.mul.Tensor`` and for ``aten.mul_.Scalar``."""
+    """Return the operator's name in the tables: ``mul`` for both ``aten.mul.Tensor`` and ``aten.mul_.Scalar``."""
     namespace, name, *_ = operation.operator.split(".")
     if namespace != "aten":
         return operation.operator
@@ -188,7 +196,7 @@ def _functional_name(operation: Operation) -> str:
 
 
 def _convert(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
-    """``source`` is what the value means, which for bfloat16 is not how it is held."""
+    """Convert ``value`` from ``source`` to ``dtype``. On either side, bfloat16 is held as its bits in an int16."""
     if source == dtype:
         return value
     if source == torch.bfloat16:
@@ -199,6 +207,7 @@ def _convert(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
 
 
 def _to_bfloat16(value: Value) -> Value:
+    """Round a float32 to the nearest bfloat16, with ties to even, and return its bits."""
     bits = value.bitcast(torch.int32)
     nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
     return value.is_nan().select(0x7FC0, nearest_even).to(torch.int16)

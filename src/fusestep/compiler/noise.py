@@ -1,8 +1,8 @@
-"""The random bits of stochastic rounding, as plain tensor code.
+"""The random bits for stochastic rounding, as plain tensor code.
 
-They are a function of the step and the element's number alone, so that a resumed run, and each replica of a
-parameter, rounds alike. The key of a step is uniform and every other operation is a bijection, so over the steps
-each element's bits are uniform too.
+The bits are a hash of the step count and the element's index alone, so a resumed run and each replica of a parameter
+round alike. The step's key is uniformly distributed and every later operation is a bijection, so over the steps each
+element's bits are uniformly distributed too.
 """
 
 from __future__ import annotations
@@ -10,18 +10,24 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-#: Bits under which stochastic rounding is rounding to nearest.
+#: The noise that stands for one half. With it, stochastic rounding becomes rounding to nearest.
 HALF = -(2**31)
 _MULTIPLIERS = (0x2C9277B5, 0x5F356495, 0x6C078965)
 
 
 def noise_offset(seed: int, offset: int) -> int:
-    """The number of a tensor's first element. ``offset`` is where a shard starts in its whole."""
+    """Return the index from which a tensor's elements are counted, which differs from seed to seed.
+
+    ``offset`` is where a shard starts in the whole tensor.
+    """
     return (seed * 0x9E3779B9 + offset) % 2**32
 
 
 def draw(step: Tensor, element_index: Tensor) -> Tensor:
-    """32 bits for each element, of which the high ones are well mixed. All that an element stores shares them."""
+    """Return 32 random bits for each element. Only the high bits are well mixed.
+
+    An element's weight and all of its state are rounded with the same bits.
+    """
     key = step.to(torch.int64).to(torch.int32)
     for multiplier in _MULTIPLIERS:
         key = _xorshift(key * multiplier)
@@ -29,6 +35,7 @@ def draw(step: Tensor, element_index: Tensor) -> Tensor:
 
 
 def high_bits(bits: Tensor, count: int) -> Tensor:
+    """Return the top ``count`` bits of each int32, as a non-negative number."""
     return (bits >> (32 - count)) & ((1 << count) - 1)
 
 

@@ -1,6 +1,7 @@
-"""Each elementwise torch operator, spelled in primitives.
+"""The elementwise torch operators that a rule may use, each written in primitives.
 
-An entry takes the operator's tensor and scalar arguments in schema order, already in one dtype.
+To support another operator, add it to one of the three tables. An entry takes the operator's tensor and scalar
+arguments in the order of its ATen schema, already converted to one dtype.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ def _remainder(x: Value, y: Value) -> Value:
 
 def _floor_divide(x: Value, y: Value) -> Value:
     floored = (x / y).call("floor")
-    # The quotient can round up to a whole number; the remainder cannot.
+    # x / y can round up to a whole number, which would make its floor too large. The remainder has no such error.
     exact = ((x - _remainder(x, y)) / y).call("round")
     infinite_divisor = y.call("abs").call("eq", float("inf")) & exact.is_nan()
     return y.call("eq", 0).select(floored, infinite_divisor.select((x - x) - 1, exact))
@@ -117,7 +118,7 @@ ARITHMETIC: dict[str, Callable[..., Value]] = {
     "fusestep.block_max.default": _primitive("block_max"),
 }
 
-#: The same, for floating-point results only.
+#: Operators like those in ``ARITHMETIC``, but supported only for floating-point results.
 FLOATING: dict[str, Callable[..., Value]] = {
     **{op: _primitive(op) for op in ("div", "sqrt", "floor", "ceil", "trunc", "round", *LIBRARY_FUNCTIONS)},
     "pow": _pow,
@@ -138,7 +139,7 @@ FLOATING: dict[str, Callable[..., Value]] = {
     "nan_to_num": _nan_to_num,
 }
 
-#: Operators that give a truth value; their operands are promoted among themselves.
+#: Operators with a boolean result. Their operands are promoted to a common dtype.
 PREDICATES: dict[str, Callable[..., Value]] = {
     **{op: _primitive(op) for op in COMPARISONS},
     "isnan": Value.is_nan,

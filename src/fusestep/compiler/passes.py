@@ -1,7 +1,8 @@
-"""The arithmetic of a step around its rule, written once and traced for every back end.
+"""The arithmetic of a step around its rule, written once as tensor code and traced for every back end.
 
-A step has three stages. *Measure* sums the squares of the gradients. *Decide* turns the sum into a
-verdict, and works out each tensor's coefficients. *Update* applies the rule to every element.
+A step has three passes. *Measure* sums the squares of the gradients. *Decide* turns that sum into the skip flag, the
+clip factor and the next loss scale, and works out each tensor's coefficients. *Update* applies the rule to every
+element. A *coefficient* is a value that is the same for all elements of a tensor, such as Adam's bias correction.
 """
 
 from __future__ import annotations
@@ -22,23 +23,28 @@ from fusestep.compiler.tracing import SCALAR, Input, trace
 
 _T = TypeVar("_T")
 
+# Dynamic loss scaling: a skipped step halves the scale, and SCALE_GROWTH_INTERVAL good steps in a row double it.
 SCALE_START = 2.0**16
 SCALE_FLOOR = 1.0
 SCALE_CEILING = 2.0**24
 SCALE_GROWTH_INTERVAL = 2000
 
-#: The first numbers of every step, given by the host.
+#: The first scalars of every step: a loss scale that the host supplies, the norm to clip to, a ``GradScaler``'s
+#: overflow flag, and whether dynamic loss scaling is on.
 SETTINGS = ("fixed_scale", "max_norm", "found_inf", "dynamic")
-#: The float64 words that stay on the device from step to step.
+#: The fields of the *control tensor*, a float64 tensor that stays on the device from step to step.
 CONTROL = ("dynamic_scale", "good_steps", "step_count", "norm", "skipped")
 
 
 @dataclass(frozen=True)
 class Decision(Generic[_T]):
-    """The results of the decision, as tensors, registers or source text."""
+    """The results of the decide pass. Depending on the back end, they are tensors, registers or source text."""
 
+    #: The new fields of the control tensor, in the order of ``CONTROL``.
     control: Sequence[_T]
+    #: The factor that undoes loss scaling.
     unscale: _T
+    #: The factor that clips the unscaled gradients.
     clip: _T
 
     @property
@@ -47,25 +53,26 @@ class Decision(Generic[_T]):
 
 
 class Variant(NamedTuple):
-    """The programs for one rule, set of switches, storage and dtype of gradient."""
+    """The compiled programs for one combination of rule, specialization, storage formats and gradient dtype."""
 
-    #: (gradient; fixed scale, dynamic scale) -> the unscaled gradient's square
+    #: The measure pass: (gradient; fixed scale, dynamic scale) -> the unscaled gradient's square
     square: Program
-    #: (step, unscale, clip, sign, the rule's numbers) -> coefficients
+    #: The decide pass: (step, unscale, clip, sign, the rule's scalars) -> coefficients. ``maximize`` makes the sign -1.
     coefficients: Program
-    #: (gradient, weight, extras, state, the element's number if ``numbered``; coefficients) -> (weight, extras, state)
+    #: The update pass: (gradient, written tensors, element index if ``numbered``; coefficients) -> written tensors.
+    #: For an elementwise rule, the written tensors are the weight, its master if it has one, and the state.
     update: Program
-    #: How many elements each value serves, for the gradient and each tensor that is written.
+    #: For the gradient and each written tensor, how many elements share one value: 1, or a block for 8-bit scales.
     spans: tuple[int, ...]
 
     @property
     def scalar_count(self) -> int:
-        """How many numbers its group gives: the sign and those of the rule."""
+        """The number of scalars that the parameter's group supplies: the sign, then the rule's own."""
         return len(self.coefficients.inputs) - 3
 
     @property
     def stored_dtypes(self) -> list[torch.dtype]:
-        """Those of the gradient and of each tensor that is written."""
+        """The dtypes of the gradient and of each tensor that is written, with int16 standing for bfloat16."""
         return self.update.tensor_dtypes[: len(self.spans)]
 
     @property
@@ -75,25 +82,25 @@ class Variant(NamedTuple):
 
     @property
     def numbered(self) -> bool:
-        """Whether it draws noise from each element's number, an int32 that wraps."""
+        """Whether ``update`` takes each element's index, an int32 that wraps, to draw rounding noise from."""
         return len(self.update.tensor_dtypes) > len(self.spans)
 
     @property
     def blocked(self) -> bool:
-        """Whether it must see whole blocks of elements at once."""
+        """Whether ``update`` must see whole blocks of elements at once, as 8-bit state requires."""
         return max(self.spans) > 1
 
 
-#: (gradient, values, step, numbers) -> the new values
+#: A function to trace: (gradient, values, step, scalars) -> new values, with one value for each storage format.
 Body = Callable[[Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
 def trace_body(
     body: Body, scalar_count: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
 ) -> Variant:
-    """Trace ``body``, with its values loaded from and stored to ``formats``.
+    """Trace ``body`` into a variant that loads its values from ``formats`` and stores its results back to them.
 
-    If ``guarded``, the gradient is first unscaled and clipped, and negated under ``maximize``.
+    With ``guarded``, the gradient is first unscaled and clipped, and negated under ``maximize``.
     """
     compute_dtype, random = formats[0].compute_dtype, any(fmt.random for fmt in formats)
 
@@ -119,14 +126,17 @@ def trace_body(
 
 @functools.cache
 def measuring_variant(grad_dtype: torch.dtype) -> Variant:
-    """For a gradient that is measured and never applied."""
+    """Return a variant that updates nothing, for a gradient that only counts towards the norm."""
     coefficients, update = trace(lambda *_: (), [Input(grad_dtype), *[SCALAR] * 3]).split()
     return Variant(square_program(grad_dtype, torch.float32), coefficients, update, (1,))
 
 
 @functools.cache
 def square_program(grad_dtype: torch.dtype, compute_dtype: torch.dtype) -> Program:
-    """Squares in float64 cannot overflow, so their sum is finite just when every gradient is."""
+    """Return the program that unscales a gradient and squares it in float64.
+
+    The squares of float32 or narrower values cannot overflow there, so their sum is finite exactly when every value is.
+    """
 
     def square(grad: Tensor, fixed_scale: Tensor, dynamic_scale: Tensor) -> Sequence[Tensor]:
         unscaled = (grad.to(compute_dtype) * _unscale(fixed_scale, dynamic_scale)).to(torch.float64)
@@ -138,12 +148,13 @@ def square_program(grad_dtype: torch.dtype, compute_dtype: torch.dtype) -> Progr
 def decide(
     run: Callable[[Program, list[_T]], list[_T]], squares: _T, settings: Sequence[_T], control: Sequence[_T]
 ) -> Decision[_T]:
-    """The verdict on a sum of squares, computed or emitted by a back end's ``run``."""
+    """Decide the step from the gradients' sum of squares. ``run`` is how a back end computes or emits a program."""
     *new_control, unscale, clip = run(_decision_program(), [squares, *settings, *control])
     return Decision(new_control, unscale, clip)
 
 
 def clip_factor(norm: Tensor, max_norm: Tensor) -> Tensor:
+    """Return the factor that clips gradients to ``max_norm``, by the formula of torch's ``clip_grad_norm_``."""
     return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 
@@ -153,6 +164,7 @@ def _decision_program() -> Program:
 
 
 def _decision(squares: Tensor, *fields: Tensor) -> Sequence[Tensor]:
+    """Map the sum of squares, ``SETTINGS`` and ``CONTROL`` to the new ``CONTROL``, then unscale and clip."""
     fixed_scale, max_norm, found_inf, dynamic, scale, good_steps, step_count, _, _ = fields
     norm = squares.sqrt()
     skip = ~norm.isfinite() | (found_inf != 0)
@@ -172,5 +184,5 @@ def _decision(squares: Tensor, *fields: Tensor) -> Sequence[Tensor]:
 
 
 def _unscale(fixed_scale: Tensor, dynamic_scale: Tensor) -> Tensor:
-    """At most one of the two scales differs from 1."""
+    """Return the factor that undoes loss scaling. At most one of the two scales differs from 1."""
     return (fixed_scale * dynamic_scale).reciprocal()

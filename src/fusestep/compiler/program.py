@@ -1,8 +1,11 @@
-"""Straight-line programs of primitive elementwise instructions: what a back end compiles.
+"""Straight-line programs of primitive elementwise instructions: the compiler's output, and a back end's input.
 
-A back end needs one entry for each name in ``PRIMITIVES``. Operands of an instruction share one
-dtype, except the condition of ``where``. bfloat16 never appears: it travels as int16. ``block_max`` alone
-looks at other elements: it gives the largest of an element's block, and no operand of it is negative.
+A back end implements each name in ``PRIMITIVES``, and can rely on these rules:
+
+- The operands of an instruction share one dtype, except the condition of ``where``.
+- bfloat16 never appears. Its bits are held in an int16.
+- Only ``block_max`` reads other elements. It gives the largest value in an element's block (see ``codes.py``), and its
+  operand is never negative.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ import torch
 _T = TypeVar("_T")
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+#: The primitives that a back end takes from a math library.
 LIBRARY_FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "erf", "fmod", "hypot"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
@@ -30,16 +34,15 @@ PRIMITIVES = (
 
 @dataclass(frozen=True)
 class Instruction:
-    """A primitive over earlier instructions, or an ``input``, or a ``const``.
-
-    ``literal`` is an input's position or a constant's text (text, so that NaN equals itself and the two
-    zeros differ). A ``uniform`` value is the same for every element of a tensor.
-    """
+    """A primitive applied to earlier instructions, or an ``input``, or a ``const``."""
 
     op: str
     dtype: torch.dtype
+    #: The positions of the operands in the program.
     operands: tuple[int, ...] = ()
+    #: An input's position or a constant's value. It is text so that NaN equals itself, and 0.0 differs from -0.0.
     literal: str = ""
+    #: Whether the result is the same for every element of a tensor.
     uniform: bool = True
 
     @property
@@ -49,7 +52,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Program:
-    """Instructions in order, the inputs first, and the positions of the results."""
+    """A list of instructions that starts with the inputs, and the positions in it of the results."""
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
@@ -60,7 +63,7 @@ class Program:
 
     @property
     def tensor_dtypes(self) -> list[torch.dtype]:
-        """Those of the inputs that have a value for each element."""
+        """The dtypes of the inputs that have a value for each element."""
         return [spec.dtype for spec in self.inputs if not spec.uniform]
 
     @property
@@ -68,24 +71,27 @@ class Program:
         return tuple(self.instructions[index].dtype for index in self.outputs)
 
     def run(self, inputs: Sequence[_T], apply: Callable[[Instruction, list[_T]], _T]) -> list[_T]:
-        """Fold the program over any kind of value: tensors, registers or lines of source."""
+        """Evaluate the program by calling ``apply(instruction, operands)`` on each instruction after the inputs.
+
+        The values may be of any type, so this both runs a program on tensors and emits it as registers or source text.
+        """
         values = list(inputs)
         for instruction in self.instructions[len(inputs) :]:
             values.append(apply(instruction, [values[index] for index in instruction.operands]))
         return [values[index] for index in self.outputs]
 
     def with_constants(self, constants: Mapping[int, float]) -> Program:
-        """The same program without the inputs at these positions, which get fixed values."""
+        """Return a copy in which the inputs at the positions in ``constants`` are replaced by those values."""
         builder = ProgramBuilder()
         kept = {i: builder.input(s.dtype, s.uniform) for i, s in enumerate(self.inputs) if i not in constants}
         inputs = [kept.get(i) or builder.const(constants[i], spec.dtype) for i, spec in enumerate(self.inputs)]
         return builder.finish(self.run(inputs, builder.copy))
 
     def split(self) -> tuple[Program, Program]:
-        """The work to do once for each tensor, and the work to do for each element.
+        """Split the program into the work to do once for each tensor, and the work to do for each element.
 
-        The first maps the uniform inputs to float64 coefficients. The second takes the other inputs,
-        then those coefficients.
+        The first program maps the uniform inputs to float64 coefficients. The second takes the other inputs, then
+        those coefficients.
         """
         code = self.instructions
         needed = [index for instr in code if not instr.uniform for index in instr.operands] + list(self.outputs)
@@ -110,7 +116,7 @@ class Program:
 
 
 class ProgramBuilder:
-    """Collects instructions, sharing equal ones. All inputs are declared first."""
+    """Builds a program, and reuses an instruction that is added twice. Declare all inputs first."""
 
     def __init__(self) -> None:
         self._positions: dict[Instruction, int] = {}
@@ -119,6 +125,7 @@ class ProgramBuilder:
         return self._add(Instruction("input", dtype, literal=str(len(self._positions)), uniform=uniform))
 
     def const(self, number: float, dtype: torch.dtype) -> Value:
+        """Return the constant ``number``, converted to ``dtype`` as torch would."""
         exact = torch.int64 if isinstance(number, int) and abs(number) < 2**63 else torch.float64
         rounded = torch.tensor(number, device="cpu", dtype=exact).to(dtype).item()
         literal = repr(rounded if dtype.is_floating_point else int(rounded))
@@ -135,7 +142,7 @@ class ProgramBuilder:
         return self.apply(instruction.op, instruction.dtype, *operands)
 
     def finish(self, outputs: Sequence[Value]) -> Program:
-        """The program that computes ``outputs``, without the instructions they do not need."""
+        """Return the program that computes ``outputs``. Unused instructions are dropped, but all inputs stay."""
         code = list(self._positions)
         live = {value.position for value in outputs}
         for position in reversed(range(len(code))):
@@ -156,7 +163,7 @@ class ProgramBuilder:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """The result of an instruction, with operators that add further ones. Numbers become constants."""
+    """The result of an instruction. Its operators add more instructions, and turn Python numbers into constants."""
 
     builder: ProgramBuilder
     position: int
@@ -167,9 +174,11 @@ class Value:
         return self.instruction.dtype
 
     def like(self, other: Value | float) -> Value:
+        """Return ``other`` as a ``Value``. A Python number becomes a constant of this value's dtype."""
         return other if isinstance(other, Value) else self.builder.const(other, self.dtype)
 
     def call(self, op: str, *others: Value | float) -> Value:
+        """Apply the primitive ``op`` to this value and ``others``."""
         dtype = torch.bool if op in COMPARISONS else self.dtype
         return self.builder.apply(op, dtype, self, *map(self.like, others))
 
@@ -184,7 +193,7 @@ class Value:
         return self if dtype == self.dtype else self.builder.apply("bitcast", dtype, self)
 
     def select(self, then: Value | float, otherwise: Value | float) -> Value:
-        """``then`` where this condition holds. At least one side must be a value."""
+        """Return ``torch.where(self, then, otherwise)``. At least one of the two choices must be a ``Value``."""
         template = then if isinstance(then, Value) else otherwise
         assert isinstance(template, Value)
         return self.builder.apply("where", template.dtype, self, template.like(then), template.like(otherwise))

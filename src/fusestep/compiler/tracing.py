@@ -28,17 +28,21 @@ _NOT_REPEATABLE = (
 
 @dataclass(frozen=True)
 class Input:
-    """An argument of a traced function: one value for each element, or one for all (``uniform``)."""
+    """An argument of a traced function. It has a value for each element, or one for all if ``uniform``."""
 
     dtype: torch.dtype
     uniform: bool = False
 
 
+#: A run-time number, such as the learning rate. The traced function gets it as a zero-dimensional tensor.
 SCALAR = Input(torch.float64, uniform=True)
 
 
 def trace(function: Function, inputs: Sequence[Input]) -> Program:
-    """The program for ``function``. Raises ``InvalidRule`` where one cannot stand for it."""
+    """Return the program that computes ``function``. Raise ``InvalidRule`` if no program can.
+
+    The function is recorded twice, on samples of different lengths, and the two recordings must agree.
+    """
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), _float32_default():
         operations, arguments, results = _record(function, inputs, length=7)
         graph, bindings = Graph.capture(operations)
@@ -60,19 +64,19 @@ def trace(function: Function, inputs: Sequence[Input]) -> Program:
 def _record(
     function: Function, inputs: Sequence[Input], length: int
 ) -> tuple[tuple[Operation, ...], list[int], list[int]]:
-    """The operations, and the ids of the arguments and of the results."""
+    """Run ``function`` on samples. Return its operations, and the tensor ids of its arguments and of its results."""
     samples = [torch.ones(() if s.uniform else (length,), dtype=s.dtype, device="cpu") for s in inputs]
     recorder = Recorder()
     with recorder, torch.device("cpu"), _RuleMode():
-        # Cloning gives a result that is merely an argument an operation of its own.
+        # Clone, so that even an argument that is returned unchanged is the result of an operation.
         results = [tensor_id(result.clone()) for result in function(*samples)]
-    # Only the results survive. What else Python still holds depends on when its garbage collector ran.
+    # Mark all but the results as dead. Which others Python still holds depends on when its garbage collector ran.
     operations = end_lives(recorder.operations, recorder.made.keys() - results)
     return operations, list(map(tensor_id, samples)), results
 
 
 def _check_repeatable(graph: Graph, first: Sequence[Operation], second: Sequence[Operation]) -> None:
-    """Literals become constants of the kernel, so two recordings must agree on them too."""
+    """Raise unless both recordings have the same operations and literals, which become the kernel's constants."""
     try:
         graph.bindings_for(second)
     except GraphMismatch as mismatch:
@@ -89,7 +93,11 @@ def _literals(operation: Operation) -> list[str]:
 
 
 class _RuleMode(TorchFunctionMode):
-    """Refuses reads that no operator would reveal, and keeps torch from reading numbers on the host."""
+    """Intercepts a rule's torch calls before they become operators.
+
+    It rejects what a recording would miss: reading a value or a shape in Python, and assigning to a tensor's attribute.
+    It also rewrites the calls in which torch itself would read a scalar on the host.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
@@ -107,7 +115,7 @@ class _RuleMode(TorchFunctionMode):
                 "a new tensor, and a parameter group for a choice that depends on shape",
             )
 
-        # Where torch wants a Python number it would take a rule's run-time number by value.
+        # Where torch expects a Python number, it would read a scalar's sample value. Use tensor operands instead.
         name = name.removesuffix("_")
         factor_keyword = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(name, "")
         if isinstance(kwargs.get(factor_keyword), torch.Tensor) and len(args) > 1:
@@ -121,13 +129,13 @@ class _RuleMode(TorchFunctionMode):
 
 
 def _same_memory(tensor: torch.Tensor, value: Any) -> bool:
-    """``x.data -= y`` ends by assigning to ``x.data`` what is there already."""
+    """Return whether ``value`` starts at ``tensor``'s address, as in the assignment that ends ``x.data -= y``."""
     return isinstance(value, torch.Tensor) and value.data_ptr() == tensor.data_ptr()
 
 
 @contextmanager
 def _float32_default() -> Iterator[None]:
-    """Under a 16-bit default, as some loaders set, a rule's literals would be rounded to it."""
+    """Make float32 the default dtype. Some model loaders set a 16-bit one, which would round a rule's literals."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:

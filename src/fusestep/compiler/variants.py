@@ -1,4 +1,8 @@
-"""The compiler's entry point: from a rule to its ``Variant`` for one set of switches, storage formats and dtypes."""
+"""The compiler's entry point: from a rule to its ``Variant`` for one set of switches, storage formats and dtypes.
+
+A *switch* is a keyword of the rule, such as ``amsgrad``, whose value is compiled into the kernel. Numeric keywords,
+such as ``lr``, are *scalars*: they reach the kernel at run time, so changing one compiles nothing.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,7 @@ def compile_float32(rule: Rule, specialization: Specialization, grad_dtype: torc
 
 @cached_per_rule
 def divisor_state(rule: Rule, specialization: Specialization) -> frozenset[State]:
-    """Return the state that enters the update only as a divisor, as Adam's second moment does."""
+    """Return the state that enters the weight's update only as a divisor, as Adam's second moment does."""
     positions = divisors(compile_float32(rule, specialization).update)
     # The program's first two inputs are the gradient and the weight.
     return frozenset(state for position, state in enumerate(specialization.state, 2) if position in positions)

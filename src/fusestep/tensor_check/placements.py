@@ -1,4 +1,4 @@
-"""The quick proof that sharded tensors are still placed as they were when a plan was made."""
+"""Check quickly that each ``DTensor`` has the mesh, placements and global shape that the plan was made for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ from fusestep.tensor_check.scanner import Scanner
 
 
 class Placements:
-    """Knows each placement by its object's address, and keeps that object so that no other can take the address."""
+    """Remembers the ``DTensorSpec`` of each ``DTensor``: the object in which torch keeps its mesh and placements.
+
+    Specs are compared by address, and by content only if the address has changed. This class keeps them alive, so that
+    no other object can take such an address.
+    """
 
     def __init__(self, scanner: Scanner, state: Mapping[Tensor, Any]) -> None:
         self._scanner = scanner
@@ -26,7 +30,7 @@ class Placements:
         self._addresses = np.array([0 if spec is None else id(spec) for spec in self._specs], dtype=np.int64)
 
     def match(self, state: Mapping[Tensor, Any]) -> bool:
-        """To be called after a look."""
+        """Return whether every tensor in the latest scan is placed as expected. Scan before calling this."""
         scanner = self._scanner
         if scanner.placements.tobytes() == self._addresses.tobytes():
             return True

@@ -11,7 +11,7 @@ from fusestep.tensor_check.markers import ABSENT, NONE, UNUSABLE
 
 
 def scan_tensor(item: Any) -> tuple[int, int]:
-    """One object's address and fingerprint, in Python. These fingerprints are not those of the native loop."""
+    """Return an object's address and fingerprint. The fingerprints are not comparable with the native scan's."""
     if item is None:
         return ABSENT, NONE
     if not isinstance(item, torch.Tensor) or not is_strided(item) or missing_bytes(item):
@@ -21,20 +21,20 @@ def scan_tensor(item: Any) -> tuple[int, int]:
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is plain numbers in memory."""
+    """Return whether the tensor is plain numbers in memory, which a kernel can reach by address and strides."""
     special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or has_own_dispatch(tensor)
     return tensor.layout == torch.strided and not special
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """The number of elements from a strided tensor's first to its last, gaps included."""
+    """Return the number of elements from a strided tensor's first to its last, gaps included."""
     if tensor.numel() == 0:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def missing_bytes(tensor: torch.Tensor) -> int:
-    """How far a strided tensor reaches past the end of its storage."""
+    """Return how many bytes a strided tensor reaches past the end of its storage, or 0 if it fits."""
     if tensor.numel() == 0:
         return 0
     needed = (int(tensor.storage_offset()) + extent(tensor)) * tensor.element_size()

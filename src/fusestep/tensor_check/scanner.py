@@ -1,9 +1,11 @@
-"""Read the addresses of many tensors, and notice any change in their form, in native code.
+"""Scan many tensors quickly: read the address of each, and notice any change in its metadata.
 
-A step must look at every tensor before a kernel gets its address. Through Python's accessors that
-takes longer than the kernels themselves do on small tensors. So a compiled loop asks torch's stable C
-interface instead, and folds dtype, device, sizes and strides into one *fingerprint*. Whoever has fully
-checked a tensor once need only compare fingerprints after that.
+A step must check every tensor before a kernel gets its address. On small tensors, doing so through Python's accessors
+takes longer than the kernels do. So a compiled loop hashes each tensor's dtype, device, sizes, strides, and conjugate
+and negative bits into one *fingerprint*. Once a tensor has been fully checked, comparing fingerprints is enough.
+
+The loop reads torch's private C++ objects as well as calling its stable getters. ``native/__init__.py`` lists what it
+relies on and the safeguards.
 """
 
 from __future__ import annotations
@@ -26,14 +28,15 @@ from fusestep.tensor_check.order import TensorOrder
 
 
 class Scanner:
-    """Looks at parameters, their gradients and their states again and again. It holds only the parameters.
+    """Scans the same parameters, with their gradients and state, on every step. It keeps only the parameters alive.
 
-    A look fills ``addresses`` and ``fingerprints``: first for the gradients, then for the parameters,
-    then for each state's tensors under its ``keys``. ``None`` has the address ``ABSENT``. Whatever is
-    no strided tensor, or reaches past its storage, has the fingerprint ``UNUSABLE``.
+    Each scan overwrites three arrays in place, at the positions that ``order`` gives. For a ``DTensor`` the first two
+    describe its shard, provided that at least one parameter is a ``DTensor``.
 
-    If any parameter is a ``DTensor``, those words are of each one's local tensor, and ``placements`` has the
-    address of the object that says how it is placed, or 0 for a plain tensor.
+    Attributes:
+        addresses: Each tensor's ``data_ptr()``, or ``ABSENT`` for ``None``.
+        fingerprints: Each tensor's fingerprint, or ``NONE`` or ``UNUSABLE`` (see ``markers.py``).
+        placements: The address of each ``DTensor``'s ``DTensorSpec``, or 0 for a plain tensor.
     """
 
     def __init__(self, order: TensorOrder) -> None:
@@ -48,6 +51,7 @@ class Scanner:
         arrays[layout.OBJECTS].view(np.uint64)[order.parameters] = list(map(id, params))
 
         self._native = library.load()
+        # Build the context, in the order that ``native/layout.py`` gives.
         python_objects = map(id, (None, torch.Tensor, torch.nn.Parameter, dict))
         undefined = self._native.undefined if self._native else 0
         context = [*(array.ctypes.data for array in arrays), *python_objects, len(params), count, undefined]
@@ -56,22 +60,24 @@ class Scanner:
         self._context_address = self._context.ctypes.data
 
     def scan(self, state: Mapping[torch.Tensor, Any]) -> None:
+        """Scan every tensor. ``state`` is the optimizer's ``state``."""
         self.scan_state(state)
         self.scan_gradients(state)
 
     def scan_gradients(self, state: Mapping[torch.Tensor, Any]) -> None:
-        """And at the parameters. The other words stay as they were."""
+        """Scan the gradients and the parameters, and leave the results for the state as they are."""
         if self._native is None:
             self.fingerprints[: self.order.state.start] = ASK_PYTHON
         if self._native is None or self._native.scan_gradients(state, self.order.state_keys, self._context_address):
             self._scan_in_python(state)
 
     def scan_state(self, state: Mapping[torch.Tensor, Any]) -> None:
+        """Scan the state, and leave the results for the gradients and the parameters as they are."""
         if self._native is None:
             self.fingerprints[self.order.state] = ASK_PYTHON
         else:
             left_for_python = self._native.scan_state(state, self.order.state_keys, self._context_address)
-            if left_for_python < 0:
+            if left_for_python < 0:  # ``state`` lacks a parameter, or has them in another order
                 ordered = {param: state.get(param) for param in self.order.params}
                 left_for_python = self._native.scan_state(ordered, self.order.state_keys, self._context_address)
             if not left_for_python:
@@ -79,6 +85,7 @@ class Scanner:
         self._scan_in_python(state)
 
     def _scan_in_python(self, state: Mapping[torch.Tensor, Any]) -> None:
+        """Scan the objects that are marked ``ASK_PYTHON``."""
         objects = self.order.objects(state)
         for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
             item = objects[index]
@@ -88,7 +95,7 @@ class Scanner:
             self.addresses[index], self.fingerprints[index] = python_scan.scan_tensor(item)
 
     def first_scan(self, state: Mapping[torch.Tensor, Any]) -> None:
-        """A look whose addresses are compared with torch's own answers. If they differ, Python does the looking."""
+        """Scan, and compare the addresses with ``data_ptr()``. If any differs, warn and switch to the Python scan."""
         self.scan(state)
         usable = (self.fingerprints != UNUSABLE).tolist()
         scanned = itertools.compress(zip(self.addresses.tolist(), self.tensors(state), strict=True), usable)
@@ -98,13 +105,13 @@ class Scanner:
             self.scan(state)
 
     def tensors(self, state: Mapping[torch.Tensor, Any]) -> list[Any]:
-        """The objects whose addresses a look gives."""
+        """Return the objects whose addresses a scan gives, with each ``DTensor`` replaced by its shard."""
         objects = self.order.objects(state)
         return objects if self._sample_dtensor is None else list(map(shards.local, objects))
 
 
 def same_items(actual: Sequence[Any], expected: list[Any]) -> bool:
-    """Whether two sequences hold the very same objects."""
+    """Return whether two sequences hold the very same objects in the same order. Long lists are compared natively."""
     if len(actual) != len(expected):
         return False
     if len(expected) > 16 and type(actual) is list and (native := library.load()):
@@ -113,7 +120,7 @@ def same_items(actual: Sequence[Any], expected: list[Any]) -> bool:
 
 
 def _has_plain_grad(param: torch.Tensor) -> bool:
-    """A subclass can make ``grad`` mean something else."""
+    """Return whether ``param.grad`` is the field that the native scan reads. A subclass can override it."""
     cls: Any = type(param)
     transparent = cls is torch.Tensor or cls.__torch_function__ is torch.nn.Parameter.__torch_function__
     return transparent and cls.grad is torch.Tensor.grad

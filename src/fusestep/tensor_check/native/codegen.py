@@ -1,4 +1,4 @@
-"""The whole module: what it calls, its helpers, and its entry points."""
+"""Assemble the native scan's LLVM module: its declarations, its small helpers and its three entry points."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ PYTHON_FUNCTIONS = tuple(_PYTHON_DECLARATIONS)
 
 
 def scan_source(offsets: Offsets, plain_keys: int, lazy_keys: int) -> str:
+    """Return the module's IR. ``fingerprint_source`` explains the two masks of dispatch keys."""
     declarations = [
         *(f"i32 @aoti_torch_get_{name}(ptr, ptr)" for name in GETTERS),
         "i64 @aoti_torch_dtype_element_size(i32)",
@@ -50,13 +51,14 @@ define internal i64 @load_integer(ptr %base, i64 %index) {
   ret i64 %number
 }
 
+; Returns the address of element %index in one of the context's arrays.
 define internal ptr @element_at(ptr %context, i64 %array, i64 %index) {
   %base = call ptr @load_pointer(ptr %context, i64 %array)
   %at = getelementptr i64, ptr %base, i64 %index
   ret ptr %at
 }
 
-; The two halves of a 128-bit product, combined.
+; Multiplies two words, and returns the xor of the two halves of the 128-bit product.
 define internal i64 @fold(i64 %a, i64 %b) {
   %a.wide = zext i64 %a to i128
   %b.wide = zext i64 %b to i128
@@ -67,6 +69,7 @@ define internal i64 @fold(i64 %a, i64 %b) {
   ret i64 %folded
 }
 
+; Adds one word to a running hash.
 define internal i64 @mix(i64 %hash, i64 %word) {
   %joined = xor i64 %hash, %word
   %spread = mul i64 %joined, -7046029254386353131
@@ -78,8 +81,8 @@ define internal i64 @mix(i64 %hash, i64 %word) {
 
 
 _SCAN = f"""
-; Returns how many of these tensors are left for Python. It goes backwards, so that the parameters
-; are in cache when their gradients are looked up.
+; Scans the tensors from %first up to %stop, and returns how many are left for Python. It goes backwards, so that the
+; parameters are in cache when their gradients are looked up.
 define internal i64 @scan_range(ptr %context, i64 %first, i64 %stop) {{
 entry:
   br label %test
@@ -100,7 +103,7 @@ done:
   ret i64 %left
 }}
 
-; The parameters too.
+; Scans the gradients and the parameters, and returns how many are left for Python. It uses only the context.
 define i64 @scan_gradients(ptr %state, ptr %keys, ptr %context) {{
   %param_count = call i64 @load_integer(ptr %context, i64 {PARAM_COUNT})
   %stop = mul i64 %param_count, 2
@@ -108,7 +111,8 @@ define i64 @scan_gradients(ptr %state, ptr %keys, ptr %context) {{
   ret i64 %left
 }}
 
-; Returns -1 if the state is in another order.
+; Scans the tensors in the optimizer's %state under each parameter's tuple of %keys, and returns how many are left for
+; Python. Returns -1, with nothing scanned, if %state lacks a parameter or has them in another order.
 define i64 @scan_state(ptr %state, ptr %keys, ptr %context) {{
 entry:
   %param_count = call i64 @load_integer(ptr %context, i64 {PARAM_COUNT})
@@ -127,7 +131,7 @@ done:
 """
 
 _SAME_ITEMS = """
-; Whether two lists of one length hold the same objects. It touches none of them.
+; Returns whether two lists of equal length hold the same objects. It compares addresses, and never reads the objects.
 define i64 @same_items(ptr %first, ptr %second, ptr %unused) {
 entry:
   %count = call i64 @PyList_Size(ptr %first)

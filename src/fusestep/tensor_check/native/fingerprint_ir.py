@@ -1,4 +1,9 @@
-"""One tensor's address and fingerprint."""
+"""The LLVM IR that reads one tensor's address and fingerprint.
+
+It uses two hashes. The *fingerprint* hashes the metadata that torch's getters return, so it is equal for tensors that
+are laid out alike. The *digest* hashes the raw bytes of a tensor's private C++ objects. It is cheaper, and only tells
+whether the getters need to be called again.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +20,21 @@ from fusestep.tensor_check.native.layout import (
     Offsets,
 )
 
+#: The stable ``aoti_torch_get_*`` functions that the scan calls, and the IR type of the result that each writes.
 GETTERS = {
     **{"dim": "i64", "sizes": "ptr", "strides": "ptr", "dtype": "i32", "device_type": "i32", "device_index": "i32"},
     **{"storage_offset": "i64", "storage_size": "i64", "data_ptr": "i64"},
 }
-#: torch keeps the sizes and strides of up to this many axes inside the tensor's own object.
+#: torch keeps the sizes and strides of up to this many dimensions inside the ``TensorImpl``.
 _INLINE_DIMS = 5
 
 
 def fingerprint_source(offsets: Offsets, plain_keys: int, lazy_keys: int) -> str:
-    """``look``. A tensor with dispatch keys beyond ``plain`` and ``lazy`` (conjugate, negative) is left for Python."""
+    """Return the IR of ``@scan_tensor`` and its helpers.
+
+    ``plain_keys`` has the dispatch key bits of an ordinary CPU or CUDA tensor, and ``lazy_keys`` those of a conjugate
+    or negative view. A tensor with any other bit is left to the Python scan.
+    """
     return _digest(offsets) + _fingerprint(lazy_keys) + _scan_tensor(offsets, plain_keys | lazy_keys)
 
 
@@ -46,7 +56,7 @@ def _digest(offsets: Offsets) -> str:
     ]
     terms = "\n".join(loads + sums)
     return f"""
-; A hash of the bytes that describe a tensor and its storage, whatever each of them means. Never zero.
+; Hashes the raw bytes of a TensorImpl and its StorageImpl, without interpreting them. The result is never zero.
 define internal i64 @digest(ptr %impl, ptr %storage) {{
   %sum.0 = add i64 0, 0
 {terms}
@@ -64,7 +74,8 @@ def _fingerprint(lazy_keys: int) -> str:
         for i, (name, ir_type) in enumerate(GETTERS.items())
     )
     return f"""
-; Asks torch about a plain tensor. Stores its address and number of axes, and returns its fingerprint.
+; Calls torch's getters on a plain tensor, stores its address and number of dimensions, and returns its fingerprint.
+; Stores nothing and returns UNUSABLE if it reaches past its storage, or ASK_PYTHON if a getter fails.
 define internal i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address, ptr %dim.at) {{
 entry:
   %scratch = alloca i64
@@ -127,8 +138,8 @@ ask:
 
 def _scan_tensor(offsets: Offsets, known_keys: int) -> str:
     return f"""
-; Brings one object's words up to date, and returns its fingerprint. While the bytes behind a tensor
-; are the same, so are torch's answers, and it is not asked again.
+; Updates one object's elements of the context's arrays, and returns its fingerprint. If a tensor's digest is
+; unchanged, so are its address and fingerprint, and the getters are not called.
 define internal i64 @scan_tensor(ptr %context, i64 %index) {{
 entry:
   %dim.at = alloca i64
@@ -174,9 +185,10 @@ changed:
   store i64 0, ptr %address
   store i64 {_INLINE_DIMS + 1}, ptr %dim.at
   %fingerprint = call i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address, ptr %dim.at)
-  ; Taken again, since asking for the address ends a copy-on-write.
+  ; Hash again: asking for the address gives a copy-on-write tensor its own data, which changes the bytes.
   %after = call i64 @digest(ptr %impl, ptr %storage)
   %dim = load i64, ptr %dim.at
+  ; With more dimensions the digest misses the sizes and strides. Store 0, which no digest equals.
   %is_covered = icmp sle i64 %dim, {_INLINE_DIMS}
   %digest = select i1 %is_covered, i64 %after, i64 0
   br label %finish

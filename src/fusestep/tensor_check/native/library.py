@@ -17,24 +17,30 @@ from fusestep.errors import FusestepWarning
 from fusestep.tensor_check.native import codegen
 from fusestep.tensor_check.native.offsets import find_offsets, read_word
 
+# PYFUNCTYPE keeps the GIL held, which the scan needs because it calls Python's C API.
 _Function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
 
 
 class NativeScan(NamedTuple):
+    """The entry points of the loaded scan. ``codegen.py`` says what each takes and returns."""
+
     scan_gradients: Callable[[Any, Any, int], int]
     scan_state: Callable[[Any, Any, int], int]
     same_items: Callable[[Any, Any, int], int]
-    #: What torch stores in place of a missing gradient.
+    #: The address of the ``TensorImpl`` that torch stores in place of a missing gradient.
     undefined: int
+    #: Keeps the machine code loaded.
     library: jit.Library
 
 
 @functools.cache
 def load() -> NativeScan | None:
+    """Return the native scan. Warn and return ``None`` if a getter or an offset cannot be found in this torch."""
     addresses = {name: native_symbol(name) for name in codegen.TORCH_FUNCTIONS}
     symbols = {name: address for name, address in addresses.items() if address}
     with torch.inference_mode(False):
         real, complex_tensor = torch.zeros(3, device="cpu"), torch.zeros(5, dtype=torch.complex64, device="cpu")
+        # A plain tensor, one with the conjugate bit, and one with the negative bit.
         samples = [real, complex_tensor.conj(), complex_tensor.conj().imag]
         offsets = find_offsets(samples)
         without_gradient = torch.zeros(1, device="cpu", requires_grad=True)

@@ -21,17 +21,22 @@ def read_word(address: int) -> int:
 
 
 def dtensor_fields(sample: torch.Tensor) -> list[int]:
-    """The class, and the words of its objects that hold the local tensor and the placement."""
+    """Return the context's last three words: the ``DTensor`` class, and where its shard and its spec lie."""
     cls = dtensor_class()
     words = [read_word(id(sample) + offset) for offset in range(0, cls.__basicsize__, 8)]
     return [id(cls), *(words.index(id(getattr(sample, slot))) for slot in DTENSOR_SLOTS)]
 
 
 def find_offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
-    """These places are no part of a stable interface, so they are looked up on live tensors."""
+    """Return the offsets, or ``None`` if one cannot be found or the digest would miss a tensor's shape.
+
+    The offsets are private to torch and may change with any build. So each is found by searching the objects behind
+    live tensors for a value that is known to be there.
+    """
     impl, storage = implementation_address, storage_address
 
     def find(tensors: list[Any], base: Callable[[Any], int], value: Callable[[Any], int], size: int) -> int:
+        """Return the first offset from ``base(tensor)`` that holds ``value(tensor)`` for all the tensors."""
         for offset in range(0, size, 8):
             if all(read_word(base(tensor) + offset) == value(tensor) for tensor in tensors):
                 return offset
@@ -41,13 +46,14 @@ def find_offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
         first = find(samples, impl, storage, _SEARCHED_BYTES)
         last = find(samples, impl, dispatch_bits, _SEARCHED_BYTES)
 
-        # The autograd record is the one word that goes from null to a pointer when a gradient is wanted.
+        # The pointer to the AutogradMeta is the only word that goes from null to an address when a gradient is set.
         leaf = torch.zeros(1, device="cpu")
         before = {offset: read_word(impl(leaf) + offset) for offset in range(first, last, 8)}
         leaf.requires_grad_().grad = torch.zeros(1, device="cpu")
         (autograd,) = (offset for offset, word in before.items() if not word and read_word(impl(leaf) + offset) >> 16)
 
-        # Unused bytes of the record may hold an old address that is now the gradient's. Only its own word follows it.
+        # Unused bytes of the AutogradMeta may hold a stale address that happens to be the gradient's. So assign two
+        # gradients in turn: only the real field tracks both.
         autograd_meta, gradients = read_word(impl(leaf) + autograd), [torch.zeros(1, device="cpu") for _ in range(2)]
 
         def tracks_grad(offset: int, gradient: torch.Tensor) -> bool:
@@ -71,7 +77,7 @@ def find_offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
         )
     except (LookupError, ValueError, StopIteration):
         return None
-    # A digest stands for a tensor's form only if the form lies in the bytes that it covers.
+    # The digest notices a new size, stride or storage offset only if those lie in the bytes that it hashes.
     shaped = torch.empty(999, device="cpu").as_strided((1, 1, 1, 7, 11), (1, 1, 1, 13, 17), 19)
     covered = {read_word(impl(shaped) + offset) for offset in range(first, last, 8)}
     return offsets if offsets.data_ptr < offsets.nbytes and covered >= {11, 17, 19} else None

@@ -1,4 +1,4 @@
-"""Reaching each tensor from the optimizer's Python objects, ahead of time where that helps."""
+"""The LLVM IR that finds each tensor from the optimizer's Python objects, and prefetches what will be read next."""
 
 from __future__ import annotations
 
@@ -20,14 +20,15 @@ from fusestep.tensor_check.native.layout import (
 
 
 def traversal_source(offsets: Offsets) -> str:
-    """``handle``, ``find_histories``, ``collect``, ``warm`` and ``warm_wrappers``."""
+    """Return the IR of ``@tensor_handle``, of the lookups in the optimizer's state, and of the prefetching."""
     return _tensor_handle(offsets) + _collect_state(offsets) + _prefetch_ahead(offsets) + _prefetch_dtensors(offsets)
 
 
 def _tensor_handle(offsets: Offsets) -> str:
     return f"""
-; A tensor's handle for torch's interface, or null if there is no such tensor. For a wrapper it is
-; that of the tensor inside, and the placement is noted.
+; Returns the handle that torch's getters take for the tensor at %index, or null if it is absent, is not a tensor, or is
+; a gradient that only Python may read. For a DTensor, it stores the address of the spec in PLACEMENTS and returns the
+; shard's handle. If the shard is not a plain tensor, it returns the DTensor's own, which is then left to Python.
 define internal ptr @tensor_handle(ptr %context, i64 %index) {{
 entry:
   %objects = call ptr @load_pointer(ptr %context, i64 {OBJECTS})
@@ -110,7 +111,7 @@ nothing:
 
 def _collect_state(offsets: Offsets) -> str:
     return f"""
-; Finds each parameter's history in the state. False unless they are all there, in order.
+; Fills STATE_DICTS in one walk over the optimizer's state. Returns false unless every parameter is there, in order.
 define internal i1 @find_state_dicts(ptr %state, ptr %context, i64 %count) {{
 entry:
   %cursor = alloca i64
@@ -144,7 +145,8 @@ done:
   ret i1 %all
 }}
 
-; Asks for the table of a dict that comes soon. Where CPython keeps it is a guess, which a prefetch may be.
+; Prefetches the key table of the state dict six places ahead. Which word of a dict points to that table is a guess,
+; but a prefetch of a wrong address does no harm.
 define internal void @prefetch_state_dict(ptr %context, i64 %index, i64 %count) {{
 entry:
   %soon = add i64 %index, 6
@@ -165,7 +167,7 @@ done:
   ret void
 }}
 
-; Lists each history's values under its tuple of keys. A missing one is None.
+; Looks up each parameter's tuple of keys in its state dict, and stores the values in OBJECTS. A missing value is None.
 define internal void @collect_state(ptr %keys, ptr %context, i64 %count) {{
 entry:
   %none = call ptr @load_pointer(ptr %context, i64 {PYTHON_NONE})
@@ -206,6 +208,7 @@ done:
 
 
 def _prefetch(name: str, first: int, last: int) -> str:
+    """Return IR that prefetches the cache lines from byte ``first`` to byte ``last`` of the pointer ``%name``."""
     return "\n".join(
         f"  %{name}.{offset} = getelementptr i8, ptr %{name}, i64 {offset}\n"
         f"  call void @llvm.prefetch.p0(ptr %{name}.{offset}, i32 0, i32 3, i32 1)"
@@ -215,8 +218,9 @@ def _prefetch(name: str, first: int, last: int) -> str:
 
 def _prefetch_ahead(offsets: Offsets) -> str:
     return f"""
-; After a backward pass none of these objects is in cache, and each is found through the one before.
-; So the loop asks for one level at each distance ahead: the Python object, the tensor, its storage.
+; After a backward pass, a tensor's objects are not in cache, and each is found through the one before. So this
+; prefetches one link at each distance: the Python object 24 tensors ahead, the TensorImpl 16 ahead, and the StorageImpl
+; and AutogradMeta 8 ahead. The scan goes backwards, so ahead means a lower index.
 define internal void @prefetch_ahead(ptr %context, i64 %index) {{
 entry:
   %far = sub i64 %index, 24
@@ -250,7 +254,7 @@ done:
 
 
 def _prefetch_dtensors(offsets: Offsets) -> str:
-    # From a parameter's Python object to its gradient's. Only what follows that must be checked for its class.
+    # The pointers that lead from a parameter's Python object to its gradient's. Only going further needs a class check.
     chain = [offsets.handle, offsets.autograd_meta, offsets.grad, offsets.pyobject]
     links = "\n".join(
         f"""link.{level}:
@@ -267,7 +271,7 @@ follow.{level}:
     )
     last = len(chain)
     return f"""
-; Asks for a wrapper's Python object, or, if that is expected to have come, for the one inside it.
+; Prefetches a DTensor's Python object. With %fetch_local, it expects that to be in cache, and prefetches the shard's.
 define internal void @prefetch_dtensor(ptr %context, ptr %object, i1 %fetch_local) {{
 entry:
   %local.word = call i64 @load_integer(ptr %context, i64 {LOCAL_TENSOR_WORD})
@@ -290,6 +294,7 @@ done:
   ret void
 }}
 
+; Follows %depth pointers from a parameter towards its gradient's shard, and prefetches the next one.
 define internal void @prefetch_gradient(ptr %context, ptr %at.0, i64 %depth) {{
 entry:
   %is_readable = icmp ne ptr %at.0, null
@@ -303,7 +308,8 @@ done:
   ret void
 }}
 
-; Wrappers make the chains too long for `warm`. So all of them are followed first, one link in each pass.
+; DTensors make the chains of pointers too long for @prefetch_ahead. So before the scan, this sweeps over the tensors
+; several times, and prefetches one more link of each chain in each sweep.
 define internal void @prefetch_dtensors(ptr %context, i64 %param_count, i64 %tensor_count) {{
 entry:
   %objects = call ptr @load_pointer(ptr %context, i64 {OBJECTS})
