@@ -1,4 +1,4 @@
-"""Call a torch function on changing numbers, so that the recording has their formulas and not their values."""
+"""Call a torch function on changing numbers, so that the recording holds their formulas instead of their values."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from torch import Tensor
 from fusestep.graph.ir import Operation, Scalar
 from fusestep.train.capture.numbers import SymNumber, map_numbers, numbers_in
 
+#: Functions that have no backward pass, which could hold a copy of the number.
 _WITHOUT_GRADIENT = {"lt", "le", "gt", "ge", "eq", "ne", "full", "full_like", "new_full", "scalar_tensor"}
-#: Functions that pass their numbers to one operator as they are, whatever their values.
+#: Functions that pass their numbers unchanged to a single operator, whatever the values are.
 _DIRECT = {
     *("add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow", "clamp", "clamp_min", "clamp_max"),
     *_WITHOUT_GRADIENT,
@@ -28,7 +29,8 @@ _ALIASES = {
     "radd": "add",
     "rmul": "mul",
 }
-#: The same sums with a tensor for the number, which is what the backward pass then uses too.
+#: The same arithmetic with the number in a tensor. The backward pass then uses that tensor, and not a copy of the
+#: number that the recording could not follow.
 _WITH_TENSOR: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -40,7 +42,11 @@ _WITH_TENSOR: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def call(func: Any, args: Any, kwargs: Any, operations: list[Operation]) -> Any:
-    """``operations`` is the recording so far. A number that cannot be followed is pinned to its value."""
+    """Call ``func``, whose arguments include a ``SymNumber``, and put the number's formula in the recorded operation.
+
+    ``operations`` is the recording so far, and is edited in place. A number that cannot be followed into exactly one
+    operand is specialized to its value.
+    """
     raw_name = getattr(func, "__name__", "")
     name = _ALIASES.get(raw_name.strip("_"), raw_name.strip("_"))
     needs_grad = (
@@ -52,8 +58,8 @@ def call(func: Any, args: Any, kwargs: Any, operations: list[Operation]) -> Any:
         in_place = raw_name.startswith("__i") or (raw_name.endswith("_") and not raw_name.endswith("__"))
         tensor, number = args
         if isinstance(tensor, Tensor) and tensor.is_floating_point() and type(number) is SymNumber:
-            # A scalar on the CPU enters a kernel as a Python number does. Only beside another scalar would it count
-            # for the dtype.
+            # A 0-dim CPU tensor enters a kernel as a Python number does. It would affect type promotion only beside
+            # another 0-dim tensor, hence the ``unsqueeze``.
             operand = call(torch.scalar_tensor, (number,), {"dtype": torch.float64, "device": "cpu"}, operations)
             result = _WITH_TENSOR[name](tensor if tensor.ndim else tensor.unsqueeze(0), operand)
             result = result if tensor.ndim else result.squeeze(0)

@@ -1,4 +1,4 @@
-"""What a function's code mentions, as a guide to which outside values it may read."""
+"""Find the names that a function's bytecode mentions, as a guide to which Python state it may read."""
 
 from __future__ import annotations
 
@@ -10,7 +10,14 @@ from typing import Any, NamedTuple, cast
 
 
 class CodeNames(NamedTuple):
-    """``read`` has attributes and string constants. One that is only ever called, like ``step``, is in ``called``."""
+    """The names that some code mentions.
+
+    Attributes:
+        global_names: The global variables that it loads or stores.
+        read: The attributes that it loads or stores, and its string constants, which ``getattr`` may be given.
+        called: The attributes that it calls as methods. They are kept apart so that ``opt.step()`` does not make a
+            counter named ``step`` look as if it were read.
+    """
 
     global_names: frozenset[str] = frozenset()
     read: frozenset[str] = frozenset()
@@ -20,11 +27,13 @@ class CodeNames(NamedTuple):
         return CodeNames(*map(frozenset.union, self, other))
 
     def mentions(self, name: object, value: object) -> bool:
+        """Return whether the code may use an attribute that has this name and value."""
         return name in self.read or (name in self.called and callable(value))
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> CodeNames:
+    """Return the names that ``code`` mentions, including those in its nested functions."""
     global_names, read, called = set(), set(), set()
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
@@ -44,7 +53,10 @@ def names_in(code: types.CodeType) -> CodeNames:
 
 
 def methods_reached(cls: type, names: CodeNames) -> tuple[list[types.FunctionType], CodeNames]:
-    """The functions of the class and its bases that ``words`` lead to, and ``words`` with theirs."""
+    """Return the methods of ``cls`` and its bases that ``names`` can lead to, and ``names`` extended by theirs.
+
+    Methods that are called without being named, such as ``forward``, are always included.
+    """
     methods: list[types.FunctionType] = []
     done: set[str] = set()
     while pending := {*names.read, *names.called, "__call__", "__getitem__", "__getattr__", "forward"} - done:

@@ -1,8 +1,8 @@
-"""Replay on a GPU: a CUDA graph of the generated code and the fused step's kernels.
+"""Replay a recording on a GPU, as a CUDA graph of the generated code and the fused step's kernels.
 
-What a graph cannot hold, such as a copy from the host or a sum with a changing number, runs between two graphs.
-All graphs of a captured function share one memory pool, so each may overwrite what another left there. Results
-are therefore cloned, and gradients are copied to homes outside the pool.
+Work that a graph cannot hold, such as a copy from the host or arithmetic with a changing number, runs between two
+graphs. All graphs of a captured function share one memory pool, so each may overwrite what another left there.
+Results are therefore cloned, and gradients are copied to *grad buffers* outside the pool.
 """
 
 from __future__ import annotations
@@ -30,14 +30,18 @@ from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Val
 from fusestep.train.capture.tracer import Unreplayable
 from fusestep.train.capture.verify import explicit_generators
 
+#: One piece of a replay, called with the tensors and the scalars: a graph launch, a host segment or a fused step.
 Action = Callable[[Values, Sequence[Any]], object]
 
-#: Each new plan of the optimizer costs a capture. If they keep coming, its step is left outside the graph.
+#: Each new plan of the optimizer needs a new capture. After this many, the fused step is left outside the graph.
 _MAX_CAPTURES = 8
 
 
 class GraphMemory:
-    """The memory that the players of one captured function share. It lasts as long as one of them uses it."""
+    """The graph pool and the grad buffers that the players of one captured function share.
+
+    It holds them weakly, so they are freed with the last player that uses them.
+    """
 
     def __init__(self) -> None:
         self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
@@ -45,11 +49,13 @@ class GraphMemory:
         self._grad_buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
     def pool(self) -> Any:
+        """Return the handle of the pool for the next graph."""
         if not self.graphs:  # a pool dies with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         return self._pool
 
     def grad_buffer(self, param: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+        """Return the buffer for ``param``'s gradient in this dtype and layout, allocating it if need be."""
         key = tensor_id(param), param.shape, param.device, dtype, strides
         if (grad_buffer := self._grad_buffers.get(key)) is None:
             grad_buffer = self._grad_buffers[key] = torch.empty_strided(
@@ -59,6 +65,11 @@ class GraphMemory:
 
 
 class CudaPlayer:
+    """Replays one recording on a GPU.
+
+    It captures its graphs on the first ``play``, and again whenever the fused step needs other launches.
+    """
+
     def __init__(
         self, segmented: SegmentedRecording, memory: GraphMemory, values: Values, parameters: Sequence[Tensor]
     ) -> None:
@@ -71,8 +82,9 @@ class CudaPlayer:
         #: Tensors that the graphs write and that are read outside them.
         self._graph_outputs: Values = {}
 
-        #: The fixed places that arguments and incoming gradients are copied to.
+        #: The tensors at fixed addresses that arguments and incoming gradients are copied to before each replay.
         self._static_inputs: Values = {}
+        #: For each gradient that exists before the call and that the step uses, its parameter's position.
         self._incoming_grads: dict[int, int] = {}
         for key, (kind, position) in segmented.recording.sources.items():
             tensor = values[key]
@@ -89,7 +101,7 @@ class CudaPlayer:
             key for key in segmented.written_inputs if key in self._static_inputs and key not in self._incoming_grads
         ]
 
-        #: For each step, then for the end: where each gradient goes, by its id.
+        #: The grad buffers by gradient id: one table for each fused step, and a last one for the final ``.grad``.
         self._grad_buffers: list[Values] = []
         for step in self._steps:
             arguments = dict(step.arguments)
@@ -102,6 +114,7 @@ class CudaPlayer:
         self._refuse_shared_memory()
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
+        """Replay one call and return its result, or raise ``Unreplayable`` before anything has changed."""
         segmented, originals = self._segmented, dict(values)
         for key in self._written_arguments:
             other_storages = [
@@ -132,7 +145,8 @@ class CudaPlayer:
             results = {ref.id: values[ref.id].clone() for ref in segmented.results if isinstance(ref, TensorRef)}
 
         for key, position in self._incoming_grads.items():
-            # A gradient that is a view is somebody's on purpose. Any other moves home, and is not copied again.
+            # A gradient that is a view of a larger tensor was put there on purpose, so it stays. Any other is
+            # replaced by its grad buffer, which saves the copy on the next call.
             owns_storage = originals[key].untyped_storage().nbytes() == originals[key].nbytes
             parameters[position].grad = self._static_inputs[key] if owns_storage else originals[key]
         publish_gradients_and_versions(
@@ -143,7 +157,7 @@ class CudaPlayer:
         return segmented.result(results, scalars)
 
     def _prepare_step(self, values: Values) -> Step | None:
-        """The host's part of a step whose kernels the graph can hold."""
+        """Return the fused step, checked but not run, if the graph can hold its kernels. Otherwise return ``None``."""
         if len(self._steps) != 1 or self._captures >= _MAX_CAPTURES:
             return None
         step, grad_buffers = self._steps[0], self._grad_buffers[0]
@@ -160,6 +174,7 @@ class CudaPlayer:
         return None if prepared.launch_key() is None else prepared
 
     def _capture(self, values: Values, scalars: Sequence[Any], prepared_step: Step | None) -> None:
+        """Capture the segments as CUDA graphs, and set ``_actions``. Nothing in the step is executed."""
         segmented = self._segmented
         self._actions, self._graph_outputs = None, {}
         self._captures += 1
@@ -170,6 +185,7 @@ class CudaPlayer:
         already_copied: set[tuple[int, int]] = set()
 
         def copy_to_buffers(buffers: Values) -> None:
+            """Capture a copy of each gradient into its buffer, unless it is there already."""
             copies = [
                 (grad_buffer, key)
                 for key, grad_buffer in buffers.items()
@@ -210,13 +226,13 @@ class CudaPlayer:
                     builder.add(functools.partial(_run_host_segment, segmented, segment, buffers))
                 for key in [key for key in values if last_use.get(key, -1) <= index]:
                     if key not in wanted and key not in final_grads:
-                        del values[key]  # so that the next part can use its memory
+                        del values[key]  # so that the next segment can reuse its memory
             copy_to_buffers(next(grad_buffers))
         self._graph_outputs = {key: values[key] for key in wanted - inputs if key in values}
         self._actions, self._launch_key = builder.actions, prepared_step and prepared_step.launch_key()
 
     def _static_outputs(self, segment: CodeSegment) -> Values:
-        """Fixed places for the tensors that host code leaves on the GPU."""
+        """Allocate fixed tensors for a host segment's outputs on the GPU, so that later graphs can read them."""
         tensor_meta, wanted = self._segmented.recording.tensor_meta, set(segment.outputs)
         made = [
             ref for operation in self._segmented.dataflow.operations for ref in operation.results if ref.id in wanted
@@ -233,6 +249,7 @@ class CudaPlayer:
         return self._memory.grad_buffer(param, dtype, self._segmented.recording.tensor_meta[key].strides)
 
     def _grad_buffers_of(self, params: Sequence[Tensor], grads: Sequence[TensorRef | None]) -> Values:
+        """Return the grad buffer for each gradient, by the gradient's id."""
         grad_buffers: Values = {}
         for param, ref in zip(params, grads, strict=True):
             if ref is None:
@@ -243,7 +260,11 @@ class CudaPlayer:
         return grad_buffers
 
     def _refuse_shared_memory(self) -> None:
-        """Copies part what was one, and homes join what was two."""
+        """Refuse a recording whose aliasing a replay would change.
+
+        A static input separates a tensor from others that shared its memory. A grad buffer makes a parameter's old and
+        new gradients share theirs.
+        """
         segmented, dataflow = self._segmented, self._segmented.dataflow
         for key in set(segmented.written_inputs) & self._static_inputs.keys():
             if any(
@@ -265,7 +286,10 @@ class CudaPlayer:
 
 
 class _GraphBuilder:
-    """Gathers CUDA graphs, and the actions between them, in order."""
+    """Builds the list of actions for a replay: CUDA graphs, and the Python calls between them.
+
+    As a context manager, it turns a ``RuntimeError`` during capture into ``Unreplayable``.
+    """
 
     def __init__(self, memory: GraphMemory, device: torch.device, generators: Sequence[torch.Generator]) -> None:
         self.actions: list[Action] = []
@@ -276,7 +300,7 @@ class _GraphBuilder:
 
     def __enter__(self) -> _GraphBuilder:
         torch.cuda.synchronize(self._device)
-        torch.cuda.empty_cache()  # the eager calls' memory is of no use to the pool
+        torch.cuda.empty_cache()  # the pool cannot reuse memory that the eager calls left cached
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> None:
@@ -290,15 +314,18 @@ class _GraphBuilder:
             raise Unreplayable(f"CUDA could not capture it: {str(error).splitlines()[0]}") from error
 
     def open(self) -> None:
+        """Begin capturing a graph, unless one is being captured."""
         if not self._is_open:
             self._capture.enter_context(self._capturing())
             self._is_open = True
 
     def close(self) -> None:
+        """End the current graph, if there is one, and append its replay to the actions."""
         self._is_open = False
         self._capture.close()
 
     def add(self, action: Action) -> None:
+        """End the current graph, and append an action that runs from Python."""
         self.close()
         self.actions.append(action)
 
@@ -308,7 +335,7 @@ class _GraphBuilder:
         for generator in self._generators:
             graph.register_generator_state(generator)
         with _gc_disabled(), torch.cuda.stream(side_stream.stream), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as one of only views is
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # true of a segment with only views
             side_stream.claim_workspaces()
             # Other threads, such as a data loader's, may go on using CUDA.
             graph.capture_begin(pool := self._memory.pool(), capture_error_mode="thread_local")
@@ -327,7 +354,7 @@ class _GraphBuilder:
 
 @contextlib.contextmanager
 def _gc_disabled() -> Iterator[None]:
-    """Freeing an old graph would spoil a capture, and could take its pool or its workspaces away."""
+    """Pause garbage collection. Freeing an old graph would spoil a capture, and could free its pool or workspaces."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -342,6 +369,7 @@ def _inputs_of(segment: CodeSegment | Opaque) -> Sequence[int]:
 
 
 def _run_step(step: Opaque, grad_buffers: Mapping[int, Tensor], values: Values, scalars: Sequence[Any]) -> None:
+    """Run a fused step outside any graph, on the gradients in their buffers."""
     values = {**values, **grad_buffers}
     step.hooks.run(**{name: resolve(operand, values, scalars) for name, operand in step.arguments})
 
@@ -349,13 +377,15 @@ def _run_step(step: Opaque, grad_buffers: Mapping[int, Tensor], values: Values, 
 def _run_host_segment(
     segmented: SegmentedRecording, segment: CodeSegment, static_outputs: Values, values: Values, scalars: Sequence[Any]
 ) -> None:
+    """Run a host segment, and copy its outputs on the GPU to the addresses that the graphs read."""
     segmented.run(segment, values, scalars)
     for key, static_output in static_outputs.items():
         values[key] = static_output.copy_(values[key])
 
 
 def _fill(target: Tensor, source: Tensor) -> None:
-    if 0 in (strides := target.stride()):  # an expanded tensor takes one copy of what it repeats
+    """Copy ``source`` into ``target``, which may be an expanded tensor."""
+    if 0 in (strides := target.stride()):  # ``copy_`` refuses a target whose elements overlap
         index = tuple(slice(None if stride else 1) for stride in strides)
         target, source = target[index], source[index]
     target.copy_(source)

@@ -1,13 +1,14 @@
-"""The stream on which CUDA graphs are captured, and the memory of cuBLAS's workspaces there.
+"""The stream on which CUDA graphs are captured, and the cuBLAS workspaces that those graphs point to.
 
-torch gives cuBLAS a workspace for each thread and stream, and a graph holds its bare address. torch frees it without
-regard to those graphs: ``torch.compile`` does for all streams when it records one of its own, and some releases do
-for a stream when any graph from it dies. So the workspaces come from a pool that lasts for good and serves nothing
-else. A freed one stays mapped there, and can become only the next workspace. The stream is ours alone, since a
-product that other code ran on it would leave a workspace outside that pool.
+torch gives cuBLAS a workspace for each thread and stream, and a graph holds its raw address. torch frees workspaces
+without regard to such graphs: ``torch.compile`` frees those of all streams when it records a graph of its own, and
+some releases free a stream's when any graph from that stream dies. So the workspaces are allocated from a pool that
+is never released and serves nothing else. A freed workspace stays mapped there, and can only become the next
+workspace. The stream is private, because a matrix product that other code ran on it would leave a workspace outside
+that pool.
 
-All graphs on a device thus share their workspaces, and they share torch's record of the random offset too. So
-their replays take turns, whichever streams they are on.
+All graphs on a device therefore share their workspaces. They also share torch's record of the random offset. So
+their replays must not overlap, whichever streams they run on.
 """
 
 from __future__ import annotations
@@ -20,11 +21,13 @@ import torch
 
 from fusestep._compat.cuda import stop_allocating_to
 
-#: One thread at a time tries a recording, captures graphs or launches one.
+#: Held during a trial replay, a capture or the launch of a graph, so that only one thread does any of them at a time.
 GRAPH_LOCK = threading.RLock()
 
 
 class CaptureStream:
+    """A device's private stream for capturing, with the memory pool for its cuBLAS workspaces."""
+
     def __init__(self, device: torch.device) -> None:
         with torch.cuda.device(device):
             self._pool, self.stream = torch.cuda.MemPool(), _new_stream()
@@ -32,7 +35,10 @@ class CaptureStream:
         self._failed_graphs: list[torch.cuda.CUDAGraph] = []
 
     def claim_workspaces(self) -> None:
-        """Call it right before each capture, with the garbage collector off. It replaces any that were freed."""
+        """Make torch allocate any missing workspace from the private pool.
+
+        Call this right before each capture, with the garbage collector off.
+        """
         device = self.stream.device
         with torch.cuda.stream(self.stream):
             square = torch.zeros(16, 16, device=device)
@@ -40,7 +46,7 @@ class CaptureStream:
                 torch.addmm(square[0], square @ square, square)  # one product by cuBLAS, and one by cuBLASLt
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
-        """On the current stream, after the last replay on any stream. The host does not wait for the device."""
+        """Replay ``graph`` on the current stream, after the last replay on any stream. The host does not wait."""
         stream = torch.cuda.current_stream(self.stream.device_index)
         with GRAPH_LOCK:
             self._last_replay.wait(stream)
@@ -52,8 +58,12 @@ class CaptureStream:
     def recover(
         self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int], generators: Sequence[torch.Generator]
     ) -> None:
-        """After CUDA has rejected a capture, torch 2.11 acts as if it went on, and so refuses every random draw."""
-        self._failed_graphs.append(graph)  # the allocator of pinned memory keeps its address
+        """Clean up after CUDA has rejected a capture.
+
+        torch 2.11 acts as if the capture were still going on, and so refuses every random draw. Completing an empty
+        capture with the same generators resets them.
+        """
+        self._failed_graphs.append(graph)  # kept alive, since the pinned-memory allocator still points to it
         stop_allocating_to(pool, self.stream.device_index)
         empty = torch.cuda.CUDAGraph()
         for generator in generators:
@@ -69,13 +79,13 @@ def capture_stream(device: torch.device) -> CaptureStream:
 
 
 def _new_stream() -> torch.cuda.Stream:
-    """A new one on the current device. ``torch.cuda.Stream`` would hand out the same 32 in turn."""
+    """Create a stream on the current device. ``torch.cuda.Stream`` would hand out one of 32 shared ones."""
     try:
-        from cuda.bindings import driver  # which torch's CUDA wheels for Linux bring along
+        from cuda.bindings import driver  # installed with torch's CUDA wheels for Linux
     except ImportError:
         driver = None
     if driver is None or torch.version.hip:
-        return torch.cuda.Stream(priority=-1)  # another 32, on which little but communication runs
+        return torch.cuda.Stream(priority=-1)  # a second set of 32, used for little but communication
     torch.cuda.synchronize()  # makes the device's context current in this thread
     status, handle = driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
     if status != driver.CUresult.CUDA_SUCCESS:

@@ -1,4 +1,4 @@
-"""What each tensor of a recording depends on, and which operations can be left out."""
+"""Analyse a recording: what each tensor depends on, which host reads can be checked, and which operations are dead."""
 
 from __future__ import annotations
 
@@ -14,21 +14,26 @@ from fusestep.train.capture.tracer import READ, RETURN, Recording, Unreplayable
 
 
 class Dependence(enum.IntEnum):
-    """A result has the highest of its operands'."""
+    """What a tensor's values depend on. A result has the highest level among its operands."""
 
     CONSTANT = 0
     ARGUMENTS = 1
-    #: Weights, random numbers, or anything else that a call cannot know beforehand.
+    #: Weights, random numbers, or anything else that cannot be worked out from the arguments before the step runs.
     STATE = 2
 
 
 class Dataflow:
-    """Views and in-place results share their root, so dependence is followed from root to root."""
+    """The reads, writes and dependences of a recording's operations.
+
+    They are tracked by *root*, the id that stands for a storage, because views and in-place results share one. The
+    constructor raises ``Unreplayable`` if the recording relies on a layout that a replay cannot reproduce.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self.operations = operations = recording.graph.operations
         self.root = root = {key: meta.root for key, meta in recording.tensor_meta.items()}
+        #: For each operation, the roots of its operands, and the roots that it writes.
         self.uses = [{root[ref.id] for ref in o.operands(TensorRef)} for o in operations]
         self.writes = [
             {root[ref.id] for ref in o.operands(TensorRef, o.writes)} if o.writes else set() for o in operations
@@ -36,6 +41,7 @@ class Dataflow:
         steps = (index for index, operation in enumerate(operations) if isinstance(operation, Opaque))
         #: The index of the first fused step, or else of the return.
         self.first_step = next(steps, len(operations) - 1)
+        #: The roots that are written by the first fused step or after it.
         self.written_from_step: set[int] = set().union(*self.writes[self.first_step :])
         self.input_roots = {root[key] for key in recording.sources}
 
@@ -44,17 +50,22 @@ class Dataflow:
             from_source = Dependence.ARGUMENTS if source.kind == "argument" else Dependence.STATE
             self.dependence[root[key]] = max(self.dependence[root[key]], from_source)
         own_dependences = [self._own_dependence(operation) for operation in operations]
-        # A write raises the origin of its whole root, for earlier readers too.
+        # A write raises the dependence of its whole root, for earlier readers too, so repeat until nothing changes.
         while self._propagate(own_dependences):
             pass
         self._refuse_layout_dependence()
 
     def has_formula(self, operation: Operation) -> bool:
+        """Return whether one of the operation's scalars comes from a changing number."""
         scalars = self._recording.bindings.scalars
         return any(s.kind == "scalars" and isinstance(scalars[s.index], Formula) for s in operation.operands(Slot))
 
     def read_checks(self) -> list[int]:
-        """The operations that repeat the host's reads of the arguments. A read of a constant needs no repeating."""
+        """Return the indices of the operations that repeat, before a replay, the host reads of the arguments.
+
+        A read of a constant needs no check. Raise ``Unreplayable`` for a read that cannot be repeated beforehand: one
+        that depends on ``Dependence.STATE``, is a ``READ``, or needs an operation that writes to an input.
+        """
         reads = [i for i, o in enumerate(self.operations) if o.operator == READ or i in self._recording.host_reads]
         needed = []
         for index in reads:
@@ -72,7 +83,7 @@ class Dataflow:
         return sorted(set(needed))
 
     def live_indices(self) -> list[int]:
-        """The operations that have an effect, or feed one that has."""
+        """Return the indices of the operations that have an effect or feed one that has. Host reads are left out."""
         wanted: set[int] = set()
         kept = []
         for index in reversed(range(len(self.operations))):
@@ -86,7 +97,11 @@ class Dataflow:
         return kept[::-1]
 
     def direct_casts(self, live: list[int]) -> dict[int, TensorRef]:
-        """The casts, as autocast's backward has, whose results are the gradients of a lone step just as they are."""
+        """Find the casts whose results go unchanged to the only fused step as gradients, as they do under autocast.
+
+        Such a cast can write straight into the gradient's buffer, which saves a copy. Return the gradient for the id of
+        each cast's result.
+        """
         steps = [self.operations[index] for index in live if isinstance(self.operations[index], Opaque)]
         if len(steps) != 1 or any(source.kind == "gradient" for source in self._recording.sources.values()):
             return {}
@@ -101,17 +116,19 @@ class Dataflow:
         return casts
 
     def written_inputs(self, indices: Iterable[int]) -> list[int]:
+        """Return the ids of the inputs whose storage is written by the operations at ``indices``."""
         written = set().union(*(self.writes[index] for index in indices))
         return [key for key in self._recording.sources if self.root[key] in written]
 
     def _own_dependence(self, operation: Operation) -> Dependence:
+        """Return the dependence that an operation adds, whatever its tensor operands are."""
         custom = not (operation.operator.startswith("aten.") or isinstance(operation, Init))
         if isinstance(operation, Opaque) or custom or _is_random(operation):
             return Dependence.STATE
         return Dependence.ARGUMENTS if self.has_formula(operation) else Dependence.CONSTANT
 
     def _propagate(self, own_dependences: list[Dependence]) -> bool:
-        """Returns whether a write changed anything."""
+        """Pass dependences forward once. Return whether a write raised one, which calls for another round."""
         again = False
         for operation, uses, writes, dependence in zip(
             self.operations, self.uses, self.writes, own_dependences, strict=True
@@ -124,6 +141,7 @@ class Dataflow:
         return again
 
     def _backward_slice(self, last: int) -> list[int]:
+        """Return ``last`` and the indices of the earlier operations that it depends on."""
         roots, kept = set(self.uses[last]), [last]
         for index in reversed(range(last)):
             if (self.writes[index] | {self.root[ref.id] for ref in self.operations[index].results}) & roots:
@@ -132,7 +150,10 @@ class Dataflow:
         return kept
 
     def _refuse_layout_dependence(self) -> None:
-        """A replay may be given other memory than the recording was."""
+        """Refuse an in-place reshape of an input, and any use of an argument's storage offset.
+
+        A replay may be given other memory than the recording was.
+        """
         argument_roots = {
             self.root[key] for key, source in self._recording.sources.items() if source.kind == "argument"
         }

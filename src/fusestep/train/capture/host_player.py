@@ -1,4 +1,4 @@
-"""Replay on the CPU: the generated code, with the fused step in its place."""
+"""Replay a recording on the CPU."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Val
 
 
 class HostPlayer:
+    """Replays a recording by calling its generated functions and fused steps in order."""
+
     def __init__(self, segmented: SegmentedRecording) -> None:
         self._segmented = segmented
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
+        """Replay one call, and return the step function's result."""
         segmented = self._segmented
         for index in segmented.gradients:  # as ``zero_grad`` does, before the new ones are allocated
             parameters[index].grad = None
@@ -33,7 +36,7 @@ class HostPlayer:
 
 
 def publish_gradients_and_versions(segmented: SegmentedRecording, values: Values, parameters: Sequence[Tensor]) -> None:
-    """Leave gradients and versions as the body would have."""
+    """Set each ``.grad``, and increment the written inputs' version counters, as the eager step would have."""
     for index, ref in segmented.gradients.items():
         parameters[index].grad = None if ref is None else values[ref.id]
     if segmented.written_inputs:

@@ -1,7 +1,8 @@
-"""Number arguments that change between calls.
+"""Trace ``int`` and ``float`` arguments that change between calls, so that one recording serves many values.
 
-While a step is recorded, such an argument is a ``Number``. It keeps the formula by which it came from the arguments,
-so that a replay can work it out anew. Whatever Python learns of its value becomes a condition of that replay.
+While a step is recorded, such a *changing number* is a ``SymNumber``, much like torch's ``SymInt``. It keeps the
+formula by which it came from the arguments, and a replay evaluates that formula again. Whatever Python learns about
+its value, such as the outcome of a comparison, becomes a *condition*: a replay applies only if it still holds.
 """
 
 from __future__ import annotations
@@ -17,12 +18,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-#: The types of argument that may change.
+#: The types of argument that can be changing numbers.
 NUMBER_TYPES = (int, float, np.float64)
 
 
 class Formula(NamedTuple):
-    """With no ``function``, the one operand is the position of an argument. Other operands may be constants."""
+    """An expression over a call's arguments.
+
+    Each operand is another formula or a constant. If ``function`` is ``None``, the formula is an argument itself, and
+    its one operand is the position among the call's leaves.
+    """
 
     function: Callable[..., Any] | None
     operands: tuple[Any, ...]
@@ -34,6 +39,8 @@ class Formula(NamedTuple):
 
 
 class NumberTracer(Protocol):
+    """The part of ``Tracer`` that a ``SymNumber`` uses."""
+
     numbers: weakref.WeakValueDictionary[int, SymNumber]
 
     def require(self, formula: Formula, value: Any) -> None: ...
@@ -42,7 +49,10 @@ class NumberTracer(Protocol):
 
 
 class SymNumber:
-    """No subclass of ``float``, whose value C code could read unnoticed."""
+    """A proxy for a changing number, with its value in this call and its formula.
+
+    It is deliberately not a subclass of ``float``, whose value C code could read unnoticed.
+    """
 
     __slots__ = ("__weakref__", "_tracer", "formula", "value")
 
@@ -51,13 +61,13 @@ class SymNumber:
         tracer.numbers[id(self)] = self
 
     def specialize(self) -> Any:
-        """The plain value, which a replay must then have too."""
+        """Return the plain value, and make it a condition that a replay has the same value."""
         self._tracer.require(self.formula, self.value)
         return self.value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.value)  # for ``isinstance``
+        return type(self.value)  # so that ``isinstance(n, float)`` answers as it does eagerly
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +75,7 @@ class SymNumber:
         return first._tracer.call(func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self.value, name)
+        getattr(self.value, name)  # a missing attribute raises here, before a condition is added
         return getattr(self.specialize(), name)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -75,13 +85,14 @@ class SymNumber:
         return type(self.value), (self.specialize(),)
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Apply a Python operator. A numeric result stays symbolic; a ``bool`` or the like becomes a condition."""
         if any(isinstance(operand, Tensor) for operand in operands):
-            return NotImplemented  # the tensor's method gets it
+            return NotImplemented  # Python then calls the tensor's reflected method
         if not all(type(operand) in (SymNumber, bool, *NUMBER_TYPES) for operand in operands):
             return function(*map(_specialize, operands))
         result = function(*(o.value if type(o) is SymNumber else o for o in operands))
         formula = Formula(function, tuple(o.formula if type(o) is SymNumber else o for o in operands))
-        if function is operator.pow:  # whose type can change with its value
+        if function is operator.pow:  # the type of a power depends on the values: ``2 ** -1`` is a float
             self._tracer.require(Formula(_type_name, (formula,)), _type_name(result))
         if type(result) in NUMBER_TYPES:
             return SymNumber(result, formula, self._tracer)
@@ -90,7 +101,7 @@ class SymNumber:
 
 
 def unwrap_escaped(tracer: NumberTracer) -> None:
-    """Put plain values in the lists, dicts and objects where a body has left its numbers."""
+    """Replace each ``SymNumber`` that the step stored in a list, deque, dict or attribute with its plain value."""
     if not (alive := dict(tracer.numbers)):
         return
     for holder in gc.get_referrers(*alive.values()):
@@ -110,7 +121,7 @@ def _specialize(value: Any) -> Any:
 
 
 def numbers_in(value: Any) -> list[SymNumber]:
-    """Those in the arguments of a torch function."""
+    """Return every ``SymNumber`` in the nested arguments of a torch function."""
     if isinstance(value, dict | slice):
         value = list(value.values()) if isinstance(value, dict) else (value.start, value.stop, value.step)
     if isinstance(value, list | tuple):
@@ -119,6 +130,7 @@ def numbers_in(value: Any) -> list[SymNumber]:
 
 
 def map_numbers(value: Any, read: Callable[[SymNumber], Any]) -> Any:
+    """Return the nested arguments with each ``SymNumber`` replaced by ``read(number)``."""
     if type(value) is dict:
         return {key: map_numbers(item, read) for key, item in value.items()}
     if type(value) is slice:
@@ -129,6 +141,8 @@ def map_numbers(value: Any, read: Callable[[SymNumber], Any]) -> Any:
 
 
 def _define_operators() -> None:
+    """Give ``SymNumber`` Python's operators. Arithmetic is traced, and conversions such as ``float()`` specialize."""
+
     def traced(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
         return lambda self, *others: self._apply(function, *(*others, self) if reflected else (self, *others))
 

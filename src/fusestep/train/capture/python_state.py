@@ -1,7 +1,11 @@
-"""The Python state that a step can see, and a quick proof that it is as it was.
+"""Find the Python state that a step can read, and check quickly whether it has changed.
 
-A walk starts at the model, the optimizer and the variables that the function names. It notes each value under a
-label, and where it found it. Until one of those places holds another object, the walk's result stands.
+A walk starts at the model, the optimizer and the variables that the step function names. It notes each value under
+a label, such as ``model.0.p``, and the place that holds it. Later calls check only that those places still hold the
+same objects, which is much cheaper than walking again.
+
+The walk cannot be complete: it has a limited depth, skips the code of libraries, and sees only names that are
+written out in the code. A change that it misses leaves a replay stale.
 """
 
 from __future__ import annotations
@@ -33,24 +37,26 @@ from fusestep.optim.fused import FusedOptimizer
 from fusestep.tensor_check.scanner import same_items
 from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
 
-#: How many steps from a variable or a module a walk goes, and the longest container that it looks into.
+#: How many attributes or items deep a walk goes from a variable. From a module's plain attribute it goes two fewer.
 _MAX_DEPTH = 4
+#: The longest container or NumPy array whose contents are watched.
 _MAX_LENGTH = 256
 _LIBRARY_PATHS = (
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
     *(os.path.dirname(os.path.dirname(torch.__file__)), os.path.dirname(errors.__file__) + os.sep, "<frozen"),
 )
+#: The attributes that ``nn.Module`` keeps for its own bookkeeping.
 _MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 _TENSOR_FLAGS = operator.attrgetter("requires_grad", *TENSOR_HOOKS)
 _IMMUTABLE_TYPES = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 
 
 class Unwatched:
-    """A base for objects whose changes are no concern of a step."""
+    """A base class for objects that the walk does not look into, because their changes do not affect a step."""
 
 
 class ByIdentity:
-    """Equal for the very same object, which it keeps alive so that its address is not reused."""
+    """A key that compares an object by identity. It keeps the object alive, so that its ``id`` is not reused."""
 
     def __init__(self, obj: Any) -> None:
         self._obj = obj
@@ -63,34 +69,44 @@ class ByIdentity:
 
 
 def value_key(value: Any) -> Any:
-    """For an immutable value, something equal exactly when it is. Otherwise ``None``."""
+    """Return a key that is equal for the same type and value, or ``None`` unless ``value`` is a simple immutable one.
+
+    Floats compare by ``repr``, so NaN equals itself and 0.0 differs from -0.0.
+    """
     if isinstance(value, float | complex | np.generic):
         return type(value), repr(value)
     return (type(value), value) if isinstance(value, _IMMUTABLE_TYPES) else None
 
 
 class Snapshot:
-    """One walk. A ``thorough`` one also takes in what the code never names.
+    """The Python state that one walk found.
 
-    ``words`` are those that earlier walks met. This one is complete if it meets no more.
+    Args:
+        function: The step function. Its closure, defaults and globals are walked.
+        roots: Other objects to start from, by label.
+        names: The names that earlier walks met. If this walk adds to them, it may have skipped attributes, and
+            must be repeated.
+        thorough: Whether to include attributes that the code never mentions.
     """
 
     def __init__(
         self, function: Callable[..., Any], roots: Mapping[str, Any], names: CodeNames, thorough: bool = False
     ) -> None:
+        #: A key for each value that was found, by label.
         self.entries: dict[str, Hashable] = {}
-        #: Every tensor that can have a gradient, once.
+        #: Every leaf tensor that is a parameter or requires gradients, without duplicates.
         self.parameters: list[Tensor] = []
         self.optimizers: list[Optimizer] = []
         self.names = names
         self._thorough = thorough
         self._in_module = False
         self._seen: set[int] = set()
+        # The places that ``is_current`` reads again. Their contents are compared by identity.
         self._containers: list[Iterable[Any]] = []
         self._item_dicts: list[dict[Any, Any]] = []
         self._item_keys: list[Any] = []
-        #: Calls that give an object, and calls that give a value.
         self._object_getters: list[Callable[[], Any]] = []
+        #: Getters whose results are compared by equality, such as a length or an array's bytes.
         self._value_getters: list[Callable[[], Any]] = []
 
         for label, root in roots.items():
@@ -103,6 +119,7 @@ class Snapshot:
         self._expected_values = list(map(operator.call, self._value_getters))
 
     def is_current(self) -> bool:
+        """Return whether every place that the walk noted still holds what it held then."""
         try:
             return (
                 same_items(self._current_objects(), self._expected_objects)
@@ -112,7 +129,7 @@ class Snapshot:
             return False
 
     def first_difference(self, other: Snapshot) -> str | None:
-        """The label of the first value that differs."""
+        """Return the label of the first entry that differs, or ``None``."""
         labels = itertools.chain(self.entries, other.entries)
         return next((label for label in labels if self.entries.get(label) != other.entries.get(label)), None)
 
@@ -125,7 +142,7 @@ class Snapshot:
         ]
 
     def _walk_function(self, function: Any, is_step: bool = False) -> None:
-        """Walk what a function takes from outside, and gather its words."""
+        """Walk a function's defaults, closure and globals, and add the names that its code mentions."""
         if isinstance(function, functools.partial):
             self._walk_function(function.func, is_step)
             self._walk("a partial's arguments", (function.args, function.keywords), 0)
@@ -134,7 +151,7 @@ class Snapshot:
             self._walk("self", function.__self__, 0)
         elif isinstance(function, types.FunctionType) and id(function) not in self._seen:
             self._seen.add(id(function))
-            # A library's function counts only as a wrapper, such as that of ``torch.autocast``.
+            # Skip a library's function, but follow it to any function that it wraps, as ``torch.autocast`` does.
             if not (is_step or _is_user_file(function.__code__.co_filename)):
                 return self._walk_function(getattr(function, "__wrapped__", None))
             names = names_in(function.__code__)
@@ -147,6 +164,7 @@ class Snapshot:
                 self._walk(name, self._watch_item(function.__globals__, name), 0)
 
     def _walk(self, label: str, value: Any, depth: int) -> None:
+        """Add an entry for ``value``, and walk whatever it holds."""
         while label in self.entries:
             label += "'"
         if (key := value_key(value)) is not None:
@@ -187,6 +205,7 @@ class Snapshot:
             self._walk(f"{label}[{key!r}]" if value_key(key) else f"{label}[...]", item, depth)
 
     def _walk_object(self, label: str, obj: Any, depth: int) -> None:
+        """Walk the methods and attributes of ``obj`` that the code may use."""
         if isinstance(obj, Optimizer):
             return self._walk_optimizer(label, obj)
         library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
@@ -207,13 +226,14 @@ class Snapshot:
             all_attributes &= not isinstance(obj, types.ModuleType)
             for name in [name for name, value in attributes.items() if all_attributes or names.mentions(name, value)]:
                 self._walk(f"{label}.{name}", self._watch_item(attributes, name), depth)
-        # Slots, and values that the class holds.
+        # Slots and class attributes are not in the instance's ``__dict__``.
         for name, member in [pair for base in user_classes for pair in vars(base).items() if pair[0] in names.read]:
             if isinstance(member, types.MemberDescriptorType) or not (hasattr(member, "__get__") or name[:2] == "__"):
                 self._walk(f"{label}.{name}", self._watch_attribute(obj, name), depth)
         return None
 
     def _walk_module(self, label: str, attributes: dict[str, Any]) -> None:
+        """Walk all of a module's attributes, parameters, buffers, children and hooks, whether or not they are named."""
         self._containers.append(attributes.values())
         outer, self._in_module = self._in_module, True
         for name, value in attributes.items():
@@ -227,7 +247,10 @@ class Snapshot:
         self._in_module = outer
 
     def _walk_optimizer(self, label: str, optimizer: Optimizer) -> None:
-        """A fused step reads its options afresh, so they count only if other code may read them."""
+        """Walk an optimizer's parameters and hooks.
+
+        A fused step reads its options afresh on each replay, so their values count only if other code may read them.
+        """
         self.optimizers.append(optimizer)
         fused = isinstance(optimizer, FusedOptimizer)
         groups = self._watch_item(vars(optimizer), "param_groups")
@@ -248,22 +271,24 @@ class Snapshot:
     def _walk_hooks(self, label: str, tables: list[dict[int, Any]]) -> None:
         self._containers += [table.values() for table in tables]
         if any(tables):
-            self.entries[label] = tuple(map(tuple, tables))  # ids are never reused
+            self.entries[label] = tuple(map(tuple, tables))  # the hooks' handle ids, which are never reused
             for hook in [hook for table in tables for hook in table.values()]:
                 self._walk(f"one of {label}", hook, 0)
 
     def _watch_attribute(self, obj: Any, name: str) -> Any:
+        """Return the attribute, and note it for ``is_current``."""
         self._object_getters.append(getter := functools.partial(getattr, obj, name, None))
         return getter()
 
     def _watch_item(self, table: dict[Any, Any], key: Any) -> Any:
+        """Return the item, and note it for ``is_current``."""
         self._item_dicts.append(table)
         self._item_keys.append(key)
         return table[key]
 
 
 def _is_user_file(file: str | None) -> bool:
-    """Whether the code is neither installed, nor built in, nor ours."""
+    """Return whether the file is the user's own: not built in, installed, or part of torch or fusestep."""
     return file is not None and not file.startswith(_LIBRARY_PATHS)
 
 
@@ -273,9 +298,10 @@ def _is_user_class(cls: type) -> bool:
 
 
 def _is_empty(cell: types.CellType) -> bool:
-    return cell == types.CellType()  # no contents are compared with those of an empty cell
+    return cell == types.CellType()  # comparing with an empty cell never calls the contents' ``__eq__``
 
 
 def _is_configuration(obj: Any) -> bool:
+    """Guess whether ``obj`` holds settings. A library's module may read any of those, in code that is not walked."""
     plain = dataclasses.is_dataclass(obj) or isinstance(obj, argparse.Namespace | types.SimpleNamespace)
     return plain or type(obj).__name__.endswith(("Config", "Args"))

@@ -1,4 +1,4 @@
-"""Nested arguments and results, as a hashable structure and a list of leaves."""
+"""Flatten nested lists, tuples, mappings and dataclasses into a hashable structure and a list of leaves."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def flatten(value: Any, leaves: list[Any]) -> Any:
-    """Appends the leaves, and returns what is left."""
+    """Append the leaves of ``value`` to ``leaves``, and return its structure. A leaf's structure is ``None``."""
     cls = type(value)
     if cls is Tensor:
         leaves.append(value)
@@ -25,7 +25,10 @@ def flatten(value: Any, leaves: list[Any]) -> Any:
 
 
 def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
-    """New containers. Raises whatever a container does that cannot be built from its items."""
+    """Build new containers around ``leaves``, undoing ``flatten``.
+
+    If a container cannot be built from its items, its constructor's error is raised.
+    """
     if structure is None:
         return next(leaves)
     cls, keys, children = structure
@@ -37,7 +40,10 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
 
 
 def replace_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Copies of the containers, which keep whatever else they hold."""
+    """Return ``value`` with ``function`` applied to each leaf.
+
+    Unlike ``rebuild``, this copies mappings and dataclasses, so they keep any other attributes that they have.
+    """
     if isinstance(value, list | tuple):
         replaced = [replace_leaves(item, function) for item in value]
         return type(value)(*replaced) if hasattr(value, "_fields") else type(value)(replaced)

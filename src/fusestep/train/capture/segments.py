@@ -1,4 +1,8 @@
-"""A recording, cut into generated functions and fused steps, with the checks that say when it applies."""
+"""Cut a recording into segments that a player can run, and check on each call whether the recording applies.
+
+A *segment* is either a run of operators, generated as one Python function, or a fused step. A *player*
+(``HostPlayer`` or ``CudaPlayer``) runs the segments in order.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,16 @@ from fusestep.train.capture.numbers import Formula
 from fusestep.train.capture.python_state import value_key
 from fusestep.train.capture.tracer import UNTOUCHED, Recording, Unreplayable
 
-#: Tensors by relative id.
+#: The tensors of one replay, by their relative ids in the recording.
 Values = dict[int, Tensor]
 
 
 @dataclass(frozen=True)
 class CodeSegment:
-    """A CUDA graph can hold ``device`` code. ``host`` code must be run from Python on every call."""
+    """A run of operators as one generated function, with the ids of the tensors that it takes and returns.
+
+    A CUDA graph can hold a ``device`` segment. A ``host`` segment must be run from Python on every call.
+    """
 
     kind: Literal["device", "host"]
     function: Function
@@ -34,7 +41,7 @@ class CodeSegment:
 
 
 class SegmentedRecording:
-    """Raises ``Unreplayable`` if no replay could stand for the recording."""
+    """A recording that is ready for a player. The constructor raises ``Unreplayable`` if it cannot be replayed."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -60,23 +67,24 @@ class SegmentedRecording:
             *recording.conditions.values(),
             *(dataflow.operations[i].location for i in checks if i in recording.host_reads),
         ]
-        #: The last line whose outcome the recording depends on.
+        #: The user's line of the last condition or checked host read, for messages.
         self.last_condition_line = lines[-1] if lines else None
 
         *self.live_indices, last = dataflow.live_indices()
         end = dict(dataflow.operations[last].arguments)
         self.results: tuple[Any, ...] = end["results"]
-        #: The gradient that a parameter is left with, by its position. Those that the step leaves alone are absent.
+        #: The ``.grad`` that each parameter is left with, by its position. Absent if the step does not replace it.
         self.gradients: dict[int, TensorRef | None] = {i: g for i, g in enumerate(end["grads"]) if g != UNTOUCHED}
+        #: The ids of the inputs that operators write in place. A fused step's writes are not included.
         self.written_inputs = dataflow.written_inputs(
             i for i in self.live_indices if not isinstance(dataflow.operations[i], Opaque)
         )
-        #: Gradients that are cast straight into memory which the player supplies: the cast's result, and the gradient.
+        #: The casts that write straight into a gradient's buffer. See ``Dataflow.direct_casts``.
         self.direct_casts = {} if self.device is None else dataflow.direct_casts(self.live_indices)
         self.segments = self._cut({ref.id for ref in dataflow.operations[last].tensors()})
 
     def gather_inputs(self, leaves: Sequence[Any], parameters: Sequence[Tensor]) -> Values | None:
-        """``None`` if a tensor from outside has been freed, moved or reshaped."""
+        """Return this call's input tensors, or ``None`` if an external tensor has been freed, moved or reshaped."""
         values: dict[int, Any] = dict(self.recording.constants)
         for key, (kind, position) in self.recording.sources.items():
             if kind == "parameter":
@@ -90,7 +98,7 @@ class SegmentedRecording:
         return values
 
     def scalars_if_valid(self, leaves: Sequence[Any], values: Values) -> Sequence[Any] | None:
-        """This call's scalars, or ``None`` if its Python would not go the way that the recording went."""
+        """Return this call's scalars, or ``None`` if a condition or a host read comes out otherwise than recorded."""
         scalars: Any = self.recording.bindings.scalars
         try:
             if any(value_key(formula.evaluate(leaves)) != value for formula, value in self.recording.conditions):
@@ -104,27 +112,29 @@ class SegmentedRecording:
                     if list(map(value_key, self.run(self._read_check, dict(values), scalars))) != self._expected_reads:
                         return None
         except (ArithmeticError, ValueError, TypeError, IndexError, RuntimeError):
-            return None  # the body raises it too, if it gets that far
+            return None  # the step function will raise it too, if it gets that far
         return scalars  # type: ignore[no-any-return]
 
     def run(self, segment: CodeSegment, values: Values, scalars: Sequence[Any]) -> tuple[Any, ...]:
-        """Adds the code's outputs to ``values``, and returns the numbers that it read."""
+        """Run a segment, add its outputs to ``values``, and return the numbers from its host reads."""
         bindings = self.recording.bindings
         results = segment.function([values[key] for key in segment.inputs], bindings.shapes, scalars, bindings.ranges)
         values.update(zip(segment.outputs, results, strict=False))
         return results[len(segment.outputs) :]
 
     def result(self, values: Values, scalars: Sequence[Any]) -> Any:
+        """Build the step function's return value."""
         leaves = [resolve(leaf, values, scalars) for leaf in self.results]
         plain = (leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf for leaf in leaves)
         return pytree.rebuild(self.recording.result_structure, plain)
 
     def empty_like(self, ref: TensorRef) -> Tensor:
-        """New memory, laid out as that tensor was."""
+        """Allocate a tensor with the shape, strides, dtype and device that ``ref`` had in the recording."""
         shape, meta = [self.recording.bindings.shapes[size] for size in ref.shape], self.recording.tensor_meta[ref.id]
         return torch.empty_strided(shape, meta.strides, dtype=ref.dtype, device=meta.device)
 
     def _cut(self, needed_later: set[int]) -> list[CodeSegment | Opaque]:
+        """Group the live operations into segments. ``needed_later`` has the ids of the tensors that ``RETURN`` uses."""
         operations = [self.dataflow.operations[index] for index in self.live_indices]
         kinds = [
             (_cast_as_copy(o) if o.results and o.results[0].id in self.direct_casts else o, k)
@@ -141,6 +151,11 @@ class SegmentedRecording:
         return segments[::-1]
 
     def _classify(self, operations: list[Operation]) -> list[tuple[Operation, Any]]:
+        """Pair each operation with the kind of segment that it belongs in: ``step``, ``device`` or ``host``.
+
+        On a GPU, an operation stays out of the CUDA graph if it uses a CPU tensor that is not constant, may copy
+        between the CPU and the GPU, takes a changing number, or is a Fourier transform.
+        """
         tensor_meta, dataflow = self.recording.tensor_meta, self.dataflow
         # Attention returns its random seed on the CPU, except while a CUDA graph is being captured.
         seeds: set[int] = set()
@@ -166,6 +181,7 @@ class SegmentedRecording:
 
 
 def resolve(operand: Any, values: Values, scalars: Sequence[Any]) -> Any:
+    """Return the tensor, scalar or list that a recorded operand stands for in this call."""
     if type(operand) is TensorRef:
         return values[operand.id]
     if type(operand) is tuple:
@@ -176,6 +192,7 @@ def resolve(operand: Any, values: Values, scalars: Sequence[Any]) -> Any:
 def _generate_segment(
     kind: Literal["device", "host"], operations: list[Operation], needed_later: set[int]
 ) -> CodeSegment:
+    """Generate a function that runs ``operations`` and returns those of their results that are needed later."""
     inputs: dict[int, None] = {}
     made: dict[int, None] = {}
     for operation in operations:
@@ -189,22 +206,24 @@ def _generate_segment(
 
 
 def _cast_as_copy(cast: Operation) -> Operation:
+    """Rewrite a cast as a ``copy_`` into its result, which the player must then supply."""
     target = replace(cast.results[0], status="read")
     arguments = ("self", target), ("src", dict(cast.arguments)["self"])
     return Operation("aten.copy_.default", arguments, (target,), ("self",), location=cast.location)
 
 
 def _may_copy(operation: Operation) -> bool:
-    """Arithmetic passes a scalar of the CPU to its kernel by value. Other operators may copy it over."""
+    """Return whether the operator may copy a 0-dim CPU tensor to the GPU. Arithmetic passes it by value instead."""
     return torch.Tag.pointwise not in getattr(operator_of(operation), "tags", ()) or "where" in operation.operator
 
 
 def _uses_cufft_plan(operation: Operation) -> bool:
-    """cuFFT's tables belong to torch's cache of plans, which may drop them while a CUDA graph points to them."""
+    """Return whether the operator uses a cuFFT plan, which torch's cache may free while a CUDA graph points to it."""
     return operation.operator.startswith("aten._fft_")
 
 
 def _only_accelerator(recording: Recording) -> torch.device | None:
+    """Return the one CUDA device that the recording uses, or ``None`` if it uses only the CPU."""
     devices = {meta.device for meta in recording.tensor_meta.values() if meta.device.type != "cpu"}
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
         raise Unreplayable(f"it runs on {' and '.join(sorted(map(str, devices)))}, not on the CPU or one CUDA device")
@@ -212,6 +231,7 @@ def _only_accelerator(recording: Recording) -> torch.device | None:
 
 
 def _external_key(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """Return the properties of an external tensor that must stay the same. On a GPU they include its address."""
     if tensor is None:
         return None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_cpu or tensor.data_ptr()

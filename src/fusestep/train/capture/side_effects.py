@@ -1,4 +1,8 @@
-"""State that a body can change and put back between two operators, which a replay would never do."""
+"""Detect changes that a step makes between its operators, to torch's random state or to an optimizer's options.
+
+A replay would not repeat them. Comparing the state before and after the step is not enough, since the step may put
+the old value back.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from fusestep.train.capture.python_state import value_key
 
 
 class RngMonitor:
-    """Notices when anything but an operator moves one of torch's default generators."""
+    """Notices when anything but a recorded operator changes the state of one of torch's default generators."""
 
     def __init__(self) -> None:
         self._generators = [torch.default_generator, *torch.cuda.default_generators]
@@ -22,18 +26,22 @@ class RngMonitor:
         return [generator.get_state().numpy().tobytes() for generator in self._generators]
 
     def note_draw(self, before: list[bytes]) -> None:
-        """After a random operator. One that drew nothing does not care where the stream stood."""
+        """Note that a random operator has run, given the generators' states just before it.
+
+        A generator that the operator did not draw from is not checked, since its state made no difference.
+        """
         for index, (old, new) in enumerate(zip(before, self.states(), strict=True)):
             if old != new:
                 self._broken |= old != self._expected[index]
                 self._expected[index] = new
 
     def is_replayable(self) -> bool:
+        """Return whether the recorded operators alone account for every draw and for the present states."""
         return not self._broken and self.states() == self._expected
 
 
 class OptionsSnapshot:
-    """The optimizers' options as a call found them, which is what a replayed step will see."""
+    """The optimizers' options at the start of a call. A replayed fused step would see these."""
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self._initial = {optimizer: _options(optimizer) for optimizer in optimizers}

@@ -1,4 +1,9 @@
-"""The captured step: for each call, a replay if one is proven to apply, and otherwise the body itself."""
+"""The ``capture`` decorator and its cache of recordings.
+
+The first call runs eagerly. After that, each call looks up its cache key. A miss is recorded, a hit on an unverified
+recording verifies it, and a hit on a verified one is replayed. A case that cannot be replayed is *refused*: it runs
+eagerly from then on, with one warning.
+"""
 
 from __future__ import annotations
 
@@ -33,15 +38,26 @@ from fusestep.validation import invalid
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-#: A cache that is filled once is no side effect, and a value that settles is no disagreement.
+#: A step is refused after this many recordings with a side effect, or this many mismatches between recordings.
+#: One is forgiven, since a step may fill a cache once, or use a value that changes once and then stays.
 _MAX_ATTEMPTS = 2
-#: The most signatures, refusals and the like that are remembered.
+#: The limit on each table that could otherwise grow without end: refusals, reasons and seen numbers.
 _MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
 class CaptureStats:
-    """Each call counts once. ``reasons`` gives the causes of all but replays; ``graphs`` is the cache's size."""
+    """Counts of how a captured step's calls were run.
+
+    Each call counts once, in ``replays``, ``recordings`` or ``eager``.
+
+    Attributes:
+        replays: Calls that were replayed, without running the function's Python.
+        recordings: Calls that ran the function while recording it. A new case normally takes two.
+        eager: Calls that ran the function without recording it. The first call always does.
+        reasons: The number of recorded and eager calls for each cause, which is given in plain words.
+        graphs: The number of recordings in the cache, at most ``max_graphs``.
+    """
 
     replays: int = 0
     recordings: int = 0
@@ -52,15 +68,31 @@ class CaptureStats:
 
 @dataclass(eq=False)
 class _CacheEntry:
+    """A cached recording.
+
+    Entries share a key when they differ only in a condition on the arguments' values, such as the branch of an ``if``.
+    """
+
     key: Hashable
     segmented: SegmentedRecording
     verified: bool = False
+    #: How often a second recording has disagreed with the entry's, and replaced it.
     mismatches: int = 0
     player: HostPlayer | CudaPlayer | None = None
 
 
 class CapturedStep(Unwatched, Generic[_P, _R]):
-    """What ``capture`` makes of a function."""
+    """A training step that ``capture`` has decorated. Call it as you would call the function.
+
+    Create one with ``capture``, which checks the arguments.
+
+    Args:
+        function: The training step.
+        model: The module that the step trains.
+        optimizer: The fusestep optimizer that the step uses.
+        strict: Whether to raise ``RecordingError`` for a step that cannot be replayed, instead of warning.
+        max_graphs: The most recordings to keep.
+    """
 
     def __init__(
         self, function: Callable[_P, _R], model: nn.Module, optimizer: BaseOptimizer, strict: bool, max_graphs: int
@@ -77,7 +109,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._method_name = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """As a method, it is captured once for each instance."""
+        """Bind a decorated method. Each instance gets a ``CapturedStep`` of its own, with its own recordings."""
         if instance is None:
             return self
         bound: Any = types.MethodType(self._function, instance)
@@ -88,24 +120,46 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
 
     @property
     def stats(self) -> CaptureStats:
+        """Counts of the calls so far that were replayed, recorded or run eagerly, with the reasons."""
         return CaptureStats(self._replays, self._recordings, self._eager, dict(self._reasons), len(self._lru))
 
     def reset(self) -> None:
-        """Forget every recording and free its memory. Call it after a change that the checks cannot see."""
+        """Drop every recording and free its memory, so that the next call is recorded again.
+
+        Call this after changing a value that the step reads and that ``capture`` does not watch. Cases that ran eagerly
+        are tried again too. The counts of calls in ``stats`` are kept. On a GPU, cuBLAS's workspaces stay allocated.
+        """
         self._watcher = PythonStateWatcher(self._function, {"model": self._model, "optimizer": self._optimizer})
         self._memory = GraphMemory()
         self._cache: dict[Hashable, list[_CacheEntry]] = {}
         self._lru: OrderedDict[_CacheEntry, None] = OrderedDict()
         self._seen_numbers: dict[Hashable, dict[int, Any]] = {}
-        #: Why a signature, or a signature in given surroundings, runs eagerly.
+        #: The cause of each refusal, by the arguments' signature or by the whole cache key.
         self._refused: dict[Hashable, str] = {}
         self._side_effect_counts: Counter[Hashable] = Counter()
         self._last_key: Any = None
-        #: Recordings that replays have not yet paid for.
+        #: Each recording adds 1, and each replay takes off 1/16. While the debt is high, misses run eagerly.
         self._recording_debt = 0.0
 
     @hide_from_compile
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        """Take one step, by a replay if a verified recording applies, and otherwise by running the function.
+
+        Args:
+            *args: The function's positional arguments. Tensors, numbers, strings, ``None`` and enums can be replayed,
+                also inside lists, tuples, dicts and dataclasses. Anything else, or a tensor that requires gradients,
+                makes the call run eagerly.
+            **kwargs: The function's keyword arguments, of the same types.
+
+        Returns:
+            The function's result. Its tensors are detached from autograd, except on an eager call. A replay on
+            a GPU returns copies, but each ``.grad`` is a buffer that the next replay overwrites.
+
+        Raises:
+            RecordingError: If ``strict`` is set and the step cannot be replayed. A call that finds the cause while
+                recording has already taken its step. Also raised, whatever ``strict`` is, if a changing number reaches
+                C code that needs a real ``int`` or ``float``. The step then stopped half way.
+        """
         call = Call(args, kwargs)
         signature = call.signature(self._seen_numbers)
         result: _R
@@ -114,12 +168,13 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         elif dispatch_modes() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             result = self._run_eagerly(call, "something else is recording or watching its operators")
         elif not (self._eager or self._recordings):
-            result = self._run_eagerly(call, "the first call compiles kernels and starts the state")
+            result = self._run_eagerly(call, "the first call compiles kernels and creates the optimizer's state")
         else:
             result = self._run(call, signature)
         return result
 
     def _run(self, call: Call, signature: Hashable) -> Any:
+        """Look the call up in the cache, and then replay, verify or record it."""
         key = signature, self._watcher.key()
         parameters = self._watcher.parameters
         previous_key, self._last_key = self._last_key, key
@@ -144,7 +199,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             return self._run_refused(call, cause)
         cause = cause or self._describe_miss(previous_key, key)
         if self._recording_debt >= 4 * self._max_graphs:
-            self._recording_debt -= 1 / 256  # so that a step which has settled is tried again
+            self._recording_debt -= 1 / 256  # so that recording is tried again eventually
             return self._run_refused(call, f"it needs new recordings too often: {cause}")
         result, segmented = self._record(call, key, cause, None)
         if segmented is not None:
@@ -154,6 +209,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
     def _replay(
         self, call: Call, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> Any:
+        """Replay a verified entry. If its player refuses, evict it and run the call eagerly."""
         segmented = entry.segmented
         try:
             if entry.player is None:
@@ -162,7 +218,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
                     CudaPlayer(segmented, self._memory, values, parameters) if on_gpu else HostPlayer(segmented)
                 )
             result = entry.player.play(values, scalars, parameters)
-        except Unreplayable as error:  # before anything has run
+        except Unreplayable as error:  # raised before the replay has changed anything
             cause = str(error)
         else:
             self._lru.move_to_end(entry)
@@ -177,6 +233,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
     def _verify(
         self, call: Call, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> Any:
+        """Run a trial replay of ``entry``, then take the real step while recording it again, and compare the two."""
         verifier = ReplayVerifier(entry.segmented, values, scalars, parameters)
         values.clear()
         result, segmented = self._record(
@@ -201,7 +258,12 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
     def _record(
         self, call: Call, key: Any, reason: str, verifier: ReplayVerifier | None, unverified: _CacheEntry | None = None
     ) -> tuple[Any, SegmentedRecording | None]:
-        """Run the body. The script is the earlier one itself, if the two recordings agree."""
+        """Run the step function under the tracer, and check it for side effects in Python.
+
+        Returns:
+            The function's result, and its recording, or ``None`` if that cannot be replayed. If the new recording
+            agrees with that of ``unverified``, the latter is returned itself.
+        """
         self._recordings += 1
         self._count(reason)
         self._recording_debt += 1
@@ -212,6 +274,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         try:
             result = tracer.run(self._function, call)
         except (TypeError, RuntimeError) as error:
+            # C code that rejects a ``SymNumber`` names that type in its error.
             if not (call.changing and "Number" in str(error)):
                 raise
             cause = f"it gives a changing number to code that needs a plain one ({error})"
@@ -255,6 +318,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         return self._function(*call.args, **call.kwargs)
 
     def _refuse(self, key: Hashable, cause: str) -> None:
+        """Make later calls with this key or signature run eagerly, and report why."""
         self._remember_refusal(key, cause)
         self._report(cause)
 
@@ -265,6 +329,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._recording_debt = max(self._recording_debt - 1, 0)
 
     def _report(self, cause: str) -> None:
+        """Warn once for each cause, or raise under ``strict``."""
         name = getattr(self._function, "__name__", "the step")
         if self._strict:
             raise RecordingError(f"{name} cannot be replayed, because {cause}", cause=cause)
@@ -279,12 +344,12 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._reasons[reason if reason in self._reasons or len(self._reasons) < _MAX_REMEMBERED else "other"] += 1
 
     def _describe_miss(self, previous_key: Any, key: Any) -> str:
-        """In words, what sets this call apart from the one before."""
+        """Return, for ``stats.reasons``, how this call's cache key differs from the previous call's."""
         if previous_key is None or previous_key == key:
             return "there is no recording yet"
         if previous_key[0] != key[0]:
             return "the shapes or kinds of its arguments are new"
-        labels = [f"{self._watcher.last_change} changed", "a parameter or a gradient appeared or changed its form"]
+        labels = [f"{self._watcher.last_change} changed", "a parameter or a gradient appeared or changed its layout"]
         labels += ["a parameter moved in memory", "autocast, the grad mode or one of torch's switches changed"]
         return next(label for label, a, b in zip(labels, previous_key[1], key[1], strict=True) if a != b)
 
@@ -306,13 +371,49 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
 def capture(
     model: nn.Module, optimizer: BaseOptimizer, *, strict: bool = False, max_graphs: int = 8
 ) -> Callable[[Callable[_P, _R]], CapturedStep[_P, _R]]:
-    """Decorate a training step, so that after a few calls it is replayed without running its Python.
+    """Return a decorator that records a training step and, after a few calls, replays it without its Python.
 
-    It behaves as the eager step does. Whatever changes between calls should be an argument.
+    The forward pass, the backward pass and the optimizer's step are replayed as a CUDA graph, or on the CPU as
+    generated code, with the eager step's values and random stream. The first call runs eagerly, the next two record
+    and verify, and later ones replay. A new shape of argument gets a recording of its own. A step that cannot be
+    replayed, for example because it calls ``loss.item()``, runs eagerly with a warning that names the cause.
+
+    Pass whatever changes between calls as an argument. ``capture`` watches the Python state that it can find, and
+    records again when that changes, but it cannot find everything. If it misses a change, the step replays its old
+    behaviour with no warning, until you call ``reset()`` on it. A new learning rate or a loaded optimizer state is
+    safe, because each replay reads them afresh.
+
+    Put autocast inside the function. Keep schedulers, logging and data loading outside.
 
     Args:
-        strict: raise ``RecordingError`` where the step would otherwise run eagerly with a warning.
-        max_graphs: how many recordings are kept, for different shapes and modes.
+        model: The module that the step trains.
+        optimizer: The optimizer that the step uses. It must be one of fusestep's.
+        strict: If true, raise ``RecordingError`` where the step would otherwise run eagerly with a warning.
+        max_graphs: The most recordings to keep, for different shapes and modes; at least 1. The least recently used
+            is dropped first. On a GPU they share one memory pool.
+
+    Returns:
+        A decorator that turns a function or a method into a ``CapturedStep``.
+
+    Raises:
+        InvalidOption: If ``model`` is not a module, ``optimizer`` is not fusestep's, or ``max_graphs`` is not a
+            positive integer.
+
+    Examples:
+        >>> import torch, fusestep
+        >>> model = torch.nn.Linear(8, 1)
+        >>> opt = fusestep.AdamW(model.parameters())
+        >>> @fusestep.capture(model, opt)
+        ... def train_step(x, y):
+        ...     opt.zero_grad()
+        ...     loss = (model(x) - y).square().mean()
+        ...     loss.backward()
+        ...     opt.step()
+        ...     return loss
+        >>> for _ in range(10):
+        ...     loss = train_step(torch.randn(4, 8), torch.randn(4, 1))
+        >>> train_step.stats.eager, train_step.stats.recordings, train_step.stats.replays
+        (1, 2, 7)
     """
     if not isinstance(model, nn.Module):
         message = f"capture takes the model and the optimizer, not a {type(model).__name__}: @capture(model, opt)"
@@ -334,6 +435,7 @@ def capture(
 
 
 def _python_random_state() -> Hashable:
+    """Return the state of Python's and NumPy's global generators, in a form that ``==`` can compare."""
     state: Any = np.random.get_state(legacy=False)
     return random.getstate(), repr(
         {key: getattr(value, "tobytes", lambda v=value: v)() for key, value in state["state"].items()}

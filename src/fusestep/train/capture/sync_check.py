@@ -1,7 +1,7 @@
-"""Find out whether code waits for the GPU, which would break a capture.
+"""Detect whether code synchronizes with the GPU, which would break the capture of a CUDA graph.
 
-torch's switch for this holds for the whole process. Set to raise, it would fail any other thread that reads a
-tensor meanwhile. So it is set to warn, and only this thread's warnings count.
+``torch.cuda.set_sync_debug_mode`` applies to the whole process. Set to raise, it would fail any other thread that
+reads a tensor meanwhile. So it is set to warn, and only this thread's warnings count.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _SYNC_WARNING = "called a synchronizing CUDA operation"
 
 
 def synchronizes(action: Callable[[], object]) -> bool:
-    """Run ``action``. One thread at a time may call this."""
+    """Run ``action``, and return whether it waited for the GPU. Only one thread at a time may call this."""
     before = torch.cuda.get_sync_debug_mode()
     try:
         _set_mode(max(before, 1))
@@ -27,7 +27,10 @@ def synchronizes(action: Callable[[], object]) -> bool:
 
 
 def warns(action: Callable[[], object], text: str) -> bool:
-    """Run ``action`` without showing its warnings, and say whether one starts with ``text``."""
+    """Run ``action`` with its warnings hidden, and return whether one of them starts with ``text``.
+
+    Other threads' warnings do not count. They are still shown, unless they start with ``text``.
+    """
     owner, show, messages = threading.get_ident(), warnings.showwarning, []
 
     def note(message: Warning | str, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Run a step's Python body, and note what a replay needs and whatever rules one out."""
+"""Run the step function once, recording its operators and noting anything that rules out a replay."""
 
 from __future__ import annotations
 
@@ -28,25 +28,31 @@ from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in
 from fusestep.train.capture.python_state import value_key
 from fusestep.train.capture.side_effects import OptionsSnapshot, RngMonitor
 
-#: Two operations that only a recording of a step has: the last one, and a read that no operator shows.
+#: Two pseudo-operators. ``RETURN`` ends every recording. ``READ`` is a host read that does not go through the
+#: dispatcher, such as ``tolist``. A *host read* is any use of a tensor's values by Python.
 RETURN, READ = "return", "read"
-#: Stands in ``RETURN`` for a gradient that the step left alone.
+#: Marks, in ``RETURN``, a parameter whose ``.grad`` the step did not replace.
 UNTOUCHED = "untouched"
 
 RNG_CHANGED = "it sets the random state, as activation checkpointing with dropout does, or another thread draws from it"
 
+#: Methods that give Python access to their tensor's values.
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
-#: These read the tensors among their later arguments on the host, or the tensors in a list.
+#: Functions that read, on the host, any tensors among the arguments after their first.
 _READS_LATER_ARGUMENTS = {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "new_tensor"}
+#: Functions that make a tensor from Python data. They read, on the host, any tensors inside a list.
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class Unreplayable(Exception):
-    """Its message finishes the sentence "the step runs eagerly, because ..."."""
+    """Raised when a step cannot be replayed. The message completes "the step runs eagerly, because ..."."""
 
 
 class TensorMeta(NamedTuple):
-    """``root`` is the id of the first tensor that was seen in the same memory."""
+    """The storage, device and strides of a recorded tensor.
+
+    ``root`` is the id of the first tensor that was seen in the same storage, so views share a root.
+    """
 
     root: int
     device: torch.device
@@ -54,7 +60,11 @@ class TensorMeta(NamedTuple):
 
 
 class InputSource(NamedTuple):
-    """Where an input comes from: a leaf of the arguments, a parameter or its gradient, or anywhere else."""
+    """Where a replay gets one of its input tensors.
+
+    ``position`` indexes the arguments' leaves for an argument, and the parameters for a parameter or its gradient. Any
+    other tensor, such as a buffer or one in a closure, is *external*, and ``position`` is then its concrete id.
+    """
 
     kind: Literal["argument", "parameter", "gradient", "external"]
     position: int
@@ -62,23 +72,35 @@ class InputSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Recording:
-    """All ids are relative. A scalar of the bindings may be a ``Formula``."""
+    """One traced call: its graph, and what a replay needs beside the graph.
+
+    Tensors are keyed by their relative ids in ``graph``. A scalar in ``bindings`` may be a ``Formula``.
+    """
 
     graph: Graph
     bindings: Bindings
     tensor_meta: dict[int, TensorMeta]
     sources: dict[int, InputSource]
     externals: dict[int, weakref.ref[Tensor]]
+    #: Tensors that the step made from Python data, as ``torch.tensor([1.0])`` does.
     constants: dict[int, Tensor]
-    #: By the index of the operation.
+    #: The number that each ``item()`` or the like returned, by the index of its operation.
     host_reads: dict[int, Any]
-    #: What must hold of the number arguments, with the line that asked.
+    #: Each formula with the value that it must have for a replay to apply, and the user's line that depends on it.
     conditions: dict[tuple[Formula, Hashable], str]
     result_structure: Hashable
 
 
 class Tracer(Recorder):
-    """``at_step`` is called just before the first fused step."""
+    """A recorder for one call of the step function.
+
+    It never interrupts the step. The first obstacle to a replay is kept in ``refusal``, and raised by ``recording``.
+
+    Args:
+        parameters: The trainable tensors that the step is known to reach.
+        options: The optimizers' options at the start of the call.
+        before_step: Called with the gradients just before the first fused step.
+    """
 
     def __init__(
         self,
@@ -88,10 +110,10 @@ class Tracer(Recorder):
     ) -> None:
         super().__init__()
         self._options, self._rng = options, RngMonitor()
-        #: The stand-ins for changing numbers that are still alive.
+        #: The ``SymNumber`` objects that are still alive, by ``id``.
         self.numbers: weakref.WeakValueDictionary[int, SymNumber] = weakref.WeakValueDictionary()
         self.refusal: str | None = None
-        #: Leaves with gradients that are not among ``parameters``.
+        #: Leaf tensors that require gradients and are not among ``parameters``.
         self.untracked_params: list[Tensor] = []
         self._parameters, self._before_step = parameters, before_step
         self._tensor_meta: dict[int, TensorMeta] = {}
@@ -104,7 +126,7 @@ class Tracer(Recorder):
         self._ran_backward = False
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
-        """The function's result, with its tensors detached."""
+        """Call ``function`` while recording, and return its result with the tensors detached."""
         incoming = [param.grad for param in self._parameters]
         for index, (param, grad) in enumerate(zip(self._parameters, incoming, strict=True)):
             self._sources[tensor_id(param)] = InputSource("parameter", index)
@@ -133,6 +155,7 @@ class Tracer(Recorder):
         return pytree.replace_leaves(result, _unwrap)
 
     def recording(self) -> Recording:
+        """Return what ``run`` recorded, or raise ``Unreplayable``."""
         if self.refusal:
             raise Unreplayable(self.refusal)
         graph, bindings, concrete = Graph._numbered(self.operations)
@@ -154,9 +177,10 @@ class Tracer(Recorder):
         )
 
     def refuse(self, cause: str, with_line: bool = True) -> None:
+        """Note a reason why the step cannot be replayed, by default with the user's line. Only the first is kept."""
         self.refusal = self.refusal or (f"{cause} (at {calling_line()})" if with_line else cause)
 
-    # What the recorder sees
+    # Operators, as the dispatcher shows them
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _may_draw_random(func):
@@ -174,7 +198,7 @@ class Tracer(Recorder):
             if not is_strided(tensor):
                 self.refuse("it uses a tensor that is sparse, nested, quantized, meta or of a subclass")
                 return TensorRef(key, (), tensor.dtype, status)
-            storage = StorageWeakRef(tensor.untyped_storage())  # which keeps the address from being reused
+            storage = StorageWeakRef(tensor.untyped_storage())  # holding this keeps ``cdata`` from being reused
             root = self._roots.setdefault(storage.cdata, (key, storage))[0]
             self._tensor_meta[key] = TensorMeta(root, tensor.device, tensor.stride())
             if status != "new" and key not in self._sources:
@@ -196,7 +220,7 @@ class Tracer(Recorder):
         if not isinstance(hooks, RecordedStep):
             self.refuse(f"it runs the opaque operation {operator}")
         elif hooks.reads_skip_flag:
-            self.refuse('nonfinite="raise" reads the verdict on the host; use "skip"')
+            self.refuse('nonfinite="raise" reads the skip flag on the host; use "skip"')
         elif self._options.have_changed(hooks.optimizer):
             self.refuse("it changes the optimizer's options before a step; do that outside, or use a tensor")
         elif any(step_hooks(hooks.optimizer)):
@@ -206,12 +230,14 @@ class Tracer(Recorder):
             self._before_step = None
         super().note_opaque(operator, hooks, writes, arguments)
 
-    # What Python does with tensors and numbers
+    # Torch functions and changing numbers, above the dispatcher
 
     def require(self, formula: Formula, value: Any) -> None:
+        """Make it a condition of every replay that ``formula`` gives ``value``."""
         self._conditions.setdefault((formula, value_key(value)), calling_line())
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run a torch function, noting what the dispatcher does not show: host reads and changing numbers."""
         name = getattr(func, "__name__", "")
         self._ran_backward |= name in ("backward", "grad")
         if name == "__set__" and func.__self__.__name__ == "data" and not args[0].is_set_to(args[1]):
@@ -228,11 +254,16 @@ class Tracer(Recorder):
         return func(*args, **kwargs)
 
     def _note_read(self, name: str, arguments: Any) -> None:
+        """Record a ``READ`` of the tensors in ``arguments``, if there are any."""
         if read := tuple(self.reference(tensor, "read") for tensor in tensors_in(arguments)):
             self.operations.append(Operation(READ, (("by", name), ("tensors", read)), location=calling_line()))
 
     def _proxy_arguments(self, call: Call) -> list[Any]:
-        """A tensor gets a twin, so that it is not confused with the same tensor in a closure."""
+        """Return the leaves that the step function is given in place of the call's own.
+
+        A changing number becomes a ``SymNumber``. A tensor becomes a detached alias, so that the recording can tell the
+        argument from the same tensor reached through a closure.
+        """
         self._has_numbers = bool(call.changing)
         aliases: dict[int, Tensor] = {}
         result = list(call.leaves)
@@ -245,15 +276,17 @@ class Tracer(Recorder):
         return result
 
     def _note_external(self, tensor: Tensor, key: int, root: int) -> None:
+        """Note a tensor that is not an argument, a known parameter, a gradient or the result of a recorded operator."""
         self._externals[key] = weakref.ref(tensor)
         if root in self.made:
             self.refuse("it uses a tensor that was made where a recording cannot see")
         elif tensor.requires_grad and tensor.is_leaf:
             self.untracked_params.append(tensor)
         elif tensor.requires_grad:
-            self.refuse("it uses a tensor whose autograd state starts outside it; put autocast inside the step")
+            self.refuse("it uses a tensor whose autograd history starts outside it; put autocast inside the step")
 
     def _note_return(self, result: Any, incoming_ids: list[int | None]) -> None:
+        """Record ``RETURN``, with the step's results and the gradient that each parameter is left with."""
         leaves: list[Any] = []
         self._result_structure = pytree.flatten(result, leaves)
         for leaf in leaves:
@@ -284,6 +317,8 @@ class Tracer(Recorder):
 
 
 class _TracerFunctionMode(TorchFunctionMode):
+    """Sends every call of a torch function through ``Tracer.call``."""
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._call = tracer.call
@@ -298,7 +333,7 @@ def _unwrap(leaf: Any) -> Any:
 
 @functools.cache
 def _may_draw_random(func: Any) -> bool:
-    """A custom operator may, without saying so."""
+    """Return whether an operator may draw random numbers. A custom one may do so without being tagged."""
     return torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
 
 

@@ -1,6 +1,8 @@
-"""Prove a recording: it agrees with the next one, and its replay gives what the body then gives.
+"""Verify a recording before it is replayed: against a second recording, and by a trial replay.
 
-The replay goes as far as the first fused step and is then undone, so weights and state need no copy.
+The *trial replay* runs as far as the first fused step and is then undone, so weights and optimizer state need no
+copy. The step function then runs for real, and must give the same values. Work after the first fused step is checked
+only by comparing the two recordings.
 """
 
 from __future__ import annotations
@@ -23,25 +25,30 @@ from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Val
 from fusestep.train.capture.sync_check import synchronizes
 from fusestep.train.capture.tracer import RNG_CHANGED, Recording
 
-#: Some GPU kernels add in an order that varies, and 16-bit rounding magnifies the difference.
+#: The relative error allowed. Some GPU kernels add in an order that varies, and 16-bit rounding magnifies that.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-2}
 _UNRECORDED = "a recording misses part of it, such as a raw kernel launch"
 _SYNCHRONIZES = "one of its operators waits for the GPU"
 
 
 class ReplayVerifier:
-    """``failure`` says why the replay cannot stand for the body."""
+    """Runs a trial replay when it is created, and then compares that with the real step.
+
+    Call ``check_at_step`` just before the real step's first fused step, if it has one, and ``check_at_end`` after it
+    returns.
+    """
 
     def __init__(
         self, segmented: SegmentedRecording, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> None:
+        #: The reason why the recording must not be replayed, if one has been found.
         self.failure: str | None = None
-        #: False if the gradients overflowed, which shows nothing.
+        #: False if a gradient was not finite. The comparison then shows nothing, and the next call verifies again.
         self.conclusive = True
         self._segmented, self._parameters = segmented, parameters
         stop = segmented.dataflow.first_step
         self._reached_step = False
-        #: What the replay gave: at the step, and among the results.
+        # The trial replay's values, kept until the real step has its own.
         self._gradients: list[Tensor | None] = []
         self._written_values: list[Tensor | None] = []
         self._rng_states: list[Tensor] = []
@@ -57,7 +64,7 @@ class ReplayVerifier:
                 self.failure = _SYNCHRONIZES if "synchronizing" in str(error) else f"its replay failed: {error}"
 
     def check_at_step(self, grads: Sequence[Tensor | None]) -> None:
-        """The body has come as far as the replay did."""
+        """Compare the random state, the gradients and the inputs written in place, where the trial replay stopped."""
         self._reached_step = True
         if self.failure is None:
             self.conclusive = all(bool(grad.isfinite().all()) for grad in grads if grad is not None)
@@ -69,6 +76,7 @@ class ReplayVerifier:
         self._gradients = self._written_values = []
 
     def check_at_end(self, result: Any) -> None:
+        """Compare the results. If there was no fused step, first make the comparisons of ``check_at_step``."""
         if not self._reached_step:
             self.check_at_step([self._parameters[index].grad for index in self._segmented.gradients])
         leaves: list[Any] = []
@@ -77,6 +85,7 @@ class ReplayVerifier:
             self._compare("results", [tensor], leaves[index : index + 1])
 
     def _replay(self, values: Values, scalars: Sequence[Any]) -> None:
+        """Run the segments before the first fused step, and keep their values for comparison."""
         segmented, dataflow = self._segmented, self._segmented.dataflow
         values |= {key: segmented.empty_like(grad) for key, grad in segmented.direct_casts.items()}
         grads: Any = tuple(segmented.gradients.values())
@@ -93,7 +102,7 @@ class ReplayVerifier:
         def keep(ref: TensorRef) -> Tensor:
             return values[ref.id].clone() if dataflow.root[ref.id] in dataflow.input_roots else values[ref.id]
 
-        # A step also changes what it is not given, such as its verdict.
+        # A fused step also writes tensors that are not its operands, such as the skip flag, so any input may change.
         changed_later = dataflow.written_from_step | (
             dataflow.input_roots if dataflow.first_step < len(dataflow.uses) - 1 else set()
         )
@@ -108,6 +117,7 @@ class ReplayVerifier:
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
+        """Restore the written inputs and the random generators on leaving the context."""
         copies, states = [tensor.clone() for tensor in self._written], [g.get_state() for g in self._generators]
         try:
             yield
@@ -123,7 +133,10 @@ class ReplayVerifier:
 
 
 def first_mismatch(first: Recording, second: Recording) -> str | None:
-    """The first sign that Python decides something anew on each call."""
+    """Describe the first difference between two recordings, or return ``None`` if they agree.
+
+    A difference means that the step's Python decides something anew on each call.
+    """
     pairs = itertools.zip_longest(first.graph.operations, second.graph.operations)
     scalars = [[value_key(s) or s for s in recording.bindings.scalars] for recording in (first, second)]
     for first_op, second_op in pairs:
@@ -146,23 +159,29 @@ def first_mismatch(first: Recording, second: Recording) -> str | None:
 
 
 def explicit_generators(segmented: SegmentedRecording) -> list[torch.Generator]:
-    """Those that its operators are given by name."""
+    """Return the generators that the recorded operators are passed as arguments."""
     return list(
         dict.fromkeys(g for operation in segmented.dataflow.operations for g in operation.operands(torch.Generator))
     )
 
 
 def _generators(segmented: SegmentedRecording) -> list[torch.Generator]:
+    """Return every generator that a replay may draw from."""
     device_default = [] if segmented.device is None else [torch.cuda.default_generators[segmented.device.index]]
     return [torch.default_generator, *device_default, *explicit_generators(segmented)]
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors are equal, counting NaN as equal to NaN."""
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _close(replayed: Sequence[Tensor | None], eager: Sequence[Any]) -> bool:
-    """Each against its own size, and a little of the whole: a gradient that should be zero is all noise."""
+    """Return whether each replayed tensor is close to its eager counterpart.
+
+    The allowed error is relative to the tensor's own norm plus a little of the norm of all of them, because a gradient
+    that should be zero is all rounding noise.
+    """
     if [None if t is None else t.shape for t in replayed] != [getattr(t, "shape", None) for t in eager]:
         return False
     pairs = [(a.detach(), b.detach()) for a, b in zip(replayed, eager, strict=True) if a is not None and a.numel()]
@@ -177,6 +196,7 @@ def _close(replayed: Sequence[Tensor | None], eager: Sequence[Any]) -> bool:
 
 
 def _norms(a: Tensor, b: Tensor) -> Tensor:
+    """Return the norms of ``a - b`` and of ``b``, counting NaN and infinities as zero."""
     wide = torch.complex128 if a.is_complex() else torch.float32 if a.is_cuda and a.itemsize <= 4 else torch.float64
     a, b = (tensor.to(wide).nan_to_num(0.0, 0.0, 0.0) for tensor in (a, b))
     return torch.stack([torch.linalg.vector_norm(a - b), torch.linalg.vector_norm(b)]).double()
