@@ -1,4 +1,4 @@
-"""The demo and the benchmark."""
+"""The ``demo`` and ``bench`` commands."""
 
 import dataclasses
 import functools
@@ -22,6 +22,7 @@ from fusestep.cli.demo.text import read_text
 
 @pytest.fixture
 def tiny(monkeypatch):
+    """Shrink every workload to one or two small tensors."""
     for name, workload in workloads.WORKLOADS.items():
         shapes = ((5000,), (30, 7))[: len(workload.shapes)]
         monkeypatch.setitem(workloads.WORKLOADS, name, dataclasses.replace(workload, shapes=shapes))
@@ -29,7 +30,7 @@ def tiny(monkeypatch):
 
 @pytest.fixture
 def warm(fusestep, tiny):
-    """A process's first step makes a few sample tensors, which would show in a tiny workload's peak memory."""
+    """Take the process's first step early. It allocates sample tensors that would show in a tiny workload's peak."""
     fusestep("bench", "-w", "small", "--steps", 1, "--device", "cpu")
 
 

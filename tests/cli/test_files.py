@@ -1,4 +1,4 @@
-"""``inspect`` and ``convert``."""
+"""The ``inspect`` and ``convert`` commands."""
 
 import argparse
 import json

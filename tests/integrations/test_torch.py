@@ -1,4 +1,4 @@
-"""torch's own users of an optimizer."""
+"""The parts of torch that use an optimizer: schedulers, ``GradScaler``, hooks, the profiler and ``torch.compile``."""
 
 import copy
 import warnings

@@ -1,4 +1,4 @@
-"""transformers' Trainer, stock and ours, on the GPU where there is one."""
+"""transformers' ``Trainer`` and fusestep's subclass of it, on the GPU where there is one."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Large runs turn Python's garbage collector off, so that no rank pauses alone."""
+"""Training with Python's garbage collector off, as large runs do so that no rank pauses alone."""
 
 import gc
 

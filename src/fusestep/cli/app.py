@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The commands and their options. Each command's docstring is its ``--help`` text."""
 
 from __future__ import annotations
 
@@ -47,10 +47,10 @@ def demo(
     checkpoints: Annotated[
         Path | None, typer.Option(help="Keep checkpoints in this folder. By default they last until the run ends.")
     ] = None,
-    optimizer: Annotated[Kind, typer.Option(help="muon leaves embeddings and vectors to AdamW.")] = Kind.adamw,
+    optimizer: Annotated[Kind, typer.Option(help="With muon, embeddings and vectors use AdamW.")] = Kind.adamw,
     device: Device = None,
 ) -> None:
-    """Train a small byte-level GPT, and time its step beside torch's. An interrupted run resumes."""
+    """Train a small byte-level GPT, and compare its optimizer step with torch's. Run it again to resume."""
     if not 0 < seconds < math.inf:
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
     run_demo(read_text(text), choose_device(device), optimizer, Length(seconds, steps), checkpoints, _console())
@@ -62,13 +62,13 @@ def bench(
         list[str] | None,
         typer.Option("--workload", "-w", help=f"Any of {', '.join(suite.NAMES)}. May be repeated."),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps for each contender.")] = 30,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to time for each optimizer.")] = 30,
     device: Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
-    folder: Annotated[Path | None, typer.Option(help="Where checkpoints are timed. Needs 8 GB.")] = None,
+    folder: Annotated[Path | None, typer.Option(help="Write the timed checkpoints here. Needs 8 GB.")] = None,
 ) -> None:
-    """Time AdamW, Muon, DTensors, whole steps, fine-tuning and checkpoints on this machine, beside torch."""
+    """Time AdamW, Muon, DTensors, whole steps, fine-tuning and checkpoints on this machine, against torch."""
     settings = Settings(choose_device(device), steps, folder, _console(stderr=True))
     if folder is not None and not folder.is_dir():
         raise UsageError(f"there is no folder {folder}")
@@ -92,7 +92,7 @@ def inspect(
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
-    """Show what a checkpoint holds, and check it. Exits with 1 if it is damaged."""
+    """Show what a checkpoint holds, and check it for damage. The exit status is 1 if it is damaged."""
     report = inspection.examine(file)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -119,7 +119,7 @@ def convert(
 
 
 def _console(stderr: bool = False) -> Console:
-    """Markup is off, since file names and samples are printed."""
+    """Return a console that prints text as it is. File names and samples could otherwise be read as markup."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
@@ -128,11 +128,12 @@ def _print_to_stderr(message: str) -> None:
 
 
 def _show_warning(message: Warning | str, *location: object, **more: object) -> None:
-    """Leaves out the place in the source, which means nothing to someone who typed a command."""
+    """Print a warning without its source file and line, which mean nothing to someone who typed a command."""
     _print_to_stderr(f"warning: {message}")
 
 
 def main() -> None:
+    """Run the command in ``sys.argv``. An expected error prints a message, with no traceback, and exits with 1."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

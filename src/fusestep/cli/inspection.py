@@ -1,4 +1,4 @@
-"""Say what a checkpoint holds, and whether it is whole."""
+"""``fusestep inspect``: report what a checkpoint holds, and whether it is damaged."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MAX_JSON_LENGTH = 300
 
 
 def examine(path: Path) -> dict[str, Any]:
-    """JSON values. As much is reported of a damaged file as can be read."""
+    """Return a report on a checkpoint, ready for JSON. For a damaged file, it has as much as could be read."""
     report: dict[str, Any] = {"path": str(path), "whole": True, "problems": []}
     try:
         with files.blaming("read", path):
@@ -31,7 +31,7 @@ def examine(path: Path) -> dict[str, Any]:
             checksums = reader.verify()
             report["checksums"] = {c.name: {"stored": f"{c.stored:016x}", "matches": c.matches} for c in checksums}
             report["problems"] += [f"the checksum fails for {c.name!r}" for c in checksums if not c.matches]
-            # Elsewhere, the bytes that say what the file holds may be the damaged ones.
+            # In other formats, a failed checksum may mean that the description of the contents is damaged too.
             if reader.format == "fusestep" or not report["problems"]:
                 report |= _describe(reader.contents())
     except DamagedCheckpoint as error:
@@ -41,6 +41,7 @@ def examine(path: Path) -> dict[str, Any]:
 
 
 def _describe(contents: Contents) -> dict[str, Any]:
+    """Return the report's entries for the step, each part (model, optimizer and so on) and each tensor."""
     names = TensorNames(contents)
     tree.encode(contents.to_tree(), names.add)
     tensors: dict[str, dict[str, Any]] = {
@@ -72,18 +73,20 @@ def _describe(contents: Contents) -> dict[str, Any]:
 
 
 def _part_kind(contents: Contents, part: str) -> str | None:
+    """Return the class name saved for a part. For an optimizer saved without one, return the names of its rules."""
     groups = contents.optimizer["param_groups"] if part == "optimizer" and contents.optimizer else []
     rules = dict.fromkeys(_rule_name(group) for group in groups if "rule" in group)
     return contents.kinds.get(part) or ", ".join(rules) or None
 
 
 def _rule_name(group: Mapping[str, Any]) -> str:
-    """Adam and AdamW share one rule, and differ in a switch."""
+    """Return the name of a group's rule. Adam and AdamW share a rule, so ``decoupled_weight_decay`` decides."""
     name = str(group["rule"])
     return "adamw" if name == "adam" and group.get("decoupled_weight_decay") is True else name
 
 
 def _count_nonfinite(tensor: Tensor) -> int:
+    """Count the infinities and NaNs, a piece at a time to limit memory. Float8 is widened for ``isfinite``."""
     if tensor.dtype.to_real() not in safetensors.NAMES or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0
     pieces = tensor.detach().reshape(-1).split(1 << 20)
@@ -92,6 +95,7 @@ def _count_nonfinite(tensor: Tensor) -> int:
 
 
 def show(report: Mapping[str, Any], console: Console, each_tensor: bool) -> None:
+    """Print a report from ``examine``. Without ``each_tensor``, list only the tensors with non-finite values."""
     lines = [report["path"]]
     if "format" in report:
         version = "" if report["version"] is None else f", version {report['version']}"

@@ -1,4 +1,4 @@
-"""What the commands share: choosing a device, and timing work on it."""
+"""Helpers that the commands share: usage errors, the choice of a device, safe printing and timing."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import torch
 
 
 class UsageError(Exception):
-    """Ends a command with a plain message."""
+    """An error that ends a command with a plain message and no traceback."""
 
 
 def choose_device(name: str | None) -> torch.device:
+    """Return the device that ``--device`` names. The default is the first GPU, or the CPU if there is none."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     choices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     full_name = "cuda:0" if name == "cuda" else name
@@ -22,13 +23,13 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:
-    """With escapes for all that a terminal would obey or could not show."""
+    """Return ``text`` with backslash escapes for control characters and for those that ``encoding`` lacks."""
     escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def wall_time(action: Callable[[], object], device: torch.device) -> float:
-    """Seconds from the call, on an idle device, until the device has finished: host time included."""
+    """Return the seconds from calling ``action`` on an idle device until the device finishes, host time included."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()

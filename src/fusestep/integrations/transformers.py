@@ -19,10 +19,30 @@ _REPLACEMENTS = {getattr(torch.optim, name): getattr(fusestep, name) for name in
 
 
 class Trainer(transformers.Trainer):
-    """Takes the arguments of the stock ``Trainer``, and leaves clipping to a fusestep optimizer.
+    """A ``transformers.Trainer`` that leaves gradient clipping to a fusestep optimizer.
 
-    The optimizer is fusestep's namesake of ``args.optim``, unless one is passed. It clips to
-    ``args.max_grad_norm`` if it has no limit of its own. Logs have ``grad_norm`` and ``skipped_steps``.
+    ``transformers.Trainer`` also works with a fusestep optimizer, but it makes its own pass over the gradients, even
+    with clipping off. This subclass does not. With ``fp16=True``, accelerate's ``GradScaler`` still makes one.
+
+    By default it builds fusestep's version of the optimizer that ``TrainingArguments.optim`` names: ``adamw_torch``,
+    ``adamw_torch_fused``, ``sgd``, ``rmsprop`` or ``adagrad``. As in transformers, AdamW ignores ``optim_args``. For
+    another fusestep optimizer, or for options such as ``state_dtype``, pass ``optimizers`` or
+    ``optimizer_cls_and_kwargs``.
+
+    The optimizer clips to ``TrainingArguments.max_grad_norm``, unless it has a limit of its own. At 0, it only measures
+    the norm. Training logs have ``grad_norm`` and ``skipped_steps``, the skips of the whole run, across resumes.
+
+    Args:
+        *args: The positional arguments of ``transformers.Trainer``.
+        **kwargs: The keyword arguments of ``transformers.Trainer``.
+
+    Raises:
+        InvalidOption: With FSDP1 or DeepSpeed (FSDP2 works), or if transformers is too old. ``train()`` raises it if
+            the optimizer is not fusestep's, is inside a ``ZeroRedundancyOptimizer``, or has a ``loss_scale``.
+
+    Examples:
+        >>> args = transformers.TrainingArguments("out", max_grad_norm=1.0)  # doctest: +SKIP
+        >>> Trainer(model, args, train_dataset=dataset).train()  # doctest: +SKIP
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -42,6 +62,18 @@ class Trainer(transformers.Trainer):
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
+        """Choose fusestep's version of the optimizer that transformers would build.
+
+        Args:
+            args: The ``TrainingArguments``, whose ``optim`` names the optimizer.
+            model: The model, passed on to transformers.
+
+        Returns:
+            The optimizer's class, and the keyword arguments for it.
+
+        Raises:
+            InvalidOption: If ``args.optim`` is not torch's AdamW, SGD, RMSprop or Adagrad.
+        """
         torch_class, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         if torch_class not in _REPLACEMENTS:
             raise invalid(
@@ -53,11 +85,18 @@ class Trainer(transformers.Trainer):
         return _REPLACEMENTS[torch_class], options
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Log as transformers does, with ``grad_norm`` and ``skipped_steps`` added to training logs.
+
+        Args:
+            logs: The values to log. If it has a ``"loss"``, the two values are added to it in place.
+            *args: Passed on to ``transformers.Trainer.log``.
+            **kwargs: Passed on to ``transformers.Trainer.log``.
+        """
         if "loss" in logs:
             logs.update(self._handover.log_entries(self.state))
         super().log(logs, *args, **kwargs)
 
-    # The stock Trainer makes a pass over the gradients in one of these two, whatever the limit.
+    # transformers.Trainer reads all gradients in one of these two methods, even with clipping off.
 
     def _clip_grad_norm(self, model: Any) -> None:
         return None
@@ -67,7 +106,7 @@ class Trainer(transformers.Trainer):
 
 
 class _Handover(transformers.TrainerCallback):
-    """Gives the optimizer its limit once it is built and restored, and reads what it found."""
+    """Hands clipping over to the optimizer once that is built and restored, and reads its norm and skips for logs."""
 
     def __init__(self) -> None:
         self._optimizer: fusestep.FusedOptimizer | None = None
@@ -84,15 +123,18 @@ class _Handover(transformers.TrainerCallback):
             )
         if optimizer.loss_scale is not None:
             raise invalid("loss_scale", float(optimizer.loss_scale), "Trainer scales the loss itself; use fp16=True")
+        # A limit that an earlier ``train()`` set is not the user's own, so it follows the arguments again.
         limit_is_from_args = optimizer is self._optimizer and optimizer.max_grad_norm == self._limit_from_args
         if optimizer.max_grad_norm is None or limit_is_from_args:
             optimizer.max_grad_norm = self._limit_from_args = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
         self._optimizer = optimizer
-        # The two counts began together only if both were restored.
+        # The Trainer's and the optimizer's step counts share a start only if both came from one checkpoint.
+        # Otherwise their difference is an offset, and not a number of skips.
         count = optimizer.step_count
         self._step_offset = 0 if 0 < count <= state.global_step else state.global_step - count
 
     def log_entries(self, state: Any) -> dict[str, float]:
+        """Return the last gradient norm, and the skips: steps that the Trainer counted and the optimizer did not."""
         if self._optimizer is None or (norm := self._optimizer.grad_norm) is None:
             return {}
         skipped = state.global_step - self._step_offset - self._optimizer.step_count

@@ -1,4 +1,4 @@
-"""Cadence, reports, callbacks, and resuming after an interrupt."""
+"""``Loop``: its length, reports and callbacks, and resuming after an interrupt."""
 
 import contextlib
 import csv
@@ -19,6 +19,8 @@ from fusestep.callbacks import CSV, Callback, Checkpoints, EarlyStopping, Tensor
 
 
 class Reports(Callback):
+    """A callback that keeps each report by its step."""
+
     def __init__(self):
         self.seen, self.closed = {}, False
 
@@ -75,6 +77,8 @@ class Ramps(torch.utils.data.Dataset):
 
 
 class Stateful:
+    """Data that keeps its own place through a state dict."""
+
     at = 0
 
     def __iter__(self):
@@ -108,6 +112,7 @@ DATA = {
 
 
 def train(folder, data, interrupt=lambda step: None, place="cpu"):
+    """Run or resume a training in ``folder``. Return its final state and its CSV rows, with the timings zeroed."""
     training = Training(device=place)
     model, opt = training.model, training.optimizer
 

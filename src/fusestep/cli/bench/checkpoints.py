@@ -1,4 +1,4 @@
-"""Saving and loading, beside ``torch.save`` and ``torch.load``."""
+"""Time saving and loading checkpoints, against ``torch.save`` and ``torch.load``."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.support import wall_time
 
-#: The tensor counts that show how time grows.
+#: The numbers of small tensors that are also timed, to show how the time grows with the count.
 TENSOR_COUNTS = (1_000, 10_000)
 
 
 class _ModelAndOptimizer:
-    """A model of the given shapes, one step into training."""
+    """A model of the given shapes and its optimizer, after one step. A ``.pt`` path is saved and loaded by torch."""
 
     def __init__(
         self, shapes: workloads.Shapes, device: torch.device, optimizer_class: Callable[..., torch.optim.Optimizer]
@@ -61,6 +61,7 @@ class _ModelAndOptimizer:
             self.optimizer.load_state_dict(saved["optimizer"])
 
     def round_trips(self, path: Path) -> bool:
+        """Zero the weights and moments, load ``path``, and return whether each tensor has its old sum again."""
         sums = [tensor.sum() for tensor in self.tensors()]
         for tensor in self.tensors():
             tensor.zero_()
@@ -107,6 +108,7 @@ def run(settings: Settings) -> dict[str, Any]:
 def _compare(
     subjects: Mapping[str, tuple[_ModelAndOptimizer, str]], folder: Path, settings: Settings, rounds: int
 ) -> dict[str, dict[str, Any]]:
+    """Return each contender's median times to save and to load its file, and whether the load restores it."""
     times: dict[str, dict[str, list[float]]] = {label: {"save_s": [], "load_s": []} for label in subjects}
     for _ in range(min(settings.steps, rounds)):
         for label, (subject, file) in subjects.items():
@@ -126,7 +128,7 @@ def _median_time(action: Callable[[], object], settings: Settings) -> float:
 
 
 def _background_pause(subject: _ModelAndOptimizer, folder: Path, settings: Settings) -> float:
-    """How long a background save keeps the caller."""
+    """Return the median time for which a background save blocks the caller."""
     manager = fusestep.CheckpointManager(folder, model=subject.model, optimizer=subject.optimizer, background=True)
     times = []
     for _ in range(min(settings.steps, 3)):
@@ -136,7 +138,7 @@ def _background_pause(subject: _ModelAndOptimizer, folder: Path, settings: Setti
 
 
 def _extra_memory(action: Callable[[], object], device: torch.device) -> int:
-    """The peaks of Python's objects, of the host's tensors and of the device's, added up."""
+    """Return the sum of the peak bytes that ``action`` allocates in Python objects, CPU tensors and GPU tensors."""
     tracemalloc.start()
     try:
         action()
@@ -147,6 +149,7 @@ def _extra_memory(action: Callable[[], object], device: torch.device) -> int:
 
 
 def _plain_write(path: Path, size: int) -> None:
+    """Write and sync ``size`` bytes, to show the speed of the disk alone."""
     block = memoryview(os.urandom(2 << 20))
     with _open_synced(path) as file:
         for start in range(0, size, len(block)):
@@ -155,6 +158,7 @@ def _plain_write(path: Path, size: int) -> None:
 
 @contextlib.contextmanager
 def _open_synced(path: Path) -> Iterator[Any]:
+    """Open ``path`` for writing, and sync it to disk at the end, as ``fusestep.save`` does."""
     with path.open("wb") as file:
         yield file
         file.flush()
@@ -182,6 +186,7 @@ def show(results: Mapping[str, Any], console: Console) -> None:
 
 
 def disagreements(results: Mapping[str, Any]) -> list[str]:
+    """Return a description of each contender whose checkpoint did not restore its tensors."""
     comparisons = [results["contenders"], *results["scaling"].values()]
     return [
         f"{label} on checkpoint"

@@ -20,35 +20,39 @@ from fusestep.cli.bench.workloads import Workload
 
 OPTIONS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 MAX_NORM = 1.0
-#: The tolerance of those that round their state or their weights.
+#: The tolerance for contenders that round their state or their weights.
 _LOOSE_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
 class Stepper:
-    """``step`` takes the learning rate. ``weight`` gives the most exact value of a parameter, by position."""
+    """One interface to an optimizer of any library."""
 
+    #: Takes one step at the given learning rate.
     step: Callable[[float], object]
+    #: Returns the most precise value of the parameter at an index: its master weight, if it has one.
     weight: Callable[[int], Tensor]
+    #: Returns the last step's gradient norm, if it was measured.
     norm: Callable[[], Tensor | None] = lambda: None
 
 
-#: Takes the parameters, and whether to clip.
+#: A function that builds a ``Stepper`` from the parameters and whether to clip.
 Build = Callable[[Sequence[Tensor], bool], Stepper]
 
 
 @dataclass(frozen=True)
 class Contender:
-    """``tolerance`` bounds its update's relative distance from the baseline's."""
+    """An optimizer under test."""
 
     name: str
     build: Build
+    #: The limit on the relative distance between this contender's update and the baseline's.
     tolerance: float = 1e-3
 
 
 def contenders_for(workload: Workload, device: torch.device) -> list[Contender]:
-    """The baseline, then ours, then the peers that are installed and run on ``device``."""
-    if workload.algorithm == "signum":  # a momentum near zero can take either sign
+    """Return the baseline, then fusestep, then the other libraries that are installed and run on ``device``."""
+    if workload.algorithm == "signum":  # a wider tolerance, since a momentum near zero can take either sign
         return [Contender("compiled", _compiled_signum), Contender("fusestep", _fused_signum, tolerance=1e-2)]
     if workload.algorithm == "functional":
         return [Contender("torch", torch_adamw), Contender("fusestep", _functional)]
@@ -65,6 +69,7 @@ def contenders_for(workload: Workload, device: torch.device) -> list[Contender]:
 
 
 def _stepper(opt: torch.optim.Optimizer, weights: Sequence[Tensor], clip: bool) -> Stepper:
+    """Wrap an optimizer with torch's interface. With ``clip``, each step first calls ``clip_grad_norm_``."""
     norm: list[Tensor | None] = [None]
 
     def step(lr: float) -> None:
@@ -88,6 +93,7 @@ def fusestep_adamw(params: Sequence[Tensor], clip: bool, **storage: Any) -> Step
 
 
 def torch_adamw(params: Sequence[Tensor], clip: bool) -> Stepper:
+    """Build torch's fused AdamW. For 16-bit parameters it steps float32 masters, with copies in and out."""
     if params[0].dtype == torch.float32:
         return _stepper(torch.optim.AdamW(params, fused=True, **OPTIONS), params, clip)
 
@@ -107,6 +113,8 @@ def torch_adamw(params: Sequence[Tensor], clip: bool) -> Stepper:
 
 
 def _peer(module: str, name: str) -> Build:
+    """Return a builder for the optimizer class ``name`` of another library, which is imported only when built."""
+
     def build(params: Sequence[Tensor], clip: bool) -> Stepper:
         options = dict(OPTIONS)
         if module == "flashoptim" and params[0].dtype == torch.float32:
@@ -117,13 +125,14 @@ def _peer(module: str, name: str) -> Build:
 
 
 def _torchao(params: Sequence[Tensor], clip: bool) -> Stepper:
-    """It keeps no master, so it rounds bfloat16 weights stochastically."""
+    """Build torchao's 8-bit AdamW. It keeps no master weights, so it rounds bfloat16 weights stochastically."""
     optimizer_class = importlib.import_module("torchao.optim").AdamW8bit
     return _stepper(optimizer_class(params, bf16_stochastic_round=True, **OPTIONS), params, clip)
 
 
 @fusestep.rule(state=["momentum"])
 def signum(param: Tensor, grad: Tensor, momentum: Tensor, *, lr: Tensor, beta: float = 0.9) -> tuple[Tensor, Tensor]:
+    """Step by the sign of the momentum. This is the benchmark's example of a custom rule."""
     momentum = beta * momentum + (1 - beta) * grad
     return param - lr * momentum.sign(), momentum
 
@@ -135,7 +144,7 @@ def _fused_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
 
 
 def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
-    """``torch.compile`` of the same rule, with the norm and all tensors in one graph."""
+    """Build the baseline for ``signum``: ``torch.compile`` of the same rule, with the norm and all tensors at once."""
     weights, momenta = [param.detach() for param in params], [torch.zeros_like(param) for param in params]
     rate, norm = weights[0].new_zeros(()), weights[0].new_ones(())
     update = signum.function
@@ -156,6 +165,7 @@ def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
 
 
 def _functional(params: Sequence[Tensor], clip: bool) -> Stepper:
+    """Build a stepper over ``functional.adamw_step``, for a single parameter and with no clipping."""
     (grad,), latest = _grads(params), functional.AdamWUpdate(params[0], None, False)
 
     def step(lr: float) -> None:

@@ -1,4 +1,4 @@
-"""What the faster step is worth: tokens a second for a full fine-tune of a Llama, and for a LoRA one."""
+"""Measure what the faster step gains end to end: tokens per second in a full and in a LoRA fine-tune of a Llama."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LR = 2e-5
 #: The last of these steps gives the loss that is compared.
 _CHECKED_STEPS = 4
 _TOLERANCE = 0.03
-#: Steps are timed in runs with no wait between them, as in training.
+#: Steps are timed in runs of this many, with no synchronization between them, as in real training.
 _STEPS_PER_RUN = 3
 _MAX_RUNS = 7
 _STOCHASTIC = "fusestep, 8-bit"
@@ -33,7 +33,7 @@ _STOCHASTIC = "fusestep, 8-bit"
 
 @dataclass(frozen=True)
 class Setup:
-    """``batches`` are counts of sequences and of their tokens."""
+    """The model to fine-tune. ``sizes`` go to ``LlamaConfig``, and each of ``batches`` is (sequences, length)."""
 
     title: str
     sizes: Mapping[str, int]
@@ -69,6 +69,7 @@ class _LoRALinear(nn.Module):
 
 
 def _add_lora(model: Any) -> None:
+    """Freeze the model, and add adapters to every linear layer in its blocks."""
     model.requires_grad_(False)
     for parent in list(model.model.layers.modules()):
         for name, child in list(parent.named_children()):
@@ -101,6 +102,7 @@ def run(settings: Settings) -> dict[str, Any]:
 def _compare(
     method: str, model: nn.Module, builders: Mapping[str, Any], batch: tuple[int, int], settings: Settings
 ) -> dict[str, Any]:
+    """Check each contender's loss, measure its peak memory and its speed, and return a row of results."""
     title, device = f"{method}, {batch[0]} x {batch[1]:,} tokens", settings.device
     settings.log.print(f"{title} ...")
     tokens = torch.randint(SETUPS[device.type].sizes["vocab_size"], batch, device=device)
@@ -112,8 +114,8 @@ def _compare(
         steps[name] = _training_step(copy.deepcopy(model), builders[name], tokens)
         seen_losses[name] = losses.train(steps[name], _CHECKED_STEPS)
 
-    # Weights that are rounded to nearest hide the first small updates from the forward pass, and stochastic ones
-    # do not. So the two have different losses, and each needs a reference that rounds as it does.
+    # Rounding weights to nearest hides the first small updates from the forward pass, and stochastic rounding does
+    # not. The losses therefore differ, so each contender needs a reference that rounds in the same way.
     references = {}
     if _STOCHASTIC in builders:
         references[_STOCHASTIC] = losses.train(
@@ -135,7 +137,7 @@ def _compare(
 
 
 def _torch_stochastic(params: Sequence[Tensor], clip: bool) -> contenders.Stepper:
-    """torch's step, whose float32 masters are rounded stochastically into bfloat16 weights."""
+    """Build torch's AdamW, with its float32 masters rounded stochastically into the bfloat16 weights."""
     inner = contenders.torch_adamw(params, clip)
     if params[0].dtype != torch.bfloat16:
         return inner

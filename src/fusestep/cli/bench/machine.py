@@ -1,4 +1,4 @@
-"""What this machine is, how fast its memory is, and how much of it is in use."""
+"""Describe this machine, and measure its memory bandwidth and memory use."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 class BandwidthMeter:
-    """Bytes read and written each second, by a large copy or by a change in place, whichever is faster.
+    """Measures memory bandwidth with a large copy and a large in-place update, and takes the faster of the two.
 
-    A CPU's copy may also read its target, which an update in place does not have to do. On a shared
-    machine the rate drifts, so samples are taken between the contenders' steps.
+    Both are tried because a copy on a CPU may also read its target, which is traffic that an in-place update avoids.
+    On a shared machine the bandwidth drifts, so the benchmark calls ``sample`` between the contenders' steps.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -39,7 +39,7 @@ class BandwidthMeter:
         size = min(2 << 30 if device.type == "cuda" else 256 << 20, (free_memory(device) or 4 << 30) // 16)
         self._source = torch.rand(size // 4, device=device)
         self._target = torch.zeros_like(self._source)
-        # Enough that a GPU's launch and wait weigh little.
+        # On a GPU, repeat the work so that launching and synchronizing are a small part of the time.
         self._repeats = 8 if device.type == "cuda" else 1
         self._times: dict[Callable[[], object], list[float]] = {self._copy: [], self._negate_in_place: []}
 
@@ -48,6 +48,7 @@ class BandwidthMeter:
             times.append(wall_time(action, self._device))
 
     def rate(self) -> float:
+        """Return the bytes read plus the bytes written per second, from the median of the samples."""
         return 2 * self._source.nbytes * self._repeats / min(map(statistics.median, self._times.values()))
 
     def _copy(self) -> None:
@@ -60,6 +61,7 @@ class BandwidthMeter:
 
 
 def free_memory(device: torch.device) -> int | None:
+    """Return the bytes available on ``device``. Without ``/proc``, a CPU gives all its memory, or else ``None``."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
@@ -69,15 +71,15 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def resident_memory() -> int:
-    """Of this process, where the system says; otherwise 0."""
+    """Return this process's resident memory in bytes, or 0 on a system without ``/proc``."""
     status = Path("/proc/self/statm")
     return int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if status.exists() else 0
 
 
 def peak_memory(action: Callable[[], object], device: torch.device) -> int:
-    """The most tensor memory that ``action`` held at once, beyond what was held before.
+    """Run ``action``, and return the peak bytes of tensor memory beyond what was allocated before it.
 
-    An allocator's rounding is left out, since it depends on what was allocated earlier.
+    The allocator's rounding is left out, since it depends on earlier allocations.
     """
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

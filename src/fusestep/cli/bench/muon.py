@@ -1,4 +1,4 @@
-"""Time Muon's whole step beside torch's, and beside the same iteration in batched library calls."""
+"""Time Muon's whole step against torch's, and against the same iteration written with torch's batched products."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ def _matrices(shapes: Shapes) -> Shapes:
     return tuple(shape for shape in shapes if len(shape) == 2)
 
 
-#: Without embeddings and heads. On most CPUs, torch's products in bfloat16 would take minutes for those of the GPU.
+#: The shapes of each model's hidden matrices, without embeddings and heads. The CPU gets a small model, because on
+#: most CPUs torch's bfloat16 products would take minutes for the large ones.
 JOBS: dict[str, dict[str, Shapes]] = {
     "cuda": {
         "GPT-2 124M": _matrices(WORKLOADS["gpt2"].shapes[2:]),
@@ -46,7 +47,7 @@ JOBS: dict[str, dict[str, Shapes]] = {
 
 
 class _BatchedMuon(torch.optim.Optimizer):
-    """torch's arithmetic, with each shape's matrices in one stack and no limit on memory."""
+    """torch's Muon arithmetic, with all matrices of one shape stacked into a batch and no limit on memory."""
 
     def __init__(self, params: list[Tensor], **options: float) -> None:
         super().__init__(params, options)
@@ -84,7 +85,10 @@ def run(settings: Settings) -> dict[str, Any]:
 
 
 def _symmetric_speed_ups(settings: Settings) -> dict[int, float]:
-    """Of ``X @ X.mT`` over the library's full product, by the side of the result, where a back end has its own."""
+    """Return the speed-up of the back end's ``X @ X.mT`` over torch's full product, by the side of the result.
+
+    Only the sides for which the back end has a symmetric kernel of its own are included.
+    """
     device, speed_ups = settings.device, {}
     backend_ops = selection.backend_for(device).matrix_ops(device)
     for side in filter(lambda side: backend_ops.symmetric_tile(side, backend_ops.dtype), (256, 512, 1024, 2048, 4096)):
@@ -103,6 +107,7 @@ def _repeated(action: Callable[[], object], times: int) -> Callable[[], object]:
 
 
 def _compare(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
+    """Check and time each contender on matrices of these shapes, and return a row of results."""
     settings.log.print(f"{title} ...")
     device, size = settings.device, sum(map(math.prod, shapes))
     row: dict[str, Any] = {"title": title, "matrices": len(shapes)}
@@ -131,7 +136,7 @@ def _compare(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
 
 
 def _build_and_step(build: Callable[..., torch.optim.Optimizer], grads: list[Tensor]) -> torch.optim.Optimizer:
-    """Weights start at zero, so that after the same few steps they are the updates."""
+    """Build an optimizer and take the checked steps. Weights start at zero, so they end up as the total update."""
     params = [torch.zeros_like(grad, requires_grad=True) for grad in grads]
     optimizer = build(params, lr=_LR, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY)
     generator = torch.Generator(grads[0].device).manual_seed(0)
@@ -144,13 +149,17 @@ def _build_and_step(build: Callable[..., torch.optim.Optimizer], grads: list[Ten
 
 @torch.no_grad()
 def _agreement(optimizer: torch.optim.Optimizer, baseline: torch.optim.Optimizer) -> dict[str, Any]:
+    """Return the largest relative difference of any matrix from the baseline's, and whether it is in tolerance."""
     pairs = zip(optimizer.param_groups[0]["params"], baseline.param_groups[0]["params"], strict=True)
     difference = float(torch.stack([(param - other).norm() / other.norm() for param, other in pairs]).max())
     return {"difference": difference, "agrees": difference < _TOLERANCE}
 
 
 def _large_product(device: torch.device) -> tuple[Callable[[], object], int]:
-    """The best that the device does in our precision, kept up for long enough to meet its power limit."""
+    """Return an action that shows the device's peak matrix rate in Muon's dtype, and its number of operations.
+
+    On a GPU, it runs for long enough to reach the power limit.
+    """
     side, repeats = (8192, 16) if device.type == "cuda" else (1024, 1)
     dtype = selection.backend_for(device).matrix_ops(device).dtype
     left, right, target = (torch.randn(side, side, device=device).to(dtype) for _ in range(3))

@@ -1,4 +1,4 @@
-"""The benchmark's results as text."""
+"""Print the workloads' results as a table, and list the wrong ones. The studies share ``make_table``."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rich.table import Table
 
 
 def make_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
-    """The first ``words`` columns hold text, and the rest numbers."""
+    """Return a table whose first ``text_columns`` columns are aligned left, and the rest, the numbers, right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for index, title in enumerate(titles):
         table.add_column(title, justify="left" if index < text_columns else "right")
@@ -48,6 +48,7 @@ def _contender_cells(row: Mapping[str, Any]) -> list[list[str]]:
 
 
 def disagreements(results: Mapping[str, Any]) -> list[str]:
+    """Return a description of each contender whose update differs from the baseline's on a workload."""
     return [
         f"{name} on {row['workload']} in {row['dtype']}"
         for row in results["rows"]

@@ -1,4 +1,4 @@
-"""Check the contenders against each other, then time them in turn."""
+"""Benchmark the optimizer step on each workload: check that the contenders agree, then time them in turn."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ from fusestep.cli.support import wall_time
 
 _CHECKED_STEPS = 3
 _WARM_STEPS = 3
-#: Elements of each tensor, at each end, that the check compares.
+#: The check compares only this many elements at each end of each tensor.
 _END_LENGTH = 2048
 #: torch sums in float32, and its norm is off by up to 1e-3 on large tensors.
 _NORM_TOLERANCE = 1e-2
 
 
 def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps: int, log: Console) -> dict[str, Any]:
+    """Return the machine's description, and a row of results for each workload and dtype. Skip what would not fit."""
     rows = []
     for name, workload in workloads.items():
         for dtype in workload.dtypes:
@@ -52,7 +53,7 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
 
 
 class _WorkloadComparison:
-    """The contenders have their own weights and state, and share the gradients to save memory."""
+    """All contenders on one workload and dtype. Each has its own weights and state; to save memory they share grads."""
 
     def __init__(self, workload: Workload, dtype: torch.dtype, device: torch.device) -> None:
         self.workload, self.device = workload, device
@@ -62,6 +63,7 @@ class _WorkloadComparison:
     def run(
         self, contenders: Sequence[Contender], steps: int, meter: machine.BandwidthMeter
     ) -> dict[str, dict[str, Any]]:
+        """Return each contender's results by name. They take turns, so that a drift in speed affects all alike."""
         results = self._check(contenders)
         times: list[list[float]] = [[] for _ in contenders]
         for index in range(_WARM_STEPS + steps):
@@ -78,13 +80,13 @@ class _WorkloadComparison:
         return results
 
     def _check(self, contenders: Sequence[Contender]) -> dict[str, dict[str, Any]]:
-        """The same first steps for each, which also show its memory."""
+        """Give each contender the same first steps, measure its peak memory, and compare it with the first one."""
         self._fill_random(self.grads, seed=0)
-        start = _all_ends(self.grads)
+        start = _all_ends(self.grads)  # the initial weights, which are drawn with the same seed
         results: dict[str, dict[str, Any]] = {}
         baseline = None
         for contender in contenders:
-            gc.collect()  # or another's garbage, freed meanwhile, would count against this one's peak
+            gc.collect()  # earlier garbage that is freed during the measurement would distort the peak
             peak = machine.peak_memory(functools.partial(self._add_contender, contender), self.device)
             stepper = self.entries[-1][1]
             update = _all_ends([_ends(stepper.weight(i)) for i in range(len(self.grads))]) - start
@@ -99,6 +101,7 @@ class _WorkloadComparison:
         return results
 
     def _add_contender(self, contender: Contender) -> None:
+        """Build the contender on new parameters, take the checked steps, and keep it for timing."""
         params = [torch.empty_like(grad) for grad in self.grads]
         self._fill_random(params, seed=0)
         self._attach_grads([param.requires_grad_() for param in params])
@@ -123,6 +126,7 @@ def _learning_rate(step: int) -> float:
 
 
 def _ends(tensor: Tensor) -> Tensor:
+    """Return the first and last ``_END_LENGTH`` elements of a tensor, or all of a small one."""
     flat = tensor.detach().flatten()
     return flat if len(flat) <= 2 * _END_LENGTH else torch.cat([flat[:_END_LENGTH], flat[-_END_LENGTH:]])
 

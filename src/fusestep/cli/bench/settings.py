@@ -1,4 +1,4 @@
-"""What the user chose for a run of the benchmark."""
+"""The options of one run of the benchmark."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from rich.console import Console
 
 @dataclass(frozen=True)
 class Settings:
-    """``folder`` is where files are written, if not the system's temporary one."""
+    """The user's choices, passed to each study."""
 
     device: torch.device
+    #: How many times to time each contender. The slow studies use fewer.
     steps: int
+    #: Where checkpoints are written. ``None`` means the system's temporary folder.
     folder: Path | None
+    #: The console for progress messages.
     log: Console

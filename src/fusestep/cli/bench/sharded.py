@@ -1,4 +1,4 @@
-"""Time a clipped AdamW step on ``DTensor`` parameters, beside the same step on plain ones, and beside torch's."""
+"""Time a clipped AdamW step on ``DTensor`` parameters, against the same step on plain tensors and against torch's."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _torch_step(params: list[nn.Parameter]) -> Callable[[], object]:
 
 @contextlib.contextmanager
 def _one_rank_mesh(device: torch.device) -> Iterator[Any]:
-    """A mesh of this process alone."""
+    """Start a process group with only this process, and yield its device mesh."""
     from torch.distributed.device_mesh import init_device_mesh
 
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
@@ -58,7 +58,11 @@ def run(settings: Settings) -> dict[str, Any]:
 
 
 def _compare(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
-    """Each step has new gradients, made as FSDP2 makes them. It follows its own last step, or if ``cold`` torch's."""
+    """Check and time each contender, and return a row of results.
+
+    Each step gets new gradients, made as FSDP2 makes them. A timed step follows an untimed step of the same contender,
+    or, if ``cold``, one of torch's, which leaves the caches cold.
+    """
     from torch.distributed.tensor import DTensor, Shard
 
     device, shapes = settings.device, WORKLOADS["lora"].shapes
@@ -81,7 +85,8 @@ def _compare(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
 
     results: dict[str, dict[str, Any]] = {}
     for name in steps:
-        # The first step makes the plan. One rank needs no all-reduce, so one contender is made to launch it.
+        # A single rank needs no all-reduce. To show its cost, force one into a contender's plan, which the first
+        # step makes.
         with mock.patch.object(meshes, "FEWEST_RANKS", 1 if name == _ALL_REDUCE else meshes.FEWEST_RANKS):
             for _ in range(_CHECKED_STEPS):
                 timed(name)

@@ -1,4 +1,4 @@
-"""Whole training steps: eager torch, ``capture``, and on a GPU the other ways to a CUDA graph."""
+"""Time whole training steps: eager torch, ``capture``, and on a GPU torch's two ways to use a CUDA graph."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ from fusestep.cli.support import wall_time
 
 Step = Callable[..., Tensor]
 
-#: By then every contender has reached its steady state: the last of these calls is its first fast one.
+#: The calls that every contender needs to reach its steady state. The last of them is the first fast one.
 _WARM_CALLS = 4
 _CHECKED_CALLS = 9
-#: Dropout draws differently under some contenders.
+#: The relative tolerance on the loss. It allows for contenders whose dropout draws other random numbers.
 _TOLERANCE = 0.02
-#: Steps are timed in runs with no wait between them, as in training.
+#: Steps are timed in runs of this many, with no synchronization between them, as in real training.
 _STEPS_PER_RUN = {"cpu": 5, "cuda": 20}
 REPLAYS = 10_000
 _LR = 1e-4
@@ -42,6 +42,8 @@ _SMALL_GPT2 = {"n_layer": 4, "n_embd": 256, "n_head": 4}
 
 @dataclass(frozen=True)
 class Job:
+    """A model to train. ``build`` returns the model and one batch, and ``loss(model, *batch)`` returns the loss."""
+
     title: str
     build: Callable[[], tuple[nn.Module, tuple[Tensor, ...]]]
     loss: Step
@@ -74,7 +76,7 @@ def _demo() -> tuple[nn.Module, tuple[Tensor, ...]]:
     return ByteGPT(size), (torch.randint(256, (size.batch, size.context + 1)),)
 
 
-#: The first of each also runs ``REPLAYS`` times, to show its memory.
+#: The jobs for each device type. The first one is also replayed ``REPLAYS`` times, to show any growth in memory.
 JOBS = {
     "cuda": [
         Job("GPT-2 4 x 256, 8,192 tokens", lambda: _gpt2((8, 128), vocab_size=8192, **_SMALL_GPT2), _language_loss),
@@ -116,10 +118,10 @@ def _fusestep_step(model: nn.Module, loss_fn: Step, captured: bool = False) -> S
 
 
 def _manual_graph_step(model: nn.Module, loss_fn: Step) -> Step:
-    """torch's recipe: three steps on a side stream, then a capture over fixed inputs."""
+    """Return a step that follows torch's CUDA graph recipe: warm up on a side stream, capture, then replay."""
     eager, calls, stream = _torch_step(model, loss_fn, capturable=True), itertools.count(1), torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
-    static_tensors: list[Tensor] = []
+    static_tensors: list[Tensor] = []  # the graph's inputs, then its loss
 
     def step(*batch: Tensor) -> Tensor:
         if next(calls) < _WARM_CALLS:
@@ -169,6 +171,7 @@ def run(settings: Settings) -> dict[str, Any]:
 
 
 def _compare(job: Job, settings: Settings, measure_growth: bool) -> dict[str, Any]:
+    """Check and time each contender on ``job``. With ``measure_growth``, also see if many replays leak memory."""
     settings.log.print(f"{job.title} ...")
     device = settings.device
     torch.manual_seed(0)

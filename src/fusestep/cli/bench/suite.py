@@ -1,4 +1,4 @@
-"""The whole benchmark: the step's workloads, and the studies of all else."""
+"""Run the chosen workloads and studies, show their results, and list the contenders whose results are wrong."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import UsageError
 
-#: Each has ``run`` and ``show``. Its results go under its name.
+#: Each study is a module with ``run`` and ``show``. Its name here is its ``--workload`` and its key in the results.
 STUDIES: dict[str, ModuleType] = {
     "muon": muon,
     "sharded": sharded,
@@ -26,6 +26,7 @@ NAMES = (*WORKLOADS, *STUDIES)
 
 
 def run(names: Sequence[str] | None, settings: Settings) -> dict[str, Any]:
+    """Run the named workloads and studies, or by default all that suit the device. Return results ready for JSON."""
     for name in names or ():
         if name not in NAMES:
             raise UsageError(f"there is no workload '{name}'; choose from {', '.join(NAMES)}")
@@ -49,6 +50,7 @@ def show(results: Mapping[str, Any], console: Console) -> None:
 
 
 def disagreements(results: Mapping[str, Any]) -> list[str]:
+    """Return a description of each contender whose result differs from its baseline's."""
     rows = [row for name in STUDIES for row in results.get(name, {}).get("rows", ())]
     wrong = [f"{name} on {row['title']}" for row in rows for name, r in row["contenders"].items() if not r["agrees"]]
     wrong += checkpoints.disagreements(results["checkpoint"]) if "checkpoint" in results else []

@@ -1,4 +1,4 @@
-"""The tensor shapes of real models. Only shapes matter to an optimizer."""
+"""The workloads: the parameter shapes of real models. An optimizer's speed depends on nothing else in a model."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ Shapes = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Workload:
-    """``fresh`` gives each step new gradient tensors, as ``zero_grad`` and ``backward`` do."""
+    """The parameter shapes and the options with which to time an optimizer step."""
 
     title: str
     shapes: Shapes
+    #: The device types on which this workload runs by default.
     devices: tuple[str, ...]
     clip: bool = True
+    #: Whether each step gets new gradient tensors, as it does after ``zero_grad`` and ``backward``.
     fresh_gradients: bool = False
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
     algorithm: Literal["adamw", "signum", "functional"] = "adamw"
@@ -29,7 +31,11 @@ class Workload:
     master_weights: str = "exact"
 
     def bytes_moved(self, dtype: torch.dtype) -> float:
-        """The gradient is read once, or twice to clip. The master and each moment are read and written."""
+        """Return the least memory traffic of one step, in bytes.
+
+        The gradient is read once, or twice with clipping. The weight with its master, and each moment, are read and
+        written.
+        """
         master = 4 if self.master_weights == "exact" else dtype.itemsize
         moment = self.state_dtype.itemsize + (2 / BLOCK if self.state_dtype == torch.int8 else 0)
         moments = 1 if self.algorithm == "signum" else 2
@@ -37,6 +43,7 @@ class Workload:
 
     @property
     def size(self) -> int:
+        """The total number of elements in the parameters."""
         return sum(map(math.prod, self.shapes))
 
 
@@ -55,7 +62,7 @@ def _gpt2() -> Shapes:
 
 
 def _lora() -> Shapes:
-    """Rank 16 on every linear layer of Llama 3 8B."""
+    """Return the shapes of rank-16 adapters on every linear layer in the blocks of Llama 3 8B."""
     width, kv_width, hidden = 4096, 1024, 14336
     linears = [(width, width), (width, kv_width)] * 2 + [(width, hidden), (width, hidden), (hidden, width)]
     return tuple(shape for fan_in, fan_out in linears * 32 for shape in ((16, fan_in), (fan_out, 16)))
@@ -67,12 +74,12 @@ def _small() -> Shapes:
 
 
 def _low_precision(title: str, shapes: Shapes, device: str, state_dtype: torch.dtype, master_weights: str) -> Workload:
+    """Return a workload with bfloat16 weights and the given storage options."""
     storage: dict[str, Any] = {"state_dtype": state_dtype, "master_weights": master_weights}
     return Workload(title, shapes, (device,), dtypes=(torch.bfloat16,), **storage)
 
 
 _FLOAT32 = (torch.float32,)
-#: ``devices`` are those on which a workload runs by default.
 WORKLOADS = {
     "llama": Workload("Llama 1.1B", _llama(), ("cuda",)),
     "llama-unclipped": Workload("Llama 1.1B, no clipping", _llama(), ("cuda",), clip=False, dtypes=_FLOAT32),

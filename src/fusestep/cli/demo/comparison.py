@@ -1,4 +1,4 @@
-"""Time the demo's step beside torch's."""
+"""Time the demo's optimizer step against torch's."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from fusestep.cli.support import wall_time
 
 
 def compare(model: ByteGPT, kind: Kind, batch: Callable[[], Tensor], device: torch.device, console: Console) -> None:
+    """Print the median times of both optimizers' steps, and of forward and backward. This trains ``model`` further."""
     torch_model = copy.deepcopy(model)
 
     def backward(net: ByteGPT, windows: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A GPT over bytes."""
+"""The demo's model: a small GPT whose tokens are bytes. Its gradients are deterministic, on a GPU too."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 @dataclass(frozen=True)
 class Size:
+    """The model's dimensions, with the batch size and the peak learning rate to train it at."""
+
     layers: int
     width: int
     heads: int
@@ -22,6 +24,8 @@ class Size:
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block with causal attention."""
+
     def __init__(self, size: Size) -> None:
         super().__init__()
         width, self.heads = size.width, size.heads
@@ -34,7 +38,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        # A GPU's fused attention may sum its gradients in any order, and then no two runs end alike.
+        # On a GPU, the backward pass of fused attention is not deterministic, so runs would not be reproducible.
         with sdpa_kernel(SDPBackend.MATH) if x.is_cuda else contextlib.nullcontext():
             attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
@@ -43,6 +47,8 @@ class Block(nn.Module):
 
 
 class ByteGPT(nn.Module):
+    """A GPT over the 256 byte values, whose output layer shares the token embedding's weight."""
+
     def __init__(self, size: Size) -> None:
         super().__init__()
         self.context = size.context
@@ -52,7 +58,7 @@ class ByteGPT(nn.Module):
         self.blocks = nn.Sequential(*(Block(size) for _ in range(size.layers)), nn.LayerNorm(size.width))
 
     def forward(self, text: Tensor) -> Tensor:
-        if text.is_cuda:  # where an embedding's gradient is summed in any order too
+        if text.is_cuda:  # a one-hot product, because an embedding's backward pass is not deterministic on a GPU
             embedded = (text[..., None] == torch.arange(256, device=text.device)).float() @ self.tokens.weight
         else:
             embedded = self.tokens(text)
@@ -60,12 +66,13 @@ class ByteGPT(nn.Module):
         return F.linear(hidden, self.tokens.weight)
 
     def loss(self, windows: Tensor) -> Tensor:
-        """Of predicting each byte from those before it."""
+        """Return the cross-entropy of predicting each byte of ``windows`` from the bytes before it."""
         with torch.autocast(windows.device.type, torch.bfloat16, enabled=windows.is_cuda and _has_bfloat16()):
             return F.cross_entropy(self(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
     @torch.no_grad()
     def sample(self, prompt: Tensor, length: int) -> bytes:
+        """Return ``prompt`` followed by ``length`` sampled bytes."""
         text = prompt[None]
         for _ in range(length):
             probabilities = (self(text[:, -self.context :])[:, -1] / 0.7).softmax(-1)

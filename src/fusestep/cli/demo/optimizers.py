@@ -1,4 +1,4 @@
-"""The demo's optimizers: ours, and torch's with the same options."""
+"""The demo's optimizers, fusestep's and torch's with the same options, and its learning-rate schedule."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _WEIGHT_DECAY = 0.01
 
 
 class Kind(enum.StrEnum):
+    """The choices of ``--optimizer``."""
+
     adamw = "adamw"
     muon = "muon"
 
@@ -25,6 +27,7 @@ class Kind(enum.StrEnum):
 
 
 def ours(kind: Kind, model: nn.Module, lr: float) -> fusestep.FusedOptimizer:
+    """Return the fusestep optimizer for ``model``, with clipping."""
     shared: dict[str, Any] = {"lr": lr, "weight_decay": _WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}
     if kind is Kind.muon:
         return fusestep.Muon.for_model(model, adamw=_ADAMW_OPTIONS, **shared)
@@ -32,7 +35,7 @@ def ours(kind: Kind, model: nn.Module, lr: float) -> fusestep.FusedOptimizer:
 
 
 class Stock:
-    """torch's clipping and its one or two optimizers, as one step."""
+    """torch's equivalent of the demo's optimizer: ``clip_grad_norm_``, then Muon if chosen, and fused AdamW."""
 
     def __init__(self, kind: Kind, model: nn.Module, lr: float) -> None:
         self._params = list(model.parameters())
@@ -51,5 +54,5 @@ class Stock:
 
 
 def rate(peak: float, done: int, steps: int) -> float:
-    """A short warm-up, a plateau, and a linear fall over the second half."""
+    """Return the learning rate after ``done`` of ``steps`` steps: a warm-up, a plateau, then a linear decay."""
     return peak * min((done + 1) / 50, 1.0, 0.05 + 2 * (1 - done / steps))

@@ -1,4 +1,4 @@
-"""The demo's training text, as bytes."""
+"""Read the demo's training text, as bytes."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ MAX_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Text:
+    """The training bytes, and a description of their source to show to the user."""
+
     data: bytes
     source: str
 
 
 def read_text(path: Path | None) -> Text:
-    """At most ``LONGEST`` bytes from a file, from a folder's visible files, or from the standard library."""
+    """Read up to ``MAX_BYTES`` from a file, a folder's visible files, or, for ``None``, Python's standard library."""
     if path is None:
         files, source = iter(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))), "Python's standard library"
     elif not path.exists():

@@ -1,4 +1,4 @@
-"""Train through ``capture`` and ``Loop``, resume if interrupted, and show a sample."""
+"""The demo's training run: train with ``capture`` and ``Loop``, resume if interrupted, and show a sample."""
 
 from __future__ import annotations
 
@@ -35,13 +35,15 @@ _REPORTS = 10
 
 @dataclass(frozen=True)
 class Length:
-    """``steps``, or else as many as fit in ``seconds``."""
+    """How long to train: ``steps`` if that is set, or else as many steps as fit in ``seconds``."""
 
     seconds: float
     steps: int | None
 
 
 class _Printer(Callback):
+    """The callback that prints each report, and says when the run resumes or is interrupted."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
 
@@ -61,6 +63,10 @@ class _Printer(Callback):
 def run_demo(
     text: Text, device: torch.device, kind: Kind, length: Length, folder: Path | None, console: Console
 ) -> None:
+    """Train, print a sample, and compare the optimizer step with torch's.
+
+    Checkpoints go to ``folder``. With ``None``, they go to the cache and are deleted when training completes.
+    """
     torch.manual_seed(0)
     size = SIZES[device.type]
     model = ByteGPT(size).to(device)
@@ -75,7 +81,7 @@ def run_demo(
     manager = fusestep.CheckpointManager(
         folder or cache.folder() / f"demo-{run_id}", model=model, optimizer=opt, objects={"plan": run_length}, keep=2
     )
-    if manager.latest:  # the length is the one that the first attempt chose
+    if manager.latest:  # resume before the loop is built, to get the number of steps that the first attempt chose
         manager.resume()
     steps = run_length.steps = (
         run_length.steps or length.steps or _steps_that_fit(length.seconds, model, kind, size, batch, device)
@@ -105,7 +111,7 @@ def run_demo(
 
 
 class _RunLength:
-    """Which run a checkpoint belongs to, and how long that is."""
+    """The run's id and number of steps. They are checkpointed, so a resume keeps the length and refuses other runs."""
 
     def __init__(self, run_id: str) -> None:
         self._run_id, self.steps = run_id, 0
@@ -122,6 +128,7 @@ class _RunLength:
 def _training_step(
     model: ByteGPT, kind: Kind, size: Size
 ) -> tuple[fusestep.FusedOptimizer, fusestep.CapturedStep[[Tensor], Tensor]]:
+    """Return a new optimizer for ``model``, and the captured training step that uses it."""
     opt = optimizers.ours(kind, model, size.lr)
 
     @fusestep.capture(model, opt)
@@ -138,7 +145,7 @@ def _training_step(
 def _steps_that_fit(
     seconds: float, model: ByteGPT, kind: Kind, size: Size, batch: Callable[[], Tensor], device: torch.device
 ) -> int:
-    """Timed on a copy, so that the run itself depends only on the number."""
+    """Estimate how many steps take ``seconds``. A copy of the model is timed, so the real run is not affected."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         step = functools.partial(_training_step(copy.deepcopy(model), kind, size)[1], batch())
         times = [wall_time(step, device) for _ in range(11)]
@@ -148,6 +155,6 @@ def _steps_that_fit(
 def _show_sample(model: ByteGPT, prompt: Tensor, console: Console) -> None:
     console.print("\nA sample, from a 16-byte prompt:\n")
     sample = model.sample(prompt, 300).decode(errors="replace").replace("\r\n", "\n")
-    # The model can emit any byte, and a terminal would obey some of them.
+    # The model can emit any byte, including a terminal's control characters.
     shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in sample)
     console.print(shown.encode(console.encoding, "replace").decode(console.encoding), soft_wrap=True)

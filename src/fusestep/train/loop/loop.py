@@ -1,4 +1,4 @@
-"""The loop."""
+"""``Loop``, the iterator that drives a training run, and ``Callback``, the base class of its hooks."""
 
 from __future__ import annotations
 
@@ -20,56 +20,126 @@ from fusestep.train.loop.progress import ProgressBar
 from fusestep.train.loop.signals import Interruption
 from fusestep.validation import invalid, real_number
 
+#: What has just happened when the loop runs its callbacks.
 Boundary = Literal["step", "epoch", "end", "interrupt"]
-#: A number of steps, or each epoch.
+#: How often a callback acts: after a number of steps, or after each epoch.
 Every = int | Literal["epoch"]
 
 
 class Callback:
-    """Override what you need. The methods are listed in the order of their calls."""
+    """Base class for the callbacks of a ``Loop``. Override the methods that you need; by default they do nothing.
+
+    A *boundary* is a point at which the loop's body is not running: after a step, after an epoch, at the end of the
+    run, or on an interrupt. The loop calls ``before_start`` and ``on_start`` once; then ``on_boundary``, ``on_report``
+    and ``after_boundary`` at the boundaries; and ``close`` last. Every callback gets one hook before any gets the next.
+
+    Examples:
+        >>> class PrintStep(Callback):
+        ...     def on_boundary(self, loop):
+        ...         if loop.due(2):
+        ...             print(loop.at, loop.step)
+        >>> for _ in Loop(None, steps=3, callbacks=[PrintStep()]):
+        ...     pass
+        step 2
+        end 3
+    """
 
     def before_start(self, loop: Loop) -> None:
-        """The place to resume."""
+        """Run before any callback's ``on_start``. Restore a checkpoint here.
+
+        Args:
+            loop: The loop that is about to run.
+        """
 
     def on_start(self, loop: Loop) -> None:
-        """``loop.step`` is where the run starts."""
+        """Run before the first step, once any checkpoint has been restored.
+
+        Args:
+            loop: The loop. ``loop.step`` is the step that the run starts from.
+        """
 
     def on_boundary(self, loop: Loop) -> None:
-        """Between two steps. ``loop.due`` says whether a cadence has come round."""
+        """Run at every boundary, before its report. Call ``loop.report`` here to add values to that report.
+
+        Args:
+            loop: The loop. ``loop.at`` is the kind of boundary, and ``loop.due`` tests for an interval.
+        """
 
     def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
-        """At a boundary that has a report."""
+        """Receive a report. Only some boundaries have one.
+
+        Args:
+            loop: The loop.
+            metrics: The values of this report, by name. ``loop.metrics`` also has those of earlier reports.
+        """
 
     def after_boundary(self, loop: Loop) -> None:
-        """The place to save, since every other callback has had its turn."""
+        """Run at every boundary, after its report. Save here, since all callbacks have seen the report by then.
+
+        Args:
+            loop: The loop.
+        """
 
     def close(self) -> None:
-        """However the loop ends."""
+        """Release resources. This runs however the loop ends, even by ``break`` or an exception."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps of this callback."""
+        """Return the state that a checkpoint should keep for this callback. It is stored under the class's name."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of ``state_dict``."""
+        """Restore the callback's state when a run resumes.
+
+        Args:
+            state: A result of ``state_dict``.
+        """
 
 
 class Loop:
-    """Iterate over it to get batches. Your body takes the step.
+    """An iterator over batches that counts steps, reports metrics and runs callbacks.
 
-    >>> import fusestep
-    >>> loop = Loop([2.0, 4.0], fusestep.NoOpOptimizer(), epochs=3)
-    >>> for batch in loop:
-    ...     loop.record(loss=batch)
-    >>> loop.step, loop.metrics["loss"]
-    (6, 3.0)
+    You write the body of the ``for`` loop: forward, backward and ``optimizer.step()``. A *step* is one pass through
+    that body, even if the optimizer skipped its update. A loop can be iterated only once.
+
+    A *report* has the mean of each value given to ``record`` since the last report, ``steps_per_second``,
+    ``items_per_second`` and the first group's ``lr``. The rates leave out validation and saving. With a fusestep
+    optimizer, it also has the mean of the finite ``grad_norm`` values, and ``skipped``, the number of steps so far that
+    ended on a skip. The loop waits for the device only for a report or a checkpoint.
+
+    Ctrl-C and SIGTERM take effect at the end of the step. ``Checkpoints`` then saves, and the loop raises
+    ``KeyboardInterrupt`` or ``SystemExit(143)``. A second signal takes effect at once. An exception in the body saves
+    nothing, because the step may be half done.
 
     Args:
-        data: batches, read once for each epoch. With ``None``, the loop yields the number of steps done.
-        optimizer: whose rate, norm and skips are reported.
-        steps, epochs: it ends at whichever comes first. With neither, after one epoch.
-        report_every: how many steps a report covers. Only a report waits for the device.
-        progress: show a bar, if standard error is a terminal.
+        data: The batches, iterated once per epoch, such as a ``DataLoader``. ``set_epoch`` is called on it, its sampler
+            and its dataset, if they have that method. With ``None``, the loop yields the number of steps done.
+        optimizer: The optimizer whose learning rate, gradient norm and skips are reported. The loop never steps it.
+        steps: Stop after this many steps, at least 0. Required if ``data`` is ``None``.
+        epochs: Stop after this many epochs, at least 0. With ``steps`` too, the limit that comes first applies. With
+            neither, the loop runs for one epoch.
+        report_every: The number of steps between reports, at least 1. The end of the run also has a report.
+        callbacks: ``Callback`` instances. The order of the built-in ones does not matter.
+        progress: Whether to show a progress bar, if standard error is a terminal.
+
+    Attributes:
+        metrics: The latest value of each metric that has been reported, by name.
+
+    Raises:
+        InvalidOption: If an argument is not valid, the loop is iterated twice, or an epoch has no batch.
+
+    Examples:
+        >>> import torch, fusestep
+        >>> model = torch.nn.Linear(4, 1)
+        >>> opt = fusestep.AdamW(model.parameters(), max_grad_norm=1.0)
+        >>> loop = fusestep.Loop(torch.randn(24, 4).split(8), opt, epochs=2)
+        >>> for batch in loop:
+        ...     loss = model(batch).square().mean()
+        ...     loss.backward()
+        ...     opt.step()
+        ...     opt.zero_grad()
+        ...     loop.record(loss=loss, items=len(batch))
+        >>> loop.step, sorted(loop.metrics)
+        (6, ['grad_norm', 'items_per_second', 'loss', 'lr', 'skipped', 'steps_per_second'])
     """
 
     def __init__(
@@ -108,24 +178,24 @@ class Loop:
         self._step, self._stopping, self._started = 0, False, False
         self._last_report_step = 0
         self._at: Boundary = "step"
-        #: A number's maximum over the ranks that save together. They must stop at one step, whenever a signal comes.
+        #: Returns a number's maximum over the ranks that save together, so that they all stop at the same step,
+        #: whenever a signal reaches each. ``Checkpoints`` sets it; until then there is only this process.
         self._max_over_ranks: Callable[[int], int] = int
-        #: The latest value of everything that has been reported.
         self.metrics: dict[str, float] = {}
 
     @property
     def step(self) -> int:
-        """How many times the body has run to its end, over all resumes."""
+        """The number of completed steps, including those before a resume."""
         return self._step
 
     @property
     def epoch(self) -> int:
-        """From 0."""
+        """The current epoch, counted from 0. It is also the number of completed epochs."""
         return self._position.epoch if self._position else 0
 
     @property
     def total(self) -> int | None:
-        """The steps of the whole run, if that can be known."""
+        """The number of steps in the whole run, or ``None`` if ``steps`` is not set and the data has no length."""
         by_epochs = (
             None if self._epochs is None or self._batches_per_epoch is None else self._epochs * self._batches_per_epoch
         )
@@ -133,19 +203,31 @@ class Loop:
 
     @property
     def at(self) -> Boundary:
-        """For callbacks: what the boundary follows. The last step has a boundary of its own before ``"end"``."""
+        """The kind of the current boundary, for callbacks: ``"step"``, ``"epoch"``, ``"end"`` or ``"interrupt"``.
+
+        The last step has a ``"step"`` boundary like any other, before the ``"end"``.
+        """
         return self._at
 
     def due(self, every: Every) -> bool:
-        """For callbacks: whether this boundary is one of that cadence. The end is one of every cadence."""
+        """Return whether a callback that acts at this interval should act now. At the end of the run, all should.
+
+        Args:
+            every: A number of steps, at least 1, or ``"epoch"``.
+        """
         if every == "epoch":
             return self._at in ("epoch", "end")
         return self._at == "end" or (self._at == "step" and self._step % every == 0)
 
     def record(self, *, items: float = 0, **values: Any) -> None:
-        """Note numbers or one-element tensors, without waiting. A report has their means.
+        """Record this step's metrics, without waiting for the device. The next report has their means.
 
-        ``items`` is how many samples or tokens the step took, for ``items_per_second``.
+        Args:
+            items: The number of samples or tokens in this step, for ``items_per_second``.
+            **values: Metrics by name, each a number or a tensor with one element. Tensors are detached and copied.
+
+        Raises:
+            InvalidOption: If ``items`` or a value is not a single real number.
         """
         if (count := real_number(items)) is None:
             raise invalid("items", items, "use a number")
@@ -154,13 +236,21 @@ class Loop:
         self._metrics.count(items=count)
 
     def report(self, **values: Any) -> None:
-        """Have a report at this boundary, or the next, with these values in it."""
+        """Ask for a report with extra values: at this boundary if called from ``on_boundary``, else at the next.
+
+        Args:
+            **values: Metrics by name, each a number or a tensor with one element. Unlike ``record``, this reads
+                tensors at once and does not average.
+
+        Raises:
+            InvalidOption: If a value is not a single real number.
+        """
         self._requested_report = (self._requested_report or {}) | {
             name: float(as_metric(name, value)) for name, value in values.items()
         }
 
     def stop(self) -> None:
-        """End after this step, as if it were the last. Unlike ``break``, this validates and saves."""
+        """End the run after this step. Unlike ``break``, this gives a last validation, report and checkpoint."""
         self._stopping = True
 
     def __iter__(self) -> Iterator[Any]:
@@ -182,9 +272,10 @@ class Loop:
                 try:
                     batch = self._position.next() if self._position else self._step
                 except Exception:
-                    if interruption.signal is None:  # which may have killed a data loader's workers
+                    if interruption.signal is None:  # after a signal, the loader's workers may have been killed
                         raise
                     batch_lost = True
+                # If any rank got no batch, none may start the step: the others would wait for it in a collective.
                 if self._position and self._max_over_ranks(batch_lost):
                     interruption.received_by_any_rank(self._max_over_ranks)
                     break
@@ -215,6 +306,7 @@ class Loop:
                 self._metrics.add("grad_norm", norm)
 
     def _run_boundary(self, at: Boundary) -> None:
+        """Run the callbacks, and make a report if one is due or was requested."""
         self._at = at
         started = time.perf_counter()
         for callback in self._callbacks:
@@ -236,6 +328,10 @@ class Loop:
         return {"lr": float(first_group["lr"])} if "lr" in first_group else {}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the step count, the place in the data, the metrics and the state of each callback.
+
+        ``Checkpoints`` saves and restores this for you.
+        """
         return {
             "step": self._step,
             "last_report": self._last_report_step,
@@ -246,7 +342,11 @@ class Loop:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Callbacks may have been added or removed since."""
+        """Restore the loop to where it was. Callbacks may have been added or removed since the state was saved.
+
+        Args:
+            state: A result of ``state_dict``.
+        """
         if self._position:
             self._position.load_state_dict(state["position"])
         self._metrics.load_state_dict(state["pending"])
@@ -257,6 +357,7 @@ class Loop:
                 callback.load_state_dict(state["callbacks"][name])
 
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
+        """Yield each callback with its key in the state dict: ``"CSV 1"``, ``"CSV 2"`` and so on."""
         seen: Counter[str] = Counter()
         for callback in self._callbacks:
             seen[class_name := type(callback).__name__] += 1
@@ -264,7 +365,7 @@ class Loop:
 
 
 class _ShowProgress(Callback):
-    """Keeps a ``ProgressBar`` up to date."""
+    """The callback that keeps the ``ProgressBar`` up to date."""
 
     def __init__(self) -> None:
         self._bar = ProgressBar()
@@ -283,6 +384,6 @@ class _ShowProgress(Callback):
 
 
 def _length(data: Any) -> int | None:
-    with contextlib.suppress(TypeError):  # a loader over a stream has a ``__len__`` that raises
+    with contextlib.suppress(TypeError):  # a DataLoader over an IterableDataset has a __len__ that may raise
         return len(data) if isinstance(data, Sized) else None
     return None

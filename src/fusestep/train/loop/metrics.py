@@ -1,4 +1,4 @@
-"""Numbers from each step, left on their device until a report is due."""
+"""Collect the metrics of each step, and leave them on their device until a report is due."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ from fusestep.validation import invalid, real_number
 
 
 class Metrics:
+    """The values recorded since the last report, and the clock and counts for its rates."""
+
     def __init__(self) -> None:
         self._unfetched: dict[str, list[Any]] = defaultdict(list)
-        #: What has been read since the last report.
+        #: The values since the last report that ``fetch`` has already turned into floats.
         self._fetched: dict[str, list[float]] = defaultdict(list)
         self._total_skips = 0
         self.restart_clock()
 
     def add(self, name: str, value: Any) -> None:
-        """``value`` must not be changed afterwards."""
+        """Keep ``value`` for the next report. It is not copied, so the caller must not change it afterwards."""
         self._unfetched[name].append(value)
 
     def count(self, steps: int = 0, items: float = 0) -> None:
@@ -33,14 +35,15 @@ class Metrics:
         self._clock_start, self._steps, self._items = time.perf_counter(), 0, 0.0
 
     def exclude_time(self, seconds: float) -> None:
+        """Leave ``seconds`` out of the time that the rates are based on."""
         self._clock_start += seconds
 
     def report(self) -> dict[str, float]:
-        """The means since the last report. Waits for the device."""
+        """Return the means and rates since the last report, and start a new interval. This waits for the device."""
         self.fetch()
         values, self._fetched = self._fetched, defaultdict(list)
         skips = values.pop("skipped", None)
-        if "grad_norm" in values:  # a skipped step's would be all that the mean shows
+        if "grad_norm" in values:  # one skipped step's inf or NaN would swamp the mean
             values["grad_norm"] = list(filter(math.isfinite, values["grad_norm"])) or [math.nan]
         report = {name: sum(series) / len(series) for name, series in values.items()}
         if skips is not None:
@@ -52,7 +55,7 @@ class Metrics:
         return report
 
     def fetch(self) -> None:
-        """One transfer for each name."""
+        """Read the recorded tensors into floats, with one transfer per metric if its values are on one device."""
         for name, series in self._unfetched.items():
             on_one_device = all(isinstance(value, Tensor) and value.device == series[0].device for value in series)
             self._fetched[name] += map(float, torch.stack(series).tolist() if on_one_device else series)
@@ -67,7 +70,7 @@ class Metrics:
 
 
 def as_metric(name: str, value: Any) -> Tensor | float:
-    """A copy that nobody else can change, made without waiting."""
+    """Return ``value`` as a float or as a detached copy of a one-element tensor, without waiting for the device."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         return value.detach().reshape(()).clone()
     if isinstance(value, Tensor) or (number := real_number(int(value) if isinstance(value, bool) else value)) is None:

@@ -1,4 +1,4 @@
-"""A place in the data, which a new process can find again."""
+"""Track the loop's place in its data, so that a resumed run goes on with the same batch."""
 
 from __future__ import annotations
 
@@ -11,27 +11,33 @@ import torch
 from fusestep.checkpoint.adapters import objects, randomness
 from fusestep.errors import CheckpointMismatch, InvalidOption
 
-#: What ``next`` gives at the end of an epoch.
+#: Returned by ``Position.next`` in place of a batch when an epoch ends.
 END_OF_EPOCH: Any = object()
 
 
 class Position:
-    """Data with a state dict keeps its own place. Other data is read again from the start of the epoch."""
+    """Reads the data epoch by epoch, and can save and restore its place.
+
+    Data with a state dict keeps its own place. Other data is read again from the start of the epoch, under the same
+    random state, and the batches already done are thrown away. The loop increments ``batches_done`` after each step,
+    so a batch that was fetched but not trained on is not counted.
+    """
 
     def __init__(self, data: Iterable[Any]) -> None:
         self.epoch = self.batches_done = 0
         self._data = data
-        # accelerate's loaders have the methods whether or not they keep any state.
+        # accelerate's loaders have ``state_dict`` and ``load_state_dict`` even when they keep no state.
         self._stateful = objects.has_state(data) and getattr(data, "use_stateful_dataloader", True)
         self._components = list({id(component): component for component in _components(data, 4)}.values())
         candidates = [getattr(component, "generator", None) for component in self._components]
         self._generators = [generator for generator in candidates if isinstance(generator, torch.Generator)]
         self._iterator: Iterator[Any] | None = None
         self._has_iterated = False
-        #: The random state that decided this epoch's order.
+        #: The random state at the start of this epoch, which decided its order. ``None`` between epochs.
         self._epoch_random_state: dict[str, Any] | None = None
 
     def next(self) -> Any:
+        """Return the next batch, or ``END_OF_EPOCH``. The call after that starts the next epoch."""
         if self._iterator is None:
             self._start_persistent_workers()
             self._iterator = self._resume_epoch() if self.batches_done else self._start_epoch()
@@ -62,7 +68,11 @@ class Position:
         self._epoch_random_state = state["start"] if self.batches_done else None
 
     def _start_persistent_workers(self) -> None:
-        """Persistent workers draw their seed once, and in a resumed run that is not this epoch's to draw."""
+        """Start a loader's persistent workers without changing the random state, if resuming after the first epoch.
+
+        Such a loader draws its workers' seed only the first time that it is iterated. The original run did that in
+        epoch 0, so drawing it in this epoch would change the order of the batches.
+        """
         if (
             self.epoch
             and not self._has_iterated
@@ -87,6 +97,7 @@ class Position:
         return iter(self._data)
 
     def _resume_epoch(self) -> Iterator[Any]:
+        """Return an iterator that is past the batches already done. The global random state is left as it was."""
         assert self._epoch_random_state is not None
         current_random_state = randomness.capture()
         randomness.restore(self._epoch_random_state["global"])
@@ -105,6 +116,6 @@ class Position:
 
 
 def _components(data: Any, depth: int) -> list[Any]:
-    """The data and its parts, any of which may have a generator or want to know the epoch."""
+    """Return the data and its nested samplers and datasets. Each may have a ``generator`` or a ``set_epoch``."""
     parts = [getattr(data, name, None) for name in ("sampler", "batch_sampler", "dataset")] if depth else []
     return [data, *(component for part in parts if part is not None for component in _components(part, depth - 1))]

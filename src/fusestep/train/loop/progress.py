@@ -9,7 +9,7 @@ _HIDDEN_METRICS = ("lr", "items_per_second")
 
 
 class ProgressBar:
-    """A bar on standard error. If that is not a terminal, nothing is drawn."""
+    """A progress bar on standard error. It draws nothing unless that is a terminal."""
 
     def __init__(self) -> None:
         self._bar: Any = None
@@ -21,7 +21,7 @@ class ProgressBar:
         if (console := Console(stderr=True)).is_terminal:
             columns = progress.BarColumn(20), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
             text = progress.TextColumn("{task.description}", markup=False)
-            # Output that goes to a file must not be drawn above the bar instead.
+            # rich reroutes stdout to print it above the bar. If stdout goes to a file, it must stay there.
             self._bar = progress.Progress(
                 *columns, text, console=console, refresh_per_second=4, redirect_stdout=Console().is_terminal
             )

@@ -1,4 +1,4 @@
-"""Hold Ctrl-C and SIGTERM back until the step is over."""
+"""Defer Ctrl-C and SIGTERM until the current step is over."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from typing import Any, NoReturn, Self
 
 
 class Interruption:
-    """A second signal is not held back. Only the main thread gets signals, so elsewhere this does nothing."""
+    """A context manager that records SIGINT and SIGTERM, so that the loop can act on them between steps.
+
+    A second signal is delivered at once. Python handles signals only in the main thread, so in other threads this
+    installs no handlers.
+    """
 
     def __init__(self) -> None:
         self._local_signal: int | None = None
@@ -20,6 +24,7 @@ class Interruption:
 
     @property
     def signal(self) -> int | None:
+        """The signal that this process received, or else one that another rank received, or ``None``."""
         return self._local_signal or self._agreed_signal
 
     def __enter__(self) -> Self:
@@ -35,16 +40,17 @@ class Interruption:
                 if signal.getsignal(number) in (self._on_signal, self._ignore):
                     signal.signal(number, handler)
         if error_type is GeneratorExit and self.signal is not None and not self._delivered:
-            # The body left the loop. An exception raised here would be lost, so the signal is sent again in a moment.
+            # The body left the loop early, as by ``break``. Python would discard an exception raised while the
+            # generator is finalized, so send the signal again in a moment.
             threading.Timer(0.1, os.kill, (os.getpid(), self.signal)).start()
 
     def received_by_any_rank(self, max_over_ranks: Callable[[int], int]) -> bool:
-        """Whether this process or any that ``highest`` asks has had a signal."""
+        """Return whether any rank has received a signal. This is a collective, so all ranks must call it."""
         self._agreed_signal = max_over_ranks(self._local_signal or 0) or None
         return self._agreed_signal is not None
 
     def deliver(self) -> NoReturn:
-        """Run the handler that was there before. The loop ends with an exception even if that one raises none."""
+        """Call the signal's previous handler. If it does not raise, raise ``KeyboardInterrupt`` or ``SystemExit``."""
         assert self.signal is not None
         self._delivered = True
         if callable(handler := self._previous_handlers.get(self.signal)):
@@ -57,7 +63,8 @@ class Interruption:
             self.__exit__()
             self.deliver()
         elif hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
-            # A signal to the whole group also ends a data loader's workers, and torch would raise for that in mid-step.
+            # A signal to the process group also kills a DataLoader's workers, and torch's SIGCHLD handler would then
+            # raise in the middle of the step.
             self._previous_handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._ignore)
 
     def _ignore(self, number: int, frame: object) -> None:
