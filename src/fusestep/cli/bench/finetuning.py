@@ -93,10 +93,8 @@ def run(settings: Settings) -> dict[str, Any]:
     eight_bit = functools.partial(contenders.fusestep_adamw, state_dtype=torch.int8, master_weights="stochastic")
     rows = [_compare("full", model, builders | {_STOCHASTIC: eight_bit}, batch, settings) for batch in setup.batches]
     _add_lora(model)
-    return {
-        "model": setup.title,
-        "rows": rows + [_compare("LoRA", model, builders, b, settings) for b in setup.batches],
-    }
+    rows += [_compare("LoRA", model, builders, batch, settings) for batch in setup.batches]
+    return {"model": setup.title, "rows": rows}
 
 
 def _compare(
@@ -124,9 +122,8 @@ def _compare(
     for name in builders:
         gc.collect()
         peak = machine.peak_memory(functools.partial(add_contender, name), device)
-        results[name] = {"peak_bytes": peak} | seen_losses[name].compare_with(
-            references.get(name, seen_losses["torch"]), _TOLERANCE
-        )
+        reference = references.get(name, seen_losses["torch"])
+        results[name] = {"peak_bytes": peak} | seen_losses[name].compare_with(reference, _TOLERANCE)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(min(settings.steps, _MAX_RUNS)):
         for name, step in steps.items():
@@ -177,10 +174,11 @@ def show(results: Mapping[str, Any], console: Console) -> None:
         console.print(f"\nFine-tuning: skipped, {results['skipped']}.")
         return
     console.print(f"\nFine-tuning {results['model']}.")
-    lines = [
-        [row["title"] * (name == "torch"), name, f"{rate:,.0f}", f"{rate / base:.2f}x", f"{r['peak_bytes'] / 1e9:.2f}"]
-        for row in results["rows"]
-        for name, r in row["contenders"].items()
-        for base, rate in [(row["contenders"]["torch"]["tokens_per_second"], r["tokens_per_second"])]
-    ]
+    lines = []
+    for row in results["rows"]:
+        torch_rate = row["contenders"]["torch"]["tokens_per_second"]
+        for name, result in row["contenders"].items():
+            title = row["title"] if name == "torch" else ""
+            rate, peak_gb = result["tokens_per_second"], result["peak_bytes"] / 1e9
+            lines.append([title, name, f"{rate:,.0f}", f"{rate / torch_rate:.2f}x", f"{peak_gb:.2f}"])
     console.print(make_table(["training", "optimizer", "tokens/s", "speed-up", "peak GB"], lines, text_columns=2))

@@ -173,17 +173,11 @@ def show(results: Mapping[str, Any], console: Console) -> None:
             console.print(f"Skipped: it {row['skipped']}.")
             continue
         torch_ms, rate = row["contenders"]["torch"]["ms"], row["matrix_tflop_s"]
-        lines = [
-            [
-                name,
-                f"{r['ms']:.2f}",
-                f"{torch_ms / r['ms']:.2f}x",
-                f"{1e3 * r['tflop']:,.1f}",
-                f"{r['tflop_s'] / rate:.0%}",
-            ]
-            for name, r in row["contenders"].items()
-        ]
-        console.print(make_table(["step", "ms", "speed-up", "GFLOP", "of matrix rate"], lines, text_columns=1))
+        lines = []
+        for name, result in row["contenders"].items():
+            ms, gflop, share = result["ms"], 1e3 * result["tflop"], result["tflop_s"] / rate
+            lines.append([name, f"{ms:.2f}", f"{torch_ms / ms:.2f}x", f"{gflop:,.1f}", f"{share:.0%}"])
+        console.print(make_table(["step", "ms", "speed-up", "GFLOP", "of matrix rate"], lines))
         console.print(
             f"A large product runs at {rate:.3g} TFLOP/s. Our workspace is {row['workspace_bytes'] / 1e6:,.0f} MB, "
             f"{row['workspace_bytes'] / row['state_bytes']:.1%} of the state."

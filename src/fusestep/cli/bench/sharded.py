@@ -106,16 +106,10 @@ def _total_update(params: list[nn.Parameter], start: list[Tensor]) -> Tensor:
 
 def show(results: Mapping[str, Any], console: Console) -> None:
     console.print(f"\nLoRA's shapes on one rank{': skipped, ' + results['skipped'] if 'skipped' in results else '.'}")
-    lines = [
-        [
-            row["title"] * (name == _TORCH),
-            name,
-            f"{r['ms']:.2f}",
-            f"{torch_ms / r['ms']:.2f}x",
-            f"{r['ms'] / plain_ms:.2f}x",
-        ]
-        for row in results["rows"]
-        for torch_ms, plain_ms in [(row["contenders"][key]["ms"] for key in (_TORCH, _PLAIN))]
-        for name, r in row["contenders"].items()
-    ]
+    lines = []
+    for row in results["rows"]:
+        torch_ms, plain_ms = (row["contenders"][name]["ms"] for name in (_TORCH, _PLAIN))
+        for name, result in row["contenders"].items():
+            title, ms = row["title"] if name == _TORCH else "", result["ms"]
+            lines.append([title, name, f"{ms:.2f}", f"{torch_ms / ms:.2f}x", f"{ms / plain_ms:.2f}x"])
     console.print(make_table(["workload", "step", "ms", "speed-up", "of plain"], lines, text_columns=2))

@@ -155,8 +155,11 @@ _ON_EVERY_DEVICE = {
 }
 CONTENDERS: dict[str, dict[str, Any]] = {
     "cpu": _ON_EVERY_DEVICE,
-    "cuda": _ON_EVERY_DEVICE
-    | {"torch, CUDA graph by hand": _manual_graph_step, "torch.compile, reduce-overhead": _compiled_step},
+    "cuda": {
+        **_ON_EVERY_DEVICE,
+        "torch, CUDA graph by hand": _manual_graph_step,
+        "torch.compile, reduce-overhead": _compiled_step,
+    },
 }
 
 
@@ -165,9 +168,8 @@ def run(settings: Settings) -> dict[str, Any]:
     if device.type == "cuda" and not importlib.util.find_spec("transformers"):
         return {"skipped": "needs transformers", "rows": []}
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        return {
-            "rows": [_compare(job, settings, measure_growth=not index) for index, job in enumerate(JOBS[device.type])]
-        }
+        rows = [_compare(job, settings, measure_growth=index == 0) for index, job in enumerate(JOBS[device.type])]
+    return {"rows": rows}
 
 
 def _compare(job: Job, settings: Settings, measure_growth: bool) -> dict[str, Any]:
@@ -206,9 +208,8 @@ def _compare(job: Job, settings: Settings, measure_growth: bool) -> dict[str, An
         before = _memory_in_use(device)
         for _ in range(REPLAYS):
             steps["fusestep, captured"](*batch)
-        row["growth"] = {"replays": REPLAYS} | {
-            key: value - before[key] for key, value in _memory_in_use(device).items()
-        }
+        after = _memory_in_use(device)
+        row["growth"] = {"replays": REPLAYS} | {key: after[key] - before[key] for key in after}
     return row
 
 
@@ -220,16 +221,14 @@ def _memory_in_use(device: torch.device) -> dict[str, int]:
 
 def show(results: Mapping[str, Any], console: Console) -> None:
     console.print(f"\nWhole training steps{': skipped, ' + results['skipped'] if 'skipped' in results else '.'}")
-    lines = [
-        [row["title"] * (name == "torch"), name, f"{r['ms']:.2f}", f"{torch_ms / r['ms']:.2f}x", f"{r['ready_s']:.2f}"]
-        for row in results["rows"]
-        for torch_ms in [row["contenders"]["torch"]["ms"]]
-        for name, r in row["contenders"].items()
-    ]
+    lines = []
+    for row in results["rows"]:
+        torch_ms = row["contenders"]["torch"]["ms"]
+        for name, result in row["contenders"].items():
+            title, ms = row["title"] if name == "torch" else "", result["ms"]
+            lines.append([title, name, f"{ms:.2f}", f"{torch_ms / ms:.2f}x", f"{result['ready_s']:.2f}"])
     console.print(make_table(["model", "step", "ms", "speed-up", "ready, s"], lines, text_columns=2))
     for growth in (dict(row["growth"]) for row in results["rows"] if "growth" in row):
-        replays, changes = (
-            growth.pop("replays"),
-            [f"{value:+,} {key.replace('_', ' ')}" for key, value in growth.items()],
-        )
+        replays = growth.pop("replays")
+        changes = [f"{value:+,} {key.replace('_', ' ')}" for key, value in growth.items()]
         console.print(f"Memory over {replays:,} replays: {', '.join(changes)}.")

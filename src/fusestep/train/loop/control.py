@@ -106,7 +106,7 @@ class EarlyStopping(Callback):
     ) -> None:
         if type(patience) is not int or patience < 1:
             raise invalid("patience", patience, "use a whole number, at least 1")
-        if not 0 <= (math.nan if (delta := real_number(min_delta)) is None else delta) < math.inf:
+        if (delta := real_number(min_delta)) is None or not 0 <= delta < math.inf:
             raise invalid("min_delta", min_delta, "use a finite number, at least 0")
         if mode not in ("min", "max"):
             raise invalid("mode", mode, 'use "min" or "max"')
@@ -131,10 +131,11 @@ class EarlyStopping(Callback):
             metrics: The values of this report.
         """
         if self._metric in metrics:
-            better = self._sign * metrics[self._metric] < self._best - self._min_delta
-            self._best, self._bad_reports = (
-                (self._sign * metrics[self._metric], 0) if better else (self._best, self._bad_reports + 1)
-            )
+            value = self._sign * metrics[self._metric]
+            if value < self._best - self._min_delta:
+                self._best, self._bad_reports = value, 0
+            else:
+                self._bad_reports += 1
             self.on_start(loop)
 
     def after_boundary(self, loop: Loop) -> None:

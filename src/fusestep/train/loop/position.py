@@ -48,7 +48,8 @@ class Position:
             )
             raise InvalidOption(f"the data has no batch for epoch {self.epoch}: {advice}", option="data", value=None)
         if batch is END_OF_EPOCH:
-            self.epoch, self.batches_done, self._iterator, self._epoch_random_state = self.epoch + 1, 0, None, None
+            self.epoch, self.batches_done = self.epoch + 1, 0
+            self._iterator = self._epoch_random_state = None
         return batch
 
     def state_dict(self) -> dict[str, Any]:
