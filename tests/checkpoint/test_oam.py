@@ -1,4 +1,4 @@
-"""OA's files: genuine samples, our own, and ones built by hand from the format's description."""
+"""Test ``.oam`` files: samples that OA wrote, files that fusestep writes, and files built by hand from the format."""
 
 import itertools
 import json
@@ -22,6 +22,7 @@ SAMPLES = sorted(Path(FOLDER).glob("*.oam")) if FOLDER else []
 
 
 def samples(*words):
+    """Parametrize a test over OA's sample files whose names contain any of ``words``."""
     absent = pytest.param(None, marks=pytest.mark.skip(reason="FUSESTEP_OAM_SAMPLES names no folder of OA's files"))
     chosen = [pytest.param(path, id=path.stem) for path in SAMPLES if any(word in path.stem for word in words)]
     return pytest.mark.parametrize("sample", chosen if FOLDER else [absent])
@@ -33,6 +34,7 @@ def path(tmp_path):
 
 
 def expected_values(sample):
+    """Return the values that were read from OA's live model when it wrote the sample."""
     return json.loads(sample.with_suffix(".json").read_text())
 
 
@@ -148,6 +150,7 @@ def test_checksum():
 
 
 def trained(optimizer_class=fusestep.AdamW, dtype=torch.float32, device="cpu", steps=2, **options):
+    """Return a model with a tied weight, a frozen bias and buffers, and its optimizer, as keywords for ``save``."""
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).to(device, dtype)
     model[2].weight = model[0].weight
     model[1].bias.requires_grad_(False)
@@ -248,6 +251,7 @@ def optimizer(kind=b"AdamW", steps=1, elements=2, arrays=bytes(16)):
 
 
 def oam_bytes(*sections, version=3, required=((5, PROGRESS), (1, CONFIG)), gap=1, compression=0):
+    """Return a file with valid checksums, made of ``(type, payload)`` sections. A negative ``gap`` overlaps them."""
     table, body, xor = b"", b"", 0
     for code, payload in (*required, *sections):
         body += bytes(max(gap, 0))

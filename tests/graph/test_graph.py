@@ -1,4 +1,4 @@
-"""Recording, and the relative graph."""
+"""Test recording, and splitting a recording into a graph and its bindings."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Replaying graphs, and their JSON."""
+"""Test replaying graphs, and writing and reading them as JSON."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ def sample(x, y, factor=2.0, stop=3):
 
 
 def record_with_runner(function, *args):
-    """A runner that holds copies of the arguments as they were before the recording."""
+    """Record a call. Return a runner with copies of the arguments from before it, the operations, and the result."""
     runner = Runner()
     runner.store.update({fusestep.graph.tensor_id(a): a.clone() for a in args if torch.is_tensor(a)})
     results = []

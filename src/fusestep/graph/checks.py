@@ -1,4 +1,4 @@
-"""Whether a graph's operations can be run, and whether they may come from a file."""
+"""Check that a graph's operations can be run, and that they are fit to be stored as JSON or loaded from it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusestep.errors import InvalidGraph
 from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Scalar, SliceRange, Slot, TensorRef
 from fusestep.graph.recorder import SLICES
 
-#: An operator with such an argument reaches outside its tensors.
+#: An operator with an argument of such a name or type touches more than its tensors, so JSON may not hold it.
 _EXTERNAL_ARGUMENT_NAMES = ("filename", "file", "path")
 _EXTERNAL_ARGUMENT_TYPES = ("Storage", "Stream")
 #: How schemas spell the types of torch's options.
@@ -25,6 +25,7 @@ _OPTION_TYPES = {
 
 
 def check_operations(operations: Sequence[Operation]) -> None:
+    """Raise ``InvalidGraph`` if a call is malformed, or a tensor is produced twice or used after its end."""
     seen: set[int] = set()
     ended: set[int] = set()
     for index, operation in enumerate(operations):
@@ -43,6 +44,7 @@ def check_operations(operations: Sequence[Operation]) -> None:
 
 
 def check_portable(operations: Sequence[Operation]) -> None:
+    """Raise ``InvalidGraph`` unless each operation is an ``Init``, a ``Drop``, or an ATen operator on tensors alone."""
     for index, operation in enumerate(operations):
         if isinstance(operation, Opaque):
             raise _invalid_operation(index, operation, "is opaque, and exists only in this process")
@@ -59,6 +61,7 @@ def check_portable(operations: Sequence[Operation]) -> None:
 
 
 def _call_problem(operation: Operation) -> str | None:
+    """Return what is wrong with an operation on its own, as the end of an error message, or ``None``."""
     tensor_arguments = operation.operands(TensorRef)
     indices = [slot.index for slot in operation.operands(Slot)] + [size.value for size in operation.operands(Dimension)]
     if len(operation.operands(Scalar)) + len(operation.operands(SliceRange)):
@@ -80,6 +83,7 @@ def _call_problem(operation: Operation) -> str | None:
 
 
 def _schema_problem(operation: Operation, operator: Any) -> str | None:
+    """Return how an operation contradicts its operator's schema, as the end of an error message, or ``None``."""
     schema, arguments = schema_arguments(operator), dict(operation.arguments)
     if operation.operator.rpartition(".")[0] in SLICES:
         if not isinstance(slot := arguments.pop("range", None), Slot) or slot.kind != "ranges":
@@ -88,7 +92,7 @@ def _schema_problem(operation: Operation, operator: Any) -> str | None:
     schema_by_name = {argument.name: argument for argument in schema}
     if unknown := [name for name in arguments if name not in schema_by_name]:
         return f"has no argument {unknown[0]!r}"
-    # One that a later torch has added is left at its default.
+    # An argument with a default may be missing, since a later torch may have added it after the graph was saved.
     if missing := [a.name for a in schema if a.name not in arguments and a.default is None and not _is_optional(a)]:
         return f"lacks the argument {missing[0]!r}"
     for name, value in arguments.items():
@@ -110,6 +114,7 @@ def _is_optional(argument: SchemaArgument) -> bool:
 
 
 def _fits(value: Any, argument: SchemaArgument) -> bool:
+    """Return whether an operand suits the type that the schema gives its argument."""
     if value is None:
         return "Optional" in argument.type or "Tensor" in argument.type
     if isinstance(value, tuple):
@@ -118,7 +123,7 @@ def _fits(value: Any, argument: SchemaArgument) -> bool:
         return "Tensor" in argument.type
     if isinstance(value, str):
         return "str" in argument.type
-    if isinstance(value, float | complex):  # a number that is computed with has a slot
+    if isinstance(value, float | complex):  # an option: a scalar operand would be a Slot
         return "float" in argument.type or "number" in argument.type
     for option_type, names in _OPTION_TYPES.items():
         if isinstance(value, option_type):

@@ -1,7 +1,7 @@
-"""A graph's operations as one straight-line Python function.
+"""Generate one straight-line Python function from a graph's operations.
 
-The source holds only numbered names. Every operator and option is looked up in the function's globals, so nothing
-from a graph is ever read as code.
+The source refers to tensors, operators and options by numbered names (``t0``, ``c1``), and the operators and options
+are looked up in the function's globals. So no text from a graph is ever run as code.
 """
 
 from __future__ import annotations
@@ -16,21 +16,24 @@ from fusestep._compat.operators import SchemaArgument, direct_call, find_operato
 from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Slot, TensorRef
 from fusestep.graph.recorder import tensors_in
 
-#: Takes the input tensors, then the shapes, scalars and ranges of the bindings. Call it ``below_autograd``.
+#: A generated function. It takes the input tensors, then the shapes, scalars and ranges of the bindings. Call it
+#: inside ``below_autograd()``.
 Function = Callable[[Sequence[Any], Sequence[int], Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
 
 def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Sequence[int]) -> Function:
-    """For checked operations. Each tensor is freed after its last use, unless it is an output.
+    """Return a function that runs the operations, which must be valid (see ``checks.check_operations``).
 
-    After the outputs come the values of the operations that return a number instead of a tensor.
+    The function returns the outputs, followed by the value of each operation that ``returns_number``. It frees every
+    tensor after its last use, except the inputs and outputs.
     """
     writer = _FunctionWriter()
     last_use = {ref.id: index for index, operation in enumerate(operations) for ref in operation.tensors()}
     freed_after: list[list[int]] = [[] for _ in operations]
     for key in last_use.keys() - {*inputs, *outputs}:
         freed_after[last_use[key]].append(key)
-    # Without autograd a detached tensor is the tensor itself, unless one of the two is reshaped in place.
+    # Without autograd, ``detach`` can be a plain assignment. The call stays for an output, and everywhere (``None``)
+    # if any tensor is reshaped in place, since that would reshape the tensor under both names.
     needs_detach = None if any(map(reshapes_in_place, operations)) else set(outputs)
 
     lines = [f"[{_tensor_names(inputs)}] = inputs"]
@@ -57,29 +60,33 @@ def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Se
 
 
 def operator_of(operation: Operation) -> Any:
-    """``None`` for the special operations."""
+    """Return the torch operator that an operation calls, or ``None`` for ``Init``, ``Drop`` and ``Opaque``."""
     return find_operator(operation.operator) if type(operation) is Operation else None
 
 
 def reshapes_in_place(operation: Operation) -> bool:
+    """Return whether an operation changes a tensor's shape or strides in place, as ``t_`` does."""
     return bool(operation.writes) and torch.Tag.inplace_view in getattr(operator_of(operation), "tags", ())
 
 
 def returns_number(operation: Operation) -> bool:
-    """As ``item`` and ``equal`` do."""
+    """Return whether an operation returns a Python value instead of tensors, as ``item`` and ``equal`` do."""
     if operation.results or (operator := operator_of(operation)) is None:
         return False
     return any("Tensor" not in name for name in result_types(operator))
 
 
 class _FunctionWriter:
+    """Writes the source of single operations, and collects the objects that it refers to in ``globals``."""
+
     def __init__(self) -> None:
         self.globals: dict[str, Any] = {"first": _first_tensors}
         self._constant_names: dict[int, str] = {}
 
     def statement(self, operation: Operation) -> str:
+        """Return the line that runs an operation and assigns its results."""
         keys = [ref.id for ref in operation.results]
-        if isinstance(operation, Init):  # the data is brought in afresh, since it may be changed in place
+        if isinstance(operation, Init):  # copy the stored data, since later operations may change it in place
             return f"t{keys[0]} = t{keys[0]}.clone()"
         if isinstance(operation, Opaque):
             pairs = ", ".join(f"{self.constant(name)}: {self.operand(value)}" for name, value in operation.arguments)
@@ -94,6 +101,7 @@ class _FunctionWriter:
         return f"[{_tensor_names(keys)}] = first({call}, {len(keys)})"
 
     def call(self, operation: Operation) -> str:
+        """Return the expression that calls an operation's torch operator."""
         operator, recorded = operator_of(operation), dict(operation.arguments)
         sources = []
         for argument in schema_arguments(operator):
@@ -120,6 +128,7 @@ class _FunctionWriter:
         return self.constant(value)
 
     def constant(self, value: Any) -> str:
+        """Return the source for a fixed value: a literal for ``None``, a bool or an int, and otherwise a global."""
         if value is None or type(value) in (bool, int):
             return repr(value)
         if id(value) not in self._constant_names:
@@ -135,7 +144,7 @@ def _is_default(value: Any, argument: SchemaArgument) -> bool:
 
 
 def _first_tensors(result: Any, count: int) -> list[torch.Tensor]:
-    """A recording lists only the results that were there, and some operators leave one out."""
+    """Return the first ``count`` tensors of a result. Some operators return ``None`` for one, which is not recorded."""
     return list(itertools.islice(tensors_in(result), count))
 
 

@@ -1,4 +1,4 @@
-"""Run tensor code and note each operator that it reaches."""
+"""Run tensor code under a dispatch mode, and record each operator that it calls."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fusestep._compat.operators import SchemaArgument, schema_arguments
 from fusestep.errors import RecordingError
 from fusestep.graph.ir import Dimension, Drop, Hooks, Init, Opaque, Operation, Scalar, SliceRange, Status, TensorRef
 
-# Schemas give sizes, axes and kernel options the same type, so only names tell them apart.
+#: Arguments that hold sizes. Schemas give sizes, axes and options the same type, so only names tell them apart.
 _SIZE_ARGUMENTS = {
     "split_size",
     "size",
@@ -31,12 +31,16 @@ _SIZE_ARGUMENTS = {
     "split_sizes",
 }
 _SIZE_ARGUMENTS_BY_OPERATOR = {"aten.eye": {"n", "m"}, "aten.randperm": {"n"}, "aten.linspace": {"steps"}}
+#: Arguments that are recorded as a ``Scalar``: those with one of these names, or with one of the types below.
 _INTEGER_SCALARS = {"index"}
 _SCALAR_TYPES = ("Tensor", "number", "float", "complex")
+#: Prefixes of operators that compute nothing, and are left out of recordings.
 _UNRECORDED = ("profiler.", "prim.device.", "aten.record_stream.")
+#: Operators whose ``start``, ``end`` and ``step`` are recorded as one ``SliceRange``.
 SLICES = {"aten.slice", "aten.slice_copy", "aten.slice_backward", "aten.slice_scatter"}
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+#: The folders of torch and of fusestep's own machinery, which ``calling_line`` skips to find the user's code.
 _LIBRARY_FOLDERS = tuple(
     folder + os.sep
     for folder in (
@@ -45,13 +49,20 @@ _LIBRARY_FOLDERS = tuple(
     )
 )
 
-#: By the address of the Python object, for as long as that lives.
+#: Maps ``id(tensor)`` to its concrete id, and to a weak reference that removes the entry when the tensor is freed.
 _ids: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}
 _next_id = itertools.count()
 
 
 def tensor_id(tensor: torch.Tensor) -> int:
-    """The concrete id under which recordings mention this tensor. Ids are never reused."""
+    """Return the concrete id by which recordings, ``Bindings`` and ``Runner.store`` refer to a tensor.
+
+    Args:
+        tensor: Any tensor. The id belongs to the Python object, so a view has an id of its own.
+
+    Returns:
+        An id that is fixed for the tensor's lifetime, and is never reused in this process.
+    """
     key = id(tensor)
     if key not in _ids:
         _ids[key] = next(_next_id), weakref.ref(tensor, lambda _, forget=_ids.pop: forget(key, None))  # type: ignore[misc]
@@ -59,10 +70,30 @@ def tensor_id(tensor: torch.Tensor) -> int:
 
 
 def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
-    """Run ``fn(*args)`` and return its operations, with concrete ids, shapes, scalars and slice ranges.
+    """Run ``fn(*args)`` and return the operations that it performed. The call has all its usual effects.
 
-    A tensor made inside survives if ``fn`` returns it or something else still holds it. Any other is
-    ``consumed`` at its last use, or dropped at once if it has no use.
+    A tensor that ``fn`` creates survives if ``fn`` returns it or anything else still holds it, even an uncollected
+    reference cycle. Any other tensor that it creates is marked ``"consumed"`` at its last use, or is followed by a
+    ``Drop`` if it is never used. The step of a fusestep optimizer is recorded as one ``Opaque`` operation.
+
+    Args:
+        fn: The function to run. Its return value is not passed on.
+        *args: The positional arguments for ``fn``.
+
+    Returns:
+        The operations in the order that they ran, with concrete tensor ids, shapes, scalars and slice ranges.
+
+    Raises:
+        RecordingError: If ``fn`` calls a step of ``fusestep.functional``, whose kernels cannot be recorded.
+
+    Examples:
+        >>> import torch
+        >>> from fusestep.graph import record
+        >>> multiply, total = record(lambda x: (x * 2.0).sum(), torch.ones(3))
+        >>> multiply.operator, dict(multiply.arguments)["other"]
+        ('aten.mul.Tensor', Scalar(value=2.0))
+        >>> [(ref.shape, ref.status) for ref in total.tensors()]
+        [((3,), 'consumed'), ((), 'new')]
     """
     recorder = Recorder()
     with recorder:
@@ -73,12 +104,23 @@ def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
 
 
 def is_recording() -> bool:
-    """Whether this thread is inside ``record``."""
+    """Return whether a ``Recorder`` is active on this thread, as it is inside ``record``."""
     return any(isinstance(mode, Recorder) for mode in dispatch_modes())
 
 
 def run_opaque(operator: str, hooks: Hooks, writes: tuple[str, ...] = (), **arguments: Any) -> None:
-    """Call ``hooks.run(**arguments)``. A recording gets one ``Opaque`` operation, and none of what it does."""
+    """Call ``hooks.run(**arguments)``, and add it to any active recording as one ``Opaque`` operation.
+
+    Use it for work that a recorder cannot see, such as a raw kernel launch. Operators that ``hooks.run`` calls are
+    not recorded. A replay calls ``hooks.run`` again instead.
+
+    Args:
+        operator: A name for the operation, shown when it is printed and in errors.
+        hooks: The code that does the work.
+        writes: The names of the arguments whose tensors ``hooks.run`` changes in place.
+        **arguments: The arguments for ``hooks.run``. Tensors and numbers, also inside lists and tuples, are bound
+            anew on each replay. Any other value stays in the graph as it is.
+    """
     recorders = [mode for mode in dispatch_modes() if isinstance(mode, Recorder)]
     with without_modes():
         for recorder in recorders:
@@ -87,13 +129,13 @@ def run_opaque(operator: str, hooks: Hooks, writes: tuple[str, ...] = (), **argu
 
 
 def refuse_recording(what: str) -> None:
-    """For code that launches kernels by address, which a recording would silently lack."""
+    """Raise during a recording. Call this before launching kernels by address, which a recording would miss."""
     if is_recording():
         raise RecordingError(f"a recording cannot see the kernels of {what}; call it outside record()")
 
 
 def calling_line() -> str:
-    """``file:line`` of the innermost caller outside torch and the recording machinery."""
+    """Return the ``file:line`` of the innermost caller outside ``_LIBRARY_FOLDERS``, or ``""`` if there is none."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
@@ -101,12 +143,16 @@ def calling_line() -> str:
 
 
 class Recorder(TorchDispatchMode):
-    """Its operations say ``read`` for every use, since only the end shows which was the last."""
+    """The dispatch mode that appends each operator call to ``operations``.
+
+    It marks every use of a tensor as ``"read"``, because the last use is known only afterwards: see ``end_lives``.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         prepare_dispatch_modes()
         self.operations: list[Operation] = []
+        #: The tensors that were created during the recording, by concrete id.
         self.made: dict[int, weakref.ref[torch.Tensor]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,7 +165,7 @@ class Recorder(TorchDispatchMode):
         if info.name.startswith(_UNRECORDED):
             return func(*args, **kwargs)
 
-        # Arguments are described before the call, which may reshape one in place.
+        # Convert the arguments before the call, which may reshape one of them in place.
         values = [*args, *(kwargs.get(argument.name, argument.default) for argument in info.schema[len(args) :])]
         arguments = {
             a.name: self.operand(value, number_type)
@@ -134,6 +180,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def note(self, operation: Operation, func: Any, result: Any) -> None:
+        """Append an operation. ``func`` and ``result``, the real operator and its result, are for subclasses."""
         self.operations.append(operation)
 
     def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
@@ -141,7 +188,7 @@ class Recorder(TorchDispatchMode):
         self.operations.append(Opaque(operator, described, writes=writes, location=calling_line(), hooks=hooks))
 
     def operand(self, value: Any, number_type: type | None) -> Any:
-        """``number_type`` is what a number means here: ``Scalar``, ``Dimension``, or ``None`` for an option."""
+        """Convert an argument to an operand. Numbers become ``number_type``, or stay as they are if it is ``None``."""
         if isinstance(value, torch.Tensor):
             return self.reference(value, "read")
         if isinstance(value, list | tuple):
@@ -151,6 +198,7 @@ class Recorder(TorchDispatchMode):
         return Dimension(value) if number_type is Dimension and isinstance(value, int) and value >= 0 else value
 
     def result(self, tensor: torch.Tensor) -> TensorRef:
+        """Return a reference to a result. It is new unless the tensor has an id, as after an in-place call."""
         if id(tensor) in _ids:
             return self.reference(tensor, "read")
         self.made[tensor_id(tensor)] = weakref.ref(tensor)
@@ -161,8 +209,11 @@ class Recorder(TorchDispatchMode):
 
 
 class _OperatorInfo(NamedTuple):
+    """The facts that the recorder needs from an operator's schema."""
+
     name: str
     schema: tuple[SchemaArgument, ...]
+    #: What a number means in each argument: ``Scalar``, ``Dimension``, or ``None`` for an option.
     number_types: tuple[type | None, ...]
     writes: tuple[str, ...]
     views: tuple[str, ...]
@@ -184,7 +235,7 @@ def _operator_info(func: Any) -> _OperatorInfo:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Those in nested lists and tuples."""
+    """Yield the tensors in ``value``, looking inside nested lists and tuples."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -193,7 +244,11 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def end_lives(operations: list[Operation], dead: set[int]) -> tuple[Operation, ...]:
-    """Walk backwards, so that the first mention met of a dead tensor is its last."""
+    """Return the operations with the end of each tensor in ``dead`` marked: as consumed, or by a ``Drop`` if unused.
+
+    The walk goes backwards, so the first reference that it meets is the tensor's last. Ids are removed from ``dead``
+    as they are met.
+    """
     backwards: list[Operation] = []
     for operation in reversed(operations):
         ending = {ref.id for ref in operation.tensors()} & dead

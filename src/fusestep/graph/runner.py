@@ -17,21 +17,34 @@ from fusestep.graph.recorder import tensor_id
 from fusestep.graph.relative import Bindings, Graph
 
 GraphId = NewType("GraphId", int)
+"""The id of a registered graph: an ``int`` that ``Runner.register`` returns, and that only that runner knows."""
 
 #: Shared by all runners, so that one runner's id is unknown to another.
 _next_id = itertools.count(1)
 
 
 class Runner:
-    """``store`` maps concrete ids to tensors. A replay takes its inputs there and leaves its outputs there.
+    """Replays graphs on the tensors in its store.
 
-    >>> import torch
-    >>> from fusestep.graph import record
-    >>> x, runner = torch.ones(2), Runner()
-    >>> graph, bindings = Graph.capture(record(torch.neg, x))
-    >>> runner.add(x)
-    >>> runner.replay(runner.register(graph), bindings)
-    (tensor([-1., -1.]),)
+    Put the inputs in the store with ``add`` and ``add_data``, ``register`` a graph once, and then ``replay`` it with
+    any bindings that fit.
+
+    Attributes:
+        store: A dict from concrete ids (see ``tensor_id``) to tensors. A replay reads its inputs from it and adds its
+            outputs to it. It keeps its tensors alive, so delete those that you no longer need.
+
+    Examples:
+        >>> import torch
+        >>> from fusestep.graph import Graph, Runner, record
+        >>> graph, _ = Graph.capture(record(torch.mul, torch.ones(2), 2.0))
+        >>> runner = Runner()
+        >>> graph_id = runner.register(graph)
+        >>> x = torch.ones(3)
+        >>> bindings = graph.bindings_for(record(torch.mul, x, 5.0))
+        >>> runner.add(x)
+        >>> runner.replay(graph_id, bindings)
+        (tensor([5., 5., 5.]),)
+        >>> runner.release(graph_id)
     """
 
     def __init__(self) -> None:
@@ -39,17 +52,35 @@ class Runner:
         self._graphs: dict[GraphId, _RegisteredGraph] = {}
 
     def add(self, *tensors: Tensor) -> None:
-        """Store tensors under the ids that recordings give them."""
+        """Put tensors in the store, each under its ``tensor_id``.
+
+        Args:
+            *tensors: The tensors. They are not copied, so a graph that writes to its inputs changes them.
+        """
         self.store.update({tensor_id(tensor): tensor for tensor in tensors})
 
     def add_data(self, operations: Iterable[Operation]) -> None:
-        """Store the data of a recording's ``Init`` operations."""
+        """Put the data of a recording's ``Init`` operations in the store, such as that of ``torch.tensor([1.0])``.
+
+        Args:
+            operations: A recording, as ``record`` returns it. A graph's operations hold no data.
+        """
         for operation in operations:
             if isinstance(operation, Init) and operation.data is not None:
                 self.store[operation.results[0].id] = operation.data
 
     def register(self, graph: Graph) -> GraphId:
-        """Check the graph and generate its code."""
+        """Check a graph, and generate the function that replays it.
+
+        Args:
+            graph: A graph from ``Graph.capture`` or ``Graph.from_json``.
+
+        Returns:
+            The id to pass to ``replay`` and ``release``. Only this runner knows it.
+
+        Raises:
+            InvalidGraph: If ``graph`` is not a ``Graph``, or fails ``Graph.check``.
+        """
         if not isinstance(graph, Graph):
             raise InvalidGraph(f"a runner takes a Graph, not a {type(graph).__name__}; see Graph.capture")
         graph.check()
@@ -58,11 +89,37 @@ class Runner:
         return key
 
     def release(self, graph_id: GraphId) -> None:
+        """Forget a registered graph. The tensors in the store stay.
+
+        Args:
+            graph_id: An id that ``register`` returned.
+
+        Raises:
+            UnknownGraph: If the id was released already, or is not this runner's.
+        """
         self._find(graph_id)
         del self._graphs[graph_id]
 
     def replay(self, graph_id: GraphId, bindings: Bindings) -> tuple[Tensor, ...]:
-        """Check the bindings, run the graph outside autograd, and return its outputs."""
+        """Run a registered graph outside autograd, and both store and return its outputs.
+
+        Each intermediate tensor is freed after its last use. The id and the bindings are checked before anything runs.
+        A graph has no strides, however: an operator that cannot take a stored tensor's layout, or sizes that no
+        recording gave, raises torch's own error partway through the replay.
+
+        Args:
+            graph_id: An id that ``register`` returned.
+            bindings: The tensors, sizes, scalars and slice ranges to use, from ``Graph.capture`` or
+                ``Graph.bindings_for``. Every input must be in the store.
+
+        Returns:
+            The output tensors, in the order of ``Graph.outputs``.
+
+        Raises:
+            UnknownGraph: If the id was released, or is not this runner's.
+            InvalidBindings: If a tensor, size, scalar or range is missing or malformed, or a stored tensor has
+                another shape or dtype than the bindings and the graph require.
+        """
         registered = self._find(graph_id)
         inputs = registered.inputs_from(self.store, bindings)
         for hooks in registered.hooks:
@@ -86,12 +143,14 @@ class Runner:
 
 
 class _RegisteredGraph:
+    """A graph with its generated function, and the facts that a replay needs, worked out once."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.hooks = [operation.hooks for operation in graph.operations if isinstance(operation, Opaque)]
         self._first_refs: dict[int, TensorRef] = {}
         self._binding_counts = {"shapes": 1, "scalars": 0, "ranges": 0}
-        bases: dict[int, int] = {}
+        bases: dict[int, int] = {}  # maps each view to the tensor that owns its memory
         written, ended, from_init = set(), set(), set()
         for operation in graph.operations:
             refs = list(operation.tensors())
@@ -106,13 +165,16 @@ class _RegisteredGraph:
             written |= {bases.get(ref.id, ref.id) for ref in operation.operands(TensorRef, operation.writes)}
             ended |= {ref.id for ref in refs if ref.status == "consumed" or isinstance(operation, Drop)}
             from_init |= {ref.id for ref in refs if isinstance(operation, Init)}
+        #: Positions of the inputs that change in place, directly or through a view. A replay increments their versions.
         self.written_inputs = [index for index, key in enumerate(graph.inputs) if key in written - from_init]
-        #: Inputs that leave the store. The data of an ``Init`` stays, for the next replay.
+        #: Ids of the inputs that a replay removes from the store. The data of an ``Init`` stays, for the next replay.
         self.consumed_inputs = ended.intersection(graph.inputs) - from_init
+        #: Ids of the tensors that a replay stores: the outputs, and then the ``Init`` tensors that survive.
         self.result_ids = (*graph.outputs, *sorted(from_init - ended))
         self.function = generate(graph.operations, graph.inputs, self.result_ids)
 
     def inputs_from(self, store: Mapping[int, Tensor], bindings: Bindings) -> list[Tensor]:
+        """Check the bindings, and return the graph's input tensors from the store."""
         if not isinstance(bindings, Bindings):
             raise InvalidBindings(f"a replay takes Bindings, not a {type(bindings).__name__}")
         are_sequences = all(isinstance(getattr(bindings, kind), Sequence) for kind in self._binding_counts)

@@ -1,4 +1,7 @@
-"""Graphs and bindings as JSON. An operand that JSON lacks is an object with one key, which names its kind."""
+"""Write graphs and bindings as JSON, and read them back without trusting the text.
+
+An operand for which JSON has no type is written as an object with one key, its tag, such as ``{"dimension": 2}``.
+"""
 
 from __future__ import annotations
 
@@ -49,6 +52,7 @@ def write_bindings(
 
 
 def read_bindings(text: str | bytes) -> tuple[dict[int, int], tuple[int, ...], tuple[Any, ...], tuple[SliceRange, ...]]:
+    """Return the fields of a ``Bindings``, in order."""
     with _reading(text, "fusestep.bindings") as document:
         tensors, shapes, scalars, ranges = (
             _expect(list, document[key]) for key in ("tensors", "shapes", "scalars", "ranges")
@@ -72,6 +76,10 @@ def _dump(format_name: str, **fields: Any) -> str:
 
 @contextlib.contextmanager
 def _reading(text: str | bytes, format_name: str) -> Iterator[dict[str, Any]]:
+    """Yield the parsed JSON after checking its size, format and version.
+
+    Errors that malformed data causes, here or in the ``with`` block, are raised as ``InvalidGraph``.
+    """
     try:
         if len(_expect(str | bytes, text)) > MAX_BYTES:
             raise InvalidGraph(f"the JSON has {len(text):,} bytes, over the limit of {MAX_BYTES:,}")
@@ -116,6 +124,7 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(data: Any, in_list: bool = False) -> Any:
+    """Return the operand that ``_encode`` wrote. Nested lists are refused."""
     if isinstance(data, list) and not in_list:
         return tuple(_decode(item, in_list=True) for item in data)
     if not isinstance(data, list | dict):
@@ -144,6 +153,7 @@ def _decode(data: Any, in_list: bool = False) -> Any:
 
 
 def _expect(expected: Any, value: Any) -> Any:
+    """Return ``value``, or raise ``TypeError`` if it is not of the ``expected`` type."""
     if not isinstance(value, expected):
         raise TypeError(f"found {type(value).__name__} in place of {getattr(expected, '__name__', expected)}")
     return value

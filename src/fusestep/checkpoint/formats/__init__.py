@@ -1,4 +1,28 @@
-"""The file formats, chosen by suffix."""
+"""Read and write a checkpoint's ``Contents`` in each file format. The path's suffix selects the format.
+
+Read ``base.py`` first, for the ``Reader`` and ``Writer`` interfaces, and then ``native.py``, the default format.
+``torch_save.py`` and ``oam/`` are the other single-file formats. ``dcp/`` writes the folders of sharded runs; it is
+not selected by suffix, and ``checkpoint/store.py`` calls it directly.
+
+To add a file format:
+
+1. Subclass ``base.Reader`` and ``base.Writer`` in a new module here.
+2. Add an entry to ``_FORMATS`` below. ``save``, ``load``, ``fusestep convert`` and ``fusestep inspect`` then use it.
+3. Review the code that decides by a format's name:
+
+   - In ``checkpoint/api.py``, ``save`` takes any format but ``"native"`` for ``.oam``: it leaves out the random state
+     by default, and warns that the dynamic loss scale is lost. ``save`` and ``load`` refuse ``"torch"``.
+   - In ``checkpoint/store.py``, ``prepare`` allows sharded runs, and keeps what differs between DDP ranks, only for
+     ``"native"``.
+   - In ``checkpoint/conversion.py``, ``convert`` drops the parts that the target format cannot hold.
+
+4. Add the suffix to the texts that list them: the error in ``convert``, the docstring of ``save``, the help in
+   ``cli/app.py``, and ``docs/reference/file-formats.md``.
+5. Add tests in ``tests/checkpoint/``, and add the suffix to those in ``test_faults.py`` and ``tests/cli/test_files.py``
+   that run for each format.
+
+``CheckpointManager`` writes only the native format and folders, so it needs no change.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +37,8 @@ from fusestep.errors import UnsupportedFormat
 
 
 class _FormatSpec(NamedTuple):
+    """A single-file format: its suffixes, and the classes that read and write it."""
+
     #: Lower-case suffixes that select the format. Error messages recommend the first.
     suffixes: tuple[str, ...]
     reader: type[Reader]
@@ -31,11 +57,12 @@ SUFFIXES = {suffix: name for name, spec in _FORMATS.items() for suffix in spec.s
 
 
 def format_of(path: Path) -> Format:
+    """Return the format that the path's suffix selects. An unknown suffix selects the native format."""
     return SUFFIXES.get(path.suffix.lower(), "native")
 
 
 def reader(path: Path) -> Reader:
-    """Checks the header, and reads no more."""
+    """Open a file without reading its tensors. A file in another format than its suffix says is refused."""
     data, expected = files.map_file(path), format_of(path)
     for name, spec in _FORMATS.items():
         if name != expected and spec.reader.recognises(data) and not _FORMATS[expected].reader.recognises(data):
@@ -45,7 +72,7 @@ def reader(path: Path) -> Reader:
 
 
 def read(path: Path) -> Contents:
-    """Checks every checksum. The tensors are views of the file."""
+    """Verify every checksum of a file, and return its contents. The tensors may be views of the mapped file."""
     with files.blaming("read", path):
         opened = reader(path)
         refuse_damage(opened.verify())
@@ -53,11 +80,12 @@ def read(path: Path) -> Contents:
 
 
 def writer(path: Path, contents: Contents) -> Writer:
-    """Refuses what the format cannot hold, and writes nothing."""
+    """Return a writer for ``write``, or raise if the path's format cannot hold the contents. Nothing is written."""
     with files.blaming("save", path):
         return _FORMATS[format_of(path)].writer(contents)
 
 
 def write(path: Path, prepared: Writer) -> None:
+    """Write the file atomically: an existing file at ``path`` stays intact until the new one is complete."""
     with files.blaming("save", path), files.replacing(path) as file:
         prepared.write(file)

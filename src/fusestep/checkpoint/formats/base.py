@@ -1,4 +1,4 @@
-"""What every format offers, and the moving of tensors' bytes that they share."""
+"""The ``Reader`` and ``Writer`` interfaces of a single-file format, with shared helpers for checksums and tensors."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ MAX_RANK = 64
 
 
 class Checksum(NamedTuple):
+    """The result of verifying one checksum: what it covers, the value in the file, and whether the data matches it."""
+
     name: str
     stored: int
     matches: bool
 
 
 def refuse_damage(checksums: Sequence[Checksum]) -> None:
+    """Raise ``DamagedCheckpoint`` if any checksum failed."""
     if failed := [checksum.name for checksum in checksums if not checksum.matches]:
         more = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
         raise DamagedCheckpoint(
@@ -35,7 +38,7 @@ def refuse_damage(checksums: Sequence[Checksum]) -> None:
 
 
 class Span(NamedTuple):
-    """Bytes of a file, with the checksum that it gives for them."""
+    """A named range of bytes in a file, with the checksum that the file stores for it."""
 
     name: str
     start: int
@@ -44,9 +47,15 @@ class Span(NamedTuple):
 
 
 class Reader(ABC):
-    """The constructor checks the header against the size of the file."""
+    """Reads one memory-mapped file, in three steps: the constructor, ``verify`` and ``contents``.
 
+    If the format has a header, the constructor checks it against the size of the file. Error messages speak of the
+    file as "it", because ``files.blaming`` puts the path in front of them.
+    """
+
+    #: The format's name in error messages, such as "a safetensors file".
     title: ClassVar[str]
+    #: The format's name and version, as ``fusestep inspect`` reports them.
     format: str
     version: int | None = None
 
@@ -60,18 +69,18 @@ class Reader(ABC):
     @staticmethod
     @abstractmethod
     def recognises(data: mmap.mmap) -> bool:
-        """Whether the first bytes are this format's."""
+        """Return whether the file's first bytes are those of this format."""
 
     @abstractmethod
     def verify(self) -> list[Checksum]:
-        """Read the whole file."""
+        """Compute every checksum and return the results, failed ones included. This reads the whole file."""
 
     @abstractmethod
     def contents(self) -> Contents:
-        """Not to be used before ``verify`` has passed."""
+        """Return what the file holds. Trust the result only if every checksum of ``verify`` matched."""
 
     def check_spans(self, spans: Sequence[Span], digest: Callable[[memoryview], int]) -> list[Checksum]:
-        """Large spans go to other threads, so ``digest`` should release the interpreter's lock."""
+        """Verify each span with ``digest``. Large spans are hashed in threads, so ``digest`` should release the GIL."""
         view = memoryview(self.data)
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
             pieces = [view[span.start : span.end] for span in spans]
@@ -80,7 +89,10 @@ class Reader(ABC):
         return [Checksum(s.name, s.checksum, s.checksum == value) for s, value in zip(spans, computed, strict=True)]
 
     def tensor(self, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-        """A view of bytes that are known to be there, or a copy if they are not aligned."""
+        """Return the tensor at byte ``start``: a view of the file, or a copy if its bytes are not aligned.
+
+        The caller must have checked that the bytes lie inside the file.
+        """
         count = math.prod(shape)
         if not count:
             return torch.empty(tuple(shape), dtype=dtype, device="cpu")
@@ -90,17 +102,19 @@ class Reader(ABC):
 
 
 class Writer(ABC):
-    """The constructor refuses what the format cannot hold. Tensors are read only by ``write``."""
+    """Writes one file, in two steps, so that contents can be refused before any file is created."""
 
     @abstractmethod
-    def __init__(self, contents: Contents) -> None: ...
+    def __init__(self, contents: Contents) -> None:
+        """Raise ``UnsupportedContent`` if the format cannot hold ``contents``. Leave reading tensors to ``write``."""
 
     @abstractmethod
-    def write(self, file: BinaryIO) -> None: ...
+    def write(self, file: BinaryIO) -> None:
+        """Write the contents to an empty, seekable file."""
 
 
 def is_shape(shape: object) -> TypeGuard[list[int]]:
-    """Whether torch can make a tensor of it, given the memory."""
+    """Return whether a value from a file is a shape that torch could allocate, given enough memory."""
     if not isinstance(shape, list) or len(shape) > MAX_RANK:
         return False
     return all(type(size) is int and size >= 0 for size in shape) and math.prod(max(s, 1) for s in shape) < 2**56

@@ -1,4 +1,8 @@
-"""Our own format: a safetensors file whose metadata holds checksums and all that is not a tensor."""
+"""The native format: a safetensors file whose metadata holds the checksums and everything that is not a tensor.
+
+The metadata has a checksum of the header itself (the *seal*), a checksum for each tensor, the format version, and the
+*manifest*: the ``Contents`` as JSON, with names in place of the tensors.
+"""
 
 from __future__ import annotations
 
@@ -24,23 +28,26 @@ from fusestep.optim.state.matching import names_by_id
 
 VERSION = 1
 
-# Every version starts so, and seals its header alike. That is how a newer file is told from a damaged one.
+# Every format version must start with these bytes and compute its seal in the same way. Otherwise a file from a newer
+# release could not be told from a damaged one.
 _OPENING = b'{"__metadata__":{"fusestep.seal":"'
 _SEAL = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
 _BLANK_CHECKSUM = "0" * 16
 
 
 class TensorNames:
-    """Gathers the tensors of a checkpoint, each tie once, under the names that they have in a file."""
+    """Collects a checkpoint's tensors under the names that they have in a file. Tied tensors are collected once."""
 
     def __init__(self, contents: Contents) -> None:
         groups = contents.optimizer["param_groups"] if contents.optimizer else ()
         self._param_names = names_by_id(groups)
         self._names: dict[Hashable, str] = {}
         self.tensors: dict[str, Tensor] = {}
+        #: The field of ``Contents`` that each tensor belongs to, by the tensor's name.
         self.parts: dict[str, Hashable] = {}
 
     def add(self, tensor: Tensor, path: tree.Path) -> str:
+        """Collect the tensor at ``path`` in the contents, and return its name. ``tree.encode`` calls this."""
         if (key := identity(tensor)) not in self._names:
             if path[:2] == ("optimizer", "state") and len(path) > 2:
                 path = ("optimizer", self._param_names.get(path[2], path[2]), *path[3:])
@@ -53,6 +60,8 @@ class TensorNames:
 
 
 class NativeWriter(Writer):
+    """Writes the tensors in chunks while hashing them, and then goes back to write the header with the checksums."""
+
     def __init__(self, contents: Contents) -> None:
         names = TensorNames(contents)
         self._manifest = json.dumps(tree.encode(contents.to_tree(), names.add), separators=(",", ":"))
@@ -69,7 +78,7 @@ class NativeWriter(Writer):
         }
 
     def write(self, file: BinaryIO) -> None:
-        # With the widest first, every tensor is aligned.
+        # Writing the widest dtypes first keeps every tensor aligned without padding.
         tensors = dict(sorted(self._tensors.items(), key=lambda item: -item[1].element_size()))
         metadata = {
             "fusestep.seal": _BLANK_CHECKSUM,
@@ -95,7 +104,7 @@ class NativeWriter(Writer):
 
 
 class NativeReader(Reader):
-    """Also reads a safetensors file of plain weights, which has no checksums."""
+    """Reads a native file, or a plain safetensors file of weights, which has no checksums and no ``version``."""
 
     title = "a safetensors file"
 
@@ -135,7 +144,7 @@ class NativeReader(Reader):
         return Contents.from_tree(tree.decode(self._manifest(), tensors))
 
     def summary(self) -> Contents:
-        """Only the step and the metric, which the header's own checksum covers."""
+        """Return only the step and the metric. The seal covers them, so there is no need to ``verify`` first."""
         manifest = self._manifest() if self.version else {}
         fields = {key: manifest[key] for key in ("step", "metric") if key in manifest}
         return Contents.from_tree(tree.decode(fields, {}))
@@ -159,7 +168,7 @@ class NativeReader(Reader):
 
 
 def seal(header: bytes | bytearray) -> bytes:
-    """The checksum of the length and the header, taking its own digits as zeros."""
+    """Return the checksum of a header, length prefix included, in hex. The seal's own digits count as zeros."""
     digest, view = xxhash.xxh3_64(), memoryview(header)
     for part in (view[: _SEAL.start], _BLANK_CHECKSUM.encode(), view[_SEAL.stop :]):
         digest.update(part)
@@ -168,5 +177,5 @@ def seal(header: bytes | bytearray) -> bytes:
 
 def _digest(data: memoryview) -> int:
     digest = xxhash.xxh3_64()
-    digest.update(data)  # unlike the one-call form, this releases the interpreter's lock in every release
+    digest.update(data)  # unlike the one-call form, this releases the GIL in every version of xxhash
     return digest.intdigest()

@@ -1,7 +1,7 @@
-"""The header of a safetensors file: its length, then JSON that places each tensor in the bytes that follow.
+"""Write and parse the header of a safetensors file: an 8-byte length, then JSON that locates each tensor's bytes.
 
-The safetensors library writes only from host copies of all tensors at once, and shows neither the header's
-bytes nor the tensors' places. Checksums and a save in bounded memory need all three.
+The safetensors library is not used, because it needs host copies of all tensors at once, and exposes neither the
+header's bytes nor the tensors' offsets. That rules out both checksums and saving in bounded memory.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import Tensor
 from fusestep.checkpoint.formats.base import is_shape
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 
-#: The library's own limit.
+#: The safetensors library's limit on the size of a header, in bytes.
 MAX_HEADER = 100_000_000
 METADATA = "__metadata__"
 
@@ -47,7 +47,7 @@ NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Entry(NamedTuple):
-    """``start`` and ``end`` count from the start of the file."""
+    """A tensor's entry in the header. ``start`` and ``end`` are byte offsets from the start of the file."""
 
     dtype: torch.dtype
     shape: list[int]
@@ -56,7 +56,7 @@ class Entry(NamedTuple):
 
 
 def header_bytes(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> bytearray:
-    """For tensors that follow end to end in this order. Padded, so that the first is aligned."""
+    """Return the header for tensors that are stored end to end in this order, padded so that the first is aligned."""
     header: dict[str, Any] = {METADATA: metadata}
     end = 0
     for name, tensor in tensors.items():
@@ -70,6 +70,7 @@ def header_bytes(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> 
 
 
 def header_end(data: mmap.mmap) -> int:
+    """Return the offset at which the header ends, after checking that it lies inside the file."""
     if len(data) < 10:
         raise DamagedCheckpoint(f"it has only {len(data)} bytes; it was cut short, or is no checkpoint")
     size = int.from_bytes(data[:8], "little")
@@ -83,6 +84,7 @@ def header_end(data: mmap.mmap) -> int:
 
 
 def parse_json(text: bytes | str) -> Any:
+    """Parse JSON from a file. Raise ``DamagedCheckpoint`` if it is invalid or repeats a key."""
     try:
         return json.loads(text if isinstance(text, str) else text.decode(), object_pairs_hook=_dict_without_repeats)
     except RecursionError:
@@ -92,7 +94,7 @@ def parse_json(text: bytes | str) -> Any:
 
 
 def split_header(header: Any) -> tuple[dict[str, str], dict[str, Any]]:
-    """The metadata, and the entries as they stand."""
+    """Split a parsed header into its metadata and its tensor entries, which ``read_entries`` has yet to check."""
     metadata = (header.pop(METADATA, None) or {}) if isinstance(header, dict) else None
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise DamagedCheckpoint("its header is not that of a safetensors file")
@@ -100,7 +102,7 @@ def split_header(header: Any) -> tuple[dict[str, str], dict[str, Any]]:
 
 
 def read_entries(raw_entries: Mapping[str, Any], start: int, size: int) -> dict[str, Entry]:
-    """They must cover the file from ``start`` to ``size``, with no gap or overlap."""
+    """Parse the tensor entries, which must cover the file from ``start`` to ``size`` with no gap or overlap."""
     entries = {name: _parse_entry(name, fields, start) for name, fields in raw_entries.items()}
     for name, entry in sorted(entries.items(), key=lambda item: item[1][2:]):
         if entry.start != start:

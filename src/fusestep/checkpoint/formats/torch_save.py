@@ -1,4 +1,7 @@
-"""The files of ``torch.save``, for ``convert`` and ``inspect``. They are read with ``weights_only=True``."""
+"""Read and write the files of ``torch.save``, for the ``convert`` and ``inspect`` commands.
+
+Files are read with ``weights_only=True``, so reading one never runs its code.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +23,9 @@ from fusestep.checkpoint.formats.base import Checksum, Reader, Writer
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import storage_problem
 
-#: A tensor with a stride of 0 can be far larger than its file.
+#: A tensor with a stride of 0 can be far larger than its file. One that exceeds both the file and this is refused.
 _MAX_EXPANDED_BYTES = 1 << 30
-#: Marks a file of ours, whose keys are the fields of ``Contents``.
+#: The key that marks a file that fusestep wrote. The file's other keys are the fields of ``Contents``.
 _VERSION_KEY = "fusestep_version"
 #: The keys under which training scripts commonly keep each part.
 _COMMON_KEYS = {
@@ -34,7 +37,7 @@ _COMMON_KEYS = {
 
 
 class TorchWriter(Writer):
-    """A checkpoint of only a model becomes its bare state dict."""
+    """Writes a file that ``torch.load(weights_only=True)`` accepts. A model alone becomes a plain state dict."""
 
     def __init__(self, contents: Contents) -> None:
         model_only = contents.parts == ("model",) and not contents.step and contents.metric is None
@@ -53,11 +56,13 @@ class TorchWriter(Writer):
     def write(self, file: BinaryIO) -> None:
         try:
             torch.save(self._tree, file)
-        except RuntimeError as error:  # torch's writer buries a full disk
+        except RuntimeError as error:  # torch reports a full disk as a RuntimeError, with the OSError behind it
             raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
 
 
 class TorchReader(Reader):
+    """Reads a file of ``torch.save``, whether a zip archive or the older format, which has no checksums."""
+
     title, format = "a file of torch.save", "torch"
 
     @staticmethod
@@ -65,7 +70,7 @@ class TorchReader(Reader):
         return data[:4] in (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
     def verify(self) -> list[Checksum]:
-        """The archive has a CRC for each member, which ``torch.load`` does not look at."""
+        """Verify the CRC of each member of the zip archive, which ``torch.load`` does not do."""
         if not self.recognises(self.data):
             raise UnsupportedFormat(f"it is not a file of torch.save: it starts with {self.data[:16]!r}")
         if not self._zipped:
@@ -75,7 +80,7 @@ class TorchReader(Reader):
                 members = archive.infolist()
                 if any(member.file_size > len(self.data) for member in members):
                     raise zipfile.BadZipFile("a member is larger than the file")
-                # torch can be told to leave the checksums out.
+                # A CRC of 0 is skipped, because torch can be told not to compute them.
                 return [Checksum(m.filename, m.CRC, _crc_matches(archive, m)) for m in members if m.CRC]
         except Exception as error:
             raise DamagedCheckpoint(f"its archive is damaged or cut short ({error})") from error
@@ -91,7 +96,7 @@ class TorchReader(Reader):
             ) from error
         except Exception as error:
             raise DamagedCheckpoint(f"torch cannot read it ({str(error).partition('. ')[0]})") from error
-        tree.encode(loaded, self._check_tensor, ("the file",))  # refuses cycles and strange objects
+        tree.encode(loaded, self._check_tensor, ("the file",))  # refuses cycles and unsupported objects
         return interpret(loaded)
 
     def _check_tensor(self, tensor: Tensor, path: tree.Path) -> str:
@@ -107,11 +112,16 @@ class TorchReader(Reader):
 
 
 def has_common_key(loaded: Mapping[str, Any]) -> bool:
+    """Return whether a dict has a key under which scripts commonly save a model, optimizer, scheduler or scaler."""
     return any(key in loaded for keys in _COMMON_KEYS.values() for key in keys)
 
 
 def interpret(loaded: Any) -> Contents:
-    """What a training script's dict of state dicts holds."""
+    """Sort a loaded dict into ``Contents``.
+
+    The dict may be one that fusestep wrote, the state dict of a model or an optimizer, or a training script's dict
+    of state dicts. In the last case, unrecognised values go to ``extra`` if they are JSON, or else to ``objects``.
+    """
     if not isinstance(loaded, dict) or not all(isinstance(key, str) for key in loaded):
         raise UnsupportedFormat(f"it holds a {type(loaded).__name__}, not state dicts by name")
     rest = dict(loaded)
@@ -126,7 +136,7 @@ def interpret(loaded: Any) -> Contents:
     for part, keys in _COMMON_KEYS.items():
         for key in keys:
             value: Any = rest.get(key)
-            value = value[0] if isinstance(value, list) and len(value) == 1 else value  # as Lightning lists them
+            value = value[0] if isinstance(value, list) and len(value) == 1 else value  # Lightning saves lists
             if part not in parts and _looks_like(part, value):
                 parts[part] = dict(value)
                 del rest[key]
@@ -141,6 +151,7 @@ def interpret(loaded: Any) -> Contents:
 
 
 def _looks_like(part: str, value: Any) -> bool:
+    """Return whether ``value`` could be the state dict of ``part``, a key of ``_COMMON_KEYS``."""
     if part == "optimizer":
         return is_optimizer_state(value)
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -167,5 +178,5 @@ def _crc_matches(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
 
 
 def _without_numpy(leaf: Any) -> Any:
-    """``weights_only`` would refuse it."""
+    """Convert a NumPy value to Python numbers and lists, since ``weights_only=True`` would refuse to load it."""
     return leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf

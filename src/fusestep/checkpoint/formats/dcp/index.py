@@ -1,6 +1,13 @@
-"""A folder's ``.metadata``: torch's pickle, then our manifest as JSON, then a footer that seals both.
+"""Read and write a checkpoint folder's index, the file ``.metadata``, and remove old data from the folder.
 
-Renaming this one file into place completes a save. torch reads the pickle and never looks further.
+The index holds torch's pickled metadata, then fusestep's *manifest* as JSON, then a footer with a checksum of both.
+torch reads the pickle and ignores the rest. Beside its ``version``, the manifest has:
+
+- ``files``: the checksum of each data file, by its path in the folder.
+- ``parts``: each distinct value of a field of ``Contents``, with keys in place of the tensors.
+- ``ranks``: for each rank, the position in ``parts`` of each of its fields. Ranks that agree share one value.
+
+Each save writes its data files to a new subfolder, and is completed by renaming the index into place.
 """
 
 from __future__ import annotations
@@ -30,9 +37,9 @@ VERSION = 1
 DATA_FOLDER = re.compile(r"fusestep-[0-9a-f]{12}")
 
 _MAGIC = b"fusestep"
-#: The manifest's length, the checksum of all that precedes that checksum, and the magic.
+#: The manifest's length, a checksum of every byte before the checksum itself, and ``_MAGIC``.
 _FOOTER = struct.Struct("<QQ8s")
-#: All that torch's pickle may name, beside dtypes.
+#: The classes and functions that torch's pickle may name, by module. Dtypes are allowed too.
 _ALLOWED_GLOBALS = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
@@ -50,10 +57,12 @@ def is_complete(folder: Path) -> bool:
 
 
 def is_unfinished(folder: Path) -> bool:
+    """Return whether a save was started in the folder, but none was completed."""
     return not is_complete(folder) and any(DATA_FOLDER.fullmatch(path.name) for path in folder.iterdir())
 
 
 def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
+    """Write the index atomically, which completes a save."""
     text = json.dumps({"version": VERSION, **manifest}, separators=(",", ":")).encode()
     body = pickle.dumps(metadata, protocol=4) + text + struct.pack("<Q", len(text))
     with files.replacing(folder / NAME) as file:
@@ -61,14 +70,17 @@ def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
 
 
 def remove_data(folder: Path, keep: str | None = None) -> None:
-    """That of earlier and of unfinished saves."""
+    """Delete the data subfolders of earlier and unfinished saves, except the one named ``keep``."""
     for path in folder.iterdir():
         if DATA_FOLDER.fullmatch(path.name) and path.name != keep:
             shutil.rmtree(path, ignore_errors=True)
 
 
 def remove(folder: Path) -> None:
-    """It stops counting first. Other people's files stay, and of a link only the link goes."""
+    """Delete a checkpoint folder, starting with its index so that a half-deleted one never counts as complete.
+
+    Files that fusestep did not write stay, and the folder with them. Of a symbolic link, only the link is deleted.
+    """
     if folder.is_symlink():
         folder.unlink()
         return
@@ -88,7 +100,7 @@ def file_checksum(path: Path) -> str:
 
 
 class Index:
-    """``manifest`` is ``None`` for a folder that torch wrote."""
+    """A folder's index, read and checked. ``manifest`` is ``None`` for a folder that torch wrote."""
 
     def __init__(self, folder: Path) -> None:
         if not is_complete(folder):
@@ -107,10 +119,11 @@ class Index:
         self.manifest = _checked_manifest(safetensors.parse_json(data[-_FOOTER.size - length : -_FOOTER.size]))
 
     def metadata(self) -> Any:
+        """Return torch's ``Metadata`` of the folder. Unpickling it imports DCP."""
         return read_metadata(self._data)
 
     def summary(self) -> Contents:
-        """Only the step and the metric."""
+        """Return only the step and the metric, as the first rank saved them."""
         if self.manifest is None:
             return Contents()
         first_rank = self.manifest["ranks"][0]
@@ -137,7 +150,10 @@ def _checked_manifest(manifest: Any) -> dict[str, Any]:
 
 
 def read_metadata(data: bytes) -> Any:
-    """torch would run whatever code the pickle names. This builds only its own records."""
+    """Unpickle torch's metadata safely, and check that its data files lie inside the folder.
+
+    torch's own reader would run any code that the pickle names. This one builds only ``_ALLOWED_GLOBALS`` and dtypes.
+    """
     try:
         metadata = _MetadataUnpickler(io.BytesIO(data)).load()
         inside = all(map(_is_inside, data_files(metadata))) and isinstance(metadata.state_dict_metadata, dict)
@@ -149,6 +165,7 @@ def read_metadata(data: bytes) -> Any:
 
 
 def data_files(metadata: Any) -> set[str]:
+    """Return the paths of the data files that torch's metadata names, relative to the folder."""
     return {os.fspath(info.relative_path) for info in metadata.storage_data.values()}
 
 
@@ -157,6 +174,8 @@ def _is_inside(path: str) -> bool:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """An unpickler that refuses every global but those that torch's metadata needs."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name in _ALLOWED_GLOBALS.get(module, ()) or (
             module == "torch" and isinstance(vars(torch).get(name), torch.dtype)

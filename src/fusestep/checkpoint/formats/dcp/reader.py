@@ -1,4 +1,4 @@
-"""Read a folder, ours or torch's, in two passes: what it holds, and then the parts that this rank needs."""
+"""Read a checkpoint folder that fusestep or torch wrote: first its structure, then the tensors that this rank needs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ from fusestep.errors import DamagedCheckpoint, FusestepError
 
 
 class FolderReader:
-    """``sketches`` has the contents of each rank that saved, with meta tensors. They share what was equal."""
+    """Reads a checkpoint folder. The constructor reads no tensor data.
+
+    ``sketches`` has the ``Contents`` of each rank that saved, with meta tensors in place of the data, which ``fill``
+    reads. Fields that were equal on several ranks are the same object. A folder that torch wrote has one sketch.
+    """
 
     def __init__(self, folder: Path, folder_index: index.Index) -> None:
         self._folder = folder
@@ -53,6 +57,7 @@ class FolderReader:
         ]
 
     def _sketch_from_metadata(self, tensors: Mapping[str, Tensor]) -> Contents:
+        """Rebuild the nested dict that torch flattened when it saved, and sort it into ``Contents``."""
         values = {**tensors, **self._read(dict.fromkeys(self._metadata.state_dict_metadata.keys() - tensors.keys()))}
         root: dict[Any, Any] = {}
         for key in filter(values.__contains__, self._metadata.state_dict_metadata):
@@ -64,7 +69,7 @@ class FolderReader:
             and not torch_save.has_common_key(state_dicts)
             and isinstance(inner := next(iter(state_dicts.values())), dict)
         ):
-            state_dicts = inner  # such as the "app" of torch's tutorial
+            state_dicts = inner  # unwrap a lone outer key, such as the "app" of torch's tutorial
         return torch_save.interpret(state_dicts)
 
     @property
@@ -73,7 +78,7 @@ class FolderReader:
         return sum(path.stat().st_size for path in paths if path.is_file())
 
     def verify(self, rank: int = 0, ranks: int = 1) -> list[Checksum]:
-        """Read one rank's share of the files in full."""
+        """Verify this rank's share of the data files, or all of them by default. torch's folders have no checksums."""
         checksums = []
         for name, stored in sorted((self._manifest or {"files": {}})["files"].items())[rank::ranks]:
             path = self._folder / name
@@ -81,12 +86,19 @@ class FolderReader:
         return checksums
 
     def contents(self, strict: bool = False) -> Contents:
-        """Every tensor in full. Of what differs from rank to rank, the first rank's. ``strict`` is as in ``dealt``."""
+        """Read every tensor in full, and merge the ranks' contents. Where ranks differ, the first rank's value wins.
+
+        With ``strict``, refuse an optimizer state that would join a group with other options than its own.
+        """
         allocate_full = functools.partial(torch.zeros_like, device="cpu")
         return self.fill(partition.dealt(self.sketches[0], self.sketches[1:], partition.Names(), strict), allocate_full)
 
     def fill(self, sketch: Contents, allocate: Callable[[Tensor], Tensor | None]) -> Contents:
-        """Read each tensor into the ``room`` given for it. One with none is unused, and gets only a shape."""
+        """Return the sketch with each meta tensor replaced by its data.
+
+        ``allocate`` takes a meta tensor and returns the tensor to read it into, which may be a DTensor. It returns
+        ``None`` for a tensor that is not needed, which becomes zeros of the right shape that take no memory.
+        """
         replacements: dict[Tensor, Tensor] = {}
         to_read: dict[str, Tensor] = {}
 
@@ -105,7 +117,7 @@ class FolderReader:
         return contents
 
     def _read(self, targets: dict[str, Any]) -> dict[str, Any]:
-        """Fills the tensors, and returns the other values. No rank waits for another here."""
+        """Read into the tensors of ``targets``, and return the values of its other keys. No rank waits for another."""
         planner, storage = _WeightsOnlyPlanner(), dcp.FileSystemReader(self._folder)
         planner.set_up_planner(targets, self._metadata, True)
         storage.set_up_storage_reader(self._metadata, True)
@@ -114,7 +126,7 @@ class FolderReader:
 
 
 class _WeightsOnlyPlanner(dcp.DefaultLoadPlanner):
-    """Passes over a value that only running its code could build."""
+    """A load planner that reads non-tensor values with ``weights_only=True``, and skips those that it refuses."""
 
     def __init__(self) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -126,14 +138,14 @@ class _WeightsOnlyPlanner(dcp.DefaultLoadPlanner):
 
 
 def _restore_lists(node: Any) -> Any:
-    """torch turns the items of a list into keys that are numbers."""
+    """Turn dicts with the keys 0 to n - 1 back into lists, and repair optimizer state dicts that torch flattened."""
     if not isinstance(node, dict):
         return node
     if node and set(node) == set(range(len(node))):
         return [_restore_lists(node[position]) for position in range(len(node))]
     restored = {key: _restore_lists(value) for key, value in node.items()}
     if isinstance(restored.get("param_groups"), list):
-        # It drops an empty state too, and turns ids into text.
+        # Flattening also drops an empty ``state``, and turns its parameter ids into strings.
         ids = {str(key): key for group in restored["param_groups"] for key in group.get("params", ())}
         restored["state"] = {ids.get(key, key): entry for key, entry in restored.get("state", {}).items()}
     return restored
@@ -141,7 +153,7 @@ def _restore_lists(node: Any) -> Any:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """torch's readers raise what they like."""
+    """Raise the assorted errors of torch's readers as ``DamagedCheckpoint``."""
     try:
         yield
     except (FusestepError, Warning, MemoryError, PermissionError):

@@ -1,4 +1,4 @@
-"""Every rank writes its shards through torch, and then the first rank completes the folder."""
+"""Write a checkpoint folder: every rank writes its shards through torch, and then the first rank writes the index."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ from fusestep.sharding import meshes, shards
 
 
 class FolderWriter:
-    """The constructor refuses what cannot be saved, and does not communicate.
+    """Writes one rank's contents to a folder. The constructor refuses what cannot be saved, and does not communicate.
 
-    Keys are those that torch gives to ``{"model": ..., "optimizer": ...}``, so that it can load the folder too.
+    Tensors get the keys that torch would give to ``{"model": ..., "optimizer": ...}``, so torch can load them too.
     """
 
     def __init__(self, contents: Contents) -> None:
@@ -39,7 +39,7 @@ class FolderWriter:
         self._param_names = names_by_id(groups)
         self._keys: dict[Hashable, str] = {}
         self._tensors: dict[str, Tensor] = {}
-        #: The further names of tied weights.
+        #: Maps each further name of a tied weight to the key under which it is stored.
         self._aliases: dict[str, str] = {}
         self._problems = Problems()
         tree.encode(contents.to_tree(), self._add)
@@ -52,6 +52,7 @@ class FolderWriter:
         }
 
     def _add(self, tensor: Tensor, path: tree.Path) -> str:
+        """Collect the tensor at ``path`` in the contents, and return its key. ``tree.encode`` calls this."""
         if path[:2] == ("optimizer", "state") and len(path) > 2:
             path = (*path[:2], self._param_names.get(path[2], path[2]), *path[3:])
         key = ".".join(map(str, path))
@@ -66,7 +67,10 @@ class FolderWriter:
         return key
 
     def write(self, folder: Path, ranks: Ranks) -> None:
-        """Until the last rename, an earlier checkpoint in ``folder`` stays whole and is the one that counts."""
+        """Write the folder. Every rank must call this.
+
+        An earlier checkpoint in ``folder`` stays intact, and is the one that loads, until its index is replaced.
+        """
         data_folder = folder / ranks.first(lambda: _new_subfolder(folder))
         try:
             stored_keys = self._stored_keys(ranks)
@@ -89,7 +93,12 @@ class FolderWriter:
         ranks.first(lambda: _complete(data_folder, reports))
 
     def _stored_keys(self, ranks: Ranks) -> dict[str, str]:
-        """torch takes tensors with one key for copies, and keeps any one. Those that differ get keys of their own."""
+        """Return the key under which each of this rank's tensors is stored. Every rank must call this.
+
+        torch assumes that tensors with the same key on several ranks are replicas, and stores any one of them. So their
+        digests are compared, and a tensor that differs from the first holder's gets the suffix ``@rank<n>``. A *holder*
+        is the ranks that hold one copy between them: a DTensor's mesh, or a single rank.
+        """
         with while_all_live():
             global_rank = dist.get_rank()
         holders = {
@@ -124,22 +133,24 @@ class FolderWriter:
                 dcp.save(
                     items, storage_writer=dcp.FileSystemWriter(data_folder), planner=planner, process_group=ranks.group
                 )
-        except dcp.CheckpointException as failure:  # which is no Exception
+        except dcp.CheckpointException as failure:  # a BaseException, which callers' ``except Exception`` would miss
             rank, (cause, _) = next(iter(failure.failures.items()))
             reason = cause.__context__ if isinstance(cause.__context__, OSError) else cause
             raise CheckpointIOError(f"on rank {rank}: {reason}", errno=getattr(reason, "errno", None)) from failure
 
 
 def _tensor_problem(tensor: Tensor) -> str | None:
+    """Return why a tensor cannot be saved, as part of an error message, or ``None``."""
     if shards.is_partial(tensor):
         return "is a partial sum"
     if shards.is_sharded(tensor) and not shards.is_regular(tensor):
-        return f"is {shards.describe(tensor)} whose part here is no box of it"
+        return f"is {shards.describe(tensor)} whose shard here is no box of it"
     problem = storage_problem(shards.local(tensor))
     return problem and problem.partition(";")[0]
 
 
 def _new_subfolder(folder: Path) -> str:
+    """Create the subfolder for this save's data files, and return its name."""
     if folder.exists() and not folder.is_dir():
         raise UnsupportedFormat("it is a file, and a sharded run is saved as a folder; choose another name")
     folder.mkdir(exist_ok=True)
@@ -150,9 +161,14 @@ def _new_subfolder(folder: Path) -> str:
 
 
 def _complete(data_folder: Path, reports: Sequence[tuple[dict[str, str], dict[str, str], dict[str, str]]]) -> None:
-    """Each rank reports its share of the checksums, its aliases, and each field of its contents as JSON."""
+    """Complete the save on the first rank: write the index, and then delete the data of earlier saves.
+
+    torch wrote its metadata inside ``data_folder``. The index takes it over, with paths from the checkpoint's folder
+    and with entries for the aliases of tied weights. ``reports`` has, for each rank, its share of the checksums, its
+    aliases, and each field of its contents as JSON.
+    """
     metadata = index.read_metadata((data_folder / index.NAME).read_bytes())
-    metadata.storage_meta.checkpoint_id = None  # the path of this machine
+    metadata.storage_meta.checkpoint_id = None  # keep this machine's path out of the file
     aliases: dict[str, list[str]] = defaultdict(list)
     for alias, key in {alias: key for _, names, _ in reversed(reports) for alias, key in names.items()}.items():
         if alias not in metadata.state_dict_metadata:

@@ -1,4 +1,7 @@
-"""64-bit FNV-1a. Each byte depends on the last, so only compiled code is fast enough."""
+"""The checksum of ``.oam`` files: 64-bit FNV-1a.
+
+Each step of the hash depends on the one before, so it cannot be vectorised. It is compiled with LLVM for speed.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ exit:
 
 
 def fnv1a(data: bytes | bytearray | memoryview, start: int = START) -> int:
-    """``start`` continues the hash of earlier bytes."""
+    """Return the hash of ``data``. To hash in pieces, pass the hash of the earlier bytes as ``start``."""
     if not len(data):
         return start
     array = np.frombuffer(data, dtype=np.uint8)
@@ -43,6 +46,7 @@ def fnv1a(data: bytes | bytearray | memoryview, start: int = START) -> int:
 
 @functools.cache
 def _compiled() -> tuple[Callable[[int, int, int], int], jit.Library]:
+    """Return the compiled function, and the library that must stay alive for as long as it is called."""
     library = jit.Library(_SOURCE, jit.host())
     signature = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64)
     return signature(library.address("fnv1a")), library

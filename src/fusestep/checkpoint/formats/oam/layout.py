@@ -1,4 +1,7 @@
-"""The records of an ``.oam`` file. All are little-endian, with no padding but the reserved bytes."""
+"""The binary layout of an ``.oam`` file: a header, a table of sections, and from byte ``PAGE`` on, the sections.
+
+All records are little-endian, and have no padding other than their reserved bytes.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ VERSION = 3
 PAGE = 4096
 MAX_SECTIONS = 32
 MAX_RANK = 8
-#: The elements that share a scale in a quantized tensor.
+#: The number of elements that share a scale in a quantized tensor.
 BLOCK = 32
 
 #: Magic, version, section count, file size, file checksum.
@@ -28,15 +31,15 @@ CONFIG = struct.Struct("<32sIIIIII3s49x")
 TENSOR_COUNT = struct.Struct("<II")
 #: Name, position, size, element type, rank, encoding, block size, zero, eight extents.
 TENSOR_ENTRY = struct.Struct("<128sQQBBBBI8Q")
-#: Kind, rate, beta1, beta2, epsilon, weight decay, steps, elements in each array.
+#: Kind, learning rate, beta1, beta2, epsilon, weight decay, steps, elements in each array.
 OPTIMIZER = struct.Struct("<16s5fqQ16x")
-#: Phase, step, bytes seen, environment steps, rate, metric, whether lower is better, the metric's name.
+#: Phase, step, bytes seen, environment steps, learning rate, metric, whether lower is better, the metric's name.
 PROGRESS = struct.Struct("<B3xqQQffB3x32s32x")
 
 DEFAULT_CONFIG = CONFIG.pack(b"RustModule", 1, 0, 0, 0, 256, 0, bytes(3))
 DEFAULT_PROGRESS = PROGRESS.pack(0, 0, 0, 0, 3e-4, 0.0, 1, b"loss")
 
-#: By code.
+#: The dtypes, indexed by their code in a file.
 DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int32, torch.uint8, torch.float64),
     *(torch.int16, torch.int64, torch.uint16, torch.uint32, torch.uint64, torch.bool),
@@ -45,6 +48,12 @@ DTYPES = (
 
 
 class Section(enum.IntEnum):
+    """The type code of a section. Config and Progress are required.
+
+    Weights holds the trained parameters. State is OA's word for buffers; optimizer state is in Optimizer. The kernel
+    cache is obsolete, and only its checksum is verified.
+    """
+
     CONFIG = 1
     WEIGHTS = 2
     STATE = 3
@@ -58,13 +67,15 @@ class Section(enum.IntEnum):
 
 
 class Encoding(enum.IntEnum):
+    """The way a tensor is stored: as it is, or as 4-bit or 8-bit codes with a float32 scale for each block."""
+
     DENSE = 0
     Q4 = 1
     Q8 = 2
 
 
 def text(field: bytes, what: str) -> str:
-    """Up to the first zero byte. What follows it means nothing."""
+    """Decode a text field up to its first zero byte, ignoring the rest. ``what`` names the field in the error."""
     value, zero, _ = field.partition(b"\0")
     try:
         if zero:

@@ -1,4 +1,8 @@
-"""OA's one set of hyperparameters, to and from a parameter group."""
+"""Convert between an ``.oam`` file's optimizer and a state dict.
+
+The file has one set of hyperparameters and one step count for all parameters. Each state key is one flat float32 array,
+in which the states of all parameters lie end to end.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from fusestep.optim.options import settled_rate
 from fusestep.rules.orthogonalization import JORDAN
 from fusestep.validation import real_number
 
-#: The keys of each kind's arrays, in the order of the file.
+#: For each of OA's optimizers, the state keys of its arrays, in the order that the file has them.
 ARRAYS = {
     "SGD": (),
     "Adam": ("exp_avg", "exp_avg_sq"),
@@ -24,7 +28,7 @@ ARRAYS = {
     "Muon": ("momentum_buffer",),
 }
 
-#: OA's variant of Muon. The file has no count of Newton-Schulz steps, so ``ns_steps`` is the caller's to know.
+#: The options that give OA's variant of Muon. The file does not store ``ns_steps``, so the user must set that.
 _MUON = {
     "nesterov": True,
     "ns_coefficients": JORDAN,
@@ -33,7 +37,7 @@ _MUON = {
     "eps_mode": "root",
     "other_ranks": "momentum",
 }
-#: The keywords by which a group is known as one of these rules, and not a custom rule of the same name.
+#: The options that a group must have to count as one of these rules, rather than a custom rule of the same name.
 _KEYWORDS = {
     "sgd": {"lr", "momentum", "dampening", "nesterov", "weight_decay"},
     "adam": {"lr", "betas", "eps", "amsgrad", "weight_decay"},
@@ -42,7 +46,7 @@ _KEYWORDS = {
 
 
 class OptimizerHeader(NamedTuple):
-    """The head of the Optimizer section."""
+    """The fields at the start of the Optimizer section. For SGD and Muon, ``beta1`` is the momentum."""
 
     kind: str
     lr: float
@@ -54,17 +58,18 @@ class OptimizerHeader(NamedTuple):
 
 
 def shortest_decimal(number: float) -> float:
-    """The shortest shortest_decimal that gives this float32, so that a rate of 0.01 comes back as 0.01."""
+    """Return the shortest decimal that rounds to this float32, so that a learning rate of 0.01 comes back as 0.01."""
     return float(str(np.float32(number)))
 
 
 def attach(
     contents: Contents, header: OptimizerHeader, arrays: Mapping[str, Tensor], weights: Mapping[str, Tensor]
 ) -> Contents:
-    """``contents`` with the optimizer's state dict."""
+    """Return ``contents`` with an optimizer state dict built from the header and the flat ``arrays``."""
     group = _param_group(header) | {"maximize": False, "step_count": header.steps}
     sizes = [weight.numel() for weight in weights.values()]
-    # The C++ releases list whatever parameters the optimizer was given, so only a live optimizer can split those.
+    # In OA's C++ releases the arrays cover only the parameters that the optimizer was given, and do not name them.
+    # Such arrays stay flat, to be split among the parameters of the optimizer that loads them.
     flat = bool(header.steps) and any(len(array) != sum(sizes) for array in arrays.values())
     if flat:
         param_states = [dict(arrays)]
@@ -86,7 +91,7 @@ def _param_group(header: OptimizerHeader) -> dict[str, Any]:
     if header.kind == "Muon":
         return {"rule": "muon", "lr": lr, "momentum": beta1, "eps": eps, "weight_decay": decay, **_MUON}
     if header.kind == "SGD":
-        # The C++ releases, known by their beta2, store a momentum and never apply it.
+        # OA's C++ releases, recognisable by a nonzero beta2, store a momentum but never apply it.
         momentum = 0.0 if header.beta2 else beta1
         decays = {"weight_decay": 0.0, "shrink": decay} if momentum else {"weight_decay": decay, "shrink": 0.0}
         return {"rule": "sgd", "lr": lr, "momentum": momentum, "dampening": 0.0, "nesterov": False, **decays}
@@ -96,7 +101,10 @@ def _param_group(header: OptimizerHeader) -> dict[str, Any]:
 
 
 def describe(group: Mapping[str, Any], saved_by: str | None, steps: int) -> OptimizerHeader:
-    """The header under which OA does what this group does. ``saved_by`` is the optimizer's class, if known."""
+    """Return the header with which OA would take the same steps as this group, or raise ``UnsupportedContent``.
+
+    ``saved_by`` is the name of the optimizer's class, if it is known.
+    """
     rule = _rule_name(group, saved_by)
     for switch in ("maximize", "amsgrad", "nesterov", "dampening", "decoupled_weight_decay", "adjust_lr_fn"):
         _refuse_if(not isinstance(group.get(switch), int | float | str | None), f"{switch}={group.get(switch)!r}")
@@ -126,6 +134,7 @@ def describe(group: Mapping[str, Any], saved_by: str | None, steps: int) -> Opti
 
 
 def _rule_name(group: Mapping[str, Any], saved_by: str | None) -> str:
+    """Return which key of ``_KEYWORDS`` the group belongs to, or raise ``UnsupportedContent``."""
     rule_name = group.get("rule") or (saved_by and saved_by.lower().replace("adamw", "adam"))
     for rule, keywords in _KEYWORDS.items():
         if keywords <= group.keys() and rule_name in (None, rule):
@@ -141,6 +150,7 @@ def _option_equals(value: Any, wanted: Any) -> bool:
 
 
 def _as_float32(value: Any, option: str, below: float = math.inf) -> float:
+    """Return an option rounded to float32. Refuse it unless ``0 <= rounded < below``."""
     number = real_number(value.cpu() if isinstance(value, Tensor) else value)
     with np.errstate(over="ignore"):
         rounded = math.nan if number is None else float(np.float32(number))

@@ -1,4 +1,4 @@
-"""Read an ``.oam`` file, trusting none of its sizes."""
+"""Read an ``.oam`` file, checking every size and offset in it before use."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
 
 
 class OamReader(Reader):
+    """Reads versions 1 to 3. Quantized weights are returned as float32."""
+
     title, format = "an OA model file", "oam"
     version: int
 
@@ -72,6 +74,7 @@ class OamReader(Reader):
         return self._with_optimizer(contents, weights) if Section.OPTIMIZER in self._sections else contents
 
     def _locate_sections(self, table: list[tuple[int, ...]]) -> dict[Section, Span]:
+        """Check the table of sections, and return the bytes that each section spans."""
         sections: dict[Section, Span] = {}
         for code, compression, start, size, compressed, checksum in table:
             _require(1 <= code <= len(Section), f"it has a section of the unknown type {code}")
@@ -86,6 +89,7 @@ class OamReader(Reader):
         return sections
 
     def _read_tensors(self, section: Section) -> dict[str, Tensor]:
+        """Return the tensors of the Weights or the State section by name, or none if the file lacks the section."""
         if (span := self._sections.get(section)) is None:
             return {}
         entries_start = span.start + layout.TENSOR_COUNT.size
@@ -115,6 +119,7 @@ class OamReader(Reader):
         return tensors
 
     def _dequantized(self, name: str, start: int, size: int, encoding: int, elements: int) -> Tensor:
+        """Decode a Q4 or Q8 tensor to flat float32. All of its codes come first, and then each block's scale."""
         blocks = -(-elements // BLOCK)
         code_bytes = blocks * (BLOCK // 2 if encoding == Encoding.Q4 else BLOCK)
         _require(size == code_bytes + 4 * blocks, f"the size of {name!r} does not fit its shape")
@@ -151,5 +156,6 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _are_disjoint(spans: Iterable[tuple[int, int]]) -> bool:
+    """Return whether no two ``(start, end)`` ranges overlap. Empty ranges do not count."""
     ordered = sorted(span for span in spans if span[0] < span[1])
     return all(a[1] <= b[0] for a, b in itertools.pairwise(ordered))

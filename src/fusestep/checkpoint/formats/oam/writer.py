@@ -1,4 +1,4 @@
-"""Write version 3 of ``.oam``, laid out as OA lays it out."""
+"""Write version 3 of ``.oam``, with the same order and padding of sections as OA's own files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from fusestep.rules.state_keys import MASTER_KEYS, SEED
 
 
 class _TensorData(NamedTuple):
-    """A tensor to be written in ``dtype``, after its master is worked out if it has ``param_state``."""
+    """A tensor to be written in ``dtype``. If ``param_state`` holds a master weight for it, that is written instead."""
 
     tensor: Tensor
     dtype: torch.dtype
@@ -40,7 +40,11 @@ class _TensorData(NamedTuple):
 
 
 class OamWriter(Writer):
-    """With an optimizer, the weights are its parameters, in float32, and all else counts as State."""
+    """Writes a model, and optionally its optimizer.
+
+    With an optimizer, the Weights section holds the optimizer's parameters in float32. Without one, it holds the
+    model's parameters in their own dtypes. Every other tensor of the model goes in the State section.
+    """
 
     def __init__(self, contents: Contents) -> None:
         for part in contents.parts:
@@ -106,6 +110,7 @@ def _checked_tensors(model: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _tensor_problem(name: str, value: Any) -> str | None:
+    """Return why the format cannot hold an entry of the model, as the end of an error message, or ``None``."""
     if not isinstance(value, Tensor):
         return "is not a tensor"
     if problem := storage_problem(value):
@@ -120,6 +125,7 @@ def _tensor_problem(name: str, value: Any) -> str | None:
 
 
 def _tensor_section(tensors: Mapping[str, _TensorData]) -> list[bytes | _TensorData]:
+    """Return the pieces of a Weights or State section: the table of entries, and then each tensor."""
     entries, position = [layout.TENSOR_COUNT.pack(len(tensors), 0)], 0
     for name, data in tensors.items():
         extents = [*data.tensor.shape, *[0] * layout.MAX_RANK][: layout.MAX_RANK]
@@ -130,7 +136,10 @@ def _tensor_section(tensors: Mapping[str, _TensorData]) -> list[bytes | _TensorD
 
 
 def _param_states(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str, Mapping[str, Any]]:
-    """For each trained name, in the model's order. The names of a tie cannot share bytes, so each is listed."""
+    """Return the optimizer state of each trained parameter, by name and in the model's order.
+
+    Tensors cannot share bytes in this format, so a tied weight is listed under each of its names.
+    """
     assert contents.optimizer is not None
     by_identity: dict[Hashable, Mapping[str, Any]] = {}
     problems = Problems()
@@ -139,7 +148,7 @@ def _param_states(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str
             problems.add(UnsupportedContent, name, f"the optimizer has {name!r}, but the model does not{ADVICE}")
         elif tensors[name].dtype not in (torch.float32, torch.bfloat16, torch.float16):
             problems.add(UnsupportedContent, name, f"{name!r} is {tensors[name].dtype}; OA trains in float32{ADVICE}")
-        # A frozen parameter that has never moved is as good as a buffer.
+        # A frozen parameter with no state is left out, and so is written as a buffer.
         elif (entry := contents.optimizer["state"].get(key, {})) or name not in (contents.frozen or ()):
             by_identity[identity(tensors[name])] = entry
     problems.raise_any()
@@ -147,9 +156,10 @@ def _param_states(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str
 
 
 def _optimizer_header(contents: Contents, param_states: Mapping[str, Mapping[str, Any]]) -> OptimizerHeader:
+    """Return the one header that describes all groups. Refuse groups or step counts that differ."""
     assert contents.optimizer is not None
     problems = Problems()
-    # torch's SGD and Muon keep no count.
+    # torch's SGD and Muon keep no step count. Use the checkpoint's step, and at least 1 if there is any state.
     assumed_steps = max(contents.step or 0, int(any(map(_has_tensors, param_states.values()))))
     groups = [group for group in contents.optimizer["param_groups"] if group["params"]]
     has_counts = any("step" in entry for entry in param_states.values()) or any("betas" in group for group in groups)
@@ -172,12 +182,14 @@ def _optimizer_header(contents: Contents, param_states: Mapping[str, Mapping[str
 
 
 def _has_tensors(entry: Mapping[str, Any]) -> bool:
+    """Return whether a parameter's state has any tensor other than its master weight and its rounding seed."""
     return any(isinstance(value, Tensor) for key, value in entry.items() if key not in (SEED, *MASTER_KEYS))
 
 
 def _optimizer_section(
     header: OptimizerHeader, param_states: Mapping[str, Mapping[str, Any]], tensors: Mapping[str, Tensor]
 ) -> list[bytes | _TensorData]:
+    """Return the pieces of the Optimizer section: the header, and then each state key's tensors in float32."""
     keys = optimizers.ARRAYS[header.kind]
     elements = sum(tensors[name].numel() for name in param_states) if keys else 0
     pieces: list[bytes | _TensorData] = [layout.OPTIMIZER.pack(header.kind.encode(), *header[1:], elements)]
