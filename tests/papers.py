@@ -4,6 +4,8 @@ import torch
 
 
 class _Paper(torch.optim.Optimizer):
+    """Calls a subclass's ``update`` for each parameter, with a state tensor for each of its ``KEYS``."""
+
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:

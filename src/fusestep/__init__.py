@@ -1,4 +1,9 @@
-"""The optimizer step for PyTorch: fused, guarded and exactly resumable."""
+"""A drop-in for ``torch.optim`` whose step is fused, guarded against bad gradients, and exactly resumable.
+
+Start with ``AdamW`` or another named optimizer. ``FusedOptimizer`` explains the keywords that they share, and runs
+update rules that you write with ``rule``. ``save``, ``load`` and ``CheckpointManager`` handle checkpoints, ``capture``
+replays a training step as a CUDA graph, and ``Loop`` drives a training loop.
+"""
 
 from fusestep import _old_names, callbacks, functional, graph
 from fusestep.checkpoint.api import CheckpointInfo, load, save

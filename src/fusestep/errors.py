@@ -12,7 +12,13 @@ from typing import Any, Self
 
 
 class FusestepError(Exception):
-    """The base of all errors. ``parameters`` names those at fault; other facts are attributes too."""
+    """The base class of every error in fusestep.
+
+    Args:
+        message: What went wrong, and what to do about it.
+        parameters: The names of the parameters at fault, if any. They are kept as the tuple ``error.parameters``.
+        **facts: Further details, each of which becomes an attribute of the error.
+    """
 
     def __init__(self, message: str, *, parameters: Iterable[str] = (), **facts: Any) -> None:
         super().__init__(message)
@@ -22,53 +28,58 @@ class FusestepError(Exception):
 
     @classmethod
     def _from_messages(cls, problems: Mapping[str, str], **facts: Any) -> Self:
-        """One error for several parameters, from a sentence about each."""
+        """Return one error for several parameters, given each one's name and message."""
         lines = list(problems.values())
         message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} parameters:", *lines])
         return cls(message, parameters=problems, **facts)
 
 
 class InvalidOption(FusestepError, ValueError):
-    """An option is missing, unknown or out of range."""
+    """An option is missing, unknown or out of range.
+
+    Attributes:
+        option: The option's name.
+        value: The value that was refused.
+    """
 
     option: str
     value: Any
 
 
 class InvalidParameter(FusestepError, ValueError, TypeError):
-    """The parameters cannot be optimized as they were given."""
+    """The parameters cannot be optimized as given: there are none, or one is not a leaf or is in two groups."""
 
 
 class InvalidTensor(FusestepError, RuntimeError, ValueError):
-    """A tensor's dtype, layout or storage is one that a step cannot work on."""
+    """A step cannot work on a tensor: it is sparse or meta, say, has the wrong dtype, or shares memory with another."""
 
 
 class ShapeMismatch(FusestepError, RuntimeError, ValueError):
-    """A gradient or a state does not have its parameter's shape."""
+    """A gradient, a state tensor or a saved weight does not have its parameter's shape."""
 
 
 class ParameterRank(ShapeMismatch):
-    """A state does not have its parameter's number of dimensions."""
+    """A state tensor or a saved weight does not have its parameter's number of dimensions."""
 
 
 class DeviceMismatch(FusestepError, RuntimeError, ValueError):
-    """Tensors that must share a device do not."""
+    """Tensors that must share a device, or a device mesh, do not."""
 
 
 class InvalidState(FusestepError, ValueError):
-    """A state has the wrong parts, or values that no run can produce."""
+    """Optimizer state is malformed, or holds values that no run can produce, such as a negative second moment."""
 
 
 class UnknownParameter(FusestepError, ValueError):
-    """A saved state belongs to no live parameter."""
+    """A tensor, or the owner of some saved state, is not one of the optimizer's parameters."""
 
 
 class AliasPlacement(FusestepError, ValueError):
-    """Names that are tied on one side of a load cannot share one state on the other."""
+    """Parameters are tied on one side of a load, but differ on the other, so they cannot share a value or a state."""
 
 
 class GroupMismatch(FusestepError, ValueError):
-    """A state dict comes from another grouping or another kind of optimizer."""
+    """A state dict has other parameter groups, or comes from another kind of optimizer."""
 
 
 class NonFiniteGradient(FusestepError, RuntimeError):
@@ -76,7 +87,7 @@ class NonFiniteGradient(FusestepError, RuntimeError):
 
     @classmethod
     def _among(cls, grads: Iterable[tuple[str, Any]], among_ranks: bool = False) -> Self:
-        """Finds the gradients at fault, by name. Waits for their devices."""
+        """Return the error for the non-finite ones among ``(name, gradient)`` pairs. This waits for the device."""
         names = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
         if not names:
             elsewhere = ", or another rank has NaN or infinity in one" * among_ranks
@@ -89,17 +100,25 @@ class NonFiniteGradient(FusestepError, RuntimeError):
 
 
 class StepOverflow(FusestepError, OverflowError, ValueError):
-    """A count of steps would pass 2**63 - 1."""
+    """A step count would pass ``2**63 - 1``."""
 
 
 class InvalidRule(FusestepError, ValueError):
-    """An update rule cannot become a kernel. ``location`` is ``file:line``."""
+    """An update rule is badly declared, or cannot be compiled into a kernel.
+
+    Attributes:
+        location: The place in the rule's source, as ``file:line``.
+    """
 
     location: str
 
 
 class GraphMismatch(FusestepError, ValueError):
-    """Operations do not fit a graph. ``index`` is the position of the first that differs."""
+    """A sequence of operations does not match a recorded graph.
+
+    Attributes:
+        index: The position of the first operation that differs.
+    """
 
     index: int
 
@@ -109,19 +128,23 @@ class InvalidGraph(FusestepError, ValueError):
 
 
 class InvalidBindings(FusestepError, ValueError):
-    """Bindings are incomplete, or do not fit their graph or the runner's tensors."""
+    """A graph's bindings are incomplete, or do not fit the graph or the runner's tensors."""
 
 
 class UnknownGraph(FusestepError, LookupError, ValueError):
-    """A runner has no graph with this id."""
+    """A graph runner has no graph with the id that it was given."""
 
 
 class RecordingError(FusestepError, RuntimeError):
-    """Something ran during ``record``, or the capture of a CUDA graph, that a graph cannot hold."""
+    """Code that a graph cannot hold ran under ``graph.record``, or while a CUDA graph was being captured."""
 
 
 class CheckpointError(FusestepError, RuntimeError):
-    """The base of the errors about a checkpoint file. ``path`` is that file."""
+    """The base class of the errors about a checkpoint.
+
+    Attributes:
+        path: The checkpoint's file or folder.
+    """
 
     path: Path
 
@@ -131,24 +154,24 @@ class DamagedCheckpoint(CheckpointError, ValueError):
 
 
 class UnsupportedFormat(CheckpointError, ValueError):
-    """A file is of another kind, or of a newer version of the format."""
+    """A file is not in a format that fusestep reads, or is in a newer version of one."""
 
 
 class UnsupportedContent(CheckpointError, ValueError, TypeError):
-    """The format has no place for something that was to be saved."""
+    """The file format cannot hold something that was to be saved."""
 
 
 class CheckpointMismatch(CheckpointError, ValueError):
-    """A whole file lacks a part that was asked for, or has one that does not fit."""
+    """A checkpoint is intact, but lacks a part that was asked for, or has one that does not fit the live objects."""
 
 
 class CheckpointIOError(CheckpointError, OSError):
-    """The system could not read or write a file. ``errno`` is its code."""
+    """The operating system could not read or write a file. ``errno`` holds its error code."""
 
 
 class CheckpointNotFound(CheckpointIOError, FileNotFoundError):
-    """There is no such file, or no such folder to write it in."""
+    """The file to load does not exist, or the folder to save in does not."""
 
 
 class FusestepWarning(UserWarning):
-    """The work was done, but more slowly or less exactly than usual."""
+    """The category of every warning in fusestep. Most say that work was done more slowly or less exactly than usual."""

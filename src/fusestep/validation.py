@@ -1,4 +1,4 @@
-"""Reading a number that a user gave, and refusing an option by name."""
+"""Helpers for checking options: read a number that a user gave, and build the error for a bad value."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ from fusestep.errors import InvalidOption
 
 
 def invalid(option: str, value: Any, requirement: str, where: str = "") -> InvalidOption:
+    """Return the error for a bad option. ``requirement`` gives the remedy, and ``where`` may name the group."""
     return InvalidOption(f"{option}={value!r}{where} is not valid: {requirement}", option=option, value=value)
 
 
 def real_number(value: Any) -> float | None:
-    """The value of a real number or of a one-element CPU tensor, and otherwise ``None``."""
+    """Convert a real number, or a one-element array or CPU tensor, to a float.
+
+    Return ``None`` for anything else, which includes a Python bool and a tensor on a GPU.
+    """
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     if isinstance(value, Tensor):

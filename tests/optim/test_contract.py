@@ -1,4 +1,4 @@
-"""What every optimizer offers, and the safe ways to change a parameter."""
+"""The members that every optimizer has, and the safe ways to change a parameter."""
 
 import copy
 import math

@@ -65,7 +65,7 @@ def test_defaults_are_those_of_torch():
 
 
 def counted(action, device, monkeypatch):
-    """Launches over the tensors, and allocations."""
+    """Run ``action``, and count its kernel launches and its allocations."""
     action()
     if device == "cuda":
         before = torch.cuda.memory_stats()["allocation.all.allocated"]

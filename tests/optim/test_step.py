@@ -1,4 +1,4 @@
-"""Counters, run-time numbers, updates in place, ties, and changes between steps."""
+"""Counters, run-time scalars, updates in place, ties, and changes between steps."""
 
 import copy
 import gc
@@ -217,7 +217,7 @@ def test_explain_gives_back_end_kernels_and_bytes():
 
 
 def test_a_norm_that_was_started_early_is_dropped_if_the_state_has_changed(device):
-    """A GPU measures while the states are checked."""
+    """A GPU starts on the norm while the host still checks the state."""
     params = parameters(device)
     opt = fusestep.AdamW(params, max_grad_norm=1.0)
     reference = oracle(torch.optim.AdamW, params, max_grad_norm=1.0)

@@ -1,4 +1,4 @@
-"""Narrow moments, and weights without masters."""
+"""State in 16 and 8 bits (``state_dtype``), and weights without masters (``master_weights``)."""
 
 import copy
 import functools

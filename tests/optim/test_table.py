@@ -9,6 +9,7 @@ from harness import BACKENDS, assert_follows, bits, new_gradients, oracle, param
 
 import fusestep
 
+#: The optimizers under test, each with options to try. A new optimizer needs a row here.
 TABLE = [
     ("SGD", {}),
     ("SGD", {"momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),

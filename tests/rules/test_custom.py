@@ -1,4 +1,4 @@
-"""A user's rule: what it gets, and what it is told when it cannot be fused."""
+"""Rules that users write: the features that they get, and the errors when they cannot be fused."""
 
 import copy
 import gc

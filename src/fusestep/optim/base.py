@@ -1,4 +1,4 @@
-"""What every optimizer of the package offers beyond torch's interface."""
+"""``BaseOptimizer``, which adds a few conveniences to torch's interface, and ``NoOpOptimizer``."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _ids = itertools.count(1)
 
 
 class BaseOptimizer(torch.optim.Optimizer):
+    """The members that ``FusedOptimizer`` and ``NoOpOptimizer`` have in common."""
+
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
         self.state = StateMap(dict)
@@ -30,20 +32,20 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_id" not in self.__dict__:  # torch's loader calls this on a live optimizer too
+        if "_id" not in self.__dict__:  # torch's load_state_dict also calls this, and the id must survive that
             self._id = next(_ids)
 
     @property
     def id(self) -> int:
-        """Unique in this process and never reused. A copy has a new one."""
+        """A number that identifies this optimizer within the process. It is never reused, and a copy gets a new one."""
         return self._id
 
     @property
     def learning_rate(self) -> float:
-        """The rate that all groups share. Setting it sets every group's."""
+        """The learning rate of all groups. Setting it sets every group's, and reading it raises if they differ."""
         group_rates = [settled_rate(group) for group in self._groups_with_lr()]
         rates = [float(rate) for rate in group_rates]
-        # A tensor holds the same rate as a number only to its own precision.
+        # A rate held in a tensor is rounded to its dtype, so it can match a Python number only to that precision.
         tolerance = max(
             torch.finfo(r.dtype).eps if isinstance(r, Tensor) and r.is_floating_point() else 0 for r in group_rates
         )
@@ -65,7 +67,11 @@ class BaseOptimizer(torch.optim.Optimizer):
                 group["lr"] = rate
 
     def belongs_to(self, device: torch.device | str | int) -> bool:
-        """Whether every parameter is on ``device``. Without an index, any device of that type will do."""
+        """Return whether every parameter is on ``device``.
+
+        Args:
+            device: A device, or its name or index. One with no index, such as ``"cuda"``, matches any of its type.
+        """
         try:
             wanted = torch.device(device)
         except (RuntimeError, TypeError) as error:
@@ -74,7 +80,18 @@ class BaseOptimizer(torch.optim.Optimizer):
         return all(actual.type == wanted.type and wanted.index in (None, actual.index or 0) for actual in devices)
 
     def master(self, param: Tensor) -> Tensor:
-        """A copy of the parameter's value at the precision that the step keeps: float32, or float64."""
+        """Return a copy of a parameter's value at the full precision that the optimizer keeps.
+
+        Args:
+            param: One of this optimizer's parameters.
+
+        Returns:
+            A float32 tensor, or float64 for a float64 parameter, or their complex counterparts. For a 16-bit
+                parameter under ``master_weights="exact"``, it includes the bits that the parameter cannot hold.
+
+        Raises:
+            UnknownParameter: The tensor is not one of this optimizer's parameters.
+        """
         if not any(param is other for group in self.param_groups for other in group["params"]):
             raise UnknownParameter("this tensor is not one of the optimizer's parameters")
         return master(param, self.state.get(param, {}))
@@ -87,14 +104,21 @@ class BaseOptimizer(torch.optim.Optimizer):
 
 
 class NoOpOptimizer(BaseOptimizer):
-    """For a training step that does its own updates. It has no parameters, only a rate to schedule.
+    """An optimizer that updates nothing, for a training step that does its own updates.
 
-    >>> opt = NoOpOptimizer(lr=0.1)
-    >>> schedule = torch.optim.lr_scheduler.StepLR(opt, step_size=1, gamma=0.5)
-    >>> opt.step()
-    >>> schedule.step()
-    >>> opt.learning_rate
-    0.05
+    It stands in where a trainer or scheduler needs an optimizer. It has no parameters, only a learning rate.
+
+    Args:
+        lr: The learning rate, at least 0. Schedulers change it, and your code reads it from ``learning_rate``.
+
+    Examples:
+        >>> import fusestep
+        >>> opt = fusestep.NoOpOptimizer(lr=0.1)
+        >>> schedule = torch.optim.lr_scheduler.StepLR(opt, step_size=1, gamma=0.5)
+        >>> opt.step()
+        >>> schedule.step()
+        >>> opt.learning_rate
+        0.05
     """
 
     def __init__(self, lr: float = 0.0) -> None:
@@ -107,43 +131,81 @@ class NoOpOptimizer(BaseOptimizer):
     def step(self, closure: Callable[[], _T]) -> _T: ...
 
     def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
-        """Only calls ``closure``, since trainers put the whole training step there."""
+        """Call ``closure``, where trainers may put the whole training step, and do nothing else.
+
+        Args:
+            closure: A function to call with autograd on.
+
+        Returns:
+            What ``closure`` returned, or ``None``.
+        """
         return run_closure(closure)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refuse the group, since its parameters would never be updated.
+
+        Args:
+            param_group: Any parameter group.
+
+        Raises:
+            InvalidParameter: Always, except for the constructor's own empty group.
+        """
         if self.param_groups:
             raise InvalidParameter("a NoOpOptimizer would never update these parameters; use another optimizer")
         super().add_param_group(param_group)
 
     def torch_state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state dict, which is already in torch's format."""
         return copy.deepcopy(self.state_dict())
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Raise the error that ``load_state_dict`` would, without changing anything.
+
+        Args:
+            state_dict: The state dict to check.
+        """
         entries, (group,) = unpack(state_dict, 1)
         if entries or group["params"]:
             raise GroupMismatch("the state dict has parameters, but a NoOpOptimizer has none")
         _check_rate(settled_rate(group) if "lr" in group else None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the learning rate, and whatever else a scheduler has put in the group.
+
+        Args:
+            state_dict: The state dict of a ``NoOpOptimizer``.
+
+        Raises:
+            GroupMismatch: The state dict has parameters, or more than one group.
+        """
         self.check_state_dict(state_dict)
         super().load_state_dict(state_dict)
 
     def scale(self, loss: Tensor) -> Tensor:
+        """Return the loss unchanged, since there is no loss scale.
+
+        Args:
+            loss: The loss.
+        """
         return loss
 
     def explain(self) -> str:
+        """Return a line saying that the step does nothing."""
         return "no parameters and no kernels: the step does nothing"
 
     @property
     def step_count(self) -> int:
+        """Always 0, since nothing is updated."""
         return 0
 
     @property
     def grad_norm(self) -> None:
+        """Always ``None``, since no gradient is measured."""
         return None
 
     @property
     def skipped(self) -> Tensor:
+        """Always a false bool tensor, since no step is skipped."""
         return torch.tensor(False, device="cpu")
 
 

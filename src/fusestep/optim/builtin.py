@@ -1,4 +1,7 @@
-"""Each optimizer is a rule and a constructor. Those that torch has too keep its arguments and state keys."""
+"""The named optimizers, except Muon. Each is a constructor that hands a rule from ``rules/`` to ``FusedOptimizer``.
+
+Those that ``torch.optim`` also has keep its arguments, defaults and state keys.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ Number = float | Tensor
 
 
 class Extras(TypedDict, total=False):
-    """The keywords that fusestep adds; see ``FusedOptimizer``."""
+    """The keywords that fusestep adds to every optimizer. ``FusedOptimizer`` explains them."""
 
     max_grad_norm: float | None
     loss_scale: LossScale
@@ -35,7 +38,7 @@ class Extras(TypedDict, total=False):
 
 
 class CommonExtras(Extras, total=False):
-    """Those, and the keywords that all of torch's optimizers take."""
+    """``Extras`` and torch's common keywords, for a constructor that does not list those itself."""
 
     maximize: bool
     foreach: bool | None
@@ -45,15 +48,44 @@ class CommonExtras(Extras, total=False):
 
 
 def constructor_keywords(local_variables: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's ``locals()`` as keywords for ``FusedOptimizer``."""
+    """Turn a constructor's ``locals()`` into keywords for its base class, with ``extras`` flattened."""
     keywords = {key: value for key, value in local_variables.items() if key not in ("self", "extras", "__class__")}
     return keywords | dict(local_variables["extras"])
 
 
 class SGD(FusedOptimizer):
-    """``torch.optim.SGD``, with the keywords of ``FusedOptimizer`` added.
+    """Stochastic gradient descent, with optional momentum. A drop-in for ``torch.optim.SGD``.
 
-    ``shrink`` is a decay outside the momentum and the rate: the share of itself that a weight loses on each step.
+    Nesterov momentum follows Sutskever, Martens, Dahl and Hinton (2013), "On the Importance of Initialization and
+    Momentum in Deep Learning". As in torch, the learning rate is applied after the momentum.
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0.
+        momentum: The factor by which the momentum buffer decays on each step, at least 0. At 0 no buffer is kept.
+        dampening: The gradient enters the momentum buffer multiplied by ``1 - dampening``, except on the first step.
+        weight_decay: An L2 penalty, at least 0: ``weight_decay * w`` is added to the gradient.
+        nesterov: Whether to use Nesterov momentum, which needs ``momentum > 0`` and ``dampening == 0``.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        foreach: Ignored, since there is only one implementation.
+        capturable: Ignored. A step needs no flag to be captured in a CUDA graph.
+        differentiable: Must be ``False``, since the step runs outside autograd.
+        fused: Ignored, since the step is always fused.
+        shrink: Weight decay that is not scaled by the learning rate and bypasses the momentum: ``w *= 1 - shrink``. In
+            ``[0, 1)``. torch does not have this option.
+        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = fusestep.SGD(model.named_parameters(), lr=0.1, momentum=0.9)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> sorted(opt.state[model.weight])
+        ['momentum_buffer', 'step']
     """
 
     def __init__(
@@ -82,7 +114,38 @@ class SGD(FusedOptimizer):
 
 
 class Adam(FusedOptimizer):
-    """``torch.optim.Adam``, with the keywords of ``FusedOptimizer`` added."""
+    """Adam: step along the average gradient, divided by its root mean square. A drop-in for ``torch.optim.Adam``.
+
+    From Kingma and Ba (2015), "Adam: A Method for Stochastic Optimization". AMSGrad is from Reddi, Kale and Kumar
+    (2018), "On the Convergence of Adam and Beyond".
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0.
+        betas: The decay rates of the running averages of the gradient and of its square, each in ``[0, 1)``.
+        eps: Added to the denominator to keep it from zero; at least 0.
+        weight_decay: An L2 penalty, at least 0: ``weight_decay * w`` is added to the gradient.
+        amsgrad: Whether to divide by the largest second moment so far (AMSGrad), which is kept in ``max_exp_avg_sq``.
+        foreach: Ignored, since there is only one implementation.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        capturable: Ignored. A step needs no flag to be captured in a CUDA graph.
+        differentiable: Must be ``False``, since the step runs outside autograd.
+        fused: Ignored, since the step is always fused.
+        decoupled_weight_decay: Whether ``weight_decay`` shrinks the weight directly instead, as in ``AdamW``.
+        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = fusestep.Adam(model.named_parameters(), lr=1e-3)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> sorted(opt.state[model.weight])
+        ['exp_avg', 'exp_avg_sq', 'step']
+    """
 
     def __init__(
         self,
@@ -105,14 +168,35 @@ class Adam(FusedOptimizer):
 
 
 class AdamW(Adam):
-    """``torch.optim.AdamW``, with the keywords of ``FusedOptimizer`` added.
+    """Adam with decoupled weight decay, which bypasses the running averages. A drop-in for ``torch.optim.AdamW``.
 
-    >>> weight = torch.nn.Parameter(torch.ones(4))
-    >>> opt = AdamW([weight], lr=0.1, max_grad_norm=1.0)
-    >>> weight.sum().backward()
-    >>> opt.step()
-    >>> opt.grad_norm, opt.skipped
-    (tensor(2.), tensor(False))
+    From Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0.
+        betas: The decay rates of the running averages of the gradient and of its square, each in ``[0, 1)``.
+        eps: Added to the denominator to keep it from zero; at least 0.
+        weight_decay: Decoupled weight decay, at least 0: ``w *= 1 - lr * weight_decay``.
+        amsgrad: Whether to divide by the largest second moment so far (AMSGrad), which is kept in ``max_exp_avg_sq``.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        foreach: Ignored, since there is only one implementation.
+        capturable: Ignored. A step needs no flag to be captured in a CUDA graph.
+        differentiable: Must be ``False``, since the step runs outside autograd.
+        fused: Ignored, since the step is always fused.
+        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> model = torch.nn.Linear(3, 1)
+        >>> opt = fusestep.AdamW(model.named_parameters(), lr=3e-4, max_grad_norm=1.0)
+        >>> model(torch.ones(3)).sum().backward()
+        >>> opt.step()
+        >>> opt.grad_norm, opt.skipped
+        (tensor(2.), tensor(False))
     """
 
     def __init__(
@@ -135,7 +219,39 @@ class AdamW(Adam):
 
 
 class RMSprop(FusedOptimizer):
-    """``torch.optim.RMSprop``, with the keywords of ``FusedOptimizer`` added."""
+    """RMSprop: divide the gradient by its running root mean square. A drop-in for ``torch.optim.RMSprop``.
+
+    From Tieleman and Hinton (2012), "Lecture 6.5: RMSProp", in the course "Neural Networks for Machine Learning".
+    The centered version is from Graves (2013), "Generating Sequences With Recurrent Neural Networks".
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0.
+        alpha: The decay rate of the running averages, at least 0 and normally just below 1.
+        eps: Added to the denominator, after the square root, to keep it from zero; at least 0.
+        weight_decay: An L2 penalty, at least 0: ``weight_decay * w`` is added to the gradient.
+        momentum: The factor by which the momentum buffer decays on each step, at least 0. At 0 no buffer is kept.
+        centered: Whether to divide by the gradient's standard deviation instead. This also keeps ``grad_avg``, and
+            neither average is then stored below float32, whatever ``state_dtype`` says.
+        capturable: Ignored. A step needs no flag to be captured in a CUDA graph.
+        foreach: Ignored, since there is only one implementation.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        differentiable: Must be ``False``, since the step runs outside autograd.
+        fused: Ignored, since the step is always fused.
+        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = fusestep.RMSprop(model.named_parameters(), lr=0.01, momentum=0.9)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> sorted(opt.state[model.weight])
+        ['momentum_buffer', 'square_avg', 'step']
+    """
 
     def __init__(
         self,
@@ -158,7 +274,37 @@ class RMSprop(FusedOptimizer):
 
 
 class Adagrad(FusedOptimizer):
-    """``torch.optim.Adagrad``, with the keywords of ``FusedOptimizer`` added."""
+    """Adagrad: divide the gradient by the root of its summed squares. A drop-in for ``torch.optim.Adagrad``.
+
+    From Duchi, Hazan and Singer (2011), "Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization". Unlike torch's, it refuses sparse gradients, and allocates its state at the first step.
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0.
+        lr_decay: Lowers the learning rate to ``lr / (1 + (step - 1) * lr_decay)``; at least 0.
+        weight_decay: An L2 penalty, at least 0: ``weight_decay * w`` is added to the gradient.
+        initial_accumulator_value: The value at which the sum of squares starts, at least 0.
+        eps: Added to the denominator to keep it from zero; at least 0.
+        foreach: Ignored, since there is only one implementation.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        capturable: Ignored. A step needs no flag to be captured in a CUDA graph.
+        differentiable: Must be ``False``, since the step runs outside autograd.
+        fused: Ignored, since the step is always fused.
+        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = fusestep.Adagrad(model.named_parameters(), lr=0.01)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> sorted(opt.state[model.weight])
+        ['step', 'sum']
+    """
 
     def __init__(
         self,
@@ -180,7 +326,31 @@ class Adagrad(FusedOptimizer):
 
 
 class Lion(FusedOptimizer):
-    """Steps by the sign of a momentum, with decoupled decay. It wants a rate 3 to 10 times below AdamW's."""
+    """Lion: move each weight by ``lr``, against the sign of its momentum. It keeps half as much state as Adam.
+
+    From Chen and others (2023), "Symbolic Discovery of Optimization Algorithms".
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0. Use one 3 to 10 times smaller than for AdamW.
+        betas: Two numbers in ``[0, 1)``. The step takes the sign of ``beta1 * exp_avg + (1 - beta1) * grad``, and
+            ``beta2`` is the decay rate of ``exp_avg``.
+        weight_decay: Decoupled weight decay, at least 0: ``w *= 1 - lr * weight_decay``.
+        **extras: torch's ``maximize``, ``foreach``, ``fused``, ``capturable`` and ``differentiable``, as in ``AdamW``,
+            and the keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = fusestep.Lion(model.named_parameters(), lr=1e-4, weight_decay=0.1)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> sorted(opt.state[model.weight])
+        ['exp_avg', 'step']
+    """
 
     def __init__(
         self,
@@ -194,7 +364,33 @@ class Lion(FusedOptimizer):
 
 
 class Adan(FusedOptimizer):
-    """Adaptive Nesterov momentum. Decay is decoupled: it divides the weight by ``1 + lr * weight_decay``."""
+    """Adan: an Adam-like method with Nesterov momentum, estimated from the change between successive gradients.
+
+    From Xie, Zhou, Li, Lin and Yan (2022), "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep
+    Models". It keeps twice as much state as Adam.
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0.
+        betas: The decay rates of the running averages of the gradient, of its change, and of the squared look-ahead
+            gradient, each in ``[0, 1)``. They are given as in Adam, so they are one minus the paper's betas.
+        eps: Added to the denominator to keep it from zero; at least 0.
+        weight_decay: Decoupled weight decay, at least 0: after the update, ``w /= 1 + lr * weight_decay``.
+        **extras: torch's ``maximize``, ``foreach``, ``fused``, ``capturable`` and ``differentiable``, as in ``AdamW``,
+            and the keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = fusestep.Adan(model.named_parameters(), lr=1e-3, weight_decay=0.02)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> sorted(opt.state[model.weight])
+        ['exp_avg', 'exp_avg_diff', 'exp_avg_sq', 'previous_grad', 'step']
+    """
 
     def __init__(
         self,

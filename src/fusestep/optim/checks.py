@@ -1,4 +1,9 @@
-"""The full check of a tensor, done when its form is first seen. Each result is a phrase for an error."""
+"""Check that a kernel can work on a tensor, and word the error if it cannot.
+
+These checks are thorough and slow. An optimizer runs them when it makes a plan, and on later steps ``tensor_check/``
+only proves that nothing has changed. A ``*_problem`` function returns the end of a sentence, such as "is quantized;
+dequantize it", or ``None`` if all is well.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ _K = TypeVar("_K")
 
 
 class Problems:
-    """Gathers what is wrong with each parameter, so that one error can name them all."""
+    """Collects the first problem of each parameter, so that one error can name all the parameters at fault."""
 
     def __init__(self) -> None:
         self._error_class: type[FusestepError] | None = None
@@ -36,13 +41,13 @@ class Problems:
         return name in self._messages
 
     def raise_any(self) -> None:
-        """The error has the class of the first problem."""
+        """Raise one error that lists the problems, if there are any. It has the class of the first."""
         if self._error_class is not None:
             raise self._error_class._from_messages(self._messages)
 
 
 def storage_problem(tensor: Tensor) -> str | None:
-    """Why a kernel may not be given this tensor's memory."""
+    """Return why a kernel cannot use this tensor's memory, or ``None`` if it can."""
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialised yet; run a forward pass first"
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -62,7 +67,7 @@ def storage_problem(tensor: Tensor) -> str | None:
 
 
 def _storage_or_dtype_problem(tensor: Tensor) -> str | None:
-    """``storage_problem``, and whether a step can compute with the dtype."""
+    """Like ``storage_problem``, but also refuse a dtype that a step cannot compute with."""
     problem = storage_problem(tensor)
     if problem is None and tensor.dtype.to_real() not in EXACT:
         return f"has dtype {tensor.dtype}; use float64, float32, bfloat16, float16 or a complex type"
@@ -70,7 +75,7 @@ def _storage_or_dtype_problem(tensor: Tensor) -> str | None:
 
 
 def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
-    """Note the first thing that is wrong with a parameter or its gradient."""
+    """Add to ``problems`` the first thing that is wrong with a parameter or its gradient."""
     if shards.is_sharded(param) or shards.is_sharded(grad):
         _check_sharded_pair(name, param, grad, problems)
     elif problem := _storage_or_dtype_problem(param):
@@ -91,7 +96,10 @@ def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems
 
 
 def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
-    """A gradient may have other placements on the same mesh, such as a partial sum. The step redistributes it."""
+    """Check a pair with a ``DTensor`` in it.
+
+    The gradient may have other placements on the same mesh, such as a partial sum, since the step redistributes it.
+    """
     if shards.is_partial(param):
         problems.add(InvalidTensor, name, f"parameter '{name}' is a partial sum; replicate or shard it")
     elif grad is None or (shards.placed_alike(param, grad) and grad.shape == param.shape):
@@ -103,7 +111,7 @@ def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems:
         _add_shape_mismatch(name, param, grad, problems)
     elif problem := _storage_or_dtype_problem(grad_shard := shards.local(grad)):
         problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
-    else:
+    else:  # check the parameter's shard against a stand-in for the redistributed gradient
         check_pair(name, shards.local(param), grad_shard.new_empty(()).expand(shards.local(param).shape), problems)
 
 
@@ -120,7 +128,11 @@ def check_strict(
     reference: tuple[str, Tensor] | None,
     problems: Problems,
 ) -> None:
-    """For the functional step, which never copies or casts. ``model`` gives the shape and the device."""
+    """Check an input of the functional step, which never copies or casts: it must be contiguous and of ``dtypes``.
+
+    A problem is filed under ``name``, and its message calls the tensor ``subject``. ``reference`` is the description
+    of another tensor and that tensor, whose shape and device this one must have.
+    """
     if not isinstance(tensor, Tensor):
         problems.add(InvalidTensor, name, f"{subject} is a {type(tensor).__name__}, not a tensor")
     elif problem := storage_problem(tensor):
@@ -138,7 +150,10 @@ def check_strict(
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one run of memory, in any order of axes, and mean what their bits say."""
+    """Return whether the elements fill a span of memory without gaps or overlaps, in any order of axes.
+
+    A lazily conjugated or negated view is not dense, because its memory does not hold its values.
+    """
     if tensor.is_conj() or tensor.is_neg():
         return False
     if tensor.is_contiguous():
@@ -152,13 +167,17 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def dense_strides(param: Tensor) -> tuple[int, ...]:
-    """The layout in which a kernel sees a parameter, its gradient and its state."""
+    """Return the strides with which a kernel sees a parameter, its gradient and its state.
+
+    They are the parameter's own if it is dense, and otherwise those of a contiguous copy.
+    """
     if is_dense(param):
         return tuple(param.stride())
     return tuple(torch.empty(param.shape, device="meta").stride())
 
 
 def has_layout(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """Return whether the tensor's memory holds its values at these strides. Axes of size 1 do not matter."""
     if tensor.is_conj() or tensor.is_neg():
         return False
     pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
@@ -166,7 +185,7 @@ def has_layout(tensor: Tensor, strides: Sequence[int]) -> bool:
 
 
 def overlaps(tensors: Sequence[tuple[_K, Tensor]]) -> Iterator[tuple[_K, _K]]:
-    """The labels of tensors that share memory, in pairs."""
+    """Given ``(label, tensor)`` pairs, yield the labels of each two tensors that share memory."""
     spans: dict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
     for index, (_, tensor) in enumerate(tensors):
         if tensor.numel():
@@ -183,7 +202,7 @@ def overlaps(tensors: Sequence[tuple[_K, Tensor]]) -> Iterator[tuple[_K, _K]]:
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:
-    """For tensors whose spans meet. Views with gaps can interleave without touching."""
+    """Return whether two tensors whose address ranges meet share a byte. Views with gaps may only interleave."""
     if is_dense(a) and is_dense(b):
         return True
     starts, others = np.sort(_addresses(a)), _addresses(b)
@@ -192,6 +211,7 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def _addresses(tensor: Tensor) -> np.ndarray:
+    """Return the address of every element."""
     offsets = np.zeros(1, dtype=np.int64)
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         offsets = np.add.outer(offsets, np.arange(size, dtype=np.int64) * stride).ravel()
@@ -199,10 +219,10 @@ def _addresses(tensor: Tensor) -> np.ndarray:
 
 
 def is_unset(tensor: Tensor) -> bool:
-    """Whether it is lazy or on the meta device, and so has no values."""
+    """Return whether the tensor has no values, because it is lazy or on the meta device."""
     return torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
 
 
 def can_hold(param: Tensor) -> bool:
-    """Whether the parameter can have a state."""
+    """Return whether the parameter can have optimizer state: it has values, and a dtype that a step supports."""
     return not is_unset(param) and param.dtype.to_real() in EXACT

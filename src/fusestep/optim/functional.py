@@ -1,4 +1,4 @@
-"""AdamW out of place: the optimizers' rule and code generator, with the state in the caller's hands."""
+"""The implementation of ``fusestep.functional``: an out-of-place AdamW step, compiled from the optimizers' rule."""
 
 from __future__ import annotations
 
@@ -36,7 +36,21 @@ _MOMENTS = ("first_moment", "second_moment", "max_second_moment")
 
 @dataclass(frozen=True)
 class AdamWOptions:
-    """torch's options and defaults, checked when they are made."""
+    """The hyperparameters of a functional step, with the defaults of ``torch.optim.AdamW``.
+
+    They are checked on construction, and cannot be changed. Use ``dataclasses.replace`` to follow a schedule.
+
+    Args:
+        lr: The learning rate, at least 0.
+        betas: The decay rates of the first and second moments, each in ``[0, 1)``.
+        eps: Added to the denominator to keep it from zero; at least 0.
+        weight_decay: Decoupled weight decay, at least 0: ``w *= 1 - lr * weight_decay``.
+        amsgrad: Whether to divide by the largest second moment so far. It must stay the same throughout a run.
+        maximize: Whether to maximize the objective instead of minimizing it.
+
+    Raises:
+        InvalidOption: An option is out of range, or is a tensor on a GPU.
+    """
 
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
@@ -52,7 +66,7 @@ class AdamWOptions:
         group_spec = read_group({**vars(self), "decoupled_weight_decay": True}, None, adam, scalars)
         if scalars.on_device:
             raise invalid("options", scalars.on_device[0][1], "use Python numbers, not tensors on a device")
-        # As plain numbers, since a tensor could change afterwards.
+        # Store plain numbers, since a tensor that was passed could change afterwards.
         _, lr, beta1, beta2, eps, weight_decay = scalars.values
         for name, value in {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}.items():
             object.__setattr__(self, name, value)
@@ -67,7 +81,12 @@ class AdamWOptions:
 
 @dataclass(frozen=True)
 class StepControl:
-    """The gradient is divided by ``gradient_scale``. ``skip_update`` checks the inputs and does no more."""
+    """The settings of one functional step that come from loss scaling.
+
+    Args:
+        gradient_scale: The loss scale, by which the gradient is divided. It must be above 0, in float32's range.
+        skip_update: Whether to only check the inputs, and return the parameter and the state unchanged.
+    """
 
     gradient_scale: float = 1.0
     skip_update: bool = False
@@ -80,7 +99,16 @@ class StepControl:
 
 @dataclass(frozen=True, eq=False)
 class AdamWState:
-    """The count of updates, and the moments without bias correction. The last is AMSGrad's."""
+    """The state of one parameter between functional steps. Before the first step, use ``None`` instead.
+
+    The moments are contiguous float32 tensors of the parameter's shape, without bias correction.
+
+    Args:
+        step: The number of updates done, a Python integer from 1 to ``2**63 - 1``.
+        first_moment: The running average of the gradient, torch's ``exp_avg``.
+        second_moment: The running average of the squared gradient, torch's ``exp_avg_sq``.
+        max_second_moment: The largest second moment so far under AMSGrad, and otherwise ``None``.
+    """
 
     step: int
     first_moment: Tensor
@@ -97,7 +125,14 @@ class AdamWState:
     def from_parts(
         cls, step: int, first_moment: Tensor, second_moment: Tensor, max_second_moment: Tensor | None = None
     ) -> AdamWState:
-        """A state from saved tensors. Their form is checked, and their data is neither read nor copied."""
+        """Build a state from saved tensors. Their dtype, layout, shape and device are checked, but not their values.
+
+        Args:
+            step: The number of updates done, at least 1.
+            first_moment: The first moment, contiguous and float32. Like the others, it is not copied.
+            second_moment: The second moment, with the same dtype, layout, shape and device.
+            max_second_moment: The largest second moment so far under AMSGrad, and otherwise ``None``.
+        """
         state = cls(int(step) if isinstance(step, np.integer) else step, first_moment, second_moment, max_second_moment)
         problems = Problems()
         for name, moment in state._moments():
@@ -106,7 +141,7 @@ class AdamWState:
         return state
 
     def into_parts(self) -> tuple[int, Tensor, Tensor, Tensor | None]:
-        """The arguments of ``from_parts``."""
+        """Return ``(step, first_moment, second_moment, max_second_moment)``, the arguments of ``from_parts``."""
         return self.step, self.first_moment, self.second_moment, self.max_second_moment
 
     def _moments(self) -> list[tuple[str, Tensor]]:
@@ -114,7 +149,14 @@ class AdamWState:
 
 
 class AdamWUpdate(NamedTuple):
-    """``updated`` means submitted, not finished. If it is false, the other two are what was given."""
+    """The result of a functional step for one parameter.
+
+    Attributes:
+        param: The new parameter.
+        state: The state to pass to the next step.
+        updated: Whether the update was launched; a GPU may still be working on it. If it is false, the step was
+            skipped or the tensor is empty, and ``param`` and ``state`` are the objects that were passed in.
+    """
 
     param: Tensor
     state: AdamWState | None
@@ -122,14 +164,25 @@ class AdamWUpdate(NamedTuple):
 
 
 class GradientStats(NamedTuple):
-    """The L2 norm of the unscaled gradients, and whether all are finite. Neither waits until it is read."""
+    """The norm of some gradients and whether they are finite, as tensors on the device.
+
+    Attributes:
+        norm: The L2 norm of all the unscaled gradients, in float32.
+        finite: A bool tensor that is true if no unscaled gradient holds NaN or infinity.
+    """
 
     norm: Tensor
     finite: Tensor
 
 
 class GuardedUpdate(NamedTuple):
-    """One update for each entry. ``stats`` is ``None`` only under ``skip_update``."""
+    """The result of ``guarded_adamw_step``.
+
+    Attributes:
+        updates: The update of each entry, in order.
+        stats: The gradients' norm before clipping, and whether they are finite. ``None`` under ``skip_update``.
+        skipped: Whether the step was skipped, for a non-finite gradient or by ``skip_update``.
+    """
 
     updates: list[AdamWUpdate]
     stats: GradientStats | None
@@ -148,11 +201,33 @@ def adamw_step(
     options: AdamWOptions,
     control: StepControl = _DEFAULT_CONTROL,
 ) -> AdamWUpdate:
-    """One update in one launch, outside autograd. The inputs are only read, and nothing is checked for NaN.
+    """Return the result of one AdamW update as new tensors, computed by one kernel outside autograd.
 
-    >>> update = adamw_step(torch.ones(2), torch.ones(2), None, AdamWOptions(lr=0.5, weight_decay=0.0))
-    >>> update.param, update.state.step
-    (tensor([0.5000, 0.5000]), 1)
+    The inputs are only read, and are never copied or cast for you. The gradient is not checked for NaN; for that and
+    for clipping, use ``guarded_adamw_step``.
+
+    Args:
+        param: The parameter, contiguous and float32.
+        grad: The gradient: contiguous, float32, float16 or bfloat16, with the parameter's shape and device.
+        state: The state that the last step returned, or ``None`` for the first step.
+        options: The hyperparameters.
+        control: The loss scale to remove, and whether to skip the update.
+
+    Returns:
+        The new parameter, the new state, and whether there was an update.
+
+    Raises:
+        InvalidTensor: A tensor has another dtype, is not contiguous, or has no ordinary memory.
+        ShapeMismatch: The gradient or a moment does not have the parameter's shape.
+        DeviceMismatch: The gradient or a moment is not on the parameter's device.
+        InvalidState: The state was made with another ``amsgrad``.
+        StepOverflow: The step count would pass ``2**63 - 1``.
+
+    Examples:
+        >>> options = AdamWOptions(lr=0.5, weight_decay=0.0)
+        >>> weight, state, updated = adamw_step(torch.ones(2), torch.ones(2), None, options)
+        >>> weight, state.step
+        (tensor([0.5000, 0.5000]), 1)
     """
     _check({"param": (param, grad, state)}, options, control)
     return _update((param, grad, state), options, control, clip=1.0)
@@ -166,7 +241,29 @@ def guarded_adamw_step(
     max_grad_norm: float | None = None,
     nonfinite: Literal["skip", "raise"] = "skip",
 ) -> GuardedUpdate:
-    """``adamw_step`` for each ``(param, grad, state)``, under one norm. Waits for the verdict."""
+    """Run ``adamw_step`` on several parameters, clipped by one norm, and skip them all if a gradient is not finite.
+
+    Every entry is checked before anything is launched. The call waits for the device to deliver the norm.
+
+    Args:
+        entries: A ``(param, grad, state)`` for each parameter, as ``adamw_step`` takes them.
+        options: The hyperparameters.
+        control: The loss scale to remove, and whether to skip the update.
+        max_grad_norm: Clip the unscaled gradients to this L2 norm, which must be above 0. ``None`` does not clip.
+        nonfinite: What a NaN or infinite gradient does: ``"skip"`` or ``"raise"``.
+
+    Returns:
+        The updates, the gradients' norm, and whether the step was skipped.
+
+    Raises:
+        NonFiniteGradient: A gradient holds NaN or infinity, and ``nonfinite`` is ``"raise"``.
+
+    Examples:
+        >>> entries = [(torch.ones(3), torch.ones(3), None), (torch.ones(1), torch.ones(1), None)]
+        >>> result = guarded_adamw_step(entries, AdamWOptions(), max_grad_norm=1.0)
+        >>> result.stats.norm, result.skipped
+        (tensor(2.), False)
+    """
     limit = check_max_grad_norm(max_grad_norm) or math.inf
     if nonfinite not in ("skip", "raise"):
         raise invalid("nonfinite", nonfinite, 'use "skip" or "raise"')
@@ -188,7 +285,12 @@ def guarded_adamw_step(
 
 @hide_from_compile
 def gradient_stats(grads: Iterable[Tensor], gradient_scale: float = 1.0) -> GradientStats:
-    """The norm and finiteness of ``grads / gradient_scale``, in one pass."""
+    """Measure the L2 norm of some gradients and whether they are finite, without waiting for the device.
+
+    Args:
+        grads: The gradients, each contiguous and float32, float16 or bfloat16.
+        gradient_scale: The loss scale, by which the gradients are divided first. It must be above 0.
+    """
     refuse_recording("gradient_stats()")
     scale = check_scale("gradient_scale", gradient_scale)
     grad_list = [grads] if isinstance(grads, Tensor) else list(grads)
@@ -204,6 +306,7 @@ def _stats(norm: Tensor) -> GradientStats:
 
 
 def _check(entries: dict[str, Entry], options: AdamWOptions, control: StepControl) -> None:
+    """Raise if any argument of a functional step is bad. ``entries`` is keyed by the names that errors use."""
     refuse_recording("a functional step")
     if not isinstance(options, AdamWOptions):
         raise invalid("options", options, "use an AdamWOptions")
@@ -256,7 +359,11 @@ def _kernel(
     grad_dtype: torch.dtype,
     is_first_step: bool,
 ) -> tuple[Callable[[Sequence[float]], list[float]], Callable[..., None]]:
-    """The count is on the host, so the coefficients are worked out there."""
+    """Return a host function that computes the rule's coefficients, and the kernel that applies them.
+
+    Coefficients, such as the bias correction, are computed on the host because the step count is there. The kernel
+    for a first step takes no moments, and starts them at zero.
+    """
     variant = compile_float32(adam, specialization, grad_dtype)
     zeros = dict.fromkeys(range(2, 2 + len(specialization.state)), 0.0) if is_first_step else {}
     return compile_scalars(variant.coefficients), backend_class.elementwise(

@@ -1,4 +1,4 @@
-"""The optimizer that runs any rule."""
+"""``FusedOptimizer``: the base class that runs an update rule behind the interface of ``torch.optim``."""
 
 from __future__ import annotations
 
@@ -40,26 +40,65 @@ if TYPE_CHECKING:
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _T = TypeVar("_T")
 
-#: torch's options that every optimizer takes. The last three choose among torch's implementations.
+#: torch's options that every optimizer accepts. The last three choose among torch's implementations, and are ignored.
 _COMMON_OPTIONS = ("maximize", "differentiable", "foreach", "fused", "capturable")
 
 
 class FusedOptimizer(BaseOptimizer):
-    """Applies ``rule`` to all parameters in one kernel, behind an optional guard.
+    """An optimizer that compiles an update rule into one kernel over all parameters.
 
-    ``options`` are the rule's keywords, and ``maximize``. A group may have its own, and its own ``rule``.
+    This is the base class of ``AdamW`` and the other named optimizers. Use it directly to run a rule of your own; see
+    ``fusestep.rule``. A step unscales the gradients, measures their norm, clips them and applies the rule, without
+    writing to ``.grad``. The part before the rule is the *guard*, which can also skip the step. It is off unless
+    ``max_grad_norm``, ``loss_scale`` or ``nonfinite`` is set.
+
+    A group may have its own ``rule``, keywords of that rule, ``maximize``, ``master_weights`` and ``state_dtype``.
+    Groups are read on every step, and a numeric option may be a one-element tensor. The six keywords from
+    ``max_grad_norm`` to ``process_group`` are not saved in a state dict: the constructor decides them.
 
     Args:
-        max_grad_norm: clip by one L2 norm over all gradients; ``inf`` only measures it.
-        loss_scale: the factor that ``scale`` applies and the step removes, or ``"dynamic"``.
-        nonfinite: ``"skip"`` or ``"raise"`` on a NaN or infinite gradient. ``None`` means ``"skip"`` if
-            either option above is set, and otherwise no check.
-        master_weights: ``"exact"`` keeps float32 precision for bfloat16 and float16 parameters. ``"nearest"``
-            and ``"stochastic"`` keep no master, and round each update that way.
-        state_dtype: how moments are stored: ``torch.float32``, ``torch.bfloat16`` or ``torch.int8``. Small, complex
-            and float64 parameters keep them at full precision.
-        process_group: ranks that hold other parameters, as the stages of a pipeline do, and that share the norm
-            and the verdict. The meshes of ``DTensor`` parameters and a ``ZeroRedundancyOptimizer`` need none.
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups. Prefer
+            ``model.named_parameters()``: errors then use the names, and state dicts are matched by name.
+        rule: The update rule, a function decorated with ``fusestep.rule``.
+        max_grad_norm: Clip the gradients to this L2 norm, taken over all groups, devices and ranks. This replaces
+            ``clip_grad_norm_``. It must be above 0; ``math.inf`` only measures the norm, and ``None`` does not clip.
+        loss_scale: The factor that ``scale(loss)`` applies and the step removes, so that float16 gradients do not
+            underflow: a number above 0, ``"dynamic"`` or ``None``. A dynamic scale starts at ``2**16``, halves on a
+            skipped step, doubles after 2,000 good steps in a row, and stays between 1 and ``2**24``. This replaces
+            ``GradScaler``, and using both is refused.
+        nonfinite: What a NaN or infinite gradient does. ``"skip"`` leaves all weights and state as they were.
+            ``"raise"`` also raises ``NonFiniteGradient``, which makes every step wait for the device. ``None`` means
+            ``"skip"`` if ``max_grad_norm`` or ``loss_scale`` is set, and otherwise no check.
+        master_weights: How bfloat16 and float16 parameters are updated. ``"exact"`` keeps a *master*, the weight at
+            float32 precision, for 2 more bytes an element in bfloat16 and 4 in float16. The other two keep none.
+            ``"stochastic"`` rounds each new weight up or down at random, so that small updates add up on average.
+            ``"nearest"`` rounds to nearest as torch does, which loses them.
+        state_dtype: How state such as Adam's moments is stored: ``torch.float32``, ``torch.bfloat16``, or
+            ``torch.int8`` with a scale for each 32 elements. The last two are rounded stochastically, and the
+            arithmetic stays in float32. Parameters that are float64, complex or smaller than 4,096 elements keep
+            full precision, as does state that the rule declares ``exact``.
+        process_group: Ranks that hold other parameters, such as the stages of a pipeline, with which to share the
+            gradient norm and the decision to skip. DDP, ``DTensor`` parameters and ``ZeroRedundancyOptimizer`` need
+            none.
+        **options: The rule's keywords, such as ``lr``, and ``maximize``. torch's ``foreach``, ``fused`` and
+            ``capturable`` are accepted and ignored, and ``differentiable`` must be ``False``.
+
+    Raises:
+        InvalidOption: An option is unknown, missing or out of range.
+        InvalidParameter: There are no parameters, or one is not a leaf tensor or is in two groups.
+        InvalidRule: The rule cannot be compiled into a kernel.
+
+    Examples:
+        >>> import fusestep
+        >>> @fusestep.rule
+        ... def sign_descent(param, grad, *, lr):
+        ...     return param - lr * grad.sign()
+        >>> weight = torch.nn.Parameter(torch.ones(4))
+        >>> opt = fusestep.FusedOptimizer([weight], sign_descent, lr=0.25, max_grad_norm=1.0, loss_scale="dynamic")
+        >>> opt.scale(weight.sum()).backward()
+        >>> opt.step()
+        >>> weight.tolist(), opt.grad_norm
+        ([0.75, 0.75, 0.75, 0.75], tensor(2.))
     """
 
     #: Tells ``GradScaler`` to leave unscaling and skipping to the step.
@@ -91,7 +130,7 @@ class FusedOptimizer(BaseOptimizer):
         check_process_group(process_group)
         self._process_group = zero_redundancy_group() if process_group is None else process_group
         self._rule = rule
-        self._given = frozenset(options)
+        self._given = frozenset(options)  # the options that were passed, as opposed to the rule's defaults
         self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
         self._guard = Guard(max_grad_norm, loss_scale, nonfinite)
         self._plan: Plan | None = None
@@ -113,7 +152,19 @@ class FusedOptimizer(BaseOptimizer):
 
     @optimizer_step
     def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
-        """Unscale, check, clip and update. ``.grad`` is only read. A refused step changes nothing."""
+        """Unscale, check and clip the gradients, and update every parameter that has one.
+
+        ``.grad`` is only read. Options and tensors are checked first, so a step that refuses one changes nothing.
+
+        Args:
+            closure: A function that recomputes the loss and the gradients. It is called first, with autograd on.
+
+        Returns:
+            What ``closure`` returned, or ``None``.
+
+        Raises:
+            NonFiniteGradient: A gradient holds NaN or infinity, and ``nonfinite`` is ``"raise"``.
+        """
         loss = run_closure(closure)
         if is_recording():
             reads_skip_flag = self._guard.nonfinite == "raise"
@@ -126,7 +177,8 @@ class FusedOptimizer(BaseOptimizer):
         try:
             self._prepare(start_early=True).run()
         except BaseException:
-            # GradScaler removes these only after a step that returns, and would compound a stale scale.
+            # GradScaler removes its attributes only if the step returns. It would multiply a leftover scale into the
+            # next one.
             for name in SCALER_ATTRIBUTES:
                 self.__dict__.pop(name, None)
             raise
@@ -155,44 +207,54 @@ class FusedOptimizer(BaseOptimizer):
         return step
 
     def _read_groups(self, scalars: Scalars | None = None) -> list[GroupSpec]:
-        """Check each group's options, and append its numbers to ``scalars``."""
+        """Check each group's options and return its spec. The group's scalars are appended to ``scalars``."""
         scalars = scalars or Scalars([])
         return [read_group(group, index, self._rule, scalars) for index, group in enumerate(self.param_groups)]
 
     def scale(self, loss: Tensor) -> Tensor:
-        """``loss`` times the loss scale, to call ``backward`` on. With no scale, ``loss`` itself."""
+        """Multiply a loss by the loss scale. Use it as ``opt.scale(loss).backward()``.
+
+        Args:
+            loss: The unscaled loss.
+
+        Returns:
+            The scaled loss, or ``loss`` itself if ``loss_scale`` is not set.
+        """
         if self._guard.dynamic:
             factor = self._guard.dynamic_scale()
             return loss * (factor if factor.is_cpu else factor.to(loss.device))
         return loss if self._guard.fixed_scale is None else loss * self._guard.fixed_scale
 
-    # What the last step found
+    # The guard's results and settings
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's norm, unscaled and before clipping, or ``None`` if it took none. Does not wait."""
+        """The last step's gradient norm, unscaled and before clipping, or ``None`` if the step did not measure it.
+
+        It is a float32 tensor on the device, so getting it does not wait for a GPU.
+        """
         return self._guard.field("norm").to(torch.float32) if self._guard.measured else None
 
     @property
     def skipped(self) -> Tensor:
-        """Whether the last step was skipped, as a bool tensor. Does not wait."""
+        """Whether the last step was skipped, as a bool tensor on the device. Getting it does not wait for a GPU."""
         return self._guard.field("skipped") != 0
 
     @property
     def step_count(self) -> int:
-        """The number of updates done, skips not counted. Waits for the device."""
+        """The number of updates done, without skipped steps or steps with no gradient. Reading it waits for a GPU."""
         return int(self._guard.field("step_count"))
 
     @property
     def loss_scale(self) -> Tensor | None:
-        """The factor that ``scale`` applies now, or ``None``. Does not wait."""
+        """The current loss scale as a float32 tensor, or ``None`` if there is none. Getting it does not wait."""
         if not self._guard.scales:
             return None
         return self._guard.dynamic_scale() * (self._guard.fixed_scale or 1.0)
 
     @property
     def max_grad_norm(self) -> float | None:
-        """The clipping limit. It may be changed between steps."""
+        """The norm to which gradients are clipped, or ``None``. It may be set between steps."""
         return self._guard.max_grad_norm
 
     @max_grad_norm.setter
@@ -200,13 +262,23 @@ class FusedOptimizer(BaseOptimizer):
         self._guard.max_grad_norm = check_max_grad_norm(value)
 
     def explain(self) -> str:
-        """Which back end, kernels and bytes the last step used."""
+        """Return a description of the last step: its back end, kernels, bytes moved, and tensors it had to copy."""
         return explain(self._plan, self._guard)
 
     # Groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, or refuse it and change nothing."""
+        """Add a parameter group. If the group is refused, the optimizer stays as it was.
+
+        Args:
+            param_group: A dict with ``"params"`` and any options that differ from the constructor's. If it has a
+                ``"rule"`` of its own, it gets that rule's defaults, and of the rule's keywords it takes from the
+                constructor only ``lr`` and those with no default.
+
+        Raises:
+            InvalidOption: An option is out of range, or is one that all groups must share, such as ``max_grad_norm``.
+            InvalidParameter: A parameter is not a leaf tensor, or is already in another group.
+        """
         index = len(self.param_groups)
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise InvalidParameter(f"group {index} must be a dict with the key 'params'")
@@ -217,14 +289,15 @@ class FusedOptimizer(BaseOptimizer):
         group = self._storage | param_group
         rule = group.get("rule", self._rule)
         if isinstance(rule, Rule) and rule is not self._rule:
-            # Another rule's keywords may share names with ours, but not meanings. Only a gap is filled.
+            # A keyword such as `eps` may mean something else in another rule. So the group gets that rule's defaults,
+            # and inherits only `lr` and the keywords that have none.
             inherited = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"} & self._given
             group = {k.name: k.default for k in rule.keywords if k.name not in inherited} | {**rule._options, **group}
         self._check_group(self.defaults | group, index)
 
         if not isinstance(group["params"], Tensor | set) and isinstance(group["params"], Iterable):
             group["params"] = entries = list(group["params"])
-            list(distinct_parameters([*self.param_groups, _as_group(entries)]))
+            list(distinct_parameters([*self.param_groups, _as_group(entries)]))  # raises if one is in two groups
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
@@ -242,13 +315,19 @@ class FusedOptimizer(BaseOptimizer):
         self.param_groups[-1] = param_group
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
+        """Raise if a new group's options are bad or its rule cannot be compiled. Subclasses may add checks."""
         group_spec = read_group(group, index, self._rule, Scalars([]))
         compile_float32(group_spec.rule, group_spec.specialization)  # refuse a bad rule now, not at a step
 
     # Saving, loading and copying
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's layout, with nothing rounded. As in torch, the moments are the live tensors."""
+        """Return the optimizer's state in torch's layout, with nothing rounded.
+
+        As in torch, the result shares tensors with the live state, so save or deep-copy it before the next step. The
+        first group also holds ``step_count`` and any dynamic loss scale. A trainable parameter that has not stepped
+        yet is listed with step 0 and starting values. To load into ``torch.optim``, use ``torch_state_dict``.
+        """
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
         saved = export_state(self.param_groups, self._rule, self.state, self._guard.saved_fields(), portable=True)
@@ -257,21 +336,43 @@ class FusedOptimizer(BaseOptimizer):
         return saved
 
     def _state_keys(self, param: Tensor) -> list[str]:
+        """Return the keys that ``state_dict`` lists for a parameter. ``StateMap`` explains who needs them."""
         group = next(group for group in self.param_groups if any(param is other for other in group["params"]))
         return listed_keys(param, read_group(group, None, self._rule, Scalars([])), group)
 
     def torch_state_dict(self) -> dict[str, Any]:
-        """A copy of the state as ``torch.optim`` would have saved it: no masters, codes, loss scale or templates."""
+        """Return a copy of the state as ``torch.optim`` would have saved it, for loading into torch's optimizers.
+
+        State in 8 or 16 bits is widened to float32. Master weights, the loss scale and the state of parameters that
+        have not stepped are left out.
+        """
         with without_templates():
             saved = export_state(self.param_groups, self._rule, self.state, {}, portable=False)
         return copy.deepcopy(torch_form(saved))
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The checks of ``load_state_dict``. Changes nothing, and so runs no hooks."""
+        """Raise the error that ``load_state_dict`` would, without changing anything or running any hooks.
+
+        Args:
+            state_dict: The state dict to check.
+        """
         StateDictLoad(state_dict, self.param_groups, self._rule)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Check everything, then change everything; or change nothing. Each state is copied."""
+        """Load a state dict. All of it is checked first, so one that is refused changes nothing.
+
+        State is matched to parameters by name if both sides have names, and otherwise by position. It is copied to
+        each parameter's device and converted to this optimizer's storage, with a warning if that loses precision.
+
+        Args:
+            state_dict: A state dict of the same kind of optimizer, from fusestep or from ``torch.optim``.
+
+        Raises:
+            GroupMismatch: The state dict has other groups, or comes from another kind of optimizer.
+            UnknownParameter: It has state for a parameter that this optimizer lacks.
+            ShapeMismatch: A saved tensor does not have its parameter's shape.
+            InvalidState: It holds values that no run can produce, such as NaN.
+        """
         saved = state_dict.copy() if isinstance(state_dict, dict) else state_dict
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             saved = _or_else(hook(self, saved), saved)
@@ -282,7 +383,7 @@ class FusedOptimizer(BaseOptimizer):
         for group, restored in zip(self.param_groups, load.groups, strict=True):
             group.update(restored)
         self.state = StateMap(dict, states)
-        self._plan = None  # it holds the old seeds
+        self._plan = None  # the plan holds the old rounding seeds
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -291,7 +392,7 @@ class FusedOptimizer(BaseOptimizer):
         return {**super().__getstate__(), **attributes}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A process group cannot be copied, and is shared."""
+        """Copy everything but the process group, which cannot be copied and is shared."""
         memo[id(self._process_group)] = self._process_group
         duplicate = memo[id(self)] = type(self).__new__(type(self))
         duplicate.__setstate__(copy.deepcopy(self.__getstate__(), memo))
@@ -308,7 +409,7 @@ def _or_else(result: _T | None, otherwise: _T) -> _T:
 
 
 def _as_group(entries: list[Any]) -> dict[str, Any]:
-    """A group of parameters that may still be (name, parameter) pairs."""
+    """Return a group for a list of parameters or of ``(name, parameter)`` pairs, as torch would store it."""
     pairs = [entry for entry in entries if isinstance(entry, tuple) and len(entry) == 2]
     if len(pairs) < len(entries):
         return {"params": [entry for entry in entries if not isinstance(entry, tuple)]}

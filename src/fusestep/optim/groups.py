@@ -14,6 +14,7 @@ Groups = Sequence[Mapping[str, Any]]
 
 
 def parameter_name(group: Mapping[str, Any], index: int, position: int) -> str:
+    """Return the name of a parameter of group ``index``, or ``param_groups[index][position]`` if it has none."""
     names = group.get("param_names", ())
     if len(names) == len(group["params"]):
         return str(names[position])
@@ -21,7 +22,10 @@ def parameter_name(group: Mapping[str, Any], index: int, position: int) -> str:
 
 
 def distinct_parameters(groups: Groups) -> Iterator[tuple[str, Tensor, int]]:
-    """Each parameter's name and group index, once even if it is tied. Raises if one is in two groups."""
+    """Yield ``(name, parameter, group index)`` for each parameter, once even if it is tied.
+
+    Raises ``InvalidParameter`` at the end if an entry is not a tensor, or if a parameter is in two groups.
+    """
     group_of: dict[int, int] = {}
     problems = Problems()
     for index, group in enumerate(groups):
@@ -39,7 +43,10 @@ def distinct_parameters(groups: Groups) -> Iterator[tuple[str, Tensor, int]]:
 
 
 def positions(groups: Groups) -> dict[int, int]:
-    """Where each parameter first comes in all groups, by its ``id``. That is its key in a state dict, and its seed."""
+    """Map the ``id`` of each parameter to its first position, counted over all groups.
+
+    That position is the parameter's key in a state dict, and its first seed for stochastic rounding.
+    """
     first_positions: dict[int, int] = {}
     for position, param in enumerate(param for group in groups for param in group["params"]):
         first_positions.setdefault(id(param), position)

@@ -1,4 +1,8 @@
-"""The guard's options, and the few words of it that live on a device."""
+"""The guard: the part of a step that unscales and clips the gradients, and skips the update if they are not finite.
+
+This file holds the guard's options and its *control tensor*, a few float64 fields that stay on the device between
+steps, so that the host need not wait to learn of a skip. ``compiler/passes.py`` has the fields and the arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +22,14 @@ from fusestep.validation import invalid, real_number
 LossScale = float | Literal["dynamic"] | None
 NonFinite = Literal["skip", "raise"] | None
 
-#: The guard's words in the first group of a state dict, and their ranges.
+#: The fields of the control tensor that a state dict keeps in its first group, and their valid ranges.
 SAVED_FIELDS = {"step_count": (0, 2**53), "dynamic_scale": (SCALE_FLOOR, SCALE_CEILING), "good_steps": (0, 2**53)}
 
 _FLOAT32 = torch.finfo(torch.float32)
 
 
 def check_max_grad_norm(value: Any) -> float | None:
+    """Return ``max_grad_norm`` as a float or ``None``, or raise ``InvalidOption``."""
     number = real_number(value)
     if value is not None and not (number is not None and number > 0):
         raise invalid("max_grad_norm", value, "use a number above 0, inf to measure only, or None for no clipping")
@@ -32,7 +37,7 @@ def check_max_grad_norm(value: Any) -> float | None:
 
 
 def check_scale(option: str, value: Any, alternatives: str = "") -> float:
-    """A scale whose reciprocal is a normal float32 too."""
+    """Return a loss scale as a float. Raise ``InvalidOption`` unless it and its reciprocal are normal float32s."""
     number = real_number(value)
     if number is None or not _FLOAT32.tiny <= number <= 1 / _FLOAT32.tiny:
         raise invalid(option, value, f"use a number above 0 within the range of float32{alternatives}")
@@ -40,7 +45,10 @@ def check_scale(option: str, value: Any, alternatives: str = "") -> float:
 
 
 class Guard:
-    """What to do about the norm, the loss scale and gradients that are not finite."""
+    """An optimizer's options for clipping, loss scaling and non-finite gradients, and its control tensor.
+
+    It is pickled with the optimizer, so its attributes must keep their names.
+    """
 
     def __init__(self, max_grad_norm: float | None, loss_scale: LossScale, nonfinite: NonFinite) -> None:
         self.max_grad_norm = check_max_grad_norm(max_grad_norm)
@@ -51,28 +59,33 @@ class Guard:
         if nonfinite not in (None, "skip", "raise"):
             raise invalid("nonfinite", nonfinite, 'use "skip", "raise" or None')
         self.nonfinite = nonfinite
-        #: Whether the last step took a norm.
+        #: Whether the last step measured the norm.
         self.measured = False
-        #: Whether anybody has asked for the dynamic scale, without which no loss can have been scaled.
+        #: False while nobody has read the dynamic scale. No loss can have been scaled then, so a step warns.
         self.scale_read = not self.dynamic
         self.control = _control_tensor({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
 
     def option_equals(self, option: str, value: Any) -> bool:
-        """Whether that is what it was given."""
+        """Return whether ``option`` is one of the guard's three, and has this value."""
         scale = "dynamic" if self.dynamic else self.fixed_scale
         options = {"max_grad_norm": self.max_grad_norm, "loss_scale": scale, "nonfinite": self.nonfinite}
         return option in options and isinstance(value, str | int | float | None) and value == options[option]
 
     @property
     def scales(self) -> bool:
+        """Whether there is a loss scale, fixed or dynamic."""
         return self.dynamic or self.fixed_scale is not None
 
     @property
     def measures(self) -> bool:
+        """Whether a step measures the gradient norm, which is also how it detects NaN and infinity."""
         return self.max_grad_norm is not None or self.nonfinite is not None or self.scales
 
     def step_scalars(self, grad_scale: Any, found_inf: Any) -> Scalars:
-        """The first numbers of a step. The arguments are what a ``GradScaler`` left, if one is in use."""
+        """Return a step's first scalars, those in ``SETTINGS``. Each group appends its own to them.
+
+        The arguments are the attributes that a ``GradScaler`` sets on the optimizer, or ``None`` without one.
+        """
         if self.scales and (grad_scale is not None or found_inf is not None):
             raise invalid(
                 "loss_scale",
@@ -97,7 +110,7 @@ class Guard:
         return scalars
 
     def control_on(self, device: torch.device) -> Tensor:
-        """The control words, moved for good to where a step on ``device`` decides."""
+        """Return the control tensor, after moving it to where a step on ``device`` needs it. It stays there."""
         if self.control.device != device and self.control.device != (target := float64_home(device)):
             with torch.inference_mode(False):
                 pinned = self.control.is_cpu and target.type == "cuda"
@@ -105,21 +118,21 @@ class Guard:
         return self.control
 
     def field(self, name: str) -> Tensor:
-        """A live view of one control word."""
+        """Return a live view of one field of the control tensor."""
         return self.control[CONTROL.index(name)]
 
     def dynamic_scale(self) -> Tensor:
-        """A float32 copy of the dynamic scale, which is 1 if there is none."""
+        """Return a float32 copy of the dynamic loss scale, which is 1 if there is none."""
         self.scale_read = True
         return self.field("dynamic_scale").to(torch.float32)
 
     def clear_skip_flag(self) -> None:
-        """For a step with no gradients here."""
+        """Reset the skip flag and the norm, for a step in which this rank has no gradients."""
         self.field("norm").zero_()
         self.field("skipped").zero_()
 
     def saved_fields(self) -> dict[str, int | float]:
-        """What a state dict keeps, in its first group."""
+        """Return the fields that a state dict keeps in its first group. This waits for the device."""
         fields = dict(zip(CONTROL, self.control.tolist(), strict=True))
         saved: dict[str, int | float] = {"step_count": int(fields["step_count"])}
         if self.dynamic:
@@ -127,7 +140,10 @@ class Guard:
         return saved
 
     def restore(self, saved: Mapping[str, float]) -> None:
-        """A dynamic scale that was not saved stays as it is; one that is not wanted is dropped."""
+        """Load the result of ``saved_fields``.
+
+        A field that was not saved keeps its value. A saved dynamic scale is ignored unless this guard has one too.
+        """
         current = self.saved_fields()
         restored = {key: saved.get(key, current[key]) for key in current}
         self.control.copy_(_control_tensor({"dynamic_scale": 1.0} | restored))

@@ -1,4 +1,4 @@
-"""What the matrix stage does with a parameter, sharded or not."""
+"""Decide which matrix products Muon takes for a parameter, sharded or not, and refuse one that it cannot handle."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def check_matrix(name: str, param: Tensor, group_spec: GroupSpec, problems: Prob
         return
     problem = options.problem(param)
     if not problem and is_split(param, options) and not _can_be_gathered(param):
-        problem = f"is {shards.describe(param)}, but its part here is no contiguous box of it; give it to AdamW"
+        problem = f"is {shards.describe(param)}, but its shard here is no contiguous box of it; give it to AdamW"
     if problem:
         problems.add(InvalidTensor, name, f"{prefix}parameter '{name}' {problem}")
 
@@ -49,6 +49,10 @@ def task_of(param: Tensor, options: Orthogonalization) -> Task | None:
 
 
 def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:
+    """Return the matrix operations for the device that will orthogonalise this parameter.
+
+    If the parameter is ``split`` among ranks, that is the device on which the ranks exchange their shards.
+    """
     device = shards.local(param).device
     if split and shards.is_sharded(param):
         device = meshes.carrier(meshes.spanning_group(param.device_mesh), device)
@@ -58,7 +62,10 @@ def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:
 
 
 def _can_be_gathered(param: Tensor) -> bool:
-    """A transposed tensor shows it in its strides on every rank, also on one whose part is empty."""
+    """Return whether each rank's shard is a contiguous box of the whole tensor.
+
+    The whole tensor's strides are checked too: they show a transpose on every rank, even one whose shard is empty.
+    """
     if not shards.is_sharded(param):
         return False
     return param.is_contiguous() and shards.is_regular(param) and shards.local(param).is_contiguous()

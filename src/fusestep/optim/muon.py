@@ -1,4 +1,4 @@
-"""Muon, alone or with AdamW for the rest of a model."""
+"""The Muon optimizer, for matrices alone or with AdamW for the rest of a model."""
 
 from __future__ import annotations
 
@@ -20,20 +20,58 @@ from fusestep.rules.orthogonalization import JORDAN
 from fusestep.validation import invalid
 
 _ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad")
-#: ``explain`` folds names that differ only in their numbers into one, if there are more of them.
+#: ``explain`` lists up to this many names that differ only in an index. It abbreviates more.
 _MAX_LISTED_NAMES = 8
 
 
 class Muon(FusedOptimizer):
-    """``torch.optim.Muon``, with the keywords of ``FusedOptimizer`` added. For a whole model, see ``for_model``.
+    """Muon: move each weight matrix along its orthogonalised momentum. A drop-in for ``torch.optim.Muon``.
+
+    A few Newton-Schulz steps bring the singular values of the momentum near 1. This suits a model's hidden matrices,
+    so for a whole model use ``Muon.for_model``, which gives the other parameters to AdamW.
+
+    From Jordan and others (2024), "Muon: An Optimizer for Hidden Layers in Neural Networks". ``"polar_express"`` is
+    from Amsel, Persson, Musco and Gower (2025), "The Polar Express".
+
+    Each option may be set for one group. ``lr``, ``weight_decay`` and ``momentum`` can change on every step at no
+    cost. Changing another option makes the optimizer plan its kernels again, and ``capture`` record a new graph.
 
     Args:
-        ns_coefficients: three numbers, a list with three for each step (the last repeat), or ``"polar_express"``.
-        ns_dtype: the precision of the iteration. By default, the one that is fast on the device.
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups. They must be real,
+            and 2D unless ``other_ranks`` is set.
+        lr: The learning rate, at least 0.
+        weight_decay: Decoupled weight decay, at least 0: ``w *= 1 - lr * weight_decay``.
+        momentum: The decay rate of the running average of the gradient, in ``[0, 1)``.
+        nesterov: Whether to use Nesterov momentum.
+        ns_coefficients: The numbers ``(a, b, c)`` of the polynomial ``a*x + b*x**3 + c*x**5`` that each Newton-Schulz
+            step applies to the singular values. Give one triple, a list with a triple for each step (the last one
+            repeats), or ``"polar_express"``. Coefficients that could take a singular value beyond 8 are refused.
+        eps: Keeps the norm by which a matrix is first divided from zero; at least 0. See ``eps_mode``.
+        ns_steps: The number of Newton-Schulz steps, from 0 to 99.
+        adjust_lr_fn: How the learning rate is scaled for the shape of a matrix. ``None`` or ``"original"`` multiplies
+            it by ``sqrt(max(1, rows / columns))``, ``"match_rms_adamw"`` by ``0.2 * sqrt(max(rows, columns))``, and
+            ``"spectral_unclamped"`` by ``sqrt(rows / columns)``.
+        ns_dtype: The precision of the Newton-Schulz steps: ``torch.float16``, ``bfloat16``, ``float32`` or ``float64``.
+            ``None`` means float16 on a GPU, bfloat16 on a CPU with AMX or AVX-512 BF16, and float32 elsewhere, but
+            float64 for float64 parameters. torch always uses bfloat16, so its update differs by a few percent.
         eps_mode: ``"clamp"`` divides a matrix by ``max(norm, eps)``, and ``"root"`` by ``sqrt(norm**2 + eps)``.
-        other_ranks: what a tensor that is not 2D is. ``"flatten"``: one matrix, whose rows are its first axis.
-            ``"batch"``: a stack of matrices in its last two axes. ``"momentum"``: no matrix, so that it moves along
-            its momentum. ``None`` refuses it.
+        other_ranks: How to treat a tensor that is not 2D. ``None`` refuses it. With more than two axes, ``"flatten"``
+            makes one matrix whose rows are the first axis, and ``"batch"`` a stack of matrices in the last two axes.
+            ``"momentum"`` takes any such tensor, and moves it along its momentum without orthogonalising.
+        **extras: torch's ``maximize``, ``foreach``, ``fused``, ``capturable`` and ``differentiable``, as in ``AdamW``,
+            and the keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
+            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
+            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
+            norm). ``FusedOptimizer`` explains each.
+
+    Examples:
+        >>> import fusestep
+        >>> layer = nn.Linear(8, 4, bias=False)
+        >>> opt = fusestep.Muon(layer.named_parameters(), lr=0.02)
+        >>> layer(torch.ones(8)).sum().backward()
+        >>> opt.step()
+        >>> sorted(opt.state[layer.weight])
+        ['momentum_buffer', 'step']
     """
 
     def __init__(
@@ -66,20 +104,35 @@ class Muon(FusedOptimizer):
         assign: Mapping[str, str] | None = None,
         **options: Any,
     ) -> Self:
-        """One optimizer: Muon on the hidden matrices, and AdamW on embeddings, the output head and vectors.
+        """Build one optimizer for a whole model: Muon for the hidden matrices, and AdamW for everything else.
 
-        Muon's update is scaled to the size of AdamW's, so that ``lr`` and ``weight_decay`` serve both.
+        AdamW gets embeddings, the output head, vectors and norm layers. That split is guessed from the types and
+        names of the modules, so check it with ``explain()``. Both parts share one gradient norm and skip together.
+        Muon's update is scaled to the size of AdamW's (``adjust_lr_fn="match_rms_adamw"``), so that one ``lr`` and
+        one ``weight_decay`` serve both.
 
         Args:
-            adamw: AdamW's ``betas`` (by default 0.9 and 0.95), ``eps`` and ``amsgrad``, or its own ``lr`` and
-                ``weight_decay``.
-            assign: overrides the split. It maps names of parameters or modules, in which ``*`` stands for
-                anything, to ``"adamw"``, ``"muon"``, ``"flatten"`` or ``"batch"``. A later entry wins.
-            options: the other keywords of ``Muon``.
+            model: The model. Lazy layers must be initialised, and a scripted or exported model needs ``assign``.
+            lr: The learning rate of both parts, at least 0.
+            weight_decay: The decoupled weight decay of both parts, at least 0.
+            adamw: Options for the AdamW part: ``betas`` (by default 0.9 and 0.95), ``eps``, ``amsgrad``, or an ``lr``
+                or ``weight_decay`` of its own.
+            assign: Overrides the split. It maps the name of a parameter or module, in which ``*`` matches anything, to
+                ``"adamw"``, ``"muon"``, ``"flatten"`` or ``"batch"``. The last two are Muon with that ``other_ranks``.
+                A later entry wins, and a name that matches nothing is refused.
+            **options: The other keywords of ``Muon``, such as ``momentum`` or ``max_grad_norm``, except
+                ``other_ranks``.
 
-        >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
-        >>> [group["param_names"] for group in Muon.for_model(model, lr=0.01).param_groups]
-        [['1.weight'], ['0.weight', '1.bias', '2.weight', '2.bias']]
+        Returns:
+            An optimizer with a group for each of ``"muon"``, ``"flatten"``, ``"batch"`` and ``"adamw"`` that has
+                parameters, in that order.
+
+        Examples:
+            >>> import fusestep
+            >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
+            >>> opt = fusestep.Muon.for_model(model, lr=0.01, max_grad_norm=1.0)
+            >>> [group["param_names"] for group in opt.param_groups]
+            [['1.weight'], ['0.weight', '1.bias', '2.weight', '2.bias']]
         """
         if not isinstance(adamw, Mapping | None) or not set(adamw or ()) <= set(_ADAMW_OPTIONS):
             raise invalid("adamw", adamw, f"use a dict with any of {', '.join(_ADAMW_OPTIONS)}")
@@ -99,7 +152,7 @@ class Muon(FusedOptimizer):
         return cls(groups, lr, weight_decay, **{"adjust_lr_fn": "match_rms_adamw", **options})
 
     def explain(self) -> str:
-        """Which rule each parameter has, and which back end, kernels and bytes the last step used."""
+        """Return a description of each group's rule and parameters, followed by ``FusedOptimizer.explain``'s."""
         names: dict[int, list[str]] = defaultdict(list)
         for name, _, index in distinct_parameters(self.param_groups):
             names[index].append(name)
@@ -115,6 +168,7 @@ def _rule_label(group: Mapping[str, Any]) -> str:
 
 
 def _abbreviate(names: Sequence[str]) -> str:
+    """Join names with commas. Many that differ only in an index become one, such as ``layers.*.weight (12)``."""
     by_pattern: dict[str, list[str]] = defaultdict(list)
     for name in names:
         by_pattern[re.sub(r"(?<![^.\[])\d+(?![^.\]])", "*", name)].append(name)

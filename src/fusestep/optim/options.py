@@ -1,4 +1,8 @@
-"""Read and check the options of a parameter group. This runs on every step."""
+"""Read and check the options of a parameter group. This runs on every step, so it must be quick.
+
+Options fall in two sets. Numbers such as ``lr`` become *scalars*, which the kernel takes at run time. Everything else
+decides which kernel is needed, and goes into a ``GroupSpec``.
+"""
 
 from __future__ import annotations
 
@@ -21,25 +25,31 @@ STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {
     "master_weights": tuple(WEIGHT_FORMATS),
     "state_dtype": (torch.float32, torch.bfloat16, torch.int8),
 }
+#: The options that all groups share, and that only the constructor can set.
 GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite", "process_group")
 
 
 class GroupSpec(NamedTuple):
-    """What a group's kernel is, and where its numbers start."""
+    """The options of a group that decide its kernel and its state. If they change, the step needs a new plan."""
 
     rule: Rule
     specialization: Specialization
+    #: The index of the group's first scalar among the step's scalars.
     scalars: int
     #: The group's values for the options that are not keywords of the rule's function, if the rule has any.
     rule_options: Hashable
     master_weights: str
     state_dtype: torch.dtype
-    #: The state that ``state_dtype`` takes below float32.
+    #: The state that ``state_dtype`` may store below float32.
     narrow: tuple[State, ...]
 
 
 def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, scalars: Scalars) -> GroupSpec:
-    """Append a group's run-time values to ``scalars``, and return what is static about it."""
+    """Check a group's options, append its scalars to ``scalars``, and return its spec.
+
+    The scalars are the gradient's sign (-1 under ``maximize``), then the rule's numeric keywords in order. ``index``
+    is the group's position, for error messages.
+    """
     rule = group.get("rule", default_rule)
     if not isinstance(rule, Rule):
         raise invalid("rule", rule, "decorate a function with @fusestep.rule", _where(index))
@@ -54,7 +64,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
     for keyword in rule.keywords:
         value = group.get(keyword.name, keyword.default)
         if type(value) is float and keyword.is_number and keyword.low < value < keyword.high:
-            values.append(value)  # the usual case, kept short
+            values.append(value)  # the fast path for the usual case
             keyword_specs.append(float)
         else:
             value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
@@ -74,7 +84,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
 
 
 def settled_rate(group: Mapping[str, Any]) -> Any:
-    """A group's ``lr``. A scheduler that decays it to zero can overshoot by a rounding error."""
+    """Return a group's ``lr``, or 0 if a scheduler that decays it to zero has overshot by a rounding error."""
     rate, initial = real_number(group["lr"]), real_number(group.get("initial_lr"))
     return 0.0 if rate is not None and initial is not None and -1e-6 * initial < rate < 0 else group["lr"]
 
@@ -88,13 +98,19 @@ def _read_storage(option: str, group: Mapping[str, Any], index: int | None) -> A
 
 
 def _is_exact(state: State, rule: Rule, group: Mapping[str, Any]) -> bool:
-    if isinstance(state.start, float) and not math.isfinite(state.start):  # it would be its whole block's scale
+    """Return whether this state must keep full precision, whatever ``state_dtype`` is."""
+    # In 8 bits, an infinite element would become the scale of its whole block.
+    if isinstance(state.start, float) and not math.isfinite(state.start):
         return True
     return _is_on(rule._value(group, state.exact) if isinstance(state.exact, str) else state.exact)
 
 
 def _read_keyword(keyword: Keyword, value: Any, index: int | None, scalars: Scalars) -> Any:
-    """The keyword's default or limits, where it has any, say whether it is a switch, a number or several."""
+    """Check one keyword, append its numbers to ``scalars``, and return its entry in ``Specialization.keywords``.
+
+    The default shows whether the keyword is a bool, a string, a number or a tuple of numbers. If the default is
+    missing or ``None``, the value shows it. A keyword with limits is numeric.
+    """
     template = value if keyword.default is REQUIRED or keyword.default is None else keyword.default
     limited = keyword.low > -math.inf or keyword.high < math.inf
     if limited and not isinstance(template, tuple | list) and not (value is None is keyword.default):
@@ -129,6 +145,10 @@ def _read_flag(option: str, value: Any, index: int | None) -> bool:
 
 
 def _read_number(keyword: Keyword, item: Any, option_value: Any, index: int | None, scalars: Scalars) -> None:
+    """Check ``item``, which is ``option_value`` or one element of it, and append it to ``scalars``.
+
+    The range of a tensor on a GPU is not checked, since reading it would wait.
+    """
     number = item if type(item) is float else real_number(item)
     if number is None and _is_device_number(item):
         scalars.on_device.append((len(scalars.values), item))
@@ -149,7 +169,7 @@ def _is_device_number(value: Any) -> bool:
 
 
 def _is_on(value: Any) -> bool:
-    """A number on a device counts as not zero, since reading it would wait."""
+    """Return whether an option is true or not zero. A tensor on a GPU counts as on, since reading it would wait."""
     return _is_device_number(value) or bool(value)
 
 

@@ -11,7 +11,18 @@ from fusestep.sharding import shards
 
 
 def set_requires_grad(param: Tensor, flag: bool) -> None:
-    """Freeze or unfreeze. Freezing also drops the gradient, which a step would otherwise go on applying."""
+    """Freeze or unfreeze a parameter.
+
+    Unlike ``requires_grad_``, freezing also drops the gradient, because a step applies any gradient that it finds.
+    The optimizer keeps the parameter's state.
+
+    Args:
+        param: A leaf tensor, such as a ``Parameter``.
+        flag: ``False`` to freeze it, and ``True`` to unfreeze it.
+
+    Raises:
+        InvalidTensor: ``param`` is not a leaf tensor, or is to be unfrozen but is not floating point or complex.
+    """
     if not isinstance(param, Tensor) or not param.is_leaf:
         raise InvalidTensor("only a leaf tensor, such as a Parameter, can be frozen or unfrozen")
     if flag and not (param.is_floating_point() or param.is_complex()):
@@ -22,7 +33,20 @@ def set_requires_grad(param: Tensor, flag: bool) -> None:
 
 
 def replace_data(param: Tensor, value: Tensor) -> None:
-    """Copy ``value`` into ``param`` in place, so that ties and state hold and a stale backward raises."""
+    """Overwrite a parameter's value in place.
+
+    Unlike an assignment to ``param.data``, this keeps the parameter's memory, and makes a backward pass through the
+    old value raise. Ties and optimizer state are kept.
+
+    Args:
+        param: The parameter to overwrite.
+        value: The new value, with the same shape, dtype and device. It may be a view of ``param``.
+
+    Raises:
+        ShapeMismatch: The shapes differ.
+        DeviceMismatch: The devices differ, or a ``DTensor`` does not fit the parameter's mesh and placements.
+        InvalidTensor: The dtypes differ, or a tensor has no ordinary memory, as a sparse or meta one.
+    """
     for label, tensor in (("parameter", param), ("new value", value)):
         problem = (
             storage_problem(shards.local(tensor)) if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from fusestep._compat.distributed import is_zero_redundancy
 from fusestep._compat.modules import INNER_WRAPPER_NAMES
 
-#: What DDP and ``DataParallel`` put before every name. A user's own attribute may be called this too.
+#: The prefix that DDP and ``DataParallel`` add to every name. A user's own submodule may be called ``module`` too.
 _PARALLEL_PREFIX = "module."
 _INNER_WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(INNER_WRAPPER_NAMES)})\.")
 
@@ -26,7 +26,7 @@ class Unwrapped(NamedTuple):
 
 
 def unwrap(optimizer: Any) -> Unwrapped:
-    """Look inside the wrappers of accelerate, Lightning and ZeRO, which hide our attributes."""
+    """Return the optimizer inside any wrappers of accelerate, Lightning or ZeRO, which hide fusestep's attributes."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
     return Unwrapped(optimizer.optim, optimizer) if is_zero_redundancy(optimizer) else Unwrapped(optimizer, None)

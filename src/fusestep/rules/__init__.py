@@ -1,1 +1,13 @@
-"""The mathematics: each optimizer's update as a few lines of tensor arithmetic."""
+"""The mathematics of the optimizers. A *rule* is the update of one parameter, as a few lines of tensor arithmetic.
+
+Read ``lion.py`` for the shortest example, then ``rule.py`` for how a rule declares its state and keywords. Rules know
+nothing of devices, dtypes or clipping: ``compiler/`` traces them, and ``backends/`` turns the result into kernels.
+
+To add an optimizer:
+
+1. Write its rule in a new file here.
+2. Give it a constructor in ``optim/builtin.py``.
+3. Export that from ``fusestep/__init__.py``, and record the new public name as ``tests/test_structure.py`` says.
+4. Add a row to ``TABLE`` in ``tests/optim/test_table.py``. If torch has no optimizer of that name to compare with,
+   write a plain one in ``tests/papers.py``.
+"""

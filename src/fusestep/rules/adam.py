@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, 2015), with AMSGrad and decoupled weight decay as switches."""
+"""Adam (Kingma and Ba, 2015). Two keywords turn it into AMSGrad and AdamW."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Adan (Xie and others, 2022, "Adaptive Nesterov Momentum Algorithm"), with bias correction.
 
-The betas are decay rates, as in Adam: one minus those of the paper's formulas.
+The betas are decay rates, as in Adam, so they are one minus the betas in the paper's formulas.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Weight decay as a term of the gradient, which several rules share."""
+"""Weight decay as an L2 penalty in the gradient, which several rules share."""
 
 from __future__ import annotations
 
@@ -7,5 +7,8 @@ from torch import Tensor
 
 
 def add_decay(grad: Tensor, param: Tensor, weight_decay: Tensor | float) -> Tensor:
-    """Without decay the weight plays no part, even an infinite one such as a mask's."""
+    """Return ``grad + weight_decay * param``.
+
+    With no decay, return ``grad`` itself: an infinite weight, as in a mask, would otherwise give ``0 * inf``, or NaN.
+    """
     return torch.where(torch.as_tensor(weight_decay != 0), grad + weight_decay * param, grad)

@@ -1,4 +1,4 @@
-"""The kind of rule that Muon is: one that orthogonalises a matrix in the middle of its update."""
+"""``MatrixRule``: a rule that, like Muon, orthogonalises a matrix in the middle of its update."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fusestep.rules.rule import Rule, State
 
 
 class MatrixRule(Rule):
-    """A rule whose function gets the keyword ``orthogonalize``, and calls it once.
+    """A rule whose function takes the keyword ``orthogonalize``, a function that it calls once.
 
     The code before the call becomes one kernel, and the code after it another. So the argument of the call must not
     depend on the parameter, and the code after it must use neither the gradient nor the state: it would see zeros.

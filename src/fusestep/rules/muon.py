@@ -26,7 +26,7 @@ def muon(
     momentum: Tensor | float = 0.95,
     nesterov: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    # Not lerp, whose difference can overflow between finite ends.
+    # Avoid lerp: it subtracts its two arguments, which can overflow even when both are finite.
     momentum_buffer = momentum * momentum_buffer + (1 - momentum) * grad
     direction = momentum * momentum_buffer + (1 - momentum) * grad if nesterov else momentum_buffer
     return param * (1 - lr * weight_decay) - lr * orthogonalize(direction), momentum_buffer

@@ -1,4 +1,7 @@
-"""The options of Muon's matrix stage: its polynomials, its scaling, and which tensors count as matrices."""
+"""Read and check Muon's options for orthogonalising: its polynomials, its scaling, and what counts as a matrix.
+
+The matrix products themselves are in ``backends/matrix/``.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,12 @@ from torch import Tensor
 
 from fusestep.validation import invalid, real_number
 
+#: The coefficients ``(a, b, c)`` of the polynomial ``a*x + b*x**3 + c*x**5``.
 Quintic = tuple[float, float, float]
-#: What the polynomials may make of a singular value, so that ``R`` and ``M`` stay well within float16.
+#: No step may take a singular value beyond this, so that the Gram matrix and its polynomial fit well in float16.
 LARGEST_SINGULAR_VALUE = 8.0
 
+#: The default, from Jordan and others (2024).
 JORDAN: Quintic = (3.4445, -4.775, 2.0315)
 #: Amsel, Persson, Musco and Gower, "The Polar Express" (2025). All but the last have the paper's margin of 1.01.
 POLAR_EXPRESS: tuple[Quintic, ...] = (
@@ -37,7 +42,7 @@ POLAR_EXPRESS: tuple[Quintic, ...] = (
     (1.875, -1.25, 0.375),
 )
 
-#: The options that torch's Muon does not have.
+#: The options that torch's Muon does not have, with their defaults.
 EXTRA_DEFAULTS: dict[str, Any] = {"ns_dtype": None, "eps_mode": "clamp", "other_ranks": None}
 DEFAULTS: dict[str, Any] = {
     "ns_coefficients": JORDAN,
@@ -47,7 +52,7 @@ DEFAULTS: dict[str, Any] = {
     **EXTRA_DEFAULTS,
 }
 
-#: What the rate is multiplied by, given the rows and the columns.
+#: For each ``adjust_lr_fn``, the factor on the learning rate as a function of the matrix's rows and columns.
 _GAINS: dict[str | None, Callable[[int, int], float]] = {
     **dict.fromkeys((None, "original"), lambda rows, columns: math.sqrt(max(1, rows / columns))),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -63,13 +68,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Iteration:
-    """Divide by ``max(hypot(norm, softening), floor)``, then map each singular value through the ``steps``.
+    """A Newton-Schulz iteration: normalise a matrix, then apply a polynomial to its singular values at each step.
 
-    A step ``(a, b, c)`` is the polynomial ``a x + b x**3 + c x**5``. ``run`` is how many in a row may be
-    taken on the Gram matrix before its rounding errors show.
+    The matrix is first divided by ``max(hypot(norm, softening), floor)``, which covers both values of ``eps_mode``.
     """
 
     steps: tuple[Quintic, ...]
+    #: How many steps in a row may be taken on the Gram matrix alone before its rounding errors show.
     run: int
     floor: float
     softening: float
@@ -77,6 +82,8 @@ class Iteration:
 
 @dataclass(frozen=True)
 class Orthogonalization:
+    """The checked options of one group for orthogonalising. ``Muon`` explains them; ``dtype`` is its ``ns_dtype``."""
+
     iteration: Iteration
     adjust_lr_fn: str | None
     dtype: torch.dtype | None
@@ -84,6 +91,7 @@ class Orthogonalization:
 
     @classmethod
     def read(cls, options: Mapping[str, Any], where: str) -> Orthogonalization:
+        """Check a value for each key of ``DEFAULTS``. ``where`` names the group in error messages."""
         for option, choices in _CHOICES.items():
             if not isinstance(options[option], str | torch.dtype | None) or options[option] not in choices:
                 raise invalid(option, options[option], f"use one of {', '.join(map(repr, choices))}", where)
@@ -99,13 +107,13 @@ class Orthogonalization:
             growth = f"in {count} steps, they or rounding can take a singular value beyond {LARGEST_SINGULAR_VALUE:g}"
             remedy = 'use ones that converge from 0 to 1.01, such as "polar_express"'
             raise invalid("ns_coefficients", options["ns_coefficients"], f"{growth}; {remedy}", where)
-        # Polar Express overshoots by a tenth in a run of three in float16. What others would do is not known.
+        # Only Jordan's coefficients are known to bear runs of three. In float16, Polar Express then overshoots by 10%.
         run = 3 if polynomials == (JORDAN,) else 2
         iteration = Iteration(steps, run, *((eps, 0.0) if options["eps_mode"] == "clamp" else (0.0, math.sqrt(eps))))
         return cls(iteration, options["adjust_lr_fn"], options["ns_dtype"], options["other_ranks"])
 
     def problem(self, param: Tensor) -> str | None:
-        """Why the parameter cannot be stepped with these options."""
+        """Return why Muon cannot update the parameter under these options, or ``None`` if it can."""
         if param.is_complex():
             return "is complex, and Muon is defined for real matrices; give it to AdamW"
         if param.ndim == 2 or self.other_ranks == "momentum" or (param.ndim > 2 and self.other_ranks):
@@ -114,7 +122,7 @@ class Orthogonalization:
         return f"has shape {tuple(param.shape)}, but Muon takes 2D matrices; use Muon.for_model, or {remedy}"
 
     def stacked_axes(self, shape: Sequence[int]) -> int | None:
-        """How many leading axes count matrices, or ``None`` if there are no matrices."""
+        """Return how many leading axes index a stack of matrices: 0 for one matrix, and ``None`` if there is none."""
         if 0 in shape or (len(shape) != 2 and self.other_ranks == "momentum"):
             return None
         return len(shape) - 2 if self.other_ranks == "batch" else 0
@@ -125,6 +133,7 @@ class Orthogonalization:
 
 
 def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
+    """Return ``ns_coefficients``, in any form that it may be given, as a tuple of triples."""
     if isinstance(value, str) and value == "polar_express":
         return POLAR_EXPRESS
     rows = value.tolist() if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu) else value
@@ -141,7 +150,10 @@ def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _is_stable(steps: tuple[Quintic, ...], rounding_error: float) -> bool:
-    """Whether singular values stay bounded, though rounding may add the share ``slack`` before each step."""
+    """Return whether singular values up to 1 stay within ``LARGEST_SINGULAR_VALUE`` through all the steps.
+
+    Before each step, rounding is assumed to enlarge them by the fraction ``rounding_error``.
+    """
     largest = 1.0
     for a, b, c in steps:
         values = np.linspace(0, largest * (1 + rounding_error), 4001)

@@ -1,4 +1,4 @@
-"""RMSprop (Hinton, 2012), and its centred form (Graves, 2013)."""
+"""RMSprop (Tieleman and Hinton, 2012), and its centered version (Graves, 2013)."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from fusestep.rules.rule import NONNEGATIVE, State, rule
 
 @rule(
     state=[
-        # The variance is a difference of two of these. Rounded, it could vanish, and the update would leap.
+        # When centered, the variance is square_avg - grad_avg**2. If those were stored in low precision, it could
+        # round to zero and the update would explode, so both are exact.
         State("square_avg", nonnegative=True, exact="centered"),
         State("momentum_buffer", when="momentum"),
         State("grad_avg", when="centered", exact=True),

@@ -1,4 +1,4 @@
-"""Stochastic gradient descent, with momentum in torch's form."""
+"""Stochastic gradient descent. As in torch, the momentum buffer sums gradients, and ``lr`` is applied afterwards."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How the state dict of a built-in rule's namesake in ``torch.optim`` differs from ours.
+"""Record how torch's state dict for an optimizer differs from ours, for converting between the two.
 
 A rule that differs says so with the decorator ``torch_format``. Rules are looked up by name, because a state dict
 may be converted where there is no live optimizer.

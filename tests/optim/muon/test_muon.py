@@ -44,7 +44,7 @@ def exact(matrix, steps=(JORDAN,) * 5, eps=1e-7):
 
 
 def results(grads, **options):
-    """What the matrix stage makes of each gradient, times the gain."""
+    """Return each gradient as Muon orthogonalises it, times the gain."""
     params = [nn.Parameter(torch.zeros_like(grad)) for grad in grads]
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
