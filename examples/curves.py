@@ -21,9 +21,9 @@ from torch import Tensor, nn
 import fusestep
 from fusestep.cli.demo import optimizers
 from fusestep.cli.demo.model import ByteGPT
-from fusestep.cli.demo.optimizers import Kind, Stock
+from fusestep.cli.demo.optimizers import OptimizerKind, TorchOptimizers
 from fusestep.cli.demo.text import read_text
-from fusestep.cli.demo.train import SIZES
+from fusestep.cli.demo.train import CONFIGS
 
 POINTS = 40
 COLORS = ("#444444", "#e69f00", "#005a9e", "#009e73", "#cc79a7")
@@ -43,9 +43,9 @@ def adamw(dtype: torch.dtype, **storage: Any) -> Run:
 #: The others are compared with the first.
 STUDIES = {
     "muon": {
-        "torch AdamW": Run(functools.partial(Stock, Kind.adamw)),
-        "torch Muon": Run(functools.partial(Stock, Kind.muon)),
-        "fusestep Muon": Run(functools.partial(optimizers.ours, Kind.muon)),
+        "torch AdamW": Run(functools.partial(TorchOptimizers, OptimizerKind.adamw)),
+        "torch Muon": Run(functools.partial(TorchOptimizers, OptimizerKind.muon)),
+        "fusestep Muon": Run(functools.partial(optimizers.ours, OptimizerKind.muon)),
     },
     "memory": {
         "float32": adamw(torch.float32),
@@ -60,7 +60,7 @@ STUDIES = {
 
 def train(run: Run, data: Tensor, steps: int, seed: int) -> dict[int, float]:
     """The loss on every 20th stretch of the text, which is never trained on, by step."""
-    size = SIZES[data.device.type]
+    size = CONFIGS[data.device.type]
     stretches = data.unfold(0, 8 * size.context, 8 * size.context)
     held = torch.arange(len(stretches), device=data.device) % 20 == 0
     windows = stretches[~held].flatten().unfold(0, size.context + 1, 1)
@@ -75,7 +75,7 @@ def train(run: Run, data: Tensor, steps: int, seed: int) -> dict[int, float]:
         opt.step()
         model.zero_grad()
 
-    replayed = step if isinstance(opt, Stock) else fusestep.capture(model, opt)(step)
+    replayed = step if isinstance(opt, TorchOptimizers) else fusestep.capture(model, opt)(step)
     for done in range(steps):
         for group in opt.param_groups:
             group["lr"] = optimizers.rate(size.lr, done, steps)

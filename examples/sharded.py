@@ -16,10 +16,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fusestep
-from fusestep.cli.demo.model import ByteGPT, Size
+from fusestep.cli.demo.model import ByteGPT, GPTConfig
 from fusestep.cli.demo.text import read_text
 
-SIZE = Size(layers=2, width=64, heads=4, context=64, batch=24, lr=3e-3)
+SIZE = GPTConfig(layers=2, width=64, heads=4, context=64, batch=24, lr=3e-3)
 
 
 def train(folder: str, steps: int, optimizer: str, device: torch.device) -> None:

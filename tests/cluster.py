@@ -66,7 +66,7 @@ def _main(rank, size, backend, folder, job):
     file, name, arguments, keywords = job
     try:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-        meshes.FEWEST_RANKS = 1 if backend == "nccl" else meshes.FEWEST_RANKS
+        meshes.MIN_RANKS = 1 if backend == "nccl" else meshes.MIN_RANKS
         faulthandler.enable()
         torch.set_num_threads(1)
         torch.manual_seed(0)

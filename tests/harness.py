@@ -20,17 +20,17 @@ needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 on_real_devices = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
-#: The back ends that the ``device`` fixture runs a test on. "reference" is the plain torch back end.
-BACKENDS = ["cpu", "reference"]
+#: The back ends that the ``device`` fixture runs a test on.
+BACKENDS = ["cpu", "torch"]
 if torch.cuda.is_available():
-    BACKENDS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-reference")]
+    BACKENDS += [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-torch")]
 else:
     BACKENDS += [pytest.param("triton-interpreter", marks=needs_triton)]
 
 
 def use_backend(name, monkeypatch):
     """Make optimizers use the back end called ``name``, and return the device to put tensors on."""
-    if name.endswith("reference"):
+    if name.endswith("torch"):
         monkeypatch.setattr(selection, "backend_for", lambda device: TorchBackend)
     if name == "triton-interpreter":
         backend_class = _interpreted_backend(monkeypatch)

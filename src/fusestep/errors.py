@@ -86,7 +86,7 @@ class NonFiniteGradient(FusestepError, RuntimeError):
     """A gradient held NaN or infinity under ``nonfinite="raise"``. The step was skipped."""
 
     @classmethod
-    def _among(cls, grads: Iterable[tuple[str, Any]], among_ranks: bool = False) -> Self:
+    def _from_gradients(cls, grads: Iterable[tuple[str, Any]], among_ranks: bool = False) -> Self:
         """Return the error for the non-finite ones among ``(name, gradient)`` pairs. This waits for the device."""
         names = [name for name, grad in grads if grad is not None and not grad.isfinite().all()]
         if not names:

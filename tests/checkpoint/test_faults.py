@@ -36,7 +36,7 @@ def split(data):
 def joined(header, body, seal=True):
     text = header if isinstance(header, bytes) else json.dumps(header, separators=(",", ":")).encode()
     head = bytearray(len(text).to_bytes(8, "little") + text)
-    if seal and text.startswith(native._OPENING):
+    if seal and text.startswith(native._HEADER_PREFIX):
         head[native._SEAL] = native.seal(head)
     return bytes(head) + body
 
@@ -247,7 +247,7 @@ def test_a_live_writer_keeps_its_temporary_file_and_a_link_stays_a_link(path):
     fusestep.save(path, step=1)
     path.chmod(0o640)
     (link := path.with_name("latest.safetensors")).symlink_to(path.name)
-    with files.replacing(path) as slow:
+    with files.atomic_write(path) as slow:
         slow.write(b"slow")
         slow.flush()
         fusestep.save(link, step=2)

@@ -66,7 +66,7 @@ def test_every_sample_loads(sample):
 
 
 @samples("sgd", "adam")
-@pytest.mark.parametrize("library", [fusestep, torch.optim], ids=["ours", "stock"])
+@pytest.mark.parametrize("library", [fusestep, torch.optim], ids=["ours", "torch"])
 def test_runs_continue_to_the_weights_of_oa(sample, library):
     recorded = expected_values(sample)
     model = model_of(recorded["shapes"])

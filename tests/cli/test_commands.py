@@ -16,7 +16,7 @@ from harness import on_real_devices, python
 import fusestep as library
 from fusestep.cli.bench import checkpoints, contenders, finetuning, muon, run, steps, workloads
 from fusestep.cli.demo import train
-from fusestep.cli.demo.model import Size
+from fusestep.cli.demo.model import GPTConfig
 from fusestep.cli.demo.text import read_text
 
 
@@ -62,7 +62,7 @@ def test_an_interrupted_demo_resumes_to_the_same_weights(place, fusestep, monkey
 
 @on_real_devices
 def test_demo_learns_with_muon(place, fusestep, monkeypatch):
-    monkeypatch.setitem(train.SIZES, place, Size(layers=2, width=16, heads=2, context=32, batch=8, lr=0.05))
+    monkeypatch.setitem(train.CONFIGS, place, GPTConfig(layers=2, width=16, heads=2, context=32, batch=8, lr=0.05))
     code, out, _ = fusestep("demo", __file__, "--steps", 40, "--optimizer", "muon", "--device", place)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
     assert code == 0 and losses[-1] < 0.8 * losses[0] and "One Muon step" in out
@@ -71,8 +71,8 @@ def test_demo_learns_with_muon(place, fusestep, monkeypatch):
 @pytest.mark.parametrize(("study", "label"), [("muon", "fusestep Muon"), ("memory", "bfloat16 stochastic")])
 def test_the_loss_curves_are_drawn(study, label, tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
-    for place in train.SIZES:
-        monkeypatch.setitem(train.SIZES, place, Size(layers=2, width=16, heads=2, context=16, batch=8, lr=0.05))
+    for place in train.CONFIGS:
+        monkeypatch.setitem(train.CONFIGS, place, GPTConfig(layers=2, width=16, heads=2, context=16, batch=8, lr=0.05))
     monkeypatch.setattr(sys, "argv", ["", study, str(tmp_path / "plot.svg"), "--text", __file__, "--steps", "10"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "curves.py"), run_name="__main__")
     *_, theirs, ours = map(float, re.findall(r": (\S+)", capsys.readouterr().out))

@@ -30,7 +30,7 @@ from training import GUARD, OURS
 
 import fusestep
 from fusestep.backends.matrix import workspace
-from fusestep.tensor_check import scanner
+from fusestep.tensor_check.native import library
 
 EXACT = {"ns_dtype": torch.float32}
 KINDS = OURS | {"Muon": lambda params: fusestep.Muon(params, lr=0.01, other_ranks="momentum", **EXACT, **GUARD)}
@@ -284,7 +284,7 @@ def test_a_square_mesh_on_only_some_ranks_makes_its_own_group():
 @on_ranks(2)
 def test_placements_are_checked_on_every_step(native):
     if not native:
-        scanner._native = lambda: None
+        library.load = lambda: None
     mesh = init_device_mesh("cpu", (2,))
     plain = [nn.Parameter(torch.randn(4, 4))]
     (param,) = params = [placed(plain[0].detach(), mesh, [Replicate()])]
@@ -329,7 +329,7 @@ def test_placements_are_checked_on_every_step(native):
 def test_muon_orthogonalises_each_matrix_once_with_the_work_spread():
     mesh, calls = square(), count_calls("all_to_all_single")
     for limit, dtype in ((1 << 20, None), (4000, None), (1 << 20, torch.float16)):
-        workspace._MOST = limit
+        workspace._MAX_BUDGET = limit
         params, plain = mixture(mesh)
         more = [nn.Parameter(torch.randn(shape)) for shape in [(12, 20)] * 8 + [(3, 4, 5), (3, 5, 4), (6, 2, 2, 2)]]
         splits = [[Replicate(), Shard(0)]] * 8 + [[Shard(0), Shard(0)], [Shard(0), Shard(2)], [Shard(1), Shard(0)]]

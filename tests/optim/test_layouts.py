@@ -10,7 +10,7 @@ from harness import assert_follows, new_gradients, oracle, randn
 import fusestep
 
 CANARY = 77
-SIZES = [1, 2, 3, 15, 16, 17, 64]
+CONFIGS = [1, 2, 3, 15, 16, 17, 64]
 LENGTHS = [0, 1, 31, 1023, 1024, 1025, 4096, 8191, 8192, 8200, 65536, 65537]
 
 
@@ -45,7 +45,7 @@ def test_random_layouts(case, device):
     arena = Arena(rng, device)
     params = []
     for _ in range(4):
-        shape = [rng.choice(LENGTHS)] if rng.random() < 0.5 else rng.choices(SIZES, k=rng.randrange(4))
+        shape = [rng.choice(LENGTHS)] if rng.random() < 0.5 else rng.choices(CONFIGS, k=rng.randrange(4))
         dtype = [torch.float32, torch.bfloat16, torch.float16, torch.complex64][case % 4]
         params.append(torch.nn.Parameter(arena.view(randn(shape, dtype, device))))
     opt = fusestep.AdamW(params, lr=0.01, max_grad_norm=1.0)

@@ -49,12 +49,12 @@ def test_resumes_bit_for_bit(name, options, dtype, device):
 
 
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5})])
-@pytest.mark.parametrize("stock", [{}, {"foreach": True}])
+@pytest.mark.parametrize("torch_options", [{}, {"foreach": True}])
 @pytest.mark.parametrize("direction", [1, -1])
-def test_state_passes_to_and_from_torch(name, options, stock, direction):
+def test_state_passes_to_and_from_torch(name, options, torch_options, direction):
     source_kind, target_kind = [getattr(fusestep, name), getattr(torch.optim, name)][::direction]
     params = parameters("cpu")
-    source = source_kind(params, lr=0.1, **options, **stock)
+    source = source_kind(params, lr=0.1, **options, **torch_options)
     source.step()
     source.step()
     target = target_kind(twins(params))
@@ -64,9 +64,9 @@ def test_state_passes_to_and_from_torch(name, options, stock, direction):
 
 
 def test_float32_state_is_not_rounded_for_a_bfloat16_parameter():
-    stock = torch.optim.AdamW(parameters("cpu", [(4,)]))
-    stock.step()
-    saved = stock.state_dict()
+    torch_options = torch.optim.AdamW(parameters("cpu", [(4,)]))
+    torch_options.step()
+    saved = torch_options.state_dict()
     saved["state"][0]["exp_avg"].fill_(1.001)
     params = parameters("cpu", [(4,)], torch.bfloat16)
     opt = fusestep.AdamW(params)
@@ -113,11 +113,11 @@ def test_a_loaded_state_is_a_copy():
     assert snapshot(source) == before and source.param_groups[0]["lr"] > 0
 
 
-def _stock(kind, **options):
+def _saved_by(kind, **options):
     def make(saved):
-        stock = kind(zip("ab", parameters("cpu", [(8, 3), (64,)]), strict=True), **options)
-        stock.step()
-        saved.update(stock.state_dict())
+        torch_options = kind(zip("ab", parameters("cpu", [(8, 3), (64,)]), strict=True), **options)
+        torch_options.step()
+        saved.update(torch_options.state_dict())
 
     return make
 
@@ -147,10 +147,10 @@ BAD = {
     "more groups": (lambda s: s["param_groups"].append({"params": []}), fusestep.GroupMismatch, "2 parameter groups"),
     "negative lr": (_with_group(lr=-1.0), fusestep.InvalidOption, "lr"),
     "zero scale": (_with_group(dynamic_scale=0.0), fusestep.InvalidState, "dynamic_scale"),
-    "SGD": (_stock(torch.optim.SGD, momentum=0.9), fusestep.GroupMismatch, "betas"),
-    "RAdam": (_stock(torch.optim.RAdam), fusestep.GroupMismatch, "amsgrad"),
-    "Adam": (_stock(torch.optim.Adam), fusestep.GroupMismatch, "decoupled"),
-    "AMSGrad": (_stock(torch.optim.AdamW, amsgrad=True), fusestep.InvalidState, "amsgrad"),
+    "SGD": (_saved_by(torch.optim.SGD, momentum=0.9), fusestep.GroupMismatch, "betas"),
+    "RAdam": (_saved_by(torch.optim.RAdam), fusestep.GroupMismatch, "amsgrad"),
+    "Adam": (_saved_by(torch.optim.Adam), fusestep.GroupMismatch, "decoupled"),
+    "AMSGrad": (_saved_by(torch.optim.AdamW, amsgrad=True), fusestep.InvalidState, "amsgrad"),
     "a model's": (lambda s: s.pop("state"), fusestep.InvalidState, "no optimizer's state dict"),
 }
 
@@ -224,10 +224,10 @@ def test_each_hook_runs_once():
 
 def test_momentum_that_torch_built_on_a_template_comes_back():
     params = parameters("cpu")
-    opt, stock = fusestep.SGD(params, momentum=0.9), torch.optim.SGD(params, momentum=0.9)
-    stock.load_state_dict(opt.state_dict())
-    stock.step()
-    opt.load_state_dict(stock.state_dict())
+    opt, torch_options = fusestep.SGD(params, momentum=0.9), torch.optim.SGD(params, momentum=0.9)
+    torch_options.load_state_dict(opt.state_dict())
+    torch_options.step()
+    opt.load_state_dict(torch_options.state_dict())
     assert opt.state[params[0]]["step"] == 1 and torch.equal(opt.state[params[0]]["momentum_buffer"], params[0].grad)
 
 

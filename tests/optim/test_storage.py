@@ -236,7 +236,7 @@ def test_the_last_block_has_only_its_own_elements(size, device):
 
 def test_a_large_tensor_is_converted_and_stepped_in_pieces(monkeypatch):
     outcomes = []
-    for name in ("cpu", "reference"):
+    for name in ("cpu", "torch"):
         torch.manual_seed(0)
         params = parameters(use_backend(name, monkeypatch), [(1 << 20) + 77], torch.bfloat16)
         take_steps(opt := fusestep.Lion(params, **SMALLEST), params, 1)

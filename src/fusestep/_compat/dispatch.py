@@ -53,7 +53,7 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def global_switches() -> tuple[Any, ...]:
+def global_settings() -> tuple[Any, ...]:
     """Return the settings of this thread and process that decide which operators and kernels run."""
     native = torch._C
     return (

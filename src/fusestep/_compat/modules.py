@@ -20,7 +20,7 @@ def global_module_hooks() -> list[dict[int, Any]]:
     return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 
-def wraps_a_module(module: torch.nn.Module) -> str | None:
+def wrapped_module_attribute(module: torch.nn.Module) -> str | None:
     """Return the attribute that holds the real module, if this is a ``torch.compile`` or data-parallel wrapper."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return "module"

@@ -38,12 +38,12 @@ class TableEntry:
     variant: Variant
     size: int
     #: Where the scalars of the parameter's group start in ``Operands.scalars``.
-    scalars: int
+    scalars_start: int
     #: Positions in ``Operands.tensors``: the step counter, the gradient, then the tensors that the variant writes.
     tensors: tuple[int, ...]
     #: The weight of this gradient's squares in the norm, so that a replica on several ranks counts once in all. At 0,
     #: the measure pass does not read the gradient.
-    share: float = 1.0
+    norm_weight: float = 1.0
     #: The index given to the first element. Stochastic rounding draws its noise from each element's index.
     noise_offset: int = 0
 
@@ -183,6 +183,6 @@ class Backend(Launcher):
             yield Traffic(entry, gradient, sum(stored))
 
 
-def float64_home(device: torch.device) -> torch.device:
+def float64_device(device: torch.device) -> torch.device:
     """Return the device for the float64 tensors of a step on ``device``. Apple's GPUs have no float64."""
     return torch.device("cpu") if device.type == "mps" else device

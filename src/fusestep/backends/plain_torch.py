@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Backend, Elementwise, Operands, float64_home
+from fusestep.backends.backend import Backend, Elementwise, Operands, float64_device
 from fusestep.compiler import codes
 from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
 from fusestep.compiler.program import PRIMITIVES, Instruction, Program
@@ -72,17 +72,17 @@ class TorchBackend(Backend):
     def bind(self, operands: Operands) -> None:
         values = torch.tensor(operands.scalars.values, dtype=torch.float64, device="cpu")
         self._scalars = values.pin_memory() if self.device.type == "cuda" else values  # so that the copy does not wait
-        self._scalars = self._scalars.to(float64_home(self.device), non_blocking=self.device.type == "cuda")
+        self._scalars = self._scalars.to(float64_device(self.device), non_blocking=self.device.type == "cuda")
         operands.scalars.write_device_values(self._scalars)
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         scales = self._scalars[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
         sums = [torch.zeros_like(scales[0])]
         for index, entry in enumerate(self.entries):
-            if entry.share and (tensors := self._tensors(operands, index)):
+            if entry.norm_weight and (tensors := self._tensors(operands, index)):
                 for piece in tensors[1].split(PIECE):
                     (squares,) = evaluate(entry.variant.square, [piece.to(control.device), *scales])
-                    sums.append(squares.sum() * entry.share)
+                    sums.append(squares.sum() * entry.norm_weight)
         return torch.stack(sums)
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
@@ -94,7 +94,7 @@ class TorchBackend(Backend):
         for index, entry in enumerate(self.entries):
             if tensors := self._tensors(operands, index):
                 step = (tensors[0] + 1).to(control.device).to(torch.float64)
-                scalars = self._scalars[entry.scalars : entry.scalars + entry.variant.scalar_count]
+                scalars = self._scalars[entry.scalars_start : entry.scalars_start + entry.variant.scalar_count]
                 coefficients = evaluate(entry.variant.coefficients, [step, decision.unscale, decision.clip, *scalars])
                 self._decided[index] = tensors[0] + self._not_skipped, coefficients
         control.copy_(torch.stack(list(decision.control)))
@@ -110,8 +110,8 @@ class TorchBackend(Backend):
 
     def _update_piece(self, variant: Variant, pieces: Sequence[Tensor], start: int, coefficients: list[Tensor]) -> None:
         size, spans = len(pieces[0]), variant.spans
-        inputs = [p if span == 1 else codes.for_each_element(p, size) for p, span in zip(pieces, spans, strict=True)]
-        if variant.numbered:
+        inputs = [p if span == 1 else codes.repeat_per_element(p, size) for p, span in zip(pieces, spans, strict=True)]
+        if variant.takes_element_index:
             inputs.append(torch.arange(start, start + size, device=self.device).to(torch.int32))
         results = evaluate(variant.update, [*inputs, *coefficients])
         # A result may alias an input, so nothing is written until every new value has been computed.

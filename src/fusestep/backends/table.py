@@ -60,11 +60,11 @@ class Table:
         fields = self.array[self.first_entry :].reshape(len(entries), width)
         fields[:, VARIANT] = [variant_indices[id(entry.variant)] for entry in entries]
         fields[:, SIZE] = [entry.size for entry in entries]
-        fields[:, SCALARS] = [entry.scalars for entry in entries]
+        fields[:, SCALARS] = [entry.scalars_start for entry in entries]
         fields[:, NOISE_OFFSET] = [entry.noise_offset for entry in entries]
         # An empty tensor gets one block too, since an entry's first block advances its step counter.
         self.update_owners, fields[:, UPDATE_START] = _assign_blocks(np.maximum(-(-fields[:, SIZE] // update_block), 1))
-        shares = np.array([entry.share for entry in entries], dtype=np.float64)
+        shares = np.array([entry.norm_weight for entry in entries], dtype=np.float64)
         fields[:, SHARE] = shares.view(np.int64)
         self.measure_owners, fields[:, MEASURE_START] = _assign_blocks(
             -(-fields[:, SIZE] // measure_block) * (shares != 0)

@@ -108,7 +108,7 @@ def save(
     run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
     ranks = run.ranks()
     target = files.as_path(path, folder=ranks.sharded)
-    with files.blaming("save", target), ranks.together():
+    with files.errors_about("save", target), ranks.fail_together():
         if len(paths := set(ranks.gather(str(target)))) > 1:
             raise invalid("path", sorted(paths), "the ranks write one checkpoint, so give them all the same")
         is_native = _format(target) == "native"
@@ -186,7 +186,7 @@ def load(
     source = files.as_path(path, folder=True)
     run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
     ranks = run.ranks()
-    with files.blaming("load", source):
+    with files.errors_about("load", source):
         _format(source)
     return restore(source, store.read(source, run, ranks), run, ranks, random, gradients, strict)
 
@@ -195,8 +195,8 @@ def restore(
     path: Path, contents: Contents, run: Run, ranks: Ranks, random: bool | None, gradients: bool | None, strict: bool
 ) -> CheckpointInfo:
     """Load ``contents``, which were read from ``path``, into ``run``. No rank starts until all have checked them."""
-    with files.blaming("load", path):
-        with ranks.together():
+    with files.errors_about("load", path):
+        with ranks.fail_together():
             transaction = Transaction(contents, run, random, gradients, strict, ranks)
         transaction.commit()
     extra = {} if contents.extra is None else contents.extra

@@ -23,7 +23,7 @@ PER_RANK_PARTS = ("scheduler", "scaler", "random", "gradients", "extra")
 class Contents:
     """The state dicts and other values of one checkpoint. A part that is absent is ``None``.
 
-    Tied tensors have the same ``identity``. The field names are stored in files, so they must not change.
+    Tied tensors have the same ``tie_key``. The field names are stored in files, so they must not change.
     """
 
     model: dict[str, Any] | None = None
@@ -79,9 +79,9 @@ class Contents:
         return dataclasses.replace(self, **changes)
 
 
-def identity(tensor: Tensor) -> Hashable:
+def tie_key(tensor: Tensor) -> Hashable:
     """Return a key that is equal for tied tensors: those that are the same view of the same memory."""
-    if shards.is_sharded(tensor):
+    if shards.is_dtensor(tensor):
         return id(tensor)
     try:
         address = tensor.data_ptr()

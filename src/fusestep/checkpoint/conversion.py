@@ -20,7 +20,7 @@ def convert(source: Path, target: Path, weights_only: bool, positional: bool) ->
     if target.suffix.lower() not in formats.SUFFIXES:
         raise UnsupportedFormat(f"cannot tell the format of {target}; end it in .safetensors, .oam or .pt", path=target)
     contents = store.read_whole(source, not weights_only)
-    with files.blaming("convert", source):
+    with files.errors_about("convert", source):
         if weights_only:
             if contents.model is None:
                 raise CheckpointMismatch("it has no model")

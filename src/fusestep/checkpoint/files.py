@@ -45,7 +45,7 @@ def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
 
 
 @contextlib.contextmanager
-def blaming(verb: str, path: Path) -> Iterator[None]:
+def errors_about(verb: str, path: Path) -> Iterator[None]:
     """Put "cannot <verb> <path>" before the checkpoint errors of the block, and set their ``path``.
 
     An error that already has a path is left alone. An ``OSError`` becomes a ``CheckpointIOError``.
@@ -73,7 +73,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write ``path`` atomically: yield a temporary file, then sync it and rename it if the block succeeds."""
     target = Path(os.path.realpath(path))  # replace a symlink's target, not the symlink
     mode = None

@@ -108,7 +108,7 @@ class CheckpointManager:
         self._keep, self._keep_best, self._sign = keep, keep_best, 1 if mode == "min" else -1
         self._background = background
         self._folder = files.as_path(folder, "folder", folder=True).absolute()
-        with files.blaming("use the folder", self._folder):
+        with files.errors_about("use the folder", self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         #: By ``_signature``, each checkpoint's metric (NaN for none), or the error that shows it to be damaged.
         self._metric_or_damage: dict[tuple[str, int, int], float | CheckpointError] = {}
@@ -116,8 +116,8 @@ class CheckpointManager:
         self._verified: set[tuple[str, int, int]] = set()
         #: The file that this manager last wrote or resumed from.
         self._current: Path | None = None
-        #: The process groups that ``_channel`` has created, by their use and the original ranks.
-        self._channels: dict[tuple[str, Ranks], Ranks] = {}
+        #: The process groups that ``_cpu_ranks`` has created, by their use and the original ranks.
+        self._cpu_ranks_by_group: dict[tuple[str, Ranks], Ranks] = {}
         self._worker = _Worker()
         weakref.finalize(self, self._worker.warn_of_failure)
 
@@ -169,22 +169,22 @@ class CheckpointManager:
         """
         self.wait()
         ranks = self._run.ranks()
-        with files.blaming("save in", self._folder):
-            with ranks.together():
+        with files.errors_about("save in", self._folder):
+            with ranks.fail_together():
                 contents = self._run.to_contents(
                     random=True, gradients=gradients, step=step, metric=metric, extra=extra
                 )
                 _refuse_nan(contents)
-            path, saved_step, metric = ranks.first(lambda: self._choose_path(contents, ranks.sharded))
+            path, saved_step, metric = ranks.run_on_first(lambda: self._choose_path(contents, ranks.sharded))
         write = store.prepare(path, contents.replace(step=saved_step, metric=metric), ranks, self._background)
 
         def finish(ranks: Ranks) -> None:
             write(ranks)
             self._current = path
-            ranks.first(lambda: self._prune(path))
+            ranks.run_on_first(lambda: self._prune(path))
 
         if self._background:
-            self._worker.start(functools.partial(finish, self._channel("writing", ranks)))
+            self._worker.start(functools.partial(finish, self._cpu_ranks("writing", ranks)))
         else:
             finish(ranks)
         return path
@@ -223,7 +223,7 @@ class CheckpointManager:
         """
         self.wait()
         ranks = self._run.ranks()
-        paths = ranks.first(lambda: list(self._completed()))
+        paths = ranks.run_on_first(lambda: list(self._completed()))
         for path in reversed(paths):
             try:
                 contents = store.read(path, self._run, ranks)
@@ -240,7 +240,9 @@ class CheckpointManager:
                 f"all {len(paths)} checkpoints in {self._folder} are damaged; move them away to start afresh",
                 path=self._folder,
             )
-        if unfinished := ranks.first(lambda: [path.name for path in self._candidates() if index.is_unfinished(path)]):
+        if unfinished := ranks.run_on_first(
+            lambda: [path.name for path in self._candidates() if index.is_unfinished(path)]
+        ):
             warnings.warn(
                 f"{', '.join(unfinished)} in {self._folder} cannot be resumed from: the save never finished, or a "
                 f"copy left out the file {index.NAME}. The run starts afresh",
@@ -271,19 +273,19 @@ class CheckpointManager:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.wait()
 
-    def _channel(self, use: str, ranks: Ranks | None = None) -> Ranks:
+    def _cpu_ranks(self, use: str, ranks: Ranks | None = None) -> Ranks:
         """Return the ranks in a CPU process group that is reserved for ``use``.
 
         The first call creates the group, so all ranks must make it together.
         """
         key = use, ranks or self._run.ranks()
-        if key not in self._channels:
-            self._channels[key] = key[1].in_new_cpu_group()
-        return self._channels[key]
+        if key not in self._cpu_ranks_by_group:
+            self._cpu_ranks_by_group[key] = key[1].in_new_cpu_group()
+        return self._cpu_ranks_by_group[key]
 
     def _candidates(self) -> dict[Path, int]:
         """Return the step of each file or folder that is named like a checkpoint, oldest first."""
-        with files.blaming("list", self._folder):
+        with files.errors_about("list", self._folder):
             matches = [(_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self._folder.iterdir()]
             steps_and_paths = [
                 (int(name[1]), path) for name, path in matches if name and (path.is_file if name[2] else path.is_dir)()
@@ -353,7 +355,7 @@ class CheckpointManager:
         wanted = {*itertools.islice(filter(self._is_intact, reversed(metrics)), self._keep)}
         wanted |= {*itertools.islice(filter(self._is_intact, self._best_first(metrics)), self._keep_best)}
         for path in self._metrics().keys() - wanted:
-            with files.blaming("delete", path):
+            with files.errors_about("delete", path):
                 if not path.is_dir():
                     path.unlink(missing_ok=True)
                 elif index.Index(path).manifest is not None:  # never delete a folder that torch wrote
@@ -376,7 +378,7 @@ def _refuse_nan(contents: Contents) -> None:
 
 def _signature(path: Path) -> tuple[str, int, int]:
     """Return a checkpoint's name, size and modification time, as a cache key that changes when it is rewritten."""
-    with files.blaming("read", path):
+    with files.errors_about("read", path):
         status = (path / index.NAME if path.is_dir() else path).stat()
     return path.name, status.st_size, status.st_mtime_ns
 

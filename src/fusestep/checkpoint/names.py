@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusestep.checkpoint.contents import Contents, identity
+from fusestep.checkpoint.contents import Contents, tie_key
 from fusestep.errors import UnsupportedContent
 from fusestep.optim.state.matching import across_wrappers, saved_names
 
@@ -60,8 +60,8 @@ def to_positional(contents: Contents) -> Contents:
             f"positional names cover only parameters, and the model also has {others[0]!r}; keep the names",
             parameters=others,
         )
-    positions = {identity(contents.model[name]): i for i, name in enumerate(_without_ties(param_names, contents.model))}
-    return renamed(contents, {name: f"p{positions[identity(contents.model[name])]}" for name in param_names})
+    positions = {tie_key(contents.model[name]): i for i, name in enumerate(_without_ties(param_names, contents.model))}
+    return renamed(contents, {name: f"p{positions[tie_key(contents.model[name])]}" for name in param_names})
 
 
 def renamed(contents: Contents, new_names: Mapping[str, str]) -> Contents:
@@ -90,5 +90,5 @@ def _without_ties(names: list[str], model: Mapping[str, Tensor]) -> list[str]:
     """Return ``names`` with only the first name of each tied tensor."""
     first: dict[Hashable, str] = {}
     for name in names:
-        first.setdefault(identity(model[name]), name)
+        first.setdefault(tie_key(model[name]), name)
     return list(first.values())

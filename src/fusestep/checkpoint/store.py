@@ -34,10 +34,10 @@ def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False
     With ``snapshot``, the tensors are first copied to the host, so that training can go on during the write.
     """
     is_native = formats.format_of(path) == "native"
-    with files.blaming("save", path):
+    with files.errors_about("save", path):
         if is_native and not ranks.sharded:
             contents = replicas.gather(contents, ranks)
-        with ranks.together():
+        with ranks.fail_together():
             if ranks.sharded and not is_native:
                 raise UnsupportedContent("this format has no place for shards; save a folder, and convert that")
             if not ranks.sharded and ranks.rank:
@@ -53,7 +53,7 @@ def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False
             folder = FolderWriter(contents)
 
     def write(ranks: Ranks) -> None:
-        with files.blaming("save", path):
+        with files.errors_about("save", path):
             folder.write(path, ranks)
 
     return write
@@ -69,7 +69,7 @@ def _snapshot(contents: Contents) -> Contents:
 
 def _write_together(path: Path, write: Callable[[], None], ranks: Ranks) -> None:
     """Call ``write``, which does nothing on all ranks but the first, and raise its error on every rank."""
-    with files.blaming("save", path), ranks.together():
+    with files.errors_about("save", path), ranks.fail_together():
         write()
 
 
@@ -83,13 +83,13 @@ def open_folder(path: Path) -> FolderReader:
 
 def summary(path: Path) -> Contents:
     """Return the step and the metric of a native checkpoint, without reading its tensors."""
-    with files.blaming("read", path):
+    with files.errors_about("read", path):
         return index.Index(path).summary() if path.is_dir() else NativeReader(path, files.map_file(path)).summary()
 
 
 def verify(path: Path) -> None:
     """Read a whole checkpoint in this process alone, and raise if it is damaged."""
-    with files.blaming("read", path):
+    with files.errors_about("read", path):
         if path.is_dir():
             refuse_damage(open_folder(path).verify())
         else:
@@ -103,9 +103,9 @@ def read_whole(path: Path, with_optimizer: bool) -> Contents:
     """
     if not path.is_dir():
         return formats.read(path)
-    with files.blaming("read", path):
+    with files.errors_about("read", path):
         refuse_damage((folder := open_folder(path)).verify())
-        _refuse_name_clashes(folder.sketches)
+        _refuse_name_clashes(folder.meta_contents)
         return folder.contents(strict=with_optimizer)
 
 
@@ -115,24 +115,24 @@ def read(path: Path, run: Run, ranks: Ranks) -> Contents:
     The ranks share the verifying of a folder's files. A folder is first read as contents with meta tensors, and then
     each rank reads the values of only the shards that it needs.
     """
-    with files.blaming("read", path):
-        with ranks.together():
+    with files.errors_about("read", path):
+        with ranks.fail_together():
             folder = open_folder(path) if path.is_dir() else None
             if folder is None:
                 contents = formats.read(path)
                 saved = [replicas.of_rank(contents, rank) for rank in range(replicas.count(contents))]
             else:
                 refuse_damage(folder.verify(ranks.rank, ranks.size))
-                saved = folder.sketches
+                saved = folder.meta_contents
             targets = ShardTargets(run) if folder or ranks.sharded else None
-        names = targets.names if targets else partition.Names()
-        elsewhere = names.only_on_others(ranks.gather(names)) if ranks.sharded else partition.Names()
-    with files.blaming("load", path), ranks.together():
+        names = targets.names if targets else partition.HeldNames()
+        elsewhere = names.only_on_others(ranks.gather(names)) if ranks.sharded else partition.HeldNames()
+    with files.errors_about("load", path), ranks.fail_together():
         selected = _of_this_rank(saved, ranks, run)
         if targets is None:
             return selected
         # A full model gets the tensors of every saved pipeline stage. A live stage drops those of the other stages.
-        selected = partition.dealt(
+        selected = partition.repartition(
             selected, _distinct_ranks(saved) if folder and any(names) else (), elsewhere, run.optimizer is not None
         )
         if folder is None:

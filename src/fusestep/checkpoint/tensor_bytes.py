@@ -14,7 +14,7 @@ from fusestep.optim.checks import is_dense
 CHUNK = 2 << 20
 
 
-class Staging:
+class HostBuffer:
     """One small host buffer, through which tensors of any device and layout are read as bytes."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:

@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.checkpoint.contents import identity
+from fusestep.checkpoint.contents import tie_key
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent
-from fusestep.optim.checks import is_unset
+from fusestep.optim.checks import is_lazy_or_meta
 from fusestep.sharding import shards
 
 #: How deeply containers may nest.
@@ -149,9 +149,9 @@ def host_copy(value: Any, pinned: bool = False) -> Any:
     devices_to_sync: set[torch.device] = set()
 
     def fetch(tensor: Tensor) -> Tensor:
-        if is_unset(tensor):
+        if is_lazy_or_meta(tensor):
             return tensor
-        if shards.is_sharded(tensor):
+        if shards.is_dtensor(tensor):
             return shards.like(tensor, fetch(shards.local(tensor)))
         if not (pinned and tensor.is_cuda):
             return tensor.detach().to("cpu", copy=True)
@@ -161,7 +161,7 @@ def host_copy(value: Any, pinned: bool = False) -> Any:
     def take(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return copy.deepcopy(leaf)
-        if (key := identity(leaf)) not in copies:
+        if (key := tie_key(leaf)) not in copies:
             copies[key] = fetch(leaf)
         return copies[key]
 

@@ -17,7 +17,7 @@ from fusestep.checkpoint import conversion
 from fusestep.cli import inspection
 from fusestep.cli.bench import suite
 from fusestep.cli.bench.settings import Settings
-from fusestep.cli.demo.optimizers import Kind
+from fusestep.cli.demo.optimizers import OptimizerKind
 from fusestep.cli.demo.text import read_text
 from fusestep.cli.demo.train import Length, run_demo
 from fusestep.cli.support import UsageError, choose_device, printable
@@ -47,7 +47,9 @@ def demo(
     checkpoints: Annotated[
         Path | None, typer.Option(help="Keep checkpoints in this folder. By default they last until the run ends.")
     ] = None,
-    optimizer: Annotated[Kind, typer.Option(help="With muon, embeddings and vectors use AdamW.")] = Kind.adamw,
+    optimizer: Annotated[
+        OptimizerKind, typer.Option(help="With muon, embeddings and vectors use AdamW.")
+    ] = OptimizerKind.adamw,
     device: Device = None,
 ) -> None:
     """Train a small byte-level GPT, and compare its optimizer step with torch's. Run it again to resume."""

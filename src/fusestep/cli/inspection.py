@@ -25,7 +25,7 @@ def examine(path: Path) -> dict[str, Any]:
     """Return a report on a checkpoint, ready for JSON. For a damaged file, it has as much as could be read."""
     report: dict[str, Any] = {"path": str(path), "whole": True, "problems": []}
     try:
-        with files.blaming("read", path):
+        with files.errors_about("read", path):
             reader = store.open_folder(path) if path.is_dir() else formats.reader(path)
             report |= {"format": reader.format, "version": reader.version, "bytes": reader.size}
             checksums = reader.verify()

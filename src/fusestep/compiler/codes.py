@@ -29,14 +29,14 @@ _TINY = 24 << 23
 Underflow = Literal["up", "down", "stochastic"]
 
 
-def for_each_element(per_block: Tensor, count: int) -> Tensor:
+def repeat_per_element(per_block: Tensor, count: int) -> Tensor:
     """Repeat each block's value for the elements of that block, up to ``count`` elements in all."""
     return per_block[:, None].expand(-1, BLOCK).reshape(-1)[:count]
 
 
 def _block_max(levels: Tensor) -> Tensor:
     padded = torch.nn.functional.pad(levels, (0, -len(levels) % BLOCK))
-    return for_each_element(padded.view(-1, BLOCK).amax(1), len(levels)).clone()
+    return repeat_per_element(padded.view(-1, BLOCK).amax(1), len(levels)).clone()
 
 
 # A custom operator, so that tracing records the block maximum as one operation.

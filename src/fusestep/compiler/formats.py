@@ -30,7 +30,7 @@ class Format:
     load: Callable[..., Tensor]
     store: Callable[..., tuple[Tensor, ...]]
     #: Whether ``store`` rounds stochastically, and so takes noise as a second argument.
-    random: bool = False
+    stochastic: bool = False
     #: For a weight with a master, the key of its second tensor in ``optimizer.state[param]``.
     master_key: str | None = None
     #: Whether the tensors are 8-bit codes and the scales of their blocks (see ``codes.py``).
@@ -49,9 +49,9 @@ class Storage(NamedTuple):
     state: tuple[Format, ...]
 
     @property
-    def random(self) -> bool:
+    def stochastic(self) -> bool:
         """Whether anything is rounded stochastically."""
-        return any(fmt.random for fmt in (self.weight, *self.state))
+        return any(fmt.stochastic for fmt in (self.weight, *self.state))
 
 
 def _load_split(weight: Tensor, remainder: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def _nearest_format(dtype: torch.dtype, compute_dtype: torch.dtype = torch.float
 def _packed_format(signed: bool, underflow: codes.Underflow) -> Format:
     load = functools.partial(codes.decode, signed=signed)
     store = functools.partial(codes.encode, signed=signed, underflow=underflow)
-    return Format(torch.float32, (torch.int8, torch.bfloat16), load, store, random=True, packed=True)
+    return Format(torch.float32, (torch.int8, torch.bfloat16), load, store, stochastic=True, packed=True)
 
 
 #: The formats that lose no precision, by the dtype of the parameter or of its real part.
@@ -124,7 +124,7 @@ EXACT = {
 }
 #: The 16-bit formats that round stochastically and keep no master.
 STOCHASTIC = {
-    dtype: Format(torch.float32, (dtype,), Tensor.float, store, random=True)
+    dtype: Format(torch.float32, (dtype,), Tensor.float, store, stochastic=True)
     for dtype, store in ((torch.bfloat16, _store_stochastic_bfloat16), (torch.float16, _store_stochastic_float16))
 }
 #: The formats for weights, by the value of ``master_weights`` and then by dtype.
@@ -143,7 +143,7 @@ DIVISOR = _packed_format(signed=True, underflow="up")
 UNSIGNED = _packed_format(signed=False, underflow="up")
 #: For signed state in a rule whose divisor stays in float32. That divisor has no lowest code and may be tiny, so a
 #: value that was rounded up could make the update jump.
-DAMPED = _packed_format(signed=True, underflow="down")
+SIGNED_ROUND_DOWN = _packed_format(signed=True, underflow="down")
 
 
 def exact_storage(dtype: torch.dtype, state_count: int) -> Storage:

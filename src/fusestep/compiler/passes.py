@@ -59,7 +59,7 @@ class Variant(NamedTuple):
     square: Program
     #: The decide pass: (step, unscale, clip, sign, the rule's scalars) -> coefficients. ``maximize`` makes the sign -1.
     coefficients: Program
-    #: The update pass: (gradient, written tensors, element index if ``numbered``; coefficients) -> written tensors.
+    #: The update pass: (gradient, written tensors, perhaps the element index; coefficients) -> written tensors.
     #: For an elementwise rule, the written tensors are the weight, its master if it has one, and the state.
     update: Program
     #: For the gradient and each written tensor, how many elements share one value: 1, or a block for 8-bit scales.
@@ -81,12 +81,12 @@ class Variant(NamedTuple):
         return [dtype.itemsize / span for dtype, span in zip(self.stored_dtypes, self.spans, strict=True)]
 
     @property
-    def numbered(self) -> bool:
+    def takes_element_index(self) -> bool:
         """Whether ``update`` takes each element's index, an int32 that wraps, to draw rounding noise from."""
         return len(self.update.tensor_dtypes) > len(self.spans)
 
     @property
-    def blocked(self) -> bool:
+    def needs_whole_blocks(self) -> bool:
         """Whether ``update`` must see whole blocks of elements at once, as 8-bit state requires."""
         return max(self.spans) > 1
 
@@ -102,12 +102,12 @@ def trace_body(
 
     With ``guarded``, the gradient is first unscaled and clipped, and negated under ``maximize``.
     """
-    compute_dtype, random = formats[0].compute_dtype, any(fmt.random for fmt in formats)
+    compute_dtype, stochastic = formats[0].compute_dtype, any(fmt.stochastic for fmt in formats)
 
     def load_update_store(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         inputs = iter(rest)
         values = [fmt.load(*itertools.islice(inputs, len(fmt.dtypes))).clone() for fmt in formats]
-        element_index = next(inputs) if random else None
+        element_index = next(inputs) if stochastic else None
         step, unscale, clip, sign, *scalars = inputs
         # Two multiplications: folding unscale into clip would change rounding and overflow.
         grad = grad.to(compute_dtype) * unscale * (clip * sign) if guarded else grad.to(compute_dtype)
@@ -115,10 +115,10 @@ def trace_body(
         results: list[Tensor] = []
         for fmt, value in zip(formats, body(grad, values, step, scalars), strict=True):
             value = torch.empty_like(grad).copy_(value)  # a rule may return one number for all elements
-            results += fmt.store(value, *noise_bits) if fmt.random else fmt.store(value)
+            results += fmt.store(value, *noise_bits) if fmt.stochastic else fmt.store(value)
         return results
 
-    dtypes = [grad_dtype, *(dtype for fmt in formats for dtype in fmt.dtypes), *[torch.int32] * random]
+    dtypes = [grad_dtype, *(dtype for fmt in formats for dtype in fmt.dtypes), *[torch.int32] * stochastic]
     coefficients, update = trace(load_update_store, [*map(Input, dtypes), *[SCALAR] * (4 + scalar_count)]).split()
     spans = (1, *(span for fmt in formats for span in fmt.spans))
     return Variant(square_program(grad_dtype, compute_dtype), coefficients, update, spans)

@@ -14,7 +14,7 @@ from fusestep.compiler.lowering import HOST_READ, lower, program_dtype, rule_err
 from fusestep.compiler.program import Program, ProgramBuilder
 from fusestep.errors import GraphMismatch
 from fusestep.graph import Graph, Init, Operation, Scalar, tensor_id
-from fusestep.graph.recorder import Recorder, calling_line, end_lives
+from fusestep.graph.recorder import Recorder, calling_line, mark_last_uses
 
 Function = Callable[..., Sequence[torch.Tensor]]
 
@@ -71,7 +71,7 @@ def _record(
         # Clone, so that even an argument that is returned unchanged is the result of an operation.
         results = [tensor_id(result.clone()) for result in function(*samples)]
     # Mark all but the results as dead. Which others Python still holds depends on when its garbage collector ran.
-    operations = end_lives(recorder.operations, recorder.made.keys() - results)
+    operations = mark_last_uses(recorder.operations, recorder.made.keys() - results)
     return operations, list(map(tensor_id, samples)), results
 
 

@@ -100,7 +100,7 @@ def record(fn: Callable[..., Any], *args: Any) -> tuple[Operation, ...]:
         result = fn(*args)
     dead = {key for key, tensor in recorder.made.items() if tensor() is None}
     del result
-    return end_lives(recorder.operations, dead)
+    return mark_last_uses(recorder.operations, dead)
 
 
 def is_recording() -> bool:
@@ -124,7 +124,7 @@ def run_opaque(operator: str, hooks: Hooks, writes: tuple[str, ...] = (), **argu
     recorders = [mode for mode in dispatch_modes() if isinstance(mode, Recorder)]
     with without_modes():
         for recorder in recorders:
-            recorder.note_opaque(operator, hooks, writes, arguments)
+            recorder.add_opaque(operator, hooks, writes, arguments)
         hooks.run(**arguments)
 
 
@@ -145,7 +145,7 @@ def calling_line() -> str:
 class Recorder(TorchDispatchMode):
     """The dispatch mode that appends each operator call to ``operations``.
 
-    It marks every use of a tensor as ``"read"``, because the last use is known only afterwards: see ``end_lives``.
+    It marks every use of a tensor as ``"read"``, because the last use is known only afterwards: see ``mark_last_uses``.
     """
 
     def __init__(self) -> None:
@@ -159,7 +159,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         info = _operator_info(func)
         if info.name == "aten.lift_fresh.default":
-            results = (self.result(args[0]),)
+            results: tuple[TensorRef, ...] = (self.result(args[0]),)
             self.note(Init(results=results, location=calling_line(), data=args[0].clone()), func, args[0])
             return args[0]
         if info.name.startswith(_UNRECORDED):
@@ -183,7 +183,7 @@ class Recorder(TorchDispatchMode):
         """Append an operation. ``func`` and ``result``, the real operator and its result, are for subclasses."""
         self.operations.append(operation)
 
-    def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
+    def add_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
         described = tuple((name, self.operand(value, Scalar)) for name, value in arguments.items())
         self.operations.append(Opaque(operator, described, writes=writes, location=calling_line(), hooks=hooks))
 
@@ -243,7 +243,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def end_lives(operations: list[Operation], dead: set[int]) -> tuple[Operation, ...]:
+def mark_last_uses(operations: list[Operation], dead: set[int]) -> tuple[Operation, ...]:
     """Return the operations with the end of each tensor in ``dead`` marked: as consumed, or by a ``Drop`` if unused.
 
     The walk goes backwards, so the first reference that it meets is the tensor's last. Ids are removed from ``dead``

@@ -103,10 +103,10 @@ class Graph:
         Raises:
             InvalidGraph: If an item is not an ``Operation``.
         """
-        return cls._numbered(operations)[:2]
+        return cls._capture_with_ids(operations)[:2]
 
     @classmethod
-    def _numbered(cls, operations: Iterable[Operation]) -> tuple[Graph, Bindings, list[int]]:
+    def _capture_with_ids(cls, operations: Iterable[Operation]) -> tuple[Graph, Bindings, list[int]]:
         """Return what ``capture`` does, and the concrete id of every tensor, indexed by relative id."""
         numbering, operations = _Numbering(), list(operations)
         if not all(isinstance(operation, Operation) for operation in operations):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep.errors import GroupMismatch, InvalidOption, InvalidParameter, UnknownParameter
-from fusestep.optim.options import settled_rate
+from fusestep.optim.options import group_lr
 from fusestep.optim.state.masters import master
 from fusestep.optim.state.restore import unpack
 from fusestep.optim.state.state_map import StateMap
@@ -43,7 +43,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     @property
     def learning_rate(self) -> float:
         """The learning rate of all groups. Setting it sets every group's, and reading it raises if they differ."""
-        group_rates = [settled_rate(group) for group in self._groups_with_lr()]
+        group_rates = [group_lr(group) for group in self._groups_with_lr()]
         rates = [float(rate) for rate in group_rates]
         # A rate held in a tensor is rounded to its dtype, so it can match a Python number only to that precision.
         tolerance = max(
@@ -167,7 +167,7 @@ class NoOpOptimizer(BaseOptimizer):
         entries, (group,) = unpack(state_dict, 1)
         if entries or group["params"]:
             raise GroupMismatch("the state dict has parameters, but a NoOpOptimizer has none")
-        _check_rate(settled_rate(group) if "lr" in group else None)
+        _check_rate(group_lr(group) if "lr" in group else None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the learning rate, and whatever else a scheduler has put in the group.

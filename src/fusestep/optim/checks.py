@@ -74,9 +74,9 @@ def _storage_or_dtype_problem(tensor: Tensor) -> str | None:
     return problem
 
 
-def check_pair(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
+def check_param_and_grad(name: str, param: Tensor, grad: Tensor | None, problems: Problems) -> None:
     """Add to ``problems`` the first thing that is wrong with a parameter or its gradient."""
-    if shards.is_sharded(param) or shards.is_sharded(grad):
+    if shards.is_dtensor(param) or shards.is_dtensor(grad):
         _check_sharded_pair(name, param, grad, problems)
     elif problem := _storage_or_dtype_problem(param):
         problems.add(InvalidTensor, name, f"parameter '{name}' {problem}")
@@ -103,8 +103,8 @@ def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems:
     if shards.is_partial(param):
         problems.add(InvalidTensor, name, f"parameter '{name}' is a partial sum; replicate or shard it")
     elif grad is None or (shards.placed_alike(param, grad) and grad.shape == param.shape):
-        check_pair(name, shards.local(param), shards.local(grad), problems)
-    elif not (shards.is_sharded(param) and shards.is_sharded(grad) and param.device_mesh == grad.device_mesh):
+        check_param_and_grad(name, shards.local(param), shards.local(grad), problems)
+    elif not (shards.is_dtensor(param) and shards.is_dtensor(grad) and param.device_mesh == grad.device_mesh):
         places = f"is {shards.describe(grad)}, but the parameter is {shards.describe(param)}"
         problems.add(DeviceMismatch, name, f"the gradient of '{name}' {places}; put them on one mesh")
     elif grad.shape != param.shape:
@@ -112,7 +112,9 @@ def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems:
     elif problem := _storage_or_dtype_problem(grad_shard := shards.local(grad)):
         problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
     else:  # check the parameter's shard against a stand-in for the redistributed gradient
-        check_pair(name, shards.local(param), grad_shard.new_empty(()).expand(shards.local(param).shape), problems)
+        check_param_and_grad(
+            name, shards.local(param), grad_shard.new_empty(()).expand(shards.local(param).shape), problems
+        )
 
 
 def _add_shape_mismatch(name: str, param: Tensor, grad: Tensor, problems: Problems) -> None:
@@ -218,11 +220,11 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     return tensor.data_ptr() + offsets * tensor.element_size()
 
 
-def is_unset(tensor: Tensor) -> bool:
+def is_lazy_or_meta(tensor: Tensor) -> bool:
     """Return whether the tensor has no values, because it is lazy or on the meta device."""
     return torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
 
 
-def can_hold(param: Tensor) -> bool:
+def can_have_state(param: Tensor) -> bool:
     """Return whether the parameter can have optimizer state: it has values, and a dtype that a step supports."""
-    return not is_unset(param) and param.dtype.to_real() in EXACT
+    return not is_lazy_or_meta(param) and param.dtype.to_real() in EXACT

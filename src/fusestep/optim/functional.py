@@ -279,7 +279,7 @@ def guarded_adamw_step(
         clip = float(clip_factor(on_host, on_host.new_tensor(limit)))
         return GuardedUpdate([_update(entry, options, control, clip) for entry in by_name.values()], stats, False)
     if nonfinite == "raise":
-        raise NonFiniteGradient._among((name, grad) for name, (_, grad, _) in by_name.items())
+        raise NonFiniteGradient._from_gradients((name, grad) for name, (_, grad, _) in by_name.items())
     return GuardedUpdate(unchanged, stats, True)
 
 

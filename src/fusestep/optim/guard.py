@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Scalars, float64_home
+from fusestep.backends.backend import Scalars, float64_device
 from fusestep.compiler.passes import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
 from fusestep.errors import FusestepWarning
 from fusestep.validation import invalid, real_number
@@ -111,7 +111,7 @@ class Guard:
 
     def control_on(self, device: torch.device) -> Tensor:
         """Return the control tensor, after moving it to where a step on ``device`` needs it. It stays there."""
-        if self.control.device != device and self.control.device != (target := float64_home(device)):
+        if self.control.device != device and self.control.device != (target := float64_device(device)):
             with torch.inference_mode(False):
                 pinned = self.control.is_cpu and target.type == "cuda"
                 self.control = (self.control.pin_memory() if pinned else self.control).to(target, non_blocking=pinned)

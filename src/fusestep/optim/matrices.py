@@ -33,11 +33,11 @@ def check_matrix(name: str, param: Tensor, group_spec: GroupSpec, problems: Prob
 
 def is_split(param: Tensor, options: Orthogonalization) -> bool:
     """Return whether the parameter's matrices are cut up among ranks. In a stack sharded by matrix, they are not."""
-    if not shards.is_sharded(param):
+    if not shards.is_dtensor(param):
         return False
     stacked = options.stacked_axes(param.shape)
     cuts = zip(shards.split_axes(param), param.device_mesh.shape, strict=True)
-    return stacked is not None and any(a is not None and a >= stacked and n >= meshes.FEWEST_RANKS for a, n in cuts)
+    return stacked is not None and any(a is not None and a >= stacked and n >= meshes.MIN_RANKS for a, n in cuts)
 
 
 def task_of(param: Tensor, options: Orthogonalization) -> Task | None:
@@ -54,8 +54,8 @@ def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:
     If the parameter is ``split`` among ranks, that is the device on which the ranks exchange their shards.
     """
     device = shards.local(param).device
-    if split and shards.is_sharded(param):
-        device = meshes.carrier(meshes.spanning_group(param.device_mesh), device)
+    if split and shards.is_dtensor(param):
+        device = meshes.communication_device(meshes.spanning_group(param.device_mesh), device)
         if device.type == "cpu":  # ranks must agree on the precision, though their CPUs may differ
             return MatrixOps(torch.float32)
     return selection.backend_for(device).matrix_ops(device)
@@ -66,6 +66,6 @@ def _can_be_gathered(param: Tensor) -> bool:
 
     The whole tensor's strides are checked too: they show a transpose on every rank, even one whose shard is empty.
     """
-    if not shards.is_sharded(param):
+    if not shards.is_dtensor(param):
         return False
     return param.is_contiguous() and shards.is_regular(param) and shards.local(param).is_contiguous()

@@ -35,13 +35,13 @@ class GroupSpec(NamedTuple):
     rule: Rule
     specialization: Specialization
     #: The index of the group's first scalar among the step's scalars.
-    scalars: int
+    scalars_start: int
     #: The group's values for the options that are not keywords of the rule's function, if the rule has any.
     rule_options: Hashable
     master_weights: str
     state_dtype: torch.dtype
     #: The state that ``state_dtype`` may store below float32.
-    narrow: tuple[State, ...]
+    low_precision_state: tuple[State, ...]
 
 
 def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, scalars: Scalars) -> GroupSpec:
@@ -67,7 +67,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
             values.append(value)  # the fast path for the usual case
             keyword_specs.append(float)
         else:
-            value = settled_rate(group) if keyword.name == "lr" and "lr" in group else value
+            value = group_lr(group) if keyword.name == "lr" and "lr" in group else value
             keyword_specs.append(_read_keyword(keyword, value, index, scalars))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule._value(group, s.when))])
     rule_options = rule._read_options(group, _where(index)) if rule._options else None
@@ -83,7 +83,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
     )
 
 
-def settled_rate(group: Mapping[str, Any]) -> Any:
+def group_lr(group: Mapping[str, Any]) -> Any:
     """Return a group's ``lr``, or 0 if a scheduler that decays it to zero has overshot by a rounding error."""
     rate, initial = real_number(group["lr"]), real_number(group.get("initial_lr"))
     return 0.0 if rate is not None and initial is not None and -1e-6 * initial < rate < 0 else group["lr"]

@@ -57,14 +57,14 @@ def replace_data(param: Tensor, value: Tensor) -> None:
         raise ShapeMismatch(f"the new value has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}")
     if value.dtype != param.dtype:
         raise InvalidTensor(f"the new value is {value.dtype}, but the parameter is {param.dtype}; cast it first")
-    if problem := shards.misfit(value, param):
+    if problem := shards.placement_problem(value, param):
         raise DeviceMismatch(f"the new value {problem}")
     if value.device != param.device:
         raise DeviceMismatch(
             f"the new value is on {value.device}, but the parameter is on {param.device}; move it first"
         )
     with torch.no_grad():
-        shard, new_shard = shards.local(param), shards.part_for(value, param)
+        shard, new_shard = shards.local(param), shards.shard_for(value, param)
         shards.overwrite(
             param, new_shard.clone() if any(overlaps([("parameter", shard), ("value", new_shard)])) else new_shard
         )

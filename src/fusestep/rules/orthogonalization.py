@@ -75,7 +75,7 @@ class Iteration:
 
     steps: tuple[Quintic, ...]
     #: How many steps in a row may be taken on the Gram matrix alone before its rounding errors show.
-    run: int
+    max_gram_steps: int
     floor: float
     softening: float
 

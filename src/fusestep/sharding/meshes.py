@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 #: With fewer ranks than this, no collective is run. Tests and the benchmark lower it, to run collectives on one GPU.
-FEWEST_RANKS = 2
+MIN_RANKS = 2
 
 #: The groups that ``new_group`` has created: by the default process group, and then by their ranks and backend.
 _created_groups: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[tuple[int, ...], str | None], list[ProcessGroup]]]
@@ -54,7 +54,7 @@ def spanning_group(mesh: DeviceMesh) -> ProcessGroup:
     return next(iter(_created_for(ranks, None)), None) or new_group(ranks)
 
 
-def carrier(group: ProcessGroup, device: torch.device) -> torch.device:
+def communication_device(group: ProcessGroup, device: torch.device) -> torch.device:
     """Return the device from which to send a tensor on ``device`` through ``group``.
 
     That is ``device`` if the group supports its type, or else the CPU, or else the current device of the group's type.

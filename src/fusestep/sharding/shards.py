@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Box = tuple[slice, ...]
 
 
-def is_sharded(value: Any) -> TypeGuard[DTensor]:
+def is_dtensor(value: Any) -> TypeGuard[DTensor]:
     """Return whether ``value`` is a ``DTensor``, even a replicated one."""
     dtensor_class = dtensor.dtensor_class()
     return dtensor_class is not None and isinstance(value, dtensor_class)
@@ -31,7 +31,7 @@ def is_sharded(value: Any) -> TypeGuard[DTensor]:
 
 def local(value: Any) -> Any:
     """Return the shard of a ``DTensor``. Any other value is returned as it is."""
-    return dtensor.local_tensor(value) if is_sharded(value) else value
+    return dtensor.local_tensor(value) if is_dtensor(value) else value
 
 
 def like(template: Tensor, shard: Tensor) -> Tensor:
@@ -39,36 +39,36 @@ def like(template: Tensor, shard: Tensor) -> Tensor:
 
     The shard may differ from the template in dtype and device.
     """
-    return dtensor.wrap_like(template, shard) if is_sharded(template) else shard
+    return dtensor.wrap_like(template, shard) if is_dtensor(template) else shard
 
 
 def placed_alike(a: Tensor, b: Tensor) -> bool:
     """Return whether both tensors are plain, or both have the same mesh and placements."""
-    if not is_sharded(a) or not is_sharded(b):
-        return not is_sharded(a) and not is_sharded(b)
+    if not is_dtensor(a) or not is_dtensor(b):
+        return not is_dtensor(a) and not is_dtensor(b)
     return a.placements == b.placements and a.device_mesh == b.device_mesh
 
 
 def is_partial(tensor: Tensor) -> bool:
     """Return whether a tensor has a ``Partial`` placement: a reduction over ranks that has not been done yet."""
-    return is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)
+    return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
 def describe(tensor: Tensor) -> str:
     """Say how a tensor is placed, for an error message."""
-    if not is_sharded(tensor):
+    if not is_dtensor(tensor):
         return "a plain tensor"
     return f"a DTensor placed {tuple(tensor.placements)} on the ranks {tensor.device_mesh.mesh.tolist()}"
 
 
 def split_axes(tensor: Tensor) -> list[int | None]:
     """Return, for each dimension of a tensor's mesh, the axis that is split along it, or ``None`` if none is."""
-    return [getattr(placement, "dim", None) for placement in tensor.placements] if is_sharded(tensor) else []
+    return [getattr(placement, "dim", None) for placement in tensor.placements] if is_dtensor(tensor) else []
 
 
 def shard_count(tensor: Tensor) -> int:
     """Return the number of distinct shards of a tensor. Replicas count once."""
-    sizes = tensor.device_mesh.shape if is_sharded(tensor) else ()
+    sizes = tensor.device_mesh.shape if is_dtensor(tensor) else ()
     return math.prod(size for size, axis in zip(sizes, split_axes(tensor), strict=True) if axis is not None)
 
 
@@ -111,22 +111,23 @@ def is_regular(tensor: DTensor) -> bool:
     return bool(sizes == local(tensor).shape) or math.prod(sizes) == int(local(tensor).numel()) == 0
 
 
-def misfit(value: Tensor, target: Tensor) -> str | None:
-    """Return why ``part_for`` cannot take these two tensors of equal shape, or ``None`` if it can."""
-    if is_sharded(value):
+def placement_problem(value: Tensor, target: Tensor) -> str | None:
+    """Return why ``shard_for`` cannot take these two tensors of equal shape, or ``None`` if it can."""
+    if is_dtensor(value):
         same = placed_alike(value, target) and local(value).shape == local(target).shape
         return None if same else f"is {describe(value)}, but belongs to {describe(target)}; redistribute it"
-    if is_sharded(target) and not is_regular(target):
+    if is_dtensor(target) and not is_regular(target):
         return f"is whole, but belongs to {describe(target)}, whose shard here is no box of it; pass a DTensor"
     return None
 
 
-def part_for(value: Tensor, target: Tensor) -> Tensor:
+def shard_for(value: Tensor, target: Tensor) -> Tensor:
     """Return the elements of ``value`` that correspond to this rank's shard of ``target``.
 
-    ``value`` must be placed like ``target``, or be a plain tensor with all of its elements. ``misfit`` checks that.
+    ``value`` must be placed like ``target``, or be a plain tensor with all of its elements.
+    ``placement_problem`` checks that.
     """
-    if is_sharded(value) or not is_sharded(target):
+    if is_dtensor(value) or not is_dtensor(target):
         shard: Tensor = local(value)
         return shard
     return value[box(target)].reshape(local(target).shape)
@@ -135,7 +136,7 @@ def part_for(value: Tensor, target: Tensor) -> Tensor:
 def overwrite(target: Tensor, shard: Tensor) -> None:
     """Copy into this rank's shard of ``target``. A ``DTensor`` has its own version counter, which goes up too."""
     local(target).copy_(shard)
-    if is_sharded(target):
+    if is_dtensor(target):
         torch.autograd.graph.increment_version(target)
 
 

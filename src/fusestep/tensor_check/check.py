@@ -27,7 +27,7 @@ class TensorCheck:
         self.scanner = scanner = Scanner(order)
         scanner.first_scan(state)
         #: Whether any parameter is a ``DTensor``. If so, only ``fits`` can be used.
-        self.is_sharded = any(map(shards.is_sharded, order.params))
+        self.is_sharded = any(map(shards.is_dtensor, order.params))
         self._placements = Placements(scanner, state) if self.is_sharded else None
 
         self._expected = expected = scanner.fingerprints.copy()

@@ -26,7 +26,7 @@ class Placements:
         objects = scanner.order.objects(state)
         # An absent gradient is expected to be placed like its parameter when it comes.
         objects[scanner.order.gradients] = [p if p.grad is None else p.grad for p in scanner.order.params]
-        self._specs = [placement_of(item) if shards.is_sharded(item) else None for item in objects]
+        self._specs = [placement_of(item) if shards.is_dtensor(item) else None for item in objects]
         self._addresses = np.array([0 if spec is None else id(spec) for spec in self._specs], dtype=np.int64)
 
     def match(self, state: Mapping[Tensor, Any]) -> bool:
@@ -38,7 +38,7 @@ class Placements:
         objects = scanner.order.objects(state) if changed else []
         for index in changed:
             spec, item = self._specs[index], objects[index]
-            if spec is None or not shards.is_sharded(item):
+            if spec is None or not shards.is_dtensor(item):
                 return False
             if item.placements != spec.placements or item.device_mesh != spec.mesh or item.shape != spec.shape:
                 return False

@@ -45,7 +45,7 @@ class Scanner:
         self._arrays = arrays = np.zeros((layout.STATE_DICTS + 1, count), dtype=np.int64)
         self.addresses, self.fingerprints = arrays[layout.ADDRESSES], arrays[layout.FINGERPRINTS]
         self.placements = arrays[layout.PLACEMENTS]
-        self._sample_dtensor = dtensor = next(filter(shards.is_sharded, params), None)
+        self._sample_dtensor = dtensor = next(filter(shards.is_dtensor, params), None)
         grad_owners = [id(param) if _has_plain_grad(param) else 0 for param in params]
         arrays[layout.OBJECTS].view(np.uint64)[order.gradients] = grad_owners
         arrays[layout.OBJECTS].view(np.uint64)[order.parameters] = list(map(id, params))
@@ -90,7 +90,7 @@ class Scanner:
         for index in np.flatnonzero(self.fingerprints == ASK_PYTHON).tolist():
             item = objects[index]
             if self._sample_dtensor is not None:
-                self.placements[index] = id(placement_of(item)) if shards.is_sharded(item) else 0
+                self.placements[index] = id(placement_of(item)) if shards.is_dtensor(item) else 0
                 item = shards.local(item)
             self.addresses[index], self.fingerprints[index] = python_scan.scan_tensor(item)
 

@@ -8,7 +8,7 @@ from harness import new_gradients, on_real_devices, snapshot
 from torch import nn
 
 import fusestep
-from fusestep.cli.demo.model import ByteGPT, Size
+from fusestep.cli.demo.model import ByteGPT, GPTConfig
 
 
 def split(model, **options):
@@ -38,7 +38,7 @@ def test_each_kind_of_parameter_finds_its_rule():
 def test_the_last_layer_is_the_head_unless_a_repeated_block_has_it():
     assert split(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)))["muon"] == ["0.weight", "1.weight"]
     assert list(split(nn.Linear(4, 4))) == ["adamw"]
-    groups = split(ByteGPT(Size(layers=2, width=8, heads=2, context=4, batch=1, lr=0.1)))
+    groups = split(ByteGPT(GPTConfig(layers=2, width=8, heads=2, context=4, batch=1, lr=0.1)))
     assert len(groups["muon"]) == 8 and {"positions", "tokens.weight"} <= set(groups["adamw"])
 
 

@@ -199,7 +199,7 @@ def test_gaps_and_empty_tensors(device):
 
 
 def test_a_small_workspace_takes_more_rounds(device, monkeypatch):
-    monkeypatch.setattr(workspace, "_MOST", 6000)
+    monkeypatch.setattr(workspace, "_MAX_BUDGET", 6000)
     grads = [torch.randn(shape).to(device) for shape in [(8, 24)] * 7 + [(9, 8, 16)] * 2]
     for grad, result in zip(grads, results(grads, other_ranks="batch"), strict=True):
         assert error(result, exact(grad)) < 0.04

@@ -139,7 +139,7 @@ class _LlvmKernels(LoopEmitter):
     def update(self, layout: table.TableLayout) -> None:
         """Emit the function that applies each entry's variant to its elements, and advances its step counter."""
         # A variant with 8-bit state needs ``codes.BLOCK`` elements at once, so its last few are padded in scratch.
-        buffer_count = max((len(variant.spans) for variant in layout.variants if variant.blocked), default=0)
+        buffer_count = max((len(variant.spans) for variant in layout.variants if variant.needs_whole_blocks), default=0)
         with self._function("update"):
             scratch = [self.name(f"alloca {vector_type(_F64, codes.BLOCK)}") for _ in range(buffer_count)]
             with self._blocks() as block:
@@ -165,9 +165,9 @@ class _LlvmKernels(LoopEmitter):
 
         def others(index: str, lanes: int) -> list[Register]:
             element = self.value(f"trunc i64 {self.name(f'add {first}, {index}')} to i32", torch.int32)
-            return [self.consecutive(element, lanes), *coefficients] if variant.numbered else coefficients
+            return [self.consecutive(element, lanes), *coefficients] if variant.takes_element_index else coefficients
 
-        if not variant.blocked:
+        if not variant.needs_whole_blocks:
             for index, lanes in self._elements(start, stop, _LANES):
                 self._map(program, tensors, others(index, lanes), tensors[1:], index, lanes)
             return

@@ -148,14 +148,14 @@ class _TritonKernels(TileEmitter):
             # Read before any branch, so that these loads do not wait for one another.
             self.add(f"step = tl.load(entry + {table.STEP})")
             addresses = [self.name(f"tl.load(entry + {i})") for i in range(table.GRADIENT, layout.first_coefficient)]
-            if any(variant.numbered for variant in layout.variants):
+            if any(variant.takes_element_index for variant in layout.variants):
                 self.add(f"first_element = (tl.load(entry + {table.NOISE_OFFSET}) + start).to(tl.int32)")
             with self.block("if step != 0"):
                 for variant in self._for_each_variant(layout):
                     fields = [layout.first_coefficient + i for i in range(len(variant.coefficients.outputs))]
                     coefficients = [self.name(f"tl.load(entry + {i}).to(tl.float64, bitcast=True)") for i in fields]
                     for offsets, accesses in self._update_accesses(addresses, variant.stored_dtypes, variant.spans):
-                        elements = [self.name(f"first_element + {offsets}")] if variant.numbered else []
+                        elements = [self.name(f"first_element + {offsets}")] if variant.takes_element_index else []
                         self._map(variant.update, accesses, elements + coefficients, accesses[1:])
                 with self.block("if start == 0"):
                     self.add(f"tl.store(tl.load(entry + {table.COUNTER}).to(tl.pointer_type(tl.int64)), step)")

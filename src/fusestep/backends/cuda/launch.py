@@ -39,7 +39,9 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
         super().__init__(device, entries, scalar_count)
         runtime.refuse_capture()
-        self.tiling = tiling = ROUNDING_TILING if any(entry.variant.numbered for entry in entries) else Tiling()
+        self.tiling = tiling = (
+            ROUNDING_TILING if any(entry.variant.takes_element_index for entry in entries) else Tiling()
+        )
         self._table = table = Table(entries, scalar_count, tiling.update_block, tiling.measure_block)
         words = torch.empty_like(table.words, device=device)
         self._scalars, self._entries = words.view(torch.float64), words[table.first_entry :]

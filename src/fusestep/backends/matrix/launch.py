@@ -57,7 +57,7 @@ class MatrixLauncher(Launcher):
         before, after = [], []
         for slot, (entry, variant, weights) in enumerate(self.matrices, tensor_count):
             before.append(replace(entry, tensors=(*entry.tensors, slot)))
-            after.append(replace(entry, variant=variant, tensors=(entry.tensors[0], slot, *weights), share=0.0))
+            after.append(replace(entry, variant=variant, tensors=(entry.tensors[0], slot, *weights), norm_weight=0.0))
         self._backend = backend_class(device, [*entries, *before, *after], scalar_count)
         for workspace in self.workspaces:
             self._backend.hold(workspace.buffer)

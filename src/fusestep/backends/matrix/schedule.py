@@ -62,7 +62,7 @@ class Schedule:
         A step within a run trades two products with ``X`` for three small ones, which pays only on oblong matrices.
         bfloat16 is too coarse for runs.
         """
-        steps, longest = self.task.iteration.steps, self.task.iteration.run
+        steps, longest = self.task.iteration.steps, self.task.iteration.max_gram_steps
         oblong = self._length >= self._side * (1.25 if self._tile else 2)
         if not oblong or self._side < 16 or self._length < 256 or self.task.dtype == torch.bfloat16:
             return [(step,) for step in steps]

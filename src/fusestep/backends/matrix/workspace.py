@@ -21,7 +21,7 @@ from fusestep.backends.matrix_ops import Action, MatrixOps
 #: The workspace may take this fraction of the matrices' size in float32, within the two bounds below, in bytes.
 _BUDGET_FRACTION = 0.09
 _MIN_BUDGET = {"cpu": 32 << 20, "cuda": 192 << 20}
-_MOST = 1 << 30
+_MAX_BUDGET = 1 << 30
 
 
 class Round(NamedTuple):
@@ -58,7 +58,7 @@ class Workspace(Protocol):
 
 def budget(elements: int, device: torch.device) -> int:
     """Return how many bytes a workspace may take, for matrices with ``elements`` elements in all."""
-    return min(max(int(_BUDGET_FRACTION * 4 * elements), _MIN_BUDGET.get(device.type, _MIN_BUDGET["cpu"])), _MOST)
+    return min(max(int(_BUDGET_FRACTION * 4 * elements), _MIN_BUDGET.get(device.type, _MIN_BUDGET["cpu"])), _MAX_BUDGET)
 
 
 class Capacity(NamedTuple):
@@ -130,13 +130,13 @@ class LocalWorkspace:
         return [
             *lines,
             *(
-                describe_kind(schedule, len(indices), capacity.matrices)
+                describe_schedule(schedule, len(indices), capacity.matrices)
                 for indices, schedule, capacity in self._by_task
             ),
         ]
 
 
-def describe_kind(schedule: Schedule, tensors: int, at_a_time: int) -> str:
+def describe_schedule(schedule: Schedule, tensors: int, at_a_time: int) -> str:
     """Return the line of ``explain`` for the tensors that share one schedule."""
     shape = schedule.task.geometry
     size = f"{tensors * shape.count:,} of {shape.rows} x {shape.columns}"

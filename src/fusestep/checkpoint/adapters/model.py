@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusestep._compat.modules import loads_by_copying, wraps_a_module
+from fusestep._compat.modules import loads_by_copying, wrapped_module_attribute
 from fusestep.checkpoint import names, tree
-from fusestep.checkpoint.contents import Contents, identity
+from fusestep.checkpoint.contents import Contents, tie_key
 from fusestep.errors import (
     AliasPlacement,
     CheckpointMismatch,
@@ -21,7 +21,7 @@ from fusestep.errors import (
     ParameterRank,
     ShapeMismatch,
 )
-from fusestep.optim.checks import Problems, is_unset, storage_problem
+from fusestep.optim.checks import Problems, is_lazy_or_meta, storage_problem
 from fusestep.optim.state.matching import across_wrappers
 from fusestep.sharding import shards
 
@@ -39,17 +39,17 @@ class LiveModel:
         wrappers = {
             f"{prefix}.{inner}".lstrip(".")
             for prefix, child in module.named_modules(remove_duplicate=False)
-            if (inner := wraps_a_module(child))
+            if (inner := wrapped_module_attribute(child))
         }
         self._keys = {_without_wrappers(key, wrappers) if wrappers else key: key for key in self._state}
         self.entries = {name: self._state[key] for name, key in self._keys.items()}
 
-        #: The names of each tensor, by its ``identity``. A tie has several.
+        #: The names of each tensor, by its ``tie_key``. A tie has several.
         self.aliases: dict[Hashable, list[str]] = defaultdict(list)
         for name, value in self.entries.items():
             if isinstance(value, Tensor):
-                self.aliases[identity(value)].append(name)
-        params = {identity(param): param for param in module.parameters()}
+                self.aliases[tie_key(value)].append(name)
+        params = {tie_key(param): param for param in module.parameters()}
         #: The parameters, each under its first name.
         self.parameters = {aliases[0]: params[key] for key, aliases in self.aliases.items() if key in params}
         self.buffers = [name for name, value in self.entries.items() if _identity_or_none(value) not in params]
@@ -122,7 +122,12 @@ class LiveModel:
         live = self.entries[name]
         if name.rpartition(".")[2] == "_extra_state":
             return True
-        if not isinstance(value, Tensor) or is_unset(live) or shards.is_sharded(live) or value.shape == live.shape:
+        if (
+            not isinstance(value, Tensor)
+            or is_lazy_or_meta(live)
+            or shards.is_dtensor(live)
+            or value.shape == live.shape
+        ):
             return False
         owner = dict(self.module.named_modules(remove_duplicate=False)).get(self._keys[name].rpartition(".")[0])
         return owner is not None and not loads_by_copying(owner)
@@ -157,8 +162,8 @@ class LiveModel:
 
 def _placed_like(value: Any, live: Any) -> Any:
     """Return this rank's shard of ``value`` as a DTensor if ``live`` is sharded, and otherwise ``value`` itself."""
-    fits = shards.is_sharded(live) and isinstance(value, Tensor) and value.shape == live.shape
-    return shards.like(live, shards.part_for(value, live)) if fits else value
+    fits = shards.is_dtensor(live) and isinstance(value, Tensor) and value.shape == live.shape
+    return shards.like(live, shards.shard_for(value, live)) if fits else value
 
 
 def check_value(name: str, value: Any, live: Tensor, problems: Problems, prefix: str = "") -> None:
@@ -172,7 +177,7 @@ def check_value(name: str, value: Any, live: Tensor, problems: Problems, prefix:
         shapes = f"was saved with shape {tuple(value.shape)}, but has {tuple(live.shape)} here"
         hint = "was the layer transposed?" if value.shape[::-1] == live.shape else "is it another model's?"
         problems.add(ShapeMismatch if value.ndim == live.ndim else ParameterRank, name, f"{subject} {shapes}; {hint}")
-    elif problem := shards.misfit(value, live):
+    elif problem := shards.placement_problem(value, live):
         problems.add(DeviceMismatch, name, f"{subject} {problem}")
     elif _dtype_category(value) != _dtype_category(live):
         problems.add(InvalidTensor, name, f"{subject} was saved as {value.dtype}, which cannot stand for {live.dtype}")
@@ -191,7 +196,7 @@ def check_value(name: str, value: Any, live: Tensor, problems: Problems, prefix:
 def copy_into(live: Tensor, value: Tensor) -> None:
     """Copy ``value``, or this rank's shard of it, into ``live``, which may be an inference tensor."""
     with torch.inference_mode(live.is_inference()), torch.no_grad():
-        shards.overwrite(live, shards.part_for(value, live))
+        shards.overwrite(live, shards.shard_for(value, live))
 
 
 def same_bits(a: Any, b: Any) -> bool:
@@ -200,7 +205,7 @@ def same_bits(a: Any, b: Any) -> bool:
         return type(a) is type(b) and isinstance(a, int | float | None) and a == b
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
-    return identity(a) == identity(b) or torch.equal(*(shards.local(t).reshape(-1).view(torch.uint8) for t in (a, b)))
+    return tie_key(a) == tie_key(b) or torch.equal(*(shards.local(t).reshape(-1).view(torch.uint8) for t in (a, b)))
 
 
 def _dtype_category(tensor: Tensor) -> tuple[bool, bool]:
@@ -208,11 +213,11 @@ def _dtype_category(tensor: Tensor) -> tuple[bool, bool]:
 
 
 def _identity_or_none(value: Any) -> Hashable:
-    return identity(value) if isinstance(value, Tensor) else None
+    return tie_key(value) if isinstance(value, Tensor) else None
 
 
 def _has_no_values(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_unset(value)
+    return isinstance(value, Tensor) and is_lazy_or_meta(value)
 
 
 def _without_wrappers(key: str, wrappers: set[str]) -> str:

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from fusestep._compat.optimizer import state_dict_hooks
 from fusestep.checkpoint import names
 from fusestep.checkpoint.adapters.model import LiveModel, same_bits
-from fusestep.checkpoint.contents import Contents, identity, is_optimizer_state
+from fusestep.checkpoint.contents import Contents, is_optimizer_state, tie_key
 from fusestep.errors import AliasPlacement, CheckpointMismatch, GroupMismatch, UnsupportedContent
-from fusestep.optim.checks import is_unset
+from fusestep.optim.checks import is_lazy_or_meta
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.state.export import without_templates
 from fusestep.optim.state.matching import saved_names
@@ -79,7 +79,9 @@ class LiveOptimizer:
         """Return, by id, the shapes of the parameters that have state in ``saved``, this optimizer's state dict."""
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         pairs = zip(keys, (param for group in self.groups for param in group["params"]), strict=False)
-        return {key: list(param.shape) for key, param in pairs if saved["state"].get(key) and not is_unset(param)}
+        return {
+            key: list(param.shape) for key, param in pairs if saved["state"].get(key) and not is_lazy_or_meta(param)
+        }
 
     def fit(self, contents: Contents) -> dict[str, Any]:
         """Return the saved state dict, rearranged for the groups and the ties of the live parameters."""
@@ -142,7 +144,7 @@ class LiveOptimizer:
         ties: dict[Hashable, list[str]] = defaultdict(list)
         for name, weight in weights.items():
             if isinstance(weight, Tensor):
-                ties[identity(weight)].append(name)
+                ties[tie_key(weight)].append(name)
         tie_of = {name: tie for tie in ties.values() for name in tie}
         trained = {name for group in self.groups for name in group["param_names"]}
         file_names = {name for group in saved["param_groups"] for name in saved_names(group)}

@@ -23,7 +23,7 @@ from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
 from fusestep.errors import FusestepWarning, InvalidOption, UnsupportedContent
-from fusestep.optim.checks import is_unset
+from fusestep.optim.checks import is_lazy_or_meta
 from fusestep.optim.distributed.collective import check_process_group
 from fusestep.sharding import shards
 from fusestep.validation import invalid, real_number
@@ -128,13 +128,13 @@ def _is_split_over_ranks(obj: Any) -> bool:
     if isinstance(obj, nn.Module):
         # Between its forward and backward passes, an FSDP module's parameters are unsharded, so check its type too.
         return any(map(is_fully_sharded, obj.modules())) or any(
-            map(shards.is_sharded, (*obj.parameters(), *obj.buffers()))
+            map(shards.is_dtensor, (*obj.parameters(), *obj.buffers()))
         )
     if not isinstance(obj, Optimizer):
         return False
     live = LiveOptimizer(obj, None)
     params = [param for group in live.groups for param in group["params"]]
-    return live.is_partitioned or any(map(shards.is_sharded, params))
+    return live.is_partitioned or any(map(shards.is_dtensor, params))
 
 
 def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,7 +145,9 @@ def _with_values(entries: Mapping[str, Any]) -> dict[str, Any]:
             FusestepWarning,
             stacklevel=4,
         )
-    return {name: value for name, value in entries.items() if not (isinstance(value, Tensor) and is_unset(value))}
+    return {
+        name: value for name, value in entries.items() if not (isinstance(value, Tensor) and is_lazy_or_meta(value))
+    }
 
 
 def counted_steps(saved: Mapping[str, Any] | None) -> int | None:

@@ -13,7 +13,7 @@ from fusestep.checkpoint.adapters.model import LiveModel
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.run import Run, labeled_states
 from fusestep.checkpoint.contents import Contents
-from fusestep.checkpoint.distributed.partition import Names
+from fusestep.checkpoint.distributed.partition import HeldNames
 from fusestep.optim.state.matching import match, saved_names
 from fusestep.optim.state.restore import unpack
 from fusestep.rules.state_keys import CODES, MASTER_KEYS
@@ -35,11 +35,11 @@ class ShardTargets:
         self._used: set[Tensor] = set()
 
     @property
-    def names(self) -> Names:
+    def names(self) -> HeldNames:
         """The names of the tensors and the optimized parameters that this rank holds."""
         groups = self._optimizer.groups if self._optimizer else ()
         trained = frozenset(name for group in groups for name in group.get("param_names", ()))
-        return Names(frozenset(self._model.entries if self._model else ()), trained)
+        return HeldNames(frozenset(self._model.entries if self._model else ()), trained)
 
     def pair(self, meta_contents: Contents) -> None:
         """Record which tensors of ``meta_contents`` the load will use, and the live tensor for each."""
@@ -70,7 +70,7 @@ class ShardTargets:
         if meta not in self._used and meta.ndim:
             return None
         live = self._live.get(meta)
-        if live is None or not shards.is_sharded(live) or live.shape != meta.shape or not shards.is_regular(live):
+        if live is None or not shards.is_dtensor(live) or live.shape != meta.shape or not shards.is_regular(live):
             return torch.zeros_like(meta, device="cpu")
         return shards.like(live, torch.zeros(shards.local(live).shape, dtype=meta.dtype, device="cpu"))
 

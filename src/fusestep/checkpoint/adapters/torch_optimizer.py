@@ -22,7 +22,7 @@ from fusestep.errors import (
     ShapeMismatch,
     UnknownParameter,
 )
-from fusestep.optim.checks import Problems, is_unset
+from fusestep.optim.checks import Problems, is_lazy_or_meta
 from fusestep.optim.state.counters import read_count
 from fusestep.optim.state.export import torch_form
 from fusestep.optim.state.matching import match, present_owners
@@ -126,7 +126,7 @@ class TorchOptimizerLoad:
         if param is None:
             problems.add(UnknownParameter, name, f"there is state for {name!r}, but no such parameter here")
             return
-        if is_unset(param):
+        if is_lazy_or_meta(param):
             problems.add(InvalidTensor, name, f"{name!r} is lazy or meta; make it real first")
             return
         entry = dict(entry)
@@ -172,7 +172,7 @@ class TorchOptimizerLoad:
             merged.append({**live, **values, "params": [ids.setdefault(param, len(ids)) for param in live["params"]]})
         if isinstance(self._live.core, torch.optim.Adagrad):  # Adagrad creates its state only in its constructor
             for group, live in zip(merged, self._live.groups, strict=True):
-                for param in (p for p in live["params"] if p not in self._states and not is_unset(p)):
+                for param in (p for p in live["params"] if p not in self._states and not is_lazy_or_meta(p)):
                     start = StateTensorSpec("sum", param.dtype, group["initial_accumulator_value"])
                     self._states[param] = {"step": torch.tensor(0.0), "sum": start_value(param, start)}
         others = tree.host_copy({key: value for key, value in saved.items() if key not in ("state", "param_groups")})

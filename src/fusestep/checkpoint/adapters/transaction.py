@@ -21,7 +21,7 @@ from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.compiler.formats import EXACT
 from fusestep.errors import CheckpointMismatch, FusestepError, FusestepWarning
-from fusestep.optim.checks import Problems, is_unset
+from fusestep.optim.checks import Problems, is_lazy_or_meta
 from fusestep.optim.state.matching import match, saved_names
 from fusestep.optim.state.restore import unpack
 from fusestep.optim.state.tensor_spec import placed
@@ -91,9 +91,9 @@ class Transaction:
         model = self._model if self._weights else None
         runs_code = self._runs_code
         with contextlib.ExitStack() as undo:
-            with self._ranks.together():
+            with self._ranks.fail_together():
                 self._run_loaders(undo.callback, model if runs_code else None)
-            with self._ranks.together():
+            with self._ranks.fail_together():
                 self._load_optimizer(undo.callback)
             undo.pop_all()
 
@@ -164,7 +164,7 @@ class Transaction:
             if name in live:
                 check_value(name, value, live[name], problems)
                 self._outside[name] = value
-        missing = [name for name, param in live.items() if name not in self._outside and not is_unset(param)]
+        missing = [name for name, param in live.items() if name not in self._outside and not is_lazy_or_meta(param)]
         if missing and self._strict:
             raise CheckpointMismatch(
                 f"it has no value for {missing[0]!r}, which the optimizer has and the model lacks; pass strict=False",
@@ -237,7 +237,7 @@ class Transaction:
     def _place_gradients(self, saved: Mapping[str, Tensor]) -> dict[Tensor, Tensor | None]:
         """Check the saved gradients, and return each parameter's new ``.grad``: a copy on its device, or ``None``."""
         problems = Problems()
-        gradients: dict[Tensor, Tensor | None] = {p: None for p in self._params.values() if not is_unset(p)}
+        gradients: dict[Tensor, Tensor | None] = {p: None for p in self._params.values() if not is_lazy_or_meta(p)}
         for name, value in saved.items():
             live = self._model.name_of(self._model.entries.get(name)) if self._model else None
             if (param := self._params.get(live or name)) is None:

@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor
 
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.tensor_bytes import Staging
+from fusestep.checkpoint.tensor_bytes import HostBuffer
 from fusestep.optim.checks import storage_problem
 from fusestep.sharding import shards
 
@@ -18,7 +18,7 @@ def tensor_digest(tensor: Tensor) -> str:
     """Return a hash of the tensor's dtype and shape, and of the bytes of this rank's shard."""
     shard = shards.local(tensor)
     digest = xxhash.xxh3_128(repr((tensor.dtype, tensor.shape)).encode())
-    for chunk in () if storage_problem(shard) else Staging([shard]).chunks(shard):
+    for chunk in () if storage_problem(shard) else HostBuffer([shard]).chunks(shard):
         digest.update(chunk)
     return digest.hexdigest()
 

@@ -13,18 +13,20 @@ from fusestep.optim.guard import SAVED_FIELDS
 from fusestep.optim.state.matching import saved_names
 
 
-class Names(NamedTuple):
+class HeldNames(NamedTuple):
     """The names of the tensors in one rank's model, and of the parameters in its optimizer."""
 
     model: frozenset[str] = frozenset()
     optimizer: frozenset[str] = frozenset()
 
-    def only_on_others(self, everyone: Sequence[Names]) -> Names:
+    def only_on_others(self, everyone: Sequence[HeldNames]) -> HeldNames:
         """Return the names that some rank in ``everyone`` has and this rank does not."""
-        return Names(*(frozenset().union(*all_ranks) - here for here, *all_ranks in zip(self, *everyone, strict=True)))
+        return HeldNames(
+            *(frozenset().union(*all_ranks) - here for here, *all_ranks in zip(self, *everyone, strict=True))
+        )
 
 
-def dealt(contents: Contents, others: Sequence[Contents], elsewhere: Names, strict: bool) -> Contents:
+def repartition(contents: Contents, others: Sequence[Contents], elsewhere: HeldNames, strict: bool) -> Contents:
     """Return ``contents``, plus the tensors and state that only ``others`` have, minus the names in ``elsewhere``.
 
     ``others`` are the contents of the other ranks that saved, and ``elsewhere`` names what only other live ranks hold.
@@ -62,7 +64,7 @@ def _check_options(name: str, group: Mapping[str, Any], saved_group: Mapping[str
 
 
 def _merge_optimizers(sources: Sequence[Contents], elsewhere: Collection[str], strict: bool) -> dict[str, Any]:
-    """Return the ``optimizer`` and ``shapes`` fields for ``dealt``, or nothing if the first source's can stay.
+    """Return the ``optimizer`` and ``shapes`` fields for ``repartition``, or nothing if the first source's can stay.
 
     Groups are merged by position, and each name takes its state from the first source that has it.
     """

@@ -47,7 +47,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with while_all_live():
+        with collective_errors():
             dist.all_gather_object(values, value, group=self.group)
         return values
 
@@ -56,19 +56,19 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size * (self.rank == 0)
-        with while_all_live():
+        with collective_errors():
             dist.gather_object(value, values or None, group=self.group, group_dst=0)
         return values
 
-    def first(self, action: Callable[[], _T]) -> _T:
+    def run_on_first(self, action: Callable[[], _T]) -> _T:
         """Call ``action`` on the first rank only. Every rank gets its result, or its error."""
-        with self.together():
+        with self.fail_together():
             result: Any = action() if self.rank == 0 else None
         first_result: _T = self.gather(result)[0]
         return first_result
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """Run the block, then wait for the other ranks. If it raises on any rank, it raises on all."""
         if self.size == 1:
             yield
@@ -92,12 +92,12 @@ class Ranks:
             return self
         return Ranks(meshes.new_group(dist.get_process_group_ranks(self.group), "gloo"), self.sharded)
 
-    def highest(self, number: int) -> int:
+    def all_reduce_max(self, number: int) -> int:
         """Return the maximum of ``number`` over the ranks. They must come from ``in_new_cpu_group``."""
         if self.size == 1:
             return number
         maximum = torch.tensor(int(number), device="cpu")
-        with while_all_live():
+        with collective_errors():
             dist.all_reduce(maximum, dist.ReduceOp.MAX, self.group)
         return int(maximum)
 
@@ -118,7 +118,7 @@ class _Failure(NamedTuple):
 
 
 @contextlib.contextmanager
-def while_all_live() -> Iterator[None]:
+def collective_errors() -> Iterator[None]:
     """Turn the failure of a collective into a ``CheckpointIOError``: a rank has died, or the group was destroyed."""
     try:
         yield

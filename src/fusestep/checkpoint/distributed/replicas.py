@@ -14,10 +14,10 @@ def gather(contents: Contents, ranks: Ranks) -> Contents:
     """Return ``contents`` with the other ranks' differences in its ``ranks`` field. Only the first rank gets them."""
     if ranks.size == 1:
         return contents
-    with ranks.together():
+    with ranks.fail_together():
         values = _per_rank_values(contents)
         digests = {key: value_digest(value, key[0]) for key, value in values.items()}
-    first_digests = ranks.first(lambda: digests)
+    first_digests = ranks.run_on_first(lambda: digests)
     differences: dict[str, Any] = {}
     for (part, *name), value in values.items():
         if digests[part, *name] != first_digests.get((part, *name)):

@@ -73,7 +73,7 @@ def reader(path: Path) -> Reader:
 
 def read(path: Path) -> Contents:
     """Verify every checksum of a file, and return its contents. The tensors may be views of the mapped file."""
-    with files.blaming("read", path):
+    with files.errors_about("read", path):
         opened = reader(path)
         refuse_damage(opened.verify())
         return opened.contents()
@@ -81,11 +81,11 @@ def read(path: Path) -> Contents:
 
 def writer(path: Path, contents: Contents) -> Writer:
     """Return a writer for ``write``, or raise if the path's format cannot hold the contents. Nothing is written."""
-    with files.blaming("save", path):
+    with files.errors_about("save", path):
         return _FORMATS[format_of(path)].writer(contents)
 
 
 def write(path: Path, prepared: Writer) -> None:
     """Write the file atomically: an existing file at ``path`` stays intact until the new one is complete."""
-    with files.blaming("save", path), files.replacing(path) as file:
+    with files.errors_about("save", path), files.atomic_write(path) as file:
         prepared.write(file)

@@ -50,7 +50,7 @@ class Reader(ABC):
     """Reads one memory-mapped file, in three steps: the constructor, ``verify`` and ``contents``.
 
     If the format has a header, the constructor checks it against the size of the file. Error messages speak of the
-    file as "it", because ``files.blaming`` puts the path in front of them.
+    file as "it", because ``files.errors_about`` puts the path in front of them.
     """
 
     #: The format's name in error messages, such as "a safetensors file".

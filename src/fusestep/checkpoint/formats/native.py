@@ -18,10 +18,10 @@ import xxhash
 from torch import Tensor
 
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.contents import Contents, identity
+from fusestep.checkpoint.contents import Contents, tie_key
 from fusestep.checkpoint.formats import safetensors
 from fusestep.checkpoint.formats.base import Checksum, Reader, Span, Writer
-from fusestep.checkpoint.tensor_bytes import Staging
+from fusestep.checkpoint.tensor_bytes import HostBuffer
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.state.matching import names_by_id
@@ -30,8 +30,8 @@ VERSION = 1
 
 # Every format version must start with these bytes and compute its seal in the same way. Otherwise a file from a newer
 # release could not be told from a damaged one.
-_OPENING = b'{"__metadata__":{"fusestep.seal":"'
-_SEAL = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
+_HEADER_PREFIX = b'{"__metadata__":{"fusestep.seal":"'
+_SEAL = slice(8 + len(_HEADER_PREFIX), 8 + len(_HEADER_PREFIX) + 16)
 _BLANK_CHECKSUM = "0" * 16
 
 
@@ -48,7 +48,7 @@ class TensorNames:
 
     def add(self, tensor: Tensor, path: tree.Path) -> str:
         """Collect the tensor at ``path`` in the contents, and return its name. ``tree.encode`` calls this."""
-        if (key := identity(tensor)) not in self._names:
+        if (key := tie_key(tensor)) not in self._names:
             if path[:2] == ("optimizer", "state") and len(path) > 2:
                 path = ("optimizer", self._param_names.get(path[2], path[2]), *path[3:])
             # The model's tensors keep their own names, so that other tools find them.
@@ -89,7 +89,7 @@ class NativeWriter(Writer):
         }
         header = safetensors.header_bytes(metadata, tensors)
         file.seek(len(header))
-        staging, checksums = Staging(tensors.values()), []
+        staging, checksums = HostBuffer(tensors.values()), []
         for tensor in tensors.values():
             digest = xxhash.xxh3_64()
             for chunk in staging.chunks(tensor):
@@ -111,7 +111,7 @@ class NativeReader(Reader):
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         super().__init__(path, data)
         header = data[: safetensors.header_end(data)]
-        sealed = header.startswith(_OPENING, 8)
+        sealed = header.startswith(_HEADER_PREFIX, 8)
         if sealed and header[_SEAL] != seal(header):
             raise DamagedCheckpoint("it is damaged: its header fails its checksum; use another copy")
         self._metadata, raw_entries = safetensors.split_header(safetensors.parse_json(header[8:]))

@@ -87,7 +87,7 @@ def _compare(mesh: Any, cold: bool, settings: Settings) -> dict[str, Any]:
     for name in steps:
         # A single rank needs no all-reduce. To show its cost, force one into a contender's plan, which the first
         # step makes.
-        with mock.patch.object(meshes, "FEWEST_RANKS", 1 if name == _ALL_REDUCE else meshes.FEWEST_RANKS):
+        with mock.patch.object(meshes, "MIN_RANKS", 1 if name == _ALL_REDUCE else meshes.MIN_RANKS):
             for _ in range(_CHECKED_STEPS):
                 timed(name)
         update, expected = (_total_update(params[key], start) for key in (name, _TORCH))

@@ -23,7 +23,7 @@ from fusestep.cli.bench import losses, machine
 from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.demo.model import ByteGPT
-from fusestep.cli.demo.train import SIZES
+from fusestep.cli.demo.train import CONFIGS
 from fusestep.cli.support import wall_time
 
 Step = Callable[..., Tensor]
@@ -72,7 +72,7 @@ def _class_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _demo() -> tuple[nn.Module, tuple[Tensor, ...]]:
-    size = SIZES["cpu"]
+    size = CONFIGS["cpu"]
     return ByteGPT(size), (torch.randint(256, (size.batch, size.context + 1)),)
 
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @dataclass(frozen=True)
-class Size:
+class GPTConfig:
     """The model's dimensions, with the batch size and the peak learning rate to train it at."""
 
     layers: int
@@ -26,7 +26,7 @@ class Size:
 class Block(nn.Module):
     """A pre-norm transformer block with causal attention."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: GPTConfig) -> None:
         super().__init__()
         width, self.heads = size.width, size.heads
         self.norm = nn.LayerNorm(width)
@@ -49,7 +49,7 @@ class Block(nn.Module):
 class ByteGPT(nn.Module):
     """A GPT over the 256 byte values, whose output layer shares the token embedding's weight."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: GPTConfig) -> None:
         super().__init__()
         self.context = size.context
         self.tokens = nn.Embedding(256, size.width)

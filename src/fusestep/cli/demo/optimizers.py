@@ -15,7 +15,7 @@ _ADAMW_OPTIONS: dict[str, Any] = {"betas": (0.9, 0.99)}
 _WEIGHT_DECAY = 0.01
 
 
-class Kind(enum.StrEnum):
+class OptimizerKind(enum.StrEnum):
     """The choices of ``--optimizer``."""
 
     adamw = "adamw"
@@ -23,21 +23,21 @@ class Kind(enum.StrEnum):
 
     @property
     def label(self) -> str:
-        return "Muon" if self is Kind.muon else "AdamW"
+        return "Muon" if self is OptimizerKind.muon else "AdamW"
 
 
-def ours(kind: Kind, model: nn.Module, lr: float) -> fusestep.FusedOptimizer:
+def ours(kind: OptimizerKind, model: nn.Module, lr: float) -> fusestep.FusedOptimizer:
     """Return the fusestep optimizer for ``model``, with clipping."""
     shared: dict[str, Any] = {"lr": lr, "weight_decay": _WEIGHT_DECAY, "max_grad_norm": MAX_GRAD_NORM}
-    if kind is Kind.muon:
+    if kind is OptimizerKind.muon:
         return fusestep.Muon.for_model(model, adamw=_ADAMW_OPTIONS, **shared)
     return fusestep.AdamW(model.named_parameters(), **_ADAMW_OPTIONS, **shared)
 
 
-class Stock:
+class TorchOptimizers:
     """torch's equivalent of the demo's optimizer: ``clip_grad_norm_``, then Muon if chosen, and fused AdamW."""
 
-    def __init__(self, kind: Kind, model: nn.Module, lr: float) -> None:
+    def __init__(self, kind: OptimizerKind, model: nn.Module, lr: float) -> None:
         self._params = list(model.parameters())
         *muon_groups, adamw_params = (group["params"] for group in ours(kind, model, lr).param_groups)
         shared: dict[str, Any] = {"lr": lr, "weight_decay": _WEIGHT_DECAY}

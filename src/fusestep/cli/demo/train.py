@@ -21,14 +21,14 @@ from fusestep._llvm import cache
 from fusestep.callbacks import Callback, Checkpoints
 from fusestep.cli.demo import optimizers
 from fusestep.cli.demo.comparison import compare
-from fusestep.cli.demo.model import ByteGPT, Size
-from fusestep.cli.demo.optimizers import Kind
+from fusestep.cli.demo.model import ByteGPT, GPTConfig
+from fusestep.cli.demo.optimizers import OptimizerKind
 from fusestep.cli.demo.text import Text
 from fusestep.cli.support import UsageError, wall_time
 
-SIZES = {
-    "cpu": Size(layers=3, width=128, heads=4, context=64, batch=12, lr=3e-3),
-    "cuda": Size(layers=6, width=384, heads=6, context=256, batch=32, lr=1.5e-3),
+CONFIGS = {
+    "cpu": GPTConfig(layers=3, width=128, heads=4, context=64, batch=12, lr=3e-3),
+    "cuda": GPTConfig(layers=6, width=384, heads=6, context=256, batch=32, lr=1.5e-3),
 }
 _REPORTS = 10
 
@@ -61,14 +61,14 @@ class _Printer(Callback):
 
 
 def run_demo(
-    text: Text, device: torch.device, kind: Kind, length: Length, folder: Path | None, console: Console
+    text: Text, device: torch.device, kind: OptimizerKind, length: Length, folder: Path | None, console: Console
 ) -> None:
     """Train, print a sample, and compare the optimizer step with torch's.
 
     Checkpoints go to ``folder``. With ``None``, they go to the cache and are deleted when training completes.
     """
     torch.manual_seed(0)
-    size = SIZES[device.type]
+    size = CONFIGS[device.type]
     model = ByteGPT(size).to(device)
     windows = torch.frombuffer(bytearray(text.data), dtype=torch.uint8).to(device).unfold(0, size.context + 1, 1)
 
@@ -126,7 +126,7 @@ class _RunLength:
 
 
 def _training_step(
-    model: ByteGPT, kind: Kind, size: Size
+    model: ByteGPT, kind: OptimizerKind, size: GPTConfig
 ) -> tuple[fusestep.FusedOptimizer, fusestep.CapturedStep[[Tensor], Tensor]]:
     """Return a new optimizer for ``model``, and the captured training step that uses it."""
     opt = optimizers.ours(kind, model, size.lr)
@@ -143,7 +143,12 @@ def _training_step(
 
 
 def _steps_that_fit(
-    seconds: float, model: ByteGPT, kind: Kind, size: Size, batch: Callable[[], Tensor], device: torch.device
+    seconds: float,
+    model: ByteGPT,
+    kind: OptimizerKind,
+    size: GPTConfig,
+    batch: Callable[[], Tensor],
+    device: torch.device,
 ) -> int:
     """Estimate how many steps take ``seconds``. A copy of the model is timed, so the real run is not affected."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):

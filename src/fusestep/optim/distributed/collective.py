@@ -36,10 +36,10 @@ class Collective:
     """
 
     def __init__(self, params: Iterable[Tensor], others: ProcessGroup | None) -> None:
-        others = others if others is not None and others.size() >= meshes.FEWEST_RANKS else None
+        others = others if others is not None and others.size() >= meshes.MIN_RANKS else None
         by_ranks: dict[frozenset[int], DeviceMesh] = {}
-        for mesh in dict.fromkeys(param.device_mesh for param in params if shards.is_sharded(param)):
-            if mesh.get_coordinate() is not None and mesh.size() >= meshes.FEWEST_RANKS:
+        for mesh in dict.fromkeys(param.device_mesh for param in params if shards.is_dtensor(param)):
+            if mesh.get_coordinate() is not None and mesh.size() >= meshes.MIN_RANKS:
                 by_ranks.setdefault(frozenset(meshes.ranks_of(mesh)), mesh)
         outermost = {ranks: mesh for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)}
         for ranks in outermost if others is not None else ():
@@ -69,7 +69,7 @@ class Collective:
         """Return the two float64 values to fill before ``reduce``: this rank's sum of squares, and a count of 1."""
         if self._device != device:
             groups = [*map(meshes.spanning_group, self._meshes), *filter(None, [self._other_ranks])]
-            self._route = [(group, meshes.carrier(group, device)) for group in groups]
+            self._route = [(group, meshes.communication_device(group, device)) for group in groups]
             with torch.inference_mode(False):
                 self._message = torch.empty(2, dtype=torch.float64, device=device)
                 self.squares, self.active = self._message.split(1)

@@ -18,7 +18,7 @@ from torch import Tensor
 from fusestep._compat.operators import copy_each
 from fusestep.backends.matrix.schedule import Memory, Schedule, aligned
 from fusestep.backends.matrix.task import Task
-from fusestep.backends.matrix.workspace import Arrangement, Round, budget, describe_kind
+from fusestep.backends.matrix.workspace import Arrangement, Round, budget, describe_schedule
 from fusestep.backends.matrix_ops import Action, MatrixOps
 from fusestep.sharding import meshes, shards
 
@@ -94,7 +94,7 @@ class ShardedWorkspace:
         mesh = tasks[0][0].device_mesh
         self._group = meshes.spanning_group(mesh)
         self._rank, self._ranks = self._group.rank(), range(self._group.size())
-        self._device = meshes.carrier(self._group, param_device)
+        self._device = meshes.communication_device(self._group, param_device)
         places = dict(zip(meshes.ranks_of(mesh), itertools.product(*map(range, mesh.shape)), strict=True))
         at = [places[rank] for rank in dist.get_process_group_ranks(self._group)]
         matrices = [_Matrix(param, task, [shards.box(param, own) or () for own in at]) for param, task in tasks]
@@ -113,17 +113,17 @@ class ShardedWorkspace:
         self._slots: list[Tensor] = []
         self._rounds = [self._round(assignment) for assignment in self._assignments]
         #: For each of ``params``, its index among this workspace's table entries, if it has one.
-        self.members: Sequence[int | None] = [None] * len(self.params)
+        self.entry_indices: Sequence[int | None] = [None] * len(self.params)
 
     def arrange(self, present: Sequence[bool]) -> Arrangement:
         """Return the slots and rounds of a step. A shard with no gradient is sent as zeros."""
         slots: list[Tensor | None] = [None] * len(present)
         rounds, end = [], 0
         for places, actions in self._rounds:
-            own = {place: member for place in places if (member := self.members[place]) is not None}
-            taken = {place: member for place, member in own.items() if present[member]}
-            for place, member in taken.items():
-                slots[member] = self._slots[place]
+            own = {place: entry for place in places if (entry := self.entry_indices[place]) is not None}
+            taken = {place: entry for place, entry in own.items() if present[entry]}
+            for place, entry in taken.items():
+                slots[entry] = self._slots[place]
             blanks = [self._slots[place].zero_ for place in places if place not in taken]
             rounds.append(Round(range(end, end := end + len(own)), [*blanks, *actions]))
         return Arrangement(slots, rounds)
@@ -214,10 +214,10 @@ class ShardedWorkspace:
         for schedule, own, height in (stack for assignment in self._assignments for stack in self._stacks(assignment)):
             kinds[schedule].append((len(own), height))
         return [
-            f"sharded matrix stage on {self._device}: {len(self.params):,} tensors over {len(self._ranks)} ranks in "
+            f"sharded matrix products on {self._device}: {len(self.params):,} tensors over {len(self._ranks)} ranks in "
             f"{2 * len(self._assignments)} all-to-alls; here {self.buffer.nbytes / 1e6:,.1f} MB of workspace, "
             f"{self.operations / 1e9:,.1f} GFLOP",
-            *(describe_kind(s, sum(n for n, _ in own), max(h for _, h in own)) for s, own in kinds.items()),
+            *(describe_schedule(s, sum(n for n, _ in own), max(h for _, h in own)) for s, own in kinds.items()),
         ]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep._compat.distributed import is_flattening
 from fusestep.backends.backend import Scalars
-from fusestep.optim.checks import Problems, can_hold, is_dense
+from fusestep.optim.checks import Problems, can_have_state, is_dense
 from fusestep.optim.groups import Groups, distinct_parameters, positions
 from fusestep.optim.guard import SAVED_FIELDS
 from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
@@ -54,7 +54,7 @@ def export_state(
     for _, param, index in distinct_parameters(groups):
         entry = packing.gathered(state.get(param) or {})
         # Distributed checkpointing loads only into tensors that are already listed.
-        if (entry or (param.requires_grad and _templates.get())) and can_hold(param):
+        if (entry or (param.requires_grad and _templates.get())) and can_have_state(param):
             entry.setdefault("step", 0)
             if _templates.get() or not _is_only_a_master(entry):
                 entry = StateSpec.of(param, group_specs[index], groups[index]).completed(entry, ids[id(param)])
@@ -79,7 +79,7 @@ def export_state(
 
 def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> list[str]:
     """Return the keys that a state dict lists in the state of a trainable parameter."""
-    packed = not shards.is_sharded(param) and (param.is_contiguous() or not is_dense(param))
+    packed = not shards.is_dtensor(param) and (param.is_contiguous() or not is_dense(param))
     spec = StateSpec.of(param, group_spec, group)
     keys = [key for tensor in spec.tensors for key in (tensor.keys if packed else [tensor.key])]
     return ["step", *keys, *[SEED] * spec.has_seed]
@@ -124,10 +124,10 @@ def _portable(entry: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(entry)
     for key, value in entry.items():
         if isinstance(value, packing.Packed) and not packing.problem_of(value):
-            if shards.is_sharded(value.codes) or not value.codes.is_contiguous():
+            if shards.is_dtensor(value.codes) or not value.codes.is_contiguous():
                 # Our own saves are bound for the host anyway, and the device may have no room.
                 result[key] = packing.unpack(value, device=None if _templates.get() else torch.device("cpu"))
-        elif key in MASTER_KEYS and shards.is_sharded(value) and _templates.get():
+        elif key in MASTER_KEYS and shards.is_dtensor(value) and _templates.get():
             result[key] = _sendable(value)
     return result
 

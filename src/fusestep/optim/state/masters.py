@@ -15,9 +15,9 @@ from fusestep.sharding import shards
 
 def master(param: Tensor, state: Mapping[str, Any]) -> Tensor:
     """Return the parameter's value at full precision, from the weight and its ``state``, as a new tensor."""
-    if shards.is_sharded(param):
+    if shards.is_dtensor(param):
         saved = {key: value for key in MASTER_KEYS if isinstance(value := state.get(key), Tensor)}
-        local = {key: shards.part_for(value, param) for key, value in saved.items() if value.shape == param.shape}
+        local = {key: shards.shard_for(value, param) for key, value in saved.items() if value.shape == param.shape}
         return shards.like(param, master(shards.local(param), local))
     stored = EXACT[param.dtype.to_real()]
     weight, extra = param.detach().resolve_conj(), state.get(stored.master_key or "")

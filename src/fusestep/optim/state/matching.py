@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusestep.errors import AliasPlacement, GroupMismatch
-from fusestep.optim.checks import Problems, is_unset
+from fusestep.optim.checks import Problems, is_lazy_or_meta
 from fusestep.optim.groups import Groups, parameter_name
 from fusestep.optim.wrappers import unwrapped_names
 
@@ -65,7 +65,7 @@ def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, proble
     listed = owners.get(key, [Owner(str(key), None, 0)])
     # One name of a tie is enough, as ``named_parameters`` gives only the first.
     present = [owner for owner in listed if owner.param is not None] or listed[:1]
-    if len({(p.shape, p.device) for _, p, _ in present if p is not None and not is_unset(p)}) > 1:
+    if len({(p.shape, p.device) for _, p, _ in present if p is not None and not is_lazy_or_meta(p)}) > 1:
         for name, _, _ in present:
             tie = f"was saved tied with {', '.join(repr(other.name) for other in present if other.name != name)}"
             problems.add(AliasPlacement, name, f"'{name}' {tie}, but differs in shape or device; tie them")

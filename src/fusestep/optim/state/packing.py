@@ -100,7 +100,7 @@ def unpack(packed: Packed, dtype: torch.dtype = torch.bfloat16, device: torch.de
     value = torch.empty_like(shard, dtype=dtype, device=device)
     stored = formats.UNSIGNED if shard.dtype == torch.uint8 else formats.SIGNED
     for scalars, piece_codes, piece_scales in _pieces(value, Packed(shard, packed.scales.to(shard.device))):
-        scalars.copy_(stored.load(piece_codes, codes.for_each_element(piece_scales, len(piece_codes))).to(dtype))
+        scalars.copy_(stored.load(piece_codes, codes.repeat_per_element(piece_scales, len(piece_codes))).to(dtype))
     return shards.like(packed.codes, value)
 
 

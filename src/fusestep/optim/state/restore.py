@@ -21,7 +21,7 @@ from fusestep.errors import (
     InvalidTensor,
     UnknownParameter,
 )
-from fusestep.optim.checks import Problems, can_hold, storage_problem
+from fusestep.optim.checks import Problems, can_have_state, storage_problem
 from fusestep.optim.groups import Groups, distinct_parameters
 from fusestep.optim.guard import SAVED_FIELDS
 from fusestep.optim.matrices import check_matrix
@@ -102,7 +102,7 @@ class StateDictLoad:
             return
         elif param is None:
             problems.add(UnknownParameter, name, f"there is state for '{name}', but no such parameter here")
-        elif not can_hold(param):
+        elif not can_have_state(param):
             problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
         else:
             spec = StateSpec.of(param, group_spec, self.groups[index])

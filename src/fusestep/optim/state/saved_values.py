@@ -51,7 +51,7 @@ def _impossible_value(value: Tensor | Packed, spec: StateTensorSpec) -> str | No
 
 def same_numbers(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:
     """Return whether two saved tensors, packed or not, have the same values in this rank's shard."""
-    first, second = (shards.part_for(packing.unpack(v) if isinstance(v, Packed) else v, param) for v in (a, b))
+    first, second = (shards.shard_for(packing.unpack(v) if isinstance(v, Packed) else v, param) for v in (a, b))
     return bool((first == second.to(first.device)).all())
 
 

@@ -50,7 +50,7 @@ class StateSpec:
             dtype = held(stored.compute_dtype if stored.packed else stored.dtypes[0])
             packing = stored if stored.packed else None
             tensors.append(StateTensorSpec(state.name, dtype, start, state.nonnegative, packing))
-        return cls(param, tensors, storage.random)
+        return cls(param, tensors, storage.stochastic)
 
     @property
     def kernel_keys(self) -> tuple[str, ...]:

@@ -20,8 +20,8 @@ def storage_of(param: Tensor, group_spec: GroupSpec) -> Storage:
     """Return the formats of the weight and of its state. A ``DTensor``'s size is its whole size, so ranks agree."""
     weight = formats.WEIGHT_FORMATS[group_spec.master_weights][param.dtype.to_real()]
     full = formats.EXACT[weight.compute_dtype]
-    can_narrow = group_spec.narrow and weight.compute_dtype == torch.float32 and not param.is_complex()
-    narrow = group_spec.narrow if can_narrow and param.numel() >= FEWEST_NARROW else ()
+    can_narrow = group_spec.low_precision_state and weight.compute_dtype == torch.float32 and not param.is_complex()
+    narrow = group_spec.low_precision_state if can_narrow and param.numel() >= FEWEST_NARROW else ()
     return Storage(
         weight,
         tuple(_narrow(state, group_spec) if state in narrow else full for state in group_spec.specialization.state),
@@ -37,7 +37,7 @@ def _narrow(state: State, group_spec: GroupSpec) -> Format:
     divisors = divisor_state(group_spec.rule, group_spec.specialization)
     if state in divisors:
         return formats.DIVISOR
-    return formats.SIGNED if divisors.issubset(group_spec.narrow) else formats.DAMPED
+    return formats.SIGNED if divisors.issubset(group_spec.low_precision_state) else formats.SIGNED_ROUND_DOWN
 
 
 def noise_offset(param: Tensor, seed: int) -> int:
@@ -46,6 +46,6 @@ def noise_offset(param: Tensor, seed: int) -> int:
     Replicas get the same offset, and so round alike. A shard of whole rows gets the noise that its elements would have
     in the unsharded tensor.
     """
-    box = shards.box(param) if shards.is_sharded(param) else None
+    box = shards.box(param) if shards.is_dtensor(param) else None
     offset = sum(edge.start * stride for edge, stride in zip(box, param.stride(), strict=True)) if box else 0
     return noise.noise_offset(seed, offset * (2 if param.is_complex() else 1))

@@ -50,7 +50,7 @@ def start_value(param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
 
 def placed(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a copy of ``value`` with the parameter's device, strides and ``DTensor`` placements."""
-    return shards.like(param, _allocate(param, dtype).copy_(shards.part_for(value, param).detach()))
+    return shards.like(param, _allocate(param, dtype).copy_(shards.shard_for(value, param).detach()))
 
 
 def converted(value: Tensor | Packed, param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
@@ -110,7 +110,7 @@ def check_tensor(name: str, value: Any, param: Tensor, spec: StateTensorSpec, pr
             f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}; "
             + ("was the layer transposed?" if transposed else "remove its state to start it afresh"),
         )
-    elif problem := shards.misfit(value, param):
+    elif problem := shards.placement_problem(value, param):
         problems.add(DeviceMismatch, name, f"{subject} {problem}")
     elif not _converts(torch.float32 if packed else value.dtype, spec.dtype):
         problems.add(InvalidState, name, f"{subject} has dtype {value.dtype}, which cannot stand for {spec.dtype}")

@@ -12,7 +12,7 @@ from fusestep.backends.backend import Launcher, TableEntry
 from fusestep.backends.matrix.launch import MatrixLauncher
 from fusestep.backends.plain_torch import TorchBackend
 from fusestep.compiler.passes import Variant
-from fusestep.optim.checks import is_unset
+from fusestep.optim.checks import is_lazy_or_meta
 from fusestep.optim.distributed.collective import Collective
 from fusestep.optim.groups import Groups
 from fusestep.optim.state.storage import noise_offset
@@ -46,7 +46,9 @@ def build_launchers(
 
     devices = list(dict.fromkeys([*entries, *workspaces]))
     if not devices and collective:  # a rank with nothing to update must still join the all-reduce
-        real = (shards.local(param).device for group in groups for param in group["params"] if not is_unset(param))
+        real = (
+            shards.local(param).device for group in groups for param in group["params"] if not is_lazy_or_meta(param)
+        )
         devices = [next(real, torch.device("cpu"))]
     launchers: list[Launcher] = []
     for device in sorted(devices, key=lambda device: device.type == "cpu"):
@@ -67,8 +69,8 @@ def _table_entry(
     return TableEntry(
         variant=variant,
         size=shards.local(param).numel() * (2 if param.is_complex() else 1),
-        scalars=step_param.group_spec.scalars,
+        scalars_start=step_param.group_spec.scalars_start,
         tensors=(counter, order.gradient_of(index), order.parameter_of(index), *state),
-        share=collective.share(param),
+        norm_weight=collective.share(param),
         noise_offset=noise_offset(param, int(step_param.values[SEED])) if spec.has_seed else 0,
     )

@@ -19,7 +19,7 @@ from fusestep.backends.matrix.workspace import LocalWorkspace, Workspace, budget
 from fusestep.compiler.matrix_variants import compile_after, compile_before
 from fusestep.compiler.passes import Variant
 from fusestep.optim import matrices
-from fusestep.optim.checks import is_unset
+from fusestep.optim.checks import is_lazy_or_meta
 from fusestep.optim.distributed.exchange import ShardedWorkspace
 from fusestep.optim.groups import Groups
 from fusestep.optim.options import GroupSpec
@@ -40,7 +40,7 @@ class MatrixPlan:
             for group, options in zip(groups, map(matrices.options_of, group_specs), strict=True)
             if options is not None
             for param in group["params"]
-            if not is_unset(param)
+            if not is_lazy_or_meta(param)
         }
         #: Those whose matrices are cut up among ranks, and whether each is being trained.
         self._split = [param for param, options in self._options.items() if matrices.is_split(param, options)]
@@ -79,12 +79,12 @@ class MatrixPlan:
     def _add_sharded(self, workspaces: Workspaces) -> None:
         by_mesh: dict[tuple[torch.device, Any], list[tuple[Any, Task]]] = defaultdict(list)
         for param in itertools.compress(self._split, self._trained):
-            if shards.is_sharded(param) and (task := matrices.task_of(param, self._options[param])):
+            if shards.is_dtensor(param) and (task := matrices.task_of(param, self._options[param])):
                 by_mesh[shards.local(param).device, param.device_mesh].append((param, task))
         for (device, _), tasks in by_mesh.items():
             workspace = ShardedWorkspace(tasks, matrices.matrix_ops_for(tasks[0][0], split=True), device)
             added = {param: index for index, param in enumerate(p for p in workspace.params if p in self._added)}
-            workspace.members = list(map(added.get, workspace.params))
+            workspace.entry_indices = list(map(added.get, workspace.params))
             workspaces[device].append((workspace, [self._added[param][1] for param in added]))
 
     def _add_local(self, workspaces: Workspaces) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends import selection
-from fusestep.backends.backend import Backend, Operands, Scalars, TableEntry, float64_home
+from fusestep.backends.backend import Backend, Operands, Scalars, TableEntry, float64_device
 from fusestep.compiler.passes import CONTROL, SETTINGS, measuring_variant
 
 
@@ -55,5 +55,5 @@ def _measuring_backend(
     # The measure pass never reads an entry's step counter, so the gradient stands in for it.
     entries = [TableEntry(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(sizes)]
     with torch.inference_mode(False):
-        control = torch.ones(len(CONTROL), dtype=torch.float64, device=float64_home(device))
+        control = torch.ones(len(CONTROL), dtype=torch.float64, device=float64_device(device))
         return backend_class(device, entries, len(SETTINGS)), control

@@ -16,7 +16,7 @@ from fusestep.compiler.formats import Storage
 from fusestep.compiler.passes import Variant
 from fusestep.compiler.variants import compile_rule
 from fusestep.errors import InvalidState, InvalidTensor
-from fusestep.optim.checks import Problems, check_pair, overlaps, storage_problem
+from fusestep.optim.checks import Problems, check_param_and_grad, overlaps, storage_problem
 from fusestep.optim.groups import Groups, distinct_parameters, positions
 from fusestep.optim.matrices import check_matrix
 from fusestep.optim.options import GroupSpec
@@ -57,7 +57,7 @@ class StepParam:
         """Describe its rule, dtypes and state for ``explain``."""
         dtypes = dict.fromkeys(tensor.dtype for tensor in (self.param, self.param.grad) if tensor is not None)
         kinds = " with gradients in ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-        kinds += ", rounded stochastically" * self.storage.weight.random
+        kinds += ", rounded stochastically" * self.storage.weight.stochastic
         narrow = {spec.key for spec in self.state_spec.tensors if spec.dtype == torch.bfloat16}
         keys = (f"{key} in bfloat16" if key in narrow else key for key in self.state_spec.kernel_keys)
         return f"{self.group_spec.rule.name} on {kinds} ({', '.join(keys)})"
@@ -103,7 +103,7 @@ def _checked(
     name: str, param: Tensor, entry: Any, group: Mapping[str, Any], group_spec: GroupSpec, problems: Problems
 ) -> StepParam | None:
     """Check a parameter, its gradient and its state. If anything is wrong, add to ``problems`` and return ``None``."""
-    check_pair(name, param, param.grad, problems)
+    check_param_and_grad(name, param, param.grad, problems)
     if name not in problems and not isinstance(entry, Mapping):
         problems.add(InvalidState, name, f"state for '{name}' is a {type(entry).__name__}, not a dict")
     check_matrix(name, param, group_spec, problems)

@@ -43,7 +43,7 @@ class Plan:
         self.names = [item.name for item in params]
         self.labels = [item.label() for item in params]
         #: The local tensors of the ``DTensor`` parameters.
-        self.shards = [shards.local(param) for param in self.params if shards.is_sharded(param)]
+        self.shards = [shards.local(param) for param in self.params if shards.is_dtensor(param)]
 
         self._group_specs = group_specs
         self._group_params = [list(group["params"]) for group in groups]

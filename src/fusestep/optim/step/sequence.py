@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusestep.backends.backend import Operands, Scalars, float64_home
+from fusestep.backends.backend import Operands, Scalars, float64_device
 from fusestep.compiler.passes import SETTINGS
 from fusestep.errors import NonFiniteGradient
 from fusestep.optim.guard import Guard
@@ -62,7 +62,9 @@ class Step:
             self.finish()
         if self._guard.nonfinite == "raise" and self._guard.field("skipped") != 0:
             gradients = self._operands.tensors[self._plan.tensor_check.order.gradients]
-            raise NonFiniteGradient._among(zip(self._plan.names, gradients, strict=True), bool(self._plan.collective))
+            raise NonFiniteGradient._from_gradients(
+                zip(self._plan.names, gradients, strict=True), bool(self._plan.collective)
+            )
 
     def upload(self) -> None:
         """Do the host's work before the kernels: send each device its addresses and scalars."""
@@ -84,7 +86,7 @@ class Step:
         plan, control = self._plan, self._control
         control_before = None if self._updated else control.clone()
         # Each device decides for itself. They agree, because they start from the same fields and the same total.
-        controls = [control, *(control.to(float64_home(other.device), copy=True) for other in plan.launchers[1:])]
+        controls = [control, *(control.to(float64_device(other.device), copy=True) for other in plan.launchers[1:])]
 
         sums = self._early_sums or self._measure(controls)
         all_reduces = bool(plan.collective) and (self._guard.measures or self._has_scaler)

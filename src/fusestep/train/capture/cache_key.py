@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._compat.dispatch import global_switches
+from fusestep._compat.dispatch import global_settings
 from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.scanner import Scanner
 from fusestep.train.capture import pytree
@@ -96,7 +96,7 @@ class PythonStateWatcher:
         if self._snapshot is None or not self._snapshot.is_current():
             self._refresh()
         self._scanner.scan(self._no_state)
-        return self._entries_key, self._scanner.fingerprints.tobytes(), self._addresses.tobytes(), global_switches()
+        return self._entries_key, self._scanner.fingerprints.tobytes(), self._addresses.tobytes(), global_settings()
 
     def thorough_snapshot(self) -> Snapshot:
         """Return a new snapshot that also has attributes which the code never names, for finding side effects."""

@@ -158,7 +158,7 @@ class Tracer(Recorder):
         """Return what ``run`` recorded, or raise ``Unreplayable``."""
         if self.refusal:
             raise Unreplayable(self.refusal)
-        graph, bindings, concrete = Graph._numbered(self.operations)
+        graph, bindings, concrete = Graph._capture_with_ids(self.operations)
         relative = {key: index for index, key in enumerate(concrete)}
         constants = {
             relative[o.results[0].id]: o.data for o in self.operations if isinstance(o, Init) and o.data is not None
@@ -216,7 +216,7 @@ class Tracer(Recorder):
             self.refuse(f"the shape that {operation.operator} returns depends on a tensor's values")
         self.operations.append(operation)
 
-    def note_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
+    def add_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
         if not isinstance(hooks, RecordedStep):
             self.refuse(f"it runs the opaque operation {operator}")
         elif hooks.reads_skip_flag:
@@ -228,7 +228,7 @@ class Tracer(Recorder):
         if self._before_step is not None and isinstance(hooks, RecordedStep):
             self._before_step(arguments["grads"])
             self._before_step = None
-        super().note_opaque(operator, hooks, writes, arguments)
+        super().add_opaque(operator, hooks, writes, arguments)
 
     # Torch functions and changing numbers, above the dispatcher
 

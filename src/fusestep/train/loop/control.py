@@ -209,7 +209,7 @@ class Checkpoints(Callback):
         """
         self._manager.include("loop", loop)
         self._manager.resume()
-        loop._max_over_ranks = self._manager._channel("signals").highest
+        loop._max_over_ranks = self._manager._cpu_ranks("signals").all_reduce_max
 
     def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:
         """Remember the metric that will rank a checkpoint of this step.

@@ -37,7 +37,7 @@ class CSV(Callback):
         Args:
             loop: The loop.
         """
-        with files.blaming("write", self._path):
+        with files.errors_about("write", self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             if not self._row_count and self._path.is_file() and self._path.stat().st_size:
                 names = (self._path.with_suffix(f".{n}{self._path.suffix}") for n in itertools.count(1))
@@ -51,7 +51,7 @@ class CSV(Callback):
             loop: The loop, which gives the step and the epoch.
             metrics: The values of this report.
         """
-        with files.blaming("write", self._path):
+        with files.errors_about("write", self._path):
             if new_columns := [name for name in metrics if name not in self._columns]:
                 self._columns += new_columns
                 self._rewrite()
@@ -80,7 +80,7 @@ class CSV(Callback):
         writer = csv.DictWriter(text := io.StringIO(), self._columns, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(rows)
-        with files.replacing(self._path) as target:
+        with files.atomic_write(self._path) as target:
             target.write(text.getvalue().encode())
         self._row_count = len(rows)
 
@@ -111,7 +111,7 @@ class TensorBoard(Callback):
         """
         from torch.utils.tensorboard import SummaryWriter
 
-        with files.blaming("write in", self._folder):
+        with files.errors_about("write in", self._folder):
             self._writer = SummaryWriter(str(self._folder), purge_step=loop.step + 1 if loop.step else None)
 
     def on_report(self, loop: Loop, metrics: Mapping[str, float]) -> None:

@@ -65,7 +65,7 @@ def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
     """Write the index atomically, which completes a save."""
     text = json.dumps({"version": VERSION, **manifest}, separators=(",", ":")).encode()
     body = pickle.dumps(metadata, protocol=4) + text + struct.pack("<Q", len(text))
-    with files.replacing(folder / NAME) as file:
+    with files.atomic_write(folder / NAME) as file:
         file.write(body + struct.pack("<Q", xxhash.xxh3_64_intdigest(body)) + _MAGIC)
 
 

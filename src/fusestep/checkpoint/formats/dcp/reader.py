@@ -26,8 +26,8 @@ from fusestep.errors import DamagedCheckpoint, FusestepError
 class FolderReader:
     """Reads a checkpoint folder. The constructor reads no tensor data.
 
-    ``sketches`` has the ``Contents`` of each rank that saved, with meta tensors in place of the data, which ``fill``
-    reads. Fields that were equal on several ranks are the same object. A folder that torch wrote has one sketch.
+    ``meta_contents`` has the ``Contents`` of each rank that saved, with meta tensors in place of the data that ``fill``
+    reads. Fields that were equal on several ranks are the same object. A folder that torch wrote counts as one rank's.
     """
 
     def __init__(self, folder: Path, folder_index: index.Index) -> None:
@@ -43,20 +43,22 @@ class FolderReader:
                 if isinstance(record, dcp.TensorStorageMetadata)
             }
             self._keys = {tensor: key for key, tensor in tensors.items()}
-            self.sketches = (
-                self._sketches_from_manifest(self._manifest, tensors)
+            self.meta_contents = (
+                self._meta_contents_from_manifest(self._manifest, tensors)
                 if self._manifest
-                else [self._sketch_from_metadata(tensors)]
+                else [self._meta_contents_from_metadata(tensors)]
             )
 
-    def _sketches_from_manifest(self, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[Contents]:
+    def _meta_contents_from_manifest(
+        self, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> list[Contents]:
         parts = [tree.decode(part, tensors) for part in manifest["parts"]]
         return [
             Contents.from_tree({name: parts[position] for name, position in rank_fields.items()})
             for rank_fields in manifest["ranks"]
         ]
 
-    def _sketch_from_metadata(self, tensors: Mapping[str, Tensor]) -> Contents:
+    def _meta_contents_from_metadata(self, tensors: Mapping[str, Tensor]) -> Contents:
         """Rebuild the nested dict that torch flattened when it saved, and sort it into ``Contents``."""
         values = {**tensors, **self._read(dict.fromkeys(self._metadata.state_dict_metadata.keys() - tensors.keys()))}
         root: dict[Any, Any] = {}
@@ -91,9 +93,12 @@ class FolderReader:
         With ``strict``, refuse an optimizer state that would join a group with other options than its own.
         """
         allocate_full = functools.partial(torch.zeros_like, device="cpu")
-        return self.fill(partition.dealt(self.sketches[0], self.sketches[1:], partition.Names(), strict), allocate_full)
+        return self.fill(
+            partition.repartition(self.meta_contents[0], self.meta_contents[1:], partition.HeldNames(), strict),
+            allocate_full,
+        )
 
-    def fill(self, sketch: Contents, allocate: Callable[[Tensor], Tensor | None]) -> Contents:
+    def fill(self, meta: Contents, allocate: Callable[[Tensor], Tensor | None]) -> Contents:
         """Return the sketch with each meta tensor replaced by its data.
 
         ``allocate`` takes a meta tensor and returns the tensor to read it into, which may be a DTensor. It returns
@@ -111,7 +116,7 @@ class FolderReader:
                 replacements[leaf] = torch.zeros((), dtype=leaf.dtype, device="cpu").expand(leaf.shape)
             return replacements[leaf]
 
-        contents = Contents(**tree.map_leaves(vars(sketch), replace_leaf))
+        contents = Contents(**tree.map_leaves(vars(meta), replace_leaf))
         with _reading():
             self._read(to_read)
         return contents

@@ -17,9 +17,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from fusestep.checkpoint import files, tree
-from fusestep.checkpoint.contents import Contents, identity
+from fusestep.checkpoint.contents import Contents, tie_key
 from fusestep.checkpoint.distributed.digests import tensor_digest
-from fusestep.checkpoint.distributed.ranks import Ranks, while_all_live
+from fusestep.checkpoint.distributed.ranks import Ranks, collective_errors
 from fusestep.checkpoint.formats.dcp import index
 from fusestep.errors import CheckpointIOError, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
@@ -56,14 +56,14 @@ class FolderWriter:
         if path[:2] == ("optimizer", "state") and len(path) > 2:
             path = (*path[:2], self._param_names.get(path[2], path[2]), *path[3:])
         key = ".".join(map(str, path))
-        if identity(tensor) in self._keys:
-            self._aliases |= {key: self._keys[identity(tensor)]} if path[0] == "model" else {}
-            return self._keys[identity(tensor)]
+        if tie_key(tensor) in self._keys:
+            self._aliases |= {key: self._keys[tie_key(tensor)]} if path[0] == "model" else {}
+            return self._keys[tie_key(tensor)]
         while key in self._tensors:
             key += "'"
         if problem := _tensor_problem(tensor):
             self._problems.add(UnsupportedContent, key, f"{key!r} {problem}, which cannot be saved")
-        self._keys[identity(tensor)], self._tensors[key] = key, tensor
+        self._keys[tie_key(tensor)], self._tensors[key] = key, tensor
         return key
 
     def write(self, folder: Path, ranks: Ranks) -> None:
@@ -71,17 +71,17 @@ class FolderWriter:
 
         An earlier checkpoint in ``folder`` stays intact, and is the one that loads, until its index is replaced.
         """
-        data_folder = folder / ranks.first(lambda: _new_subfolder(folder))
+        data_folder = folder / ranks.run_on_first(lambda: _new_subfolder(folder))
         try:
             stored_keys = self._stored_keys(ranks)
-            with ranks.together():
+            with ranks.fail_together():
                 if not data_folder.is_dir():
                     raise CheckpointIOError("this rank does not see the first rank's folder; use a shared file system")
             self._write_data(data_folder, stored_keys, ranks)
-            with ranks.together():
+            with ranks.fail_together():
                 files_to_hash = sorted(data_folder.glob("*.distcp"))[ranks.rank :: ranks.size]
                 checksums = {f"{data_folder.name}/{path.name}": index.file_checksum(path) for path in files_to_hash}
-                encoded = tree.encode(self._contents.to_tree(), lambda t, _: stored_keys[self._keys[identity(t)]])
+                encoded = tree.encode(self._contents.to_tree(), lambda t, _: stored_keys[self._keys[tie_key(t)]])
         except Exception:
             if ranks.rank == 0:
                 shutil.rmtree(data_folder, ignore_errors=True)
@@ -90,7 +90,7 @@ class FolderWriter:
         reports = ranks.gather_on_first(
             (checksums, aliases, {name: json.dumps(part) for name, part in encoded.items()})
         )
-        ranks.first(lambda: _complete(data_folder, reports))
+        ranks.run_on_first(lambda: _complete(data_folder, reports))
 
     def _stored_keys(self, ranks: Ranks) -> dict[str, str]:
         """Return the key under which each of this rank's tensors is stored. Every rank must call this.
@@ -99,10 +99,10 @@ class FolderWriter:
         digests are compared, and a tensor that differs from the first holder's gets the suffix ``@rank<n>``. A *holder*
         is the ranks that hold one copy between them: a DTensor's mesh, or a single rank.
         """
-        with while_all_live():
+        with collective_errors():
             global_rank = dist.get_rank()
         holders = {
-            key: tuple(meshes.ranks_of(t.device_mesh)) if shards.is_sharded(t) else (global_rank,)
+            key: tuple(meshes.ranks_of(t.device_mesh)) if shards.is_dtensor(t) else (global_rank,)
             for key, t in self._tensors.items()
         }
         gathered = ranks.gather((global_rank, holders))
@@ -110,7 +110,7 @@ class FolderWriter:
         for _, rank_holders in gathered:
             for key, holder in rank_holders.items():
                 holders_by_key[key][holder] = None
-        with ranks.together():
+        with ranks.fail_together():
             if absent := {rank for holder in holders.values() for rank in holder} - {rank for rank, _ in gathered}:
                 raise UnsupportedContent(f"the ranks {sorted(absent)} hold shards, but are not in the process group")
             local_digests = {
@@ -129,7 +129,7 @@ class FolderWriter:
         items |= {stored_keys[key]: tensor.detach() for key, tensor in self._tensors.items()}
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         try:
-            with while_all_live():
+            with collective_errors():
                 dcp.save(
                     items, storage_writer=dcp.FileSystemWriter(data_folder), planner=planner, process_group=ranks.group
                 )
@@ -143,7 +143,7 @@ def _tensor_problem(tensor: Tensor) -> str | None:
     """Return why a tensor cannot be saved, as part of an error message, or ``None``."""
     if shards.is_partial(tensor):
         return "is a partial sum"
-    if shards.is_sharded(tensor) and not shards.is_regular(tensor):
+    if shards.is_dtensor(tensor) and not shards.is_regular(tensor):
         return f"is {shards.describe(tensor)} whose shard here is no box of it"
     problem = storage_problem(shards.local(tensor))
     return problem and problem.partition(";")[0]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fusestep.checkpoint.contents import Contents
 from fusestep.errors import UnsupportedContent
-from fusestep.optim.options import settled_rate
+from fusestep.optim.options import group_lr
 from fusestep.rules.orthogonalization import JORDAN
 from fusestep.validation import real_number
 
@@ -110,7 +110,7 @@ def describe(group: Mapping[str, Any], saved_by: str | None, steps: int) -> Opti
         _refuse_if(not isinstance(group.get(switch), int | float | str | None), f"{switch}={group.get(switch)!r}")
     _refuse_if(bool(group.get("maximize")), "maximize=True")
     _refuse_if(steps >= 2**32, "a count of 2**32 steps or more")
-    lr, decay = _as_float32(settled_rate(group), "lr"), _as_float32(group["weight_decay"], "weight_decay")
+    lr, decay = _as_float32(group_lr(group), "lr"), _as_float32(group["weight_decay"], "weight_decay")
     if rule == "sgd":
         momentum, shrink = _as_float32(group["momentum"], "momentum"), _as_float32(group.get("shrink", 0), "shrink")
         _refuse_if(momentum > 0 and steps > 0, "SGD's momentum buffer")

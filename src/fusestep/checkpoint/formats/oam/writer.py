@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fusestep.checkpoint import masters, names
-from fusestep.checkpoint.contents import Contents, identity
+from fusestep.checkpoint.contents import Contents, tie_key
 from fusestep.checkpoint.formats.base import Writer
 from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
 from fusestep.checkpoint.formats.oam.layout import Section
 from fusestep.checkpoint.formats.oam.optimizers import ADVICE, OptimizerHeader
-from fusestep.checkpoint.tensor_bytes import Staging
+from fusestep.checkpoint.tensor_bytes import HostBuffer
 from fusestep.errors import UnsupportedContent
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.state import packing
@@ -31,7 +31,7 @@ class _TensorData(NamedTuple):
     dtype: torch.dtype
     param_state: Mapping[str, Any] | None = None
 
-    def chunks(self, staging: Staging) -> Iterator[memoryview]:
+    def chunks(self, staging: HostBuffer) -> Iterator[memoryview]:
         return staging.chunks(masters.full_value(self.tensor, self.param_state or {}), self.dtype)
 
     @property
@@ -82,7 +82,7 @@ class OamWriter(Writer):
 
     def write(self, file: BinaryIO) -> None:
         pieces = itertools.chain(*self._sections.values())
-        staging = Staging(piece.tensor for piece in pieces if isinstance(piece, _TensorData))
+        staging = HostBuffer(piece.tensor for piece in pieces if isinstance(piece, _TensorData))
         table, start = [], layout.PAGE
         for section in sorted(self._sections):
             file.seek(start)
@@ -150,9 +150,9 @@ def _param_states(contents: Contents, tensors: Mapping[str, Tensor]) -> dict[str
             problems.add(UnsupportedContent, name, f"{name!r} is {tensors[name].dtype}; OA trains in float32{ADVICE}")
         # A frozen parameter with no state is left out, and so is written as a buffer.
         elif (entry := contents.optimizer["state"].get(key, {})) or name not in (contents.frozen or ()):
-            by_identity[identity(tensors[name])] = entry
+            by_identity[tie_key(tensors[name])] = entry
     problems.raise_any()
-    return {name: by_identity[identity(tensor)] for name, tensor in tensors.items() if identity(tensor) in by_identity}
+    return {name: by_identity[tie_key(tensor)] for name, tensor in tensors.items() if tie_key(tensor) in by_identity}
 
 
 def _optimizer_header(contents: Contents, param_states: Mapping[str, Mapping[str, Any]]) -> OptimizerHeader:
