@@ -61,7 +61,9 @@ def test_follows_torch(name, options, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("backend", BACKENDS[2:3])
+@pytest.mark.parametrize(
+    "backend", [b for b in BACKENDS if not getattr(b, "values", [b])[0].endswith(("cpu", "torch"))]
+)
 def test_generated_back_ends_agree_to_the_bit(backend, dtype):
     def run(name):
         with pytest.MonkeyPatch.context() as patch:

@@ -22,7 +22,7 @@ from fusestep.compiler.passes import Variant
 # The fields of an entry, one word each. UPDATE_START and MEASURE_START are the entry's first block in each pass.
 # COUNTER and GRADIENT are addresses; those of the written tensors follow, and then the coefficients. The decide pass
 # writes STEP (the new step count, or 0 to leave the parameter alone), GRADIENT and the coefficients.
-VARIANT, SIZE, UPDATE_START, MEASURE_START, SHARE, SCALARS, NOISE_OFFSET, STEP, COUNTER, GRADIENT = range(10)
+VARIANT, SIZE, UPDATE_START, MEASURE_START, NORM_WEIGHT, SCALARS, NOISE_OFFSET, STEP, COUNTER, GRADIENT = range(10)
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ class Table:
         fields[:, NOISE_OFFSET] = [entry.noise_offset for entry in entries]
         # An empty tensor gets one block too, since an entry's first block advances its step counter.
         self.update_owners, fields[:, UPDATE_START] = _assign_blocks(np.maximum(-(-fields[:, SIZE] // update_block), 1))
-        shares = np.array([entry.norm_weight for entry in entries], dtype=np.float64)
-        fields[:, SHARE] = shares.view(np.int64)
+        norm_weights = np.array([entry.norm_weight for entry in entries], dtype=np.float64)
+        fields[:, NORM_WEIGHT] = norm_weights.view(np.int64)
         self.measure_owners, fields[:, MEASURE_START] = _assign_blocks(
-            -(-fields[:, SIZE] // measure_block) * (shares != 0)
+            -(-fields[:, SIZE] // measure_block) * (norm_weights != 0)
         )
         self._starts: list[int] = [*fields[:, UPDATE_START].tolist(), len(self.update_owners)]
 

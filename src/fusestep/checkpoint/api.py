@@ -94,6 +94,7 @@ def save(
             sharded run is written by all ranks.
 
     Raises:
+        InvalidOption: An argument has the wrong type or is out of range.
         UnsupportedContent: The format cannot hold something, such as a sparse buffer or an arbitrary object.
         UnsupportedFormat: ``path`` has a suffix of ``torch.save``.
         CheckpointIOError: The system could not write the checkpoint.
@@ -111,13 +112,13 @@ def save(
     with files.errors_about("save", target), ranks.fail_together():
         if len(paths := set(ranks.gather(str(target)))) > 1:
             raise invalid("path", sorted(paths), "the ranks write one checkpoint, so give them all the same")
-        is_native = _format(target) == "native"
+        is_oam = _format(target) == "oam"
         contents = run.to_contents(
-            random=is_native if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra
+            random=not is_oam if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra
         )
         contents = names.to_positional(contents) if positional else contents
     write = store.prepare(target, contents, ranks)
-    if not is_native and has_dynamic_scale(contents):
+    if is_oam and has_dynamic_scale(contents):
         warnings.warn("an .oam file has no place for the dynamic loss scale", FusestepWarning, stacklevel=2)
     write(ranks)
 
@@ -208,7 +209,7 @@ def has_dynamic_scale(contents: Contents) -> bool:
     return any("dynamic_scale" in group for group in (contents.optimizer or {}).get("param_groups", ()))
 
 
-def _format(path: Path) -> formats.Format:
+def _format(path: Path) -> formats.FormatName:
     """Return the format that the suffix of ``path`` chooses. Refuse the suffixes of ``torch.save``."""
     if (file_format := formats.format_of(path)) == "torch":
         raise UnsupportedFormat(

@@ -54,7 +54,8 @@ class FusedOptimizer(BaseOptimizer):
 
     A group may have its own ``rule``, keywords of that rule, ``maximize``, ``master_weights`` and ``state_dtype``.
     Groups are read on every step, and a numeric option may be a one-element tensor. The six keywords from
-    ``max_grad_norm`` to ``process_group`` are not saved in a state dict: the constructor decides them.
+    ``max_grad_norm`` to ``process_group`` are not saved in a state dict: the constructor decides them. As in torch,
+    an unknown key in a group is kept and ignored.
 
     Args:
         params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups. Prefer

@@ -121,7 +121,7 @@ class Muon(FusedOptimizer):
                 ``"adamw"``, ``"muon"``, ``"flatten"`` or ``"batch"``. The last two are Muon with that ``other_ranks``.
                 A later entry wins, and a name that matches nothing is refused.
             **options: The other keywords of ``Muon``, such as ``momentum`` or ``max_grad_norm``, except
-                ``other_ranks``.
+                ``other_ranks``. An ``eps`` here is Muon's; give AdamW's in ``adamw``.
 
         Returns:
             An optimizer with a group for each of ``"muon"``, ``"flatten"``, ``"batch"`` and ``"adamw"`` that has

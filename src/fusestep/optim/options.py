@@ -58,7 +58,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
     master_weights, state_dtype = [_read_storage(option, group, index) for option in STORAGE_OPTIONS]
 
     values = scalars.values
-    scalar_offset = len(values)
+    scalars_start = len(values)
     values.append(-1.0 if _read_flag("maximize", group.get("maximize"), index) else 1.0)
     keyword_specs: list[Any] = []
     for keyword in rule.keywords:
@@ -71,15 +71,17 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
             keyword_specs.append(_read_keyword(keyword, value, index, scalars))
     state = tuple([s for s in rule.state if s.when is None or _is_on(rule._value(group, s.when))])
     rule_options = rule._read_options(group, _where(index)) if rule._options else None
-    narrow = () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
+    low_precision_state = (
+        () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
+    )
     return GroupSpec(
         rule,
         Specialization(tuple(keyword_specs), state),
-        scalar_offset,
+        scalars_start,
         rule_options,
         master_weights,
         state_dtype,
-        narrow,
+        low_precision_state,
     )
 
 

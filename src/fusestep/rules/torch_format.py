@@ -15,8 +15,8 @@ _R = TypeVar("_R", bound=Rule)
 
 #: The names of the rules for which torch's optimizer keeps no ``step`` in its state.
 WITHOUT_STEP: list[str] = []
-#: The options that torch's optimizers lack, each with the value at which it changes nothing. They are not kept by
-#: rule, because torch copies an optimizer's defaults into all of its groups, those with another rule too.
+#: The options that torch's optimizers lack, each with the value at which it changes nothing. One dict serves all
+#: rules, because torch copies an optimizer's defaults into all of its groups, those with another rule too.
 EXTRA_OPTIONS: dict[str, Any] = {}
 
 

@@ -26,7 +26,7 @@ class TensorCheck:
         self.order = order
         self.scanner = scanner = Scanner(order)
         scanner.first_scan(state)
-        #: Whether any parameter is a ``DTensor``. If so, only ``fits`` can be used.
+        #: Whether any parameter is a ``DTensor``. If so, call ``fits``, not its two halves.
         self.is_sharded = any(map(shards.is_dtensor, order.params))
         self._placements = Placements(scanner, state) if self.is_sharded else None
 

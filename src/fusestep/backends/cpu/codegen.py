@@ -96,7 +96,7 @@ class _LlvmKernels(LoopEmitter):
                             self._accumulate(totals[count], self.run(program, [value, *scales])[0])
                 wide, tail = (self.load(total, 0, _F64, count) for count, total in totals.items())
                 reduce = f"llvm.vector.reduce.fadd.v{lanes}f64"
-                squares, share = self.call(reduce, _F64, 1, tail, wide), self.load(entry, table.SHARE, _F64)
+                squares, share = self.call(reduce, _F64, 1, tail, wide), self.load(entry, table.NORM_WEIGHT, _F64)
                 self.store(self.value(f"fmul {squares}, {share.name}", _F64), sums, block)
 
     def decide(self, layout: table.TableLayout) -> None:

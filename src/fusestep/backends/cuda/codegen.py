@@ -89,7 +89,9 @@ class _TritonKernels(TileEmitter):
                     for _, (access,) in self.accesses(["address"], [dtype], [1], BlockSplit(size, size, narrow, 8)):
                         value = self.name(access.load(idle=0))
                         self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
-            self.add(f"tl.store(sums + block, total * tl.load(entry + {table.SHARE}).to(tl.float64, bitcast=True))")
+            self.add(
+                f"tl.store(sums + block, total * tl.load(entry + {table.NORM_WEIGHT}).to(tl.float64, bitcast=True))"
+            )
 
     def total(self) -> None:
         """Emit the kernel that writes the sum of ``sums``, and 1, to the all-reduce message passed as ``control``."""

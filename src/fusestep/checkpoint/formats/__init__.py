@@ -6,20 +6,16 @@ not selected by suffix, and ``checkpoint/store.py`` calls it directly.
 
 To add a file format:
 
-1. Subclass ``base.Reader`` and ``base.Writer`` in a new module here.
+1. Subclass ``base.Reader`` and ``base.Writer`` in a new module here. ``Contents.to_tree`` and ``tree.encode`` turn a
+   checkpoint into JSON and tensors, ``native.TensorNames`` names the tensors, and ``tree.decode`` and
+   ``Contents.from_tree`` lead back.
 2. Add an entry to ``_FORMATS`` below. ``save``, ``load``, ``fusestep convert`` and ``fusestep inspect`` then use it.
-3. Review the code that decides by a format's name:
-
-   - In ``checkpoint/api.py``, ``save`` takes any format but ``"native"`` for ``.oam``: it leaves out the random state
-     by default, and warns that the dynamic loss scale is lost. ``save`` and ``load`` refuse ``"torch"``.
-   - In ``checkpoint/store.py``, ``prepare`` allows sharded runs, and keeps what differs between DDP ranks, only for
-     ``"native"``.
-   - In ``checkpoint/conversion.py``, ``convert`` drops the parts that the target format cannot hold.
-
-4. Add the suffix to the texts that list them: the error in ``convert``, the docstring of ``save``, the help in
-   ``cli/app.py``, and ``docs/reference/file-formats.md``.
-5. Add tests in ``tests/checkpoint/``, and add the suffix to those in ``test_faults.py`` and ``tests/cli/test_files.py``
-   that run for each format.
+3. Only ``"native"`` is trusted with what differs between ranks. If yours can hold that, say so in ``store.prepare``
+   and ``conversion.convert``. If it cannot hold some parts, see how ``api.save`` and ``convert`` treat ``"oam"``.
+4. Add the suffix to the texts that list them: the error in ``convert``, the docstrings of ``save`` and ``load``, the
+   help in ``cli/app.py``, and ``docs/reference/file-formats.md``.
+5. Add tests and a small fixture in ``tests/checkpoint/``. If the format has checksums, add the suffix to the tests in
+   ``test_faults.py`` and ``tests/cli/test_files.py`` that damage a file of each format.
 
 ``CheckpointManager`` writes only the native format and folders, so it needs no change.
 """
@@ -52,11 +48,11 @@ _FORMATS = {
 }
 
 #: The name of a format: a key of ``_FORMATS``.
-Format = str
+FormatName = str
 SUFFIXES = {suffix: name for name, spec in _FORMATS.items() for suffix in spec.suffixes}
 
 
-def format_of(path: Path) -> Format:
+def format_of(path: Path) -> FormatName:
     """Return the format that the path's suffix selects. An unknown suffix selects the native format."""
     return SUFFIXES.get(path.suffix.lower(), "native")
 

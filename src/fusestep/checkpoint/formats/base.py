@@ -49,8 +49,9 @@ class Span(NamedTuple):
 class Reader(ABC):
     """Reads one memory-mapped file, in three steps: the constructor, ``verify`` and ``contents``.
 
-    If the format has a header, the constructor checks it against the size of the file. Error messages speak of the
-    file as "it", because ``files.errors_about`` puts the path in front of them.
+    The constructor checks the magic bytes, and any header against the size of the file. Each step raises
+    ``DamagedCheckpoint`` for malformed bytes, and ``UnsupportedFormat`` for another kind of file or a newer version.
+    Error messages speak of the file as "it", because ``files.errors_about`` puts the path in front of them.
     """
 
     #: The format's name in error messages, such as "a safetensors file".

@@ -61,7 +61,7 @@ class Collective:
     def __bool__(self) -> bool:
         return bool(self._meshes) or self._other_ranks is not None
 
-    def share(self, param: Tensor) -> float:
+    def norm_weight(self, param: Tensor) -> float:
         """Return the factor on this rank's squares of ``param``: one over the number of its replicas."""
         return shards.shard_count(param) / self._ranks
 

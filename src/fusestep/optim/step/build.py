@@ -71,6 +71,6 @@ def _table_entry(
         size=shards.local(param).numel() * (2 if param.is_complex() else 1),
         scalars_start=step_param.group_spec.scalars_start,
         tensors=(counter, order.gradient_of(index), order.parameter_of(index), *state),
-        norm_weight=collective.share(param),
+        norm_weight=collective.norm_weight(param),
         noise_offset=noise_offset(param, int(step_param.values[SEED])) if spec.has_seed else 0,
     )

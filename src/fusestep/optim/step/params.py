@@ -85,7 +85,8 @@ def find_params(groups: Groups, group_specs: Sequence[GroupSpec], state: Mapping
 
     params = _without_overlaps(params, problems)
     problems.raise_any()
-    # Refuse a user's rule before allocating its state. Only our own rules have options beyond their keywords.
+    # Compile now, so that a bad rule is refused before its state is allocated. Muon's rule, the only one with
+    # ``rule_options``, is compiled by ``MatrixPlan``.
     for item in params:
         if item.group_spec.rule_options is None:
             item.variant()

@@ -103,8 +103,8 @@ class Loop:
 
     A *report* has the mean of each value given to ``record`` since the last report, ``steps_per_second``,
     ``items_per_second`` and the first group's ``lr``. The rates leave out validation and saving. With a fusestep
-    optimizer, it also has the mean of the finite ``grad_norm`` values, and ``skipped``, the number of steps so far that
-    ended on a skip. The loop waits for the device only for a report or a checkpoint.
+    optimizer, it also has ``skipped``, the number of steps so far that ended on a skip, and if the guard is on, the
+    mean of the finite ``grad_norm`` values. The loop waits for the device only for a report or a checkpoint.
 
     Ctrl-C and SIGTERM take effect at the end of the step. ``Checkpoints`` then saves, and the loop raises
     ``KeyboardInterrupt`` or ``SystemExit(143)``. A second signal takes effect at once. An exception in the body saves
