@@ -33,6 +33,8 @@ package-check: .venv/.dev
 	$(BIN)/pip install -q $(TORCH) -e .
 	touch $@
 
+# timm comes without its dependencies, because torchvision would replace the pinned torch.
 .venv/.dev: .venv/.base
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	$(BIN)/pip install -q --no-deps timm
 	touch $@
