@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,3 +31,10 @@ def real_number(value: Any) -> float | None:
         return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
     except OverflowError:  # an integer of hundreds of digits
         return None
+
+
+def plain_sequence(value: Any) -> Any:
+    """Return a sequence of another library, such as OmegaConf's list, as a tuple. Anything else stays as it is."""
+    if isinstance(value, tuple | list | str | bytes) or not isinstance(value, Sequence):
+        return value
+    return tuple(map(plain_sequence, value))

@@ -64,7 +64,7 @@ def test_bad_parameters_are_refused():
         "one Parameter": params[0],
         "one Linear": torch.nn.Linear(1, 1),
         "non-leaf": [params[0] * 2],
-        "not a tensor": [1.0],
+        "one of the params is float": [1.0],
         "ordered collections": [{"params": set(params)}],
         "'params'": [{"lr": 0.1}],
         "'shared' is in groups 0 and 1": [{"params": [("first", params[0])]}, {"params": [("shared", params[0])]}],

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep.errors import GroupMismatch, InvalidOption, InvalidParameter, UnknownParameter
+from fusestep.optim.groups import ParamIndex
 from fusestep.optim.options import group_lr
 from fusestep.optim.state.masters import master
 from fusestep.optim.state.restore import unpack
@@ -26,12 +27,14 @@ class BaseOptimizer(torch.optim.Optimizer):
     """The members that ``FusedOptimizer`` and ``NoOpOptimizer`` have in common."""
 
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
+        self._param_index = ParamIndex()  # torch's constructor adds the groups
         super().__init__(params, defaults)
         self.state = StateMap(dict)
         self._id = next(_ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._param_index = ParamIndex()
         if "_id" not in self.__dict__:  # torch's load_state_dict also calls this, and the id must survive that
             self._id = next(_ids)
 
@@ -92,7 +95,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         Raises:
             UnknownParameter: The tensor is not one of this optimizer's parameters.
         """
-        if not any(param is other for group in self.param_groups for other in group["params"]):
+        if self._param_index.group_of(param, self.param_groups) is None:
             raise UnknownParameter("this tensor is not one of the optimizer's parameters")
         return master(param, self.state.get(param, {}))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from fusestep.compiler.formats import EXACT
 from fusestep.errors import DeviceMismatch, FusestepError, InvalidTensor, ShapeMismatch
 from fusestep.sharding import shards
-from fusestep.tensor_check.python_scan import extent, is_strided, missing_bytes
+from fusestep.tensor_check.python_scan import is_strided, missing_bytes, span, spans_meet
 
 _K = TypeVar("_K")
 
@@ -188,15 +188,17 @@ def has_layout(tensor: Tensor, strides: Sequence[int]) -> bool:
 
 def overlaps(tensors: Sequence[tuple[_K, Tensor]]) -> Iterator[tuple[_K, _K]]:
     """Given ``(label, tensor)`` pairs, yield the labels of each two tensors that share memory."""
+    if not spans_meet([tensor.data_ptr() for _, tensor in tensors], [span(tensor) for _, tensor in tensors]):
+        return
     spans: dict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
     for index, (_, tensor) in enumerate(tensors):
         if tensor.numel():
             start = tensor.data_ptr()
-            spans[tensor.device].append((start, start + extent(tensor) * tensor.element_size(), index))
+            spans[tensor.device].append((start, start + span(tensor), index))
     for device_spans in spans.values():
         open_spans: list[tuple[int, int]] = []
         for start, end, index in sorted(device_spans):
-            open_spans = [span for span in open_spans if span[0] > start]
+            open_spans = [earlier for earlier in open_spans if earlier[0] > start]
             for _, other in open_spans:
                 if _share_memory(tensors[other][1], tensors[index][1]):
                     yield tensors[other][0], tensors[index][0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fusestep._compat.distributed import zero_redundancy_group
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
+from fusestep._signals import deferred_signals
 from fusestep.backends.backend import Scalars
 from fusestep.compiler.variants import compile_float32
 from fusestep.errors import InvalidParameter
@@ -22,7 +22,9 @@ from fusestep.optim.distributed.collective import check_process_group
 from fusestep.optim.groups import distinct_parameters, parameter_name
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.matrices import check_matrix
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
+from fusestep.optim.new_group import complete_as_torch, plain_options, with_own_rule
+from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group, rule_of
+from fusestep.optim.scaler import UnscalesUnlessWrapped
 from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
 from fusestep.optim.state.restore import StateDictLoad
 from fusestep.optim.state.state_map import StateMap
@@ -103,7 +105,7 @@ class FusedOptimizer(BaseOptimizer):
     """
 
     #: Tells ``GradScaler`` to leave unscaling and skipping to the step.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = UnscalesUnlessWrapped()
 
     def __init__(
         self,
@@ -125,7 +127,7 @@ class FusedOptimizer(BaseOptimizer):
             raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
         storage = {"master_weights": master_weights, "state_dtype": state_dtype}
         defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
-        defaults |= {**rule._options, **options}
+        defaults |= {**rule._options, **plain_options(options, rule)}
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Scalars([]))
         check_process_group(process_group)
@@ -135,6 +137,7 @@ class FusedOptimizer(BaseOptimizer):
         self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
         self._guard = Guard(max_grad_norm, loss_scale, nonfinite)
         self._plan: Plan | None = None
+        self._address = id(self)  # which tells this object from a wrapper of the same class
 
         if isinstance(params, Tensor | torch.nn.Module) or not isinstance(params, Iterable):
             raise InvalidParameter(f"params is one {type(params).__name__}; pass a list, or model.parameters()")
@@ -156,6 +159,7 @@ class FusedOptimizer(BaseOptimizer):
         """Unscale, check and clip the gradients, and update every parameter that has one.
 
         ``.grad`` is only read. Options and tensors are checked first, so a step that refuses one changes nothing.
+        Ctrl-C and other signals are held back until the step is done, so their handlers may save a checkpoint.
 
         Args:
             closure: A function that recomputes the loss and the gradients. It is called first, with autograd on.
@@ -176,7 +180,8 @@ class FusedOptimizer(BaseOptimizer):
 
     def _take_step(self) -> None:
         try:
-            self._prepare(start_early=True).run()
+            with deferred_signals():
+                self._prepare(start_early=True).run()
         except BaseException:
             # GradScaler removes its attributes only if the step returns. It would multiply a leftover scale into the
             # next one.
@@ -197,15 +202,23 @@ class FusedOptimizer(BaseOptimizer):
         if self._plan is not None and self._plan.fits_groups(groups, group_specs):
             step = checked_step(self._plan, guard, self.state, scalars, has_scaler, start_early)
         if step is None:
-            params = find_params(groups, group_specs, self.state)
-            self._plan = Plan(groups, group_specs, params, len(scalars.values), self._process_group)
-            for item in params:
-                entry = self.state.setdefault(item.param, {})
-                entry.clear()
-                entry.update(item.state)
+            self._plan = self._new_plan(group_specs, len(scalars.values))
             step = checked_step(self._plan, guard, self.state, scalars, has_scaler, start_early=False)
         assert step is not None
         return step
+
+    def _new_plan(self, group_specs: list[GroupSpec], scalar_count: int) -> Plan:
+        """Check what has changed since the last plan, compile the kernels, and only then store the new state."""
+        still_checked = {} if self._plan is None else self._plan.still_checked(self.state)
+        params = find_params(self.param_groups, group_specs, self.state, still_checked)
+        plan = Plan(self.param_groups, group_specs, params, scalar_count, self._process_group)
+        for item in params:
+            # In place, since the user or a wrapper may hold on to the dict.
+            if (entry := self.state.setdefault(item.param, {})) is not item.state:
+                entry.update(item.state)
+                for key in entry.keys() - item.state.keys():
+                    del entry[key]
+        return plan
 
     def _read_groups(self, scalars: Scalars | None = None) -> list[GroupSpec]:
         """Check each group's options and return its spec. The group's scalars are appended to ``scalars``."""
@@ -287,33 +300,22 @@ class FusedOptimizer(BaseOptimizer):
         for option in param_group.keys() & GUARD_OPTIONS:
             if not self._guard.option_equals(option, param_group[option]):
                 raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
-        group = self._storage | param_group
-        rule = group.get("rule", self._rule)
-        if isinstance(rule, Rule) and rule is not self._rule:
-            # A keyword such as `eps` may mean something else in another rule. So the group gets that rule's defaults,
-            # and inherits only `lr` and the keywords that have none.
-            inherited = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"} & self._given
-            group = {k.name: k.default for k in rule.keywords if k.name not in inherited} | {**rule._options, **group}
+        rule = rule_of(param_group, self._rule, index)
+        group: dict[str, Any] = self._storage | plain_options(param_group, rule)
+        if rule is not self._rule:
+            group = with_own_rule(group, rule, self._given)
         self._check_group(self.defaults | group, index)
 
-        if not isinstance(group["params"], Tensor | set) and isinstance(group["params"], Iterable):
-            group["params"] = entries = list(group["params"])
-            list(distinct_parameters([*self.param_groups, _as_group(entries)]))  # raises if one is in two groups
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
-                super().add_param_group(group)
-        except (TypeError, ValueError) as error:
-            raise InvalidParameter(f"group {index}: {error}") from error
+        complete_as_torch(group, self.defaults, index)
+        if self._param_index.has_any(group["params"], self.param_groups):
+            list(distinct_parameters([*self.param_groups, group]))  # raises, and names those that are in two groups
         problems, group_spec = Problems(), read_group(group, index, self._rule, Scalars([]))
-        for position, param in enumerate(self.param_groups[-1]["params"]):
+        for position, param in enumerate(group["params"]):
             check_matrix(parameter_name(group, index, position), param, group_spec, problems)
-        if problems:
-            self.param_groups.pop()
-            problems.raise_any()
+        problems.raise_any()
         # As in torch, the caller's dict becomes the group.
         param_group.update(group)
-        self.param_groups[-1] = param_group
+        self.param_groups.append(param_group)
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
         """Raise if a new group's options are bad or its rule cannot be compiled. Subclasses may add checks."""
@@ -338,7 +340,9 @@ class FusedOptimizer(BaseOptimizer):
 
     def _state_keys(self, param: Tensor) -> list[str]:
         """Return the keys that ``state_dict`` lists for a parameter. ``StateMap`` explains who needs them."""
-        group = next(group for group in self.param_groups if any(param is other for other in group["params"]))
+        index = self._param_index.group_of(param, self.param_groups)
+        assert index is not None
+        group = self.param_groups[index]
         return listed_keys(param, read_group(group, None, self._rule, Scalars([])), group)
 
     def torch_state_dict(self) -> dict[str, Any]:
@@ -362,8 +366,10 @@ class FusedOptimizer(BaseOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict. All of it is checked first, so one that is refused changes nothing.
 
-        State is matched to parameters by name if both sides have names, and otherwise by position. It is copied to
-        each parameter's device and converted to this optimizer's storage, with a warning if that loses precision.
+        State is matched to parameters by name if both sides have names, and otherwise by position. If the names do not
+        fit but the positions do, those are used, with a warning. State is copied to each parameter's device and
+        converted to this optimizer's storage, with a warning if that loses precision. Entries that others keep in
+        ``state`` are loaded too.
 
         Args:
             state_dict: A state dict of the same kind of optimizer, from fusestep or from ``torch.optim``.
@@ -380,11 +386,12 @@ class FusedOptimizer(BaseOptimizer):
         load = StateDictLoad(saved, self.param_groups, self._rule)
         states = load.states()
 
-        self._guard.restore(load.guard_fields)
-        for group, restored in zip(self.param_groups, load.groups, strict=True):
-            group.update(restored)
-        self.state = StateMap(dict, states)
-        self._plan = None  # the plan holds the old rounding seeds
+        with deferred_signals():
+            self._guard.restore(load.guard_fields)
+            for group, restored in zip(self.param_groups, load.groups, strict=True):
+                group.update(restored)
+            self.state = StateMap(dict, states)
+            self._plan = None  # the plan holds the old rounding seeds
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -402,16 +409,8 @@ class FusedOptimizer(BaseOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_process_group", None)
-        self._plan = None
+        self._plan, self._address = None, id(self)
 
 
 def _or_else(result: _T | None, otherwise: _T) -> _T:
     return otherwise if result is None else result
-
-
-def _as_group(entries: list[Any]) -> dict[str, Any]:
-    """Return a group for a list of parameters or of ``(name, parameter)`` pairs, as torch would store it."""
-    pairs = [entry for entry in entries if isinstance(entry, tuple) and len(entry) == 2]
-    if len(pairs) < len(entries):
-        return {"params": [entry for entry in entries if not isinstance(entry, tuple)]}
-    return {"params": [param for _, param in pairs], "param_names": [name for name, _ in pairs]}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -51,3 +51,34 @@ def positions(groups: Groups) -> dict[int, int]:
     for position, param in enumerate(param for group in groups for param in group["params"]):
         first_positions.setdefault(id(param), position)
     return first_positions
+
+
+class ParamIndex:
+    """Finds a parameter's group in constant time, although users edit ``param_groups`` without telling anyone.
+
+    Each answer is checked against the groups, and the index is built again if it was wrong.
+    """
+
+    def __init__(self) -> None:
+        #: By ``id``: the index of the parameter's group, and its position in that.
+        self._places: dict[int, tuple[int, int]] = {}
+        self._group_count = 0
+
+    def group_of(self, param: object, groups: Groups) -> int | None:
+        """Return the index of the group that has ``param``, or ``None``."""
+        if (index := self._lookup(param, groups)) is None:
+            self._places, self._group_count = {}, 0
+            index = self._lookup(param, groups)
+        return index
+
+    def has_any(self, params: Iterable[object], groups: Groups) -> bool:
+        """Return whether a group has one of ``params``. This may miss one that the user put there by hand."""
+        return any(self._lookup(param, groups) is not None for param in params)
+
+    def _lookup(self, param: object, groups: Groups) -> int | None:
+        for index in range(self._group_count, len(groups)):
+            self._places |= {id(other): (index, position) for position, other in enumerate(groups[index]["params"])}
+        self._group_count = len(groups)
+        index, position = self._places.get(id(param), (len(groups), 0))
+        params = groups[index]["params"] if index < len(groups) else ()
+        return index if position < len(params) and params[position] is param else None

@@ -14,6 +14,7 @@ from fusestep.optim.builtin import CommonExtras, Number, constructor_keywords
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.muon_groups import split_parameters
+from fusestep.optim.options import rule_of
 from fusestep.rules.adam import adam
 from fusestep.rules.muon import muon
 from fusestep.rules.orthogonalization import JORDAN
@@ -161,7 +162,7 @@ class Muon(FusedOptimizer):
 
 
 def _rule_label(group: Mapping[str, Any]) -> str:
-    rule = group.get("rule", muon)
+    rule = rule_of(group, muon, None)
     if rule is muon:
         return f"Muon ({group['other_ranks']})" if group.get("other_ranks") else "Muon"
     return "AdamW" if rule is adam and group.get("decoupled_weight_decay") else str(rule.name)

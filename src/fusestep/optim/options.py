@@ -18,7 +18,7 @@ from fusestep.backends.backend import Scalars
 from fusestep.compiler.formats import WEIGHT_FORMATS
 from fusestep.errors import InvalidOption
 from fusestep.rules.rule import REQUIRED, Keyword, Rule, Specialization, State
-from fusestep.validation import invalid, real_number
+from fusestep.validation import invalid, plain_sequence, real_number
 
 #: The values that each storage option can take. The first is the default.
 STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -50,9 +50,7 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
     The scalars are the gradient's sign (-1 under ``maximize``), then the rule's numeric keywords in order. ``index``
     is the group's position, for error messages.
     """
-    rule = group.get("rule", default_rule)
-    if not isinstance(rule, Rule):
-        raise invalid("rule", rule, "decorate a function with @fusestep.rule", _where(index))
+    rule = rule_of(group, default_rule, index)
     if group.get("differentiable"):
         raise invalid("differentiable", True, "the step runs outside autograd; use torch.optim", _where(index))
     master_weights, state_dtype = [_read_storage(option, group, index) for option in STORAGE_OPTIONS]
@@ -85,6 +83,16 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
     )
 
 
+def rule_of(group: Mapping[str, Any], default_rule: Rule, index: int | None) -> Rule:
+    """Return a group's rule. A group that torch's loader made from one of our state dicts has the rule's name."""
+    rule = group.get("rule", default_rule)
+    if isinstance(rule, Rule):
+        return rule
+    if isinstance(rule, str) and rule == default_rule.name:
+        return default_rule
+    raise invalid("rule", rule, "decorate a function with @fusestep.rule", _where(index))
+
+
 def group_lr(group: Mapping[str, Any]) -> Any:
     """Return a group's ``lr``, or 0 if a scheduler that decays it to zero has overshot by a rounding error."""
     rate, initial = real_number(group["lr"]), real_number(group.get("initial_lr"))
@@ -113,6 +121,7 @@ def _read_keyword(keyword: Keyword, value: Any, index: int | None, scalars: Scal
     The default shows whether the keyword is a bool, a string, a number or a tuple of numbers. If the default is
     missing or ``None``, the value shows it. A keyword with limits is numeric.
     """
+    value = plain_sequence(value)
     template = value if keyword.default is REQUIRED or keyword.default is None else keyword.default
     limited = keyword.low > -math.inf or keyword.high < math.inf
     if limited and not isinstance(template, tuple | list) and not (value is None is keyword.default):
@@ -132,7 +141,8 @@ def _read_keyword(keyword: Keyword, value: Any, index: int | None, scalars: Scal
     if not isinstance(template, tuple | list):
         _read_number(keyword, value, value, index, scalars)
         return float
-    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray | Tensor) and value.ndim:
+        value = list(value)
     if not isinstance(value, tuple | list) or len(value) != len(template):
         raise invalid(keyword.name, value, f"give {len(template)} numbers", _where(index))
     for item in value:

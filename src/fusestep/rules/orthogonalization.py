@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.validation import invalid, real_number
+from fusestep.validation import invalid, plain_sequence, real_number
 
 #: The coefficients ``(a, b, c)`` of the polynomial ``a*x + b*x**3 + c*x**5``.
 Quintic = tuple[float, float, float]
@@ -136,6 +136,7 @@ def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
     """Return ``ns_coefficients``, in any form that it may be given, as a tuple of triples."""
     if isinstance(value, str) and value == "polar_express":
         return POLAR_EXPRESS
+    value = plain_sequence(value)
     rows = value.tolist() if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu) else value
     rows = rows if isinstance(rows, tuple | list) and rows and isinstance(rows[0], tuple | list) else [rows]
     polynomials = []

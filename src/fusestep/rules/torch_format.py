@@ -18,6 +18,12 @@ WITHOUT_STEP: list[str] = []
 #: The options that torch's optimizers lack, each with the value at which it changes nothing. One dict serves all
 #: rules, because torch copies an optimizer's defaults into all of its groups, those with another rule too.
 EXTRA_OPTIONS: dict[str, Any] = {}
+#: The names that torch's optimizers and ours give to their state. Any other key of a parameter's state is taken to be
+#: that of a wrapper or of the user.
+OPTIMIZER_STATE = frozenset(
+    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "sum", "exp_avg_diff"}
+    | {"previous_grad", "exp_inf", "mu_product", "acc_delta", "ax", "prev", "row_var", "col_var", "variance"}
+)
 
 
 def torch_format(*, saves_step: bool, extra_options: Mapping[str, Any]) -> Callable[[_R], _R]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,24 @@ from fusestep.sharding import shards
 from fusestep.tensor_check.markers import ABSENT, NONE
 from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.placements import Placements
+from fusestep.tensor_check.python_scan import span, spans_meet
 from fusestep.tensor_check.scanner import Scanner
 
 
 class TensorCheck:
     """Remembers the addresses and fingerprints of tensors that have been fully checked in Python.
 
-    Later steps need only show that those are unchanged. Gradients get more freedom, since backward makes new ones
-    each time: a gradient may have moved, or be ``None``.
+    Later steps need only show that the fingerprints are unchanged, and that a gradient either has its own or is
+    ``None``. A tensor may have moved, as gradients do on every step and a parameter does on ``p.data = ...``.
+
+    Args:
+        order: The tensors.
+        state: The optimizer's state, as it will be on the first step.
+        immovable: The positions of the tensors that need a full check if they move, because the plan depends on their
+            values.
     """
 
-    def __init__(self, order: TensorOrder, state: Mapping[Tensor, Any]) -> None:
+    def __init__(self, order: TensorOrder, state: Mapping[Tensor, Any], immovable: Sequence[int]) -> None:
         self.order = order
         self.scanner = scanner = Scanner(order)
         scanner.first_scan(state)
@@ -30,21 +37,23 @@ class TensorCheck:
         self.is_sharded = any(map(shards.is_dtensor, order.params))
         self._placements = Placements(scanner, state) if self.is_sharded else None
 
-        self._expected = expected = scanner.fingerprints.copy()
-        # A gradient that is absent now is expected to look like its parameter when it comes.
-        gradients = expected[order.gradients]
-        expected[order.gradients] = np.where(gradients == NONE, expected[order.parameters], gradients)
+        self._expected = expected = _with_absent_gradients(scanner.fingerprints, order)
         # Comparing a bytearray with a view of the scanner's array is one memcmp, with no copy.
         self._scanned_fingerprints = scanner.fingerprints.data
         self._expected_fingerprints = bytearray(expected.data)
         self._scanned_addresses = scanner.addresses[order.written].data
         self._expected_addresses = bytearray(self._scanned_addresses)
         self._some_absent = False
+        self._immovable = np.array(immovable, dtype=np.int64) - order.written.start
+        self._spans = np.array([0 if t is None else span(t) for t in scanner.tensors(state)[order.written]], np.int64)
+        #: Whether a parameter or its state has moved. Whoever sends the new addresses to the kernels resets it.
+        self.moved = False
+        self._shards: list[Tensor] | None = None
 
     def fits(self, state: Mapping[Tensor, Any]) -> bool:
         """Scan every tensor, and return whether all still match the plan."""
         self.scanner.scan(state)
-        return self._matches() and (self._placements is None or self._placements.match(state))
+        return self._matches() and (self._placements is None or not self._placements.mismatches(state))
 
     def gradients_fit(self, state: Mapping[Tensor, Any]) -> bool:
         """Do the first half of ``fits``: scan the gradients and the parameters."""
@@ -63,12 +72,48 @@ class TensorCheck:
             return params
         return [params[i] for i in np.flatnonzero(self.scanner.addresses[self.order.gradients] != ABSENT)]
 
+    def shards_of(self, params: list[Tensor]) -> list[Tensor]:
+        """Return the local tensors of these parameters. Those of all parameters are listed once, until one moves."""
+        if params is not self.order.params:
+            return list(map(shards.local, params))
+        if self._shards is None:
+            self._shards = list(map(shards.local, params))
+        return self._shards
+
+    def unchanged(self, state: Mapping[Tensor, Any]) -> list[int]:
+        """Scan, and return the indices of the parameters that, with their gradients and state, are just as planned."""
+        order, scanner = self.order, self.scanner
+        scanner.scan(state)
+        changed = _with_absent_gradients(scanner.fingerprints, order) != self._expected
+        changed[order.written] |= scanner.addresses[order.written] != np.frombuffer(self._expected_addresses, np.int64)
+        changed[self._placements.mismatches(state) if self._placements else []] = True
+        return list(np.setdiff1d(np.arange(len(order.params)), order.owners()[changed]).tolist())
+
     def _matches(self) -> bool:
-        if self._expected_addresses != self._scanned_addresses:
-            return False
         self._some_absent = self._expected_fingerprints != self._scanned_fingerprints
-        if not self._some_absent:
-            return True
-        # The only difference allowed is a gradient that is None.
-        changed = np.flatnonzero(self.scanner.fingerprints != self._expected)
-        return bool(changed[-1] < self.order.gradients.stop and (self.scanner.fingerprints[changed] == NONE).all())
+        if self._some_absent:
+            # The only difference allowed is a gradient that is None.
+            changed = np.flatnonzero(self.scanner.fingerprints != self._expected)
+            if changed[-1] >= self.order.gradients.stop or (self.scanner.fingerprints[changed] != NONE).any():
+                return False
+        return self._expected_addresses == self._scanned_addresses or self._accept_moves()
+
+    def _accept_moves(self) -> bool:
+        """Take the scanned addresses as the new ones, unless two tensors that a step writes might now overlap."""
+        addresses, expected = (
+            self.scanner.addresses[self.order.written],
+            np.frombuffer(self._expected_addresses, np.int64),
+        )
+        if (addresses != expected)[self._immovable].any() or spans_meet(addresses, self._spans):
+            return False
+        self.moved, self._shards = True, None
+        expected[:] = addresses
+        return True
+
+
+def _with_absent_gradients(fingerprints: np.ndarray, order: TensorOrder) -> np.ndarray:
+    """Return a copy in which each absent gradient looks like its parameter, as it is expected to when it comes."""
+    result = fingerprints.copy()
+    gradients = result[order.gradients]
+    result[order.gradients] = np.where(gradients == NONE, result[order.parameters], gradients)
+    return result

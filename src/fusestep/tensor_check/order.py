@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 
@@ -41,6 +42,11 @@ class TensorOrder:
     def state_of(self, index: int) -> range:
         """Return the positions of the state of ``params[index]``, in the order of its keys."""
         return range(self._state_starts[index], self._state_starts[index + 1])
+
+    def owners(self) -> np.ndarray:
+        """Return, for each position, the index in ``params`` of the parameter that it belongs to."""
+        indices = np.arange(len(self.params))
+        return np.concatenate([indices, indices, indices.repeat(np.diff(self._state_starts))])
 
     def objects(self, state: Mapping[Tensor, Any]) -> list[Any]:
         """Return the object at each position, or ``None`` where a gradient or a key is missing."""

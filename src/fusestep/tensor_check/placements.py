@@ -29,19 +29,23 @@ class Placements:
         self._specs = [placement_of(item) if shards.is_dtensor(item) else None for item in objects]
         self._addresses = np.array([0 if spec is None else id(spec) for spec in self._specs], dtype=np.int64)
 
-    def match(self, state: Mapping[Tensor, Any]) -> bool:
-        """Return whether every tensor in the latest scan is placed as expected. Scan before calling this."""
+    def mismatches(self, state: Mapping[Tensor, Any]) -> list[int]:
+        """Return the positions of the tensors in the latest scan that are not placed as expected."""
         scanner = self._scanner
         if scanner.placements.tobytes() == self._addresses.tobytes():
-            return True
+            return []
         changed = np.flatnonzero((scanner.placements != self._addresses) & (scanner.fingerprints != NONE)).tolist()
         objects = scanner.order.objects(state) if changed else []
+        mismatches = []
         for index in changed:
             spec, item = self._specs[index], objects[index]
-            if spec is None or not shards.is_dtensor(item):
-                return False
-            if item.placements != spec.placements or item.device_mesh != spec.mesh or item.shape != spec.shape:
-                return False
-            self._specs[index] = placement_of(item)
-            self._addresses[index] = id(self._specs[index])
-        return True
+            if (
+                spec is not None
+                and shards.is_dtensor(item)
+                and (item.placements, item.device_mesh, item.shape) == (spec.placements, spec.mesh, spec.shape)
+            ):
+                self._specs[index] = placement_of(item)
+                self._addresses[index] = id(self._specs[index])
+            else:
+                mismatches.append(index)
+        return mismatches

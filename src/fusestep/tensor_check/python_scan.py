@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from fusestep._compat.tensors import has_own_dispatch
@@ -31,6 +33,19 @@ def extent(tensor: torch.Tensor) -> int:
     if tensor.numel() == 0:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def span(tensor: torch.Tensor) -> int:
+    """Return the number of bytes from the start of a strided tensor's first element to the end of its last."""
+    return tensor.nbytes if tensor.is_contiguous() else extent(tensor) * tensor.element_size()
+
+
+def spans_meet(addresses: np.ndarray | Sequence[int], spans: np.ndarray | Sequence[int]) -> bool:
+    """Return whether any two of these ranges of memory intersect. If none do, no two of their tensors overlap."""
+    starts, lengths = np.asarray(addresses, dtype=np.int64), np.asarray(spans, dtype=np.int64)
+    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+    order = starts.argsort()
+    return bool((starts[order][1:] < (starts + lengths)[order][:-1]).any())
 
 
 def missing_bytes(tensor: torch.Tensor) -> int:

@@ -21,7 +21,7 @@ from fusestep.optim.state.matching import names_by_id
 from fusestep.optim.state.spec import StateSpec
 from fusestep.rules.rule import Rule
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
-from fusestep.rules.torch_format import EXTRA_OPTIONS, WITHOUT_STEP
+from fusestep.rules.torch_format import EXTRA_OPTIONS, OPTIMIZER_STATE, WITHOUT_STEP
 from fusestep.sharding import shards
 
 _templates = ContextVar("templates", default=True)
@@ -55,9 +55,11 @@ def export_state(
         entry = packing.gathered(state.get(param) or {})
         # Distributed checkpointing loads only into tensors that are already listed.
         if (entry or (param.requires_grad and _templates.get())) and can_have_state(param):
-            entry.setdefault("step", 0)
-            if _templates.get() or not _is_only_a_master(entry):
-                entry = StateSpec.of(param, group_specs[index], groups[index]).completed(entry, ids[id(param)])
+            spec = StateSpec.of(param, group_specs[index], groups[index])
+            has_stepped = "step" in entry
+            entry = {"step": 0} | spec.following_edits(entry)
+            if has_stepped or _templates.get():
+                entry = spec.completed(entry, ids[id(param)])
         if entry:
             entries[ids[id(param)]] = packing.spread(_portable(entry) if portable else entry)
     counts = _counts([entry.get("step", 0) for entry in entries.values()])
@@ -74,7 +76,7 @@ def export_state(
         saved["rule"] = group_spec.rule.name
         saved_groups.append(saved)
     saved_groups[0].update(guard_fields)
-    return {"state": entries, "param_groups": saved_groups}
+    return {"state": entries | _not_of_parameters(state), "param_groups": saved_groups}
 
 
 def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> list[str]:
@@ -103,7 +105,8 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
             if group.get("rule") not in WITHOUT_STEP:
                 exact = torch.float32 if count <= 2**24 else torch.float64
                 entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
-            if count and entry:
+            # Without a step, torch has no state for a parameter, unless somebody else keeps something there.
+            if entry and (count or entry.keys() - {"step", *OPTIMIZER_STATE}):
                 entries[key] = entry
         ours = {
             "rule",
@@ -112,7 +115,14 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
         }
         groups.append({key: value for key, value in group.items() if key not in ours})
     problems.raise_any()
+    ids = {key for group in groups for key in group["params"]}
+    entries |= {key: entry for key, entry in _not_of_parameters(saved["state"]).items() if key not in ids}
     return {**saved, "state": entries, "param_groups": groups}
+
+
+def _not_of_parameters(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return the entries under keys such as ``"global_step"``, which torch lets anyone keep in ``optimizer.state``."""
+    return {key: entry for key, entry in state.items() if not isinstance(key, Tensor | int)}
 
 
 def _portable(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,11 +157,6 @@ def _sendable(value: Tensor) -> Tensor:
 
 def _equals(value: Any, default: Any) -> bool:
     return isinstance(value, int | float | str | None) and value == default
-
-
-def _is_only_a_master(entry: Mapping[str, Any]) -> bool:
-    """Return whether the parameter has taken no step, so that its state can only be a loaded master."""
-    return type(entry["step"]) is int and entry["step"] == 0
 
 
 def _counts(steps: list[Any]) -> list[Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +14,18 @@ from fusestep.errors import AliasPlacement, GroupMismatch
 from fusestep.optim.checks import Problems, is_lazy_or_meta
 from fusestep.optim.groups import Groups, parameter_name
 from fusestep.optim.wrappers import unwrapped_names
+
+_names_are_strict = ContextVar("names_are_strict", default=False)
+
+
+@contextlib.contextmanager
+def strict_names() -> Iterator[None]:
+    """A context in which a state dict whose names match nothing is refused, instead of being matched by position."""
+    token = _names_are_strict.set(True)
+    try:
+        yield
+    finally:
+        _names_are_strict.reset(token)
 
 
 class Owner(NamedTuple):
@@ -58,6 +72,18 @@ def match(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> dict[Has
             )
     problems.raise_any()
     return dict(owners)
+
+
+def unknown_name(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> str | None:
+    """Return a saved name that no parameter here has, if that is a reason to match by position instead.
+
+    It is none if the names are the ids, as in distributed checkpointing, since their order then means nothing.
+    """
+    if _names_are_strict.get() or any(isinstance(key, str) for saved in saved_groups for key in saved["params"]):
+        return None
+    live = {str(name): None for group in groups for name in group.get("param_names", ())}
+    renamed = across_wrappers([name for saved in saved_groups for name in saved_names(saved)], live)
+    return next((name for name, spelling in renamed.items() if live and spelling not in live), None)
 
 
 def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, problems: Problems) -> list[Owner]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep.errors import InvalidState
+from fusestep.errors import FusestepWarning, InvalidState
 from fusestep.optim.checks import Problems
 from fusestep.optim.state import packing
 from fusestep.optim.state.packing import Packed
@@ -69,3 +70,27 @@ def loses_precision(entry: Mapping[str, Any], kept: Mapping[str, Any], state_spe
         if is_number and spec.dtype.itemsize < saved.dtype.itemsize:
             return True
     return False
+
+
+def has_underflowed(first_moments: Iterable[Tensor], second_moment: Tensor) -> bool:
+    """Return whether the second moment is zero somewhere that a first moment is not, as after a cast to float16.
+
+    In float32 that happens only to gradients far smaller than any float16, which ``eps`` makes harmless.
+    """
+    zero = shards.local(second_moment) == 0
+    if not zero.any():
+        return False
+    moments = [shards.local(moment) for moment in first_moments]
+    return any(bool((zero & (m.to(zero.device).abs() >= 2**-24)).any()) for m in moments if m.shape == zero.shape)
+
+
+def warn_of_underflow(names: Sequence[str]) -> None:
+    """Warn if there are any parameters for which ``has_underflowed`` was true."""
+    if names:
+        warnings.warn(
+            f"the second moments of {len(names)} parameters (first '{names[0]}') are zero where the first moments are "
+            "not, as happens when they are saved in float16. The next updates will be far too large; load a float32 "
+            "copy, or clear the optimizer's state",
+            FusestepWarning,
+            stacklevel=2,
+        )

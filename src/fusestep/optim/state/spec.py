@@ -6,7 +6,7 @@ checkpoint brings it for one of torch's optimizers. Each of them calls ``StateSp
 
 from __future__ import annotations
 
-import copy
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +17,11 @@ from torch import Tensor
 from fusestep.optim.checks import Problems
 from fusestep.optim.options import GroupSpec
 from fusestep.optim.state.counters import is_counter, new_seed, read_count
+from fusestep.optim.state.masters import holds
 from fusestep.optim.state.storage import storage_of
-from fusestep.optim.state.tensor_spec import StateTensorSpec, check_tensor, converted, fits, start_value
+from fusestep.optim.state.tensor_spec import StateTensorSpec, check_tensor, converted, copied_beside, fits, start_value
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
+from fusestep.rules.torch_format import WITHOUT_STEP
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,8 @@ class StateSpec:
     tensors: Sequence[StateTensorSpec]
     #: Whether anything is rounded stochastically, so that the state needs a seed.
     has_seed: bool = False
+    #: Whether ``step`` is there only to tell the rule that its state is new. torch's SGD tells by the missing buffer.
+    step_marks_new_state: bool = False
 
     @classmethod
     def of(cls, param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> StateSpec:
@@ -50,18 +54,40 @@ class StateSpec:
             dtype = held(stored.compute_dtype if stored.packed else stored.dtypes[0])
             packing = stored if stored.packed else None
             tensors.append(StateTensorSpec(state.name, dtype, start, state.nonnegative, packing))
-        return cls(param, tensors, storage.stochastic)
+        rule = group_spec.rule
+        marks = rule.takes_step and rule.name in WITHOUT_STEP and bool(storage.state)
+        return cls(param, tensors, storage.stochastic, marks)
 
-    @property
+    @functools.cached_property
     def kernel_keys(self) -> tuple[str, ...]:
         """The keys in ``optimizer.state[param]`` of the tensors that the kernel takes, in order."""
         return ("step", *(key for spec in self.tensors for key in spec.keys))
 
-    @property
+    @functools.cached_property
     def watched_keys(self) -> tuple[str, ...]:
         """``kernel_keys``, then the other keys under which a step must notice that the user has put a new value."""
         unpacked = (spec.key for spec in self.tensors if spec.packing)
         return (*self.kernel_keys, *unpacked, *[SEED] * self.has_seed)
+
+    def following_edits(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return ``state`` with the entries that torch does not have brought in line with those that it has.
+
+        Code written for torch cuts, casts, sets and deletes the moments by hand, and knows nothing of our entries.
+        """
+        result = dict(state)
+        has_moments = True
+        for spec in self.tensors:
+            value = result.get(spec.key)
+            if spec.key not in MASTER_KEYS:
+                has_moments &= value is not None
+            elif isinstance(value, Tensor):
+                # A master that no longer belongs to the weight is dropped, and starts again from the visible weight.
+                spoiled = spec.dtype == torch.int16 and not holds(value.dtype, spec.dtype)
+                if spoiled or value.shape != self.param.shape:
+                    del result[spec.key]
+        if self.step_marks_new_state and (not has_moments or result.get("step") is None):
+            result["step"] = int(has_moments)
+        return result
 
     def check(self, name: str, state: Mapping[str, Any], problems: Problems) -> None:
         """Add to ``problems`` why ``state`` cannot be fitted. A missing tensor is no problem."""
@@ -94,7 +120,7 @@ class StateSpec:
                 if value is not None and self.has_seed:
                     result[key] = new_seed(read_count(key, value, Problems()))
             elif key not in MASTER_KEYS:
-                result[key] = value if share else copy.deepcopy(value)
+                result[key] = value if share else copied_beside(value, self.param)
         return result
 
     def completed(self, state: Mapping[str, Any], default_seed: int) -> dict[str, Any]:

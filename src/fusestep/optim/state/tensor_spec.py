@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,23 @@ def start_value(param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
 def placed(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a copy of ``value`` with the parameter's device, strides and ``DTensor`` placements."""
     return shards.like(param, _allocate(param, dtype).copy_(shards.shard_for(value, param).detach()))
+
+
+def copied_beside(value: Any, param: Tensor) -> Any:
+    """Deep-copy an entry that is not ours, such as a wrapper's. As in torch, its tensors go to the parameter's device.
+
+    Unlike in torch, they keep their dtypes.
+    """
+    if isinstance(value, Tensor):
+        like_param = value.shape == param.shape and not storage_problem(shards.local(value))
+        if like_param and not shards.placement_problem(value, param):
+            return placed(value, param, value.dtype)
+        return shards.like(value, shards.local(value).detach().to(shards.local(param).device, copy=True))
+    if type(value) is dict:
+        return {key: copied_beside(item, param) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(copied_beside(item, param) for item in value)
+    return copy.deepcopy(value)
 
 
 def converted(value: Tensor | Packed, param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:

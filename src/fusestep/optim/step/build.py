@@ -41,7 +41,7 @@ def build_launchers(
         on_device = entries.setdefault(shards.local(step_param.param).device, [])
         make_entry = functools.partial(_table_entry, step_param, index, order, collective)
         if not matrices.add(step_param, make_entry):
-            on_device.append(make_entry(step_param.variant()))
+            on_device.append(make_entry(step_param.checked.variant))
     workspaces = matrices.workspaces()
 
     devices = list(dict.fromkeys([*entries, *workspaces]))
@@ -64,13 +64,13 @@ def build_launchers(
 def _table_entry(
     step_param: StepParam, index: int, order: TensorOrder, collective: Collective, variant: Variant
 ) -> TableEntry:
-    param, spec = step_param.param, step_param.state_spec
+    param, spec = step_param.param, step_param.checked.state_spec
     counter, *state = order.state_of(index)[: len(spec.kernel_keys)]
     return TableEntry(
         variant=variant,
         size=shards.local(param).numel() * (2 if param.is_complex() else 1),
-        scalars_start=step_param.group_spec.scalars_start,
+        scalars_start=step_param.checked.group_spec.scalars_start,
         tensors=(counter, order.gradient_of(index), order.parameter_of(index), *state),
         norm_weight=collective.norm_weight(param),
-        noise_offset=noise_offset(param, int(step_param.values[SEED])) if spec.has_seed else 0,
+        noise_offset=noise_offset(param, int(step_param.state[SEED])) if spec.has_seed else 0,
     )

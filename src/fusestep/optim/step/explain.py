@@ -39,7 +39,7 @@ def _device_lines(launcher: Launcher, plan: Plan, measures: bool) -> list[str]:
     by_label: dict[str, list[Traffic]] = defaultdict(list)
     for traffic in launcher.traffic():
         gradient_position = traffic.entry.tensors[1]
-        by_label[plan.labels[gradient_position] + traffic.note].append(traffic)
+        by_label[plan.checked[gradient_position].label() + traffic.note].append(traffic)
     lines = [f"{launcher.device}: {launcher.description}; kernels: {'measure, ' * measures}decide, update"]
     for label, alike in by_label.items():
         _, gradient, stored, extra, _ = alike[0]

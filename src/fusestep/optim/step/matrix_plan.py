@@ -53,11 +53,11 @@ class MatrixPlan:
 
     def add(self, step_param: StepParam, make_entry: Callable[[Variant], TableEntry]) -> bool:
         """Take over a parameter if it holds matrices to orthogonalise, and return whether it does."""
-        param, storage = step_param.param, step_param.storage
+        param, storage = step_param.param, step_param.checked.storage
         if param not in self._options or (task := matrices.task_of(param, self._options[param])) is None:
             return False
-        key = step_param.group_spec.rule, step_param.group_spec.specialization, storage
-        entry = make_entry(compile_before(*key, step_param.grad_dtype, task.source_dtype))
+        key = step_param.checked.group_spec.rule, step_param.checked.group_spec.specialization, storage
+        entry = make_entry(compile_before(*key, step_param.checked.grad_dtype.to_real(), task.source_dtype))
         # The kernel before the products writes the state. The one after them writes the weight and its master.
         counter, gradient, *written = entry.tensors
         weights, state = written[: len(storage.weight.dtypes)], written[len(storage.weight.dtypes) :]

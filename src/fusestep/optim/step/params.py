@@ -1,10 +1,13 @@
 """Find the parameters that take part in a step, check them fully, and prepare their state.
 
-This is the slow path. It runs on the first step, and again whenever the plan no longer fits.
+This is the slow path. It runs on the first step, and again whenever the plan no longer fits. Then only the parameters
+that have changed are checked again.
 """
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,38 +27,29 @@ from fusestep.optim.state import packing
 from fusestep.optim.state.counters import is_counter, place_counters, read_count
 from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.storage import storage_of
+from fusestep.rules.state_keys import MASTER_KEYS
 from fusestep.sharding import shards
 
 
-@dataclass
-class StepParam:
-    """A parameter that takes part in a step, with state that is not yet stored in the optimizer."""
+@dataclass(frozen=True)
+class CheckedParam:
+    """What the full check found out about a parameter. A plan keeps it, so it refers to no gradient and no state."""
 
-    name: str
-    param: Tensor
     group_spec: GroupSpec
     storage: Storage
     state_spec: StateSpec
-    #: Its state as ``packing.gathered`` gives it, with each 8-bit tensor as one value.
-    values: dict[str, Any]
+    #: The dtype of the gradient. An absent one is expected to have the parameter's.
+    grad_dtype: torch.dtype
 
-    @property
-    def state(self) -> dict[str, Any]:
-        """Its state as ``optimizer.state`` holds it."""
-        return packing.spread(self.values)
-
-    @property
-    def grad_dtype(self) -> torch.dtype:
-        """The real dtype in which a kernel reads the gradient. An absent one is expected to have the parameter's."""
-        return (self.param if self.param.grad is None else self.param.grad).dtype.to_real()
-
+    @functools.cached_property
     def variant(self) -> Variant:
-        """Return the programs that update this parameter."""
-        return compile_rule(self.group_spec.rule, self.group_spec.specialization, self.storage, self.grad_dtype)
+        """The programs that update this parameter."""
+        rule, specialization = self.group_spec.rule, self.group_spec.specialization
+        return compile_rule(rule, specialization, self.storage, self.grad_dtype.to_real())
 
     def label(self) -> str:
         """Describe its rule, dtypes and state for ``explain``."""
-        dtypes = dict.fromkeys(tensor.dtype for tensor in (self.param, self.param.grad) if tensor is not None)
+        dtypes = dict.fromkeys([self.state_spec.param.dtype, self.grad_dtype])
         kinds = " with gradients in ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         kinds += ", rounded stochastically" * self.storage.weight.stochastic
         narrow = {spec.key for spec in self.state_spec.tensors if spec.dtype == torch.bfloat16}
@@ -63,44 +57,64 @@ class StepParam:
         return f"{self.group_spec.rule.name} on {kinds} ({', '.join(keys)})"
 
 
-def find_params(groups: Groups, group_specs: Sequence[GroupSpec], state: Mapping[Tensor, Any]) -> list[StepParam]:
-    """Check every parameter that has a gradient, and prepare its state. Change nothing in the optimizer.
+@dataclass
+class StepParam:
+    """A parameter that takes part in a step."""
+
+    name: str
+    param: Tensor
+    checked: CheckedParam
+    #: Its state, as ``optimizer.state`` should hold it. If nothing has changed, this is the optimizer's own dict.
+    state: dict[str, Any]
+
+
+def find_params(
+    groups: Groups,
+    group_specs: Sequence[GroupSpec],
+    state: Mapping[Tensor, Any],
+    still_checked: Mapping[int, CheckedParam],
+) -> list[StepParam]:
+    """Check every parameter that has a gradient, and prepare its state. Store nothing in the optimizer.
 
     A trainable parameter that has no gradient just now is included too, if its state is ready as it is. That way,
     gradients that come and go do not cost a new plan each time.
+
+    ``still_checked`` has the parameters, by ``id``, whose tensors are as the last plan found them.
     """
     problems = Problems()
-    params = []
+    params, new = [], []
     for name, param, index in list(distinct_parameters(groups)):
-        entry = state.get(param, {})
-        if param.grad is not None:
-            if checked := _checked(name, param, entry, groups[index], group_specs[index], problems):
-                params.append(checked)
-        elif entry and param.requires_grad:
-            # Without a gradient, a problem only keeps the parameter out of the plan.
-            checked = _checked(name, param, entry, groups[index], group_specs[index], Problems())
-            if checked and checked.state_spec.is_ready(checked.values):
-                params.append(checked)
+        entry, has_gradient = state.get(param, {}), param.grad is not None
+        if not has_gradient and not (entry and param.requires_grad):
+            continue
+        if (checked := still_checked.get(id(param))) and checked.group_spec == group_specs[index]:
+            params.append(StepParam(name, param, checked, entry))
+        # Without a gradient, a problem only keeps the parameter out of the plan.
+        elif item := _check(
+            name, param, entry, groups[index], group_specs[index], problems if has_gradient else Problems()
+        ):
+            params.append(item)
+            new.append(item)
     problems.raise_any()
 
-    params = _without_overlaps(params, problems)
+    _separate_counters(params, new)
+    left_out = _overlapping(params, problems)
     problems.raise_any()
+    new = [item for item in new if id(item) not in left_out]
     # Compile now, so that a bad rule is refused before its state is allocated. Muon's rule, the only one with
     # ``rule_options``, is compiled by ``MatrixPlan``.
-    for item in params:
-        if item.group_spec.rule_options is None:
-            item.variant()
+    for item in new:
+        if item.checked.group_spec.rule_options is None:
+            _ = item.checked.variant
     with torch.inference_mode(False), torch.no_grad():
-        place_counters((item.param, item.values) for item in params)
         seeds = positions(groups)
-        for item in params:
-            # Existing state follows a parameter that was moved or cast, and a group whose storage was changed.
-            fitted = item.state_spec.fitted(item.values, share=True)
-            item.values = item.state_spec.completed(fitted, seeds[id(item.param)])
-    return params
+        for item in new:
+            _complete(item, seeds[id(item.param)])
+        place_counters((item.param, item.state) for item in new)
+    return [item for item in params if id(item) not in left_out]
 
 
-def _checked(
+def _check(
     name: str, param: Tensor, entry: Any, group: Mapping[str, Any], group_spec: GroupSpec, problems: Problems
 ) -> StepParam | None:
     """Check a parameter, its gradient and its state. If anything is wrong, add to ``problems`` and return ``None``."""
@@ -111,29 +125,53 @@ def _checked(
     if name in problems:
         return None
 
-    spec, values = StateSpec.of(param, group_spec, group), packing.gathered(entry)
-    spec.check(name, values, problems)
-    step = values.get("step")
+    spec = StateSpec.of(param, group_spec, group)
+    state = spec.following_edits(packing.gathered(entry))
+    spec.check(name, state, problems)
+    step = state.get("step")
     if isinstance(step, Tensor) and (problem := storage_problem(step)):
         problems.add(InvalidTensor, name, f"state 'step' for '{name}' {problem}")
     elif step is not None and not is_counter(step, param) and param.grad is not None:
-        values["step"] = read_count(name, step, problems)
-    if name in problems:
+        state["step"] = read_count(name, step, problems)
+    if name in problems or (param.grad is None and not spec.is_ready(state)):
         return None
-    return StepParam(name, param, group_spec, storage_of(param, group_spec), spec, values)
+    grad_dtype = (param if param.grad is None else param.grad).dtype
+    checked = CheckedParam(group_spec, storage_of(param, group_spec), spec, grad_dtype)
+    return StepParam(name, param, checked, packing.spread(state))
 
 
-def _without_overlaps(params: list[StepParam], problems: Problems) -> list[StepParam]:
+def _complete(item: StepParam, default_seed: int) -> None:
+    """Allocate the state that is missing, and convert what exists if the parameter or its group's storage changed."""
+    spec = item.checked.state_spec
+    state = spec.fitted(packing.gathered({"step": None} | item.state), share=True)
+    if spec.step_marks_new_state and isinstance(counter := state["step"], Tensor):
+        # A skipped first step leaves a count of 0 and zeros. If the user has since given values, they are not new.
+        for value in (state[tensor.key] for tensor in spec.tensors if tensor.key not in MASTER_KEYS):
+            counter.clamp_(min=shards.local(value.codes if isinstance(value, packing.Packed) else value).any())
+    item.state = packing.spread(spec.completed(state, default_seed))
+
+
+def _separate_counters(params: Sequence[StepParam], new: Sequence[StepParam]) -> None:
+    """Give a parameter a counter of its own if its state was copied from another's, with the same ``step`` tensor."""
+    uses = Counter(id(item.state.get("step")) for item in params)
+    for item in new:
+        if isinstance(counter := item.state.get("step"), Tensor) and uses[id(counter)] > 1:
+            uses[id(counter)] -= 1
+            with torch.inference_mode(False):
+                item.state["step"] = counter.clone()
+
+
+def _overlapping(params: list[StepParam], problems: Problems) -> set[int]:
     """Find tensors that share memory, which would be a race, as one kernel writes them all at once.
 
-    If one of a pair has no gradient, its parameter is left out. Otherwise both go to ``problems``.
+    If one of a pair has no gradient, the ``id`` of its ``StepParam`` is returned, to leave it out.
+    Otherwise both go to ``problems``.
     """
     written = []
     for item in params:
         written.append(((item, "parameter"), shards.local(item.param)))
-        state = item.state
-        for key in item.state_spec.kernel_keys:
-            if isinstance(value := state.get(key), Tensor):
+        for key in item.checked.state_spec.kernel_keys:
+            if isinstance(value := item.state.get(key), Tensor):
                 written.append(((item, f"state '{key}' of"), shards.local(value)))
     left_out: set[int] = set()
     for pair in overlaps(written):
@@ -147,4 +185,4 @@ def _without_overlaps(params: list[StepParam], problems: Problems) -> list[StepP
                 f"{what} '{item.name}' shares memory with {other_what} '{other.name}'; "
                 "to tie weights, use the same Parameter in both places, and otherwise clone one",
             )
-    return [item for item in params if id(item) not in left_out]
+    return left_out

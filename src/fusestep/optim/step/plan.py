@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from fusestep.optim.distributed.collective import Collective
 from fusestep.optim.groups import Groups
@@ -13,8 +14,8 @@ from fusestep.optim.options import GroupSpec
 from fusestep.optim.step.build import build_launchers
 from fusestep.optim.step.dense_copies import DenseCopies
 from fusestep.optim.step.matrix_plan import MatrixPlan
-from fusestep.optim.step.params import StepParam
-from fusestep.sharding import shards
+from fusestep.optim.step.params import CheckedParam, StepParam
+from fusestep.rules.state_keys import SEED
 from fusestep.tensor_check.check import TensorCheck
 from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.scanner import same_items
@@ -37,13 +38,12 @@ class Plan:
         scalar_count: int,
         process_group: ProcessGroup | None,
     ) -> None:
-        order = TensorOrder([item.param for item in params], [item.state_spec.watched_keys for item in params])
+        order = TensorOrder([item.param for item in params], [item.checked.state_spec.watched_keys for item in params])
         self.params = order.params
-        #: For each parameter: its name in errors, and its description in ``explain``.
+        #: What the full check found out about each parameter.
+        self.checked = [item.checked for item in params]
+        #: The name of each parameter, for errors.
         self.names = [item.name for item in params]
-        self.labels = [item.label() for item in params]
-        #: The local tensors of the ``DTensor`` parameters.
-        self.shards = [shards.local(param) for param in self.params if shards.is_dtensor(param)]
 
         self._group_specs = group_specs
         self._group_params = [list(group["params"]) for group in groups]
@@ -53,7 +53,7 @@ class Plan:
 
         self.collective = Collective(all_params, process_group)
         self.dense_copies = DenseCopies(order)
-        self.tensor_check = TensorCheck(order, {item.param: item.state for item in params})
+        self.tensor_check = TensorCheck(order, {item.param: item.state for item in params}, _immovable(order, params))
         self._matrices = MatrixPlan(groups, group_specs)
         with torch.inference_mode(False):
             self.launchers = build_launchers(groups, params, order, scalar_count, self.collective, self._matrices)
@@ -72,3 +72,22 @@ class Plan:
         if self._left_out and any(param.grad is not None for param in self._left_out):
             return False
         return self._matrices.fits()
+
+    def still_checked(self, state: Mapping[Tensor, Any]) -> dict[int, CheckedParam]:
+        """Return, by ``id``, the parameters that have not changed, and so need no full check for the next plan."""
+        return {id(self.params[index]): self.checked[index] for index in self.tensor_check.unchanged(state)}
+
+
+def _immovable(order: TensorOrder, params: Sequence[StepParam]) -> list[int]:
+    """Return the positions of the state that cannot be replaced under a plan.
+
+    A seed's value is written into the table. A new momentum buffer of SGD must be told from one that has yet to start.
+    """
+    positions: list[int] = []
+    for index, item in enumerate(params):
+        spec = item.checked.state_spec
+        if spec.step_marks_new_state:
+            positions += order.state_of(index)
+        elif spec.has_seed:
+            positions.append(order.state_of(index)[spec.watched_keys.index(SEED)])
+    return positions

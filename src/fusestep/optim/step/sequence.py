@@ -14,7 +14,6 @@ from fusestep.compiler.passes import SETTINGS
 from fusestep.errors import NonFiniteGradient
 from fusestep.optim.guard import Guard
 from fusestep.optim.step.plan import Plan
-from fusestep.sharding import shards
 
 
 def checked_step(
@@ -80,6 +79,9 @@ class Step:
             self._increment_versions()
         if self._early_sums is None:
             self._bind()
+        elif self._plan.tensor_check.moved:  # the scan of the state came after ``start_norm``, and found new addresses
+            self.abandon()
+            self._bind()
 
     def launch(self) -> None:
         """Launch the kernels: measure the norm, add it up over devices and ranks, decide, and update."""
@@ -118,7 +120,7 @@ class Step:
             self._early_sums = self._measure([self._control])
 
     def abandon(self) -> None:
-        """Clean up after ``start_norm``, for a step that will not be run."""
+        """Clean up after ``start_norm``, if its upload will not be used."""
         if self._early_sums is not None:
             self._plan.launchers[0].finish()
 
@@ -130,8 +132,11 @@ class Step:
         return plan, self._guard.measures, self._control.data_ptr(), plan.launchers[0].launch_key(operands)
 
     def _bind(self) -> None:
+        check = self._plan.tensor_check
+        self._operands.moved |= check.moved
         for launcher in self._plan.launchers:
             launcher.bind(self._operands)
+        check.moved = False
 
     def _measure(self, controls: Sequence[Tensor]) -> list[Tensor | None]:
         if not self._guard.measures:
@@ -153,10 +158,9 @@ class Step:
 
     def _increment_versions(self) -> None:
         """Tell autograd that the weights change, so that a backward pass through the old ones raises."""
-        plan, updated = self._plan, self._updated
-        increment_version(updated)
-        if plan.shards:  # the local tensor of a DTensor has a version of its own
-            increment_version(plan.shards if updated is plan.params else list(map(shards.local, updated)))
+        increment_version(self._updated)
+        if self._plan.tensor_check.is_sharded:  # the local tensor of a DTensor has a version of its own
+            increment_version(self._plan.tensor_check.shards_of(self._updated))
 
 
 def _on_first_device(sums: Sequence[Tensor | None], control: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from fusestep._compat.dispatch import below_autograd
 from fusestep._compat.operators import copy_each
+from fusestep._signals import deferred_signals
 from fusestep.graph.ir import Opaque, TensorRef
 from fusestep.graph.recorder import tensor_id
 from fusestep.optim.step.recorded import RecordedStep, using_gradients
@@ -115,6 +116,10 @@ class CudaPlayer:
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
         """Replay one call and return its result, or raise ``Unreplayable`` before anything has changed."""
+        with deferred_signals():  # Ctrl-C must not come between two graphs, or in the middle of a capture
+            return self._play(values, scalars, parameters)
+
+    def _play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
         segmented, originals = self._segmented, dict(values)
         for key in self._written_arguments:
             other_storages = [

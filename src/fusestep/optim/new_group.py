@@ -1,0 +1,44 @@
+"""Turn a dict that the user gave into a parameter group: fill in its options, and check its parameters."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any, cast
+
+from torch.optim import Optimizer
+
+from fusestep.errors import InvalidParameter
+from fusestep.rules.rule import REQUIRED, Rule
+from fusestep.validation import plain_sequence
+
+
+def plain_options(options: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
+    """Return the options with a config library's lists as tuples, so that a state dict holds only plain values."""
+    names = {*(keyword.name for keyword in rule.keywords), *rule._options}
+    return {key: plain_sequence(value) if key in names else value for key, value in options.items()}
+
+
+def with_own_rule(group: Mapping[str, Any], rule: Rule, given: Collection[str]) -> dict[str, Any]:
+    """Return a group whose rule is not the constructor's, with that rule's defaults.
+
+    A keyword such as ``eps`` may mean something else in another rule. So of the options that the constructor was
+    ``given``, the group inherits only ``lr`` and the keywords that have no default.
+    """
+    inherited = {k.name for k in rule.keywords if k.default is REQUIRED or k.name == "lr"}.intersection(given)
+    return {k.name: k.default for k in rule.keywords if k.name not in inherited} | {**rule._options, **group}
+
+
+def complete_as_torch(group: dict[str, Any], defaults: dict[str, Any], index: int) -> None:
+    """Let torch list the group's parameters and names, check them, and fill in the defaults.
+
+    torch is shown no other group. It would compare this one with each of them, which takes quadratic time, and refuse
+    to mix groups with and without names.
+    """
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
+            Optimizer.add_param_group(cast(Optimizer, SimpleNamespace(param_groups=[], defaults=defaults)), group)
+    except (TypeError, ValueError) as error:
+        raise InvalidParameter(f"group {index}: {error}") from error
