@@ -187,7 +187,7 @@ print(torn)
 @posix
 def test_fifty_kills_leave_a_whole_file(path):
     assert int(python(KILL, path)) >= 5
-    assert [file for file in path.parent.iterdir() if file.stat().st_size] == [path]
+    assert list(path.parent.iterdir()) == [path]
 
 
 @posix

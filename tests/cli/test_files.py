@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 
 import pytest
 import torch
@@ -139,3 +140,18 @@ def test_mistakes_get_one_plain_line(arguments, message, fusestep):
     torch.save({"a": torch.zeros(2, 1).expand(2, 2**45)}, "huge.pt")
     code, out, err = fusestep(*arguments)
     assert (code, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_a_tilde_is_the_home_folder_in_every_argument(fusestep, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    library.save(home / "run.safetensors", model=nn.Linear(1, 1))
+    assert fusestep("convert", "~/run.safetensors", "~/run.pt")[0] == fusestep("inspect", "~/run.pt")[0] == 0
+    assert "--force" in fusestep("convert", "~/run.safetensors", "~/run.pt")[2]
+    for arguments in (["demo", "~/no/x"], ["bench", "--folder=~/no/x"], ["bench", "--output=~/no/x"]):
+        assert str(home / "no" / "x") in fusestep(*arguments)[2]
+    assert " ~/" not in fusestep("inspect", "./~/run.pt")[2] and fusestep("inspect", "./~/run.pt")[0] == 1
+    folders = []
+    monkeypatch.setitem(sys.modules["fusestep.cli.app"].__dict__, "run_demo", lambda *given: folders.append(given[4]))
+    fusestep("demo", "--checkpoints=~/runs")
+    assert folders == [home / "runs"]

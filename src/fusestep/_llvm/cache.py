@@ -24,7 +24,7 @@ _CHECKSUM_BYTES = 16
 def folder() -> Path:
     """Return ``$FUSESTEP_CACHE_DIR``, or else ``fusestep`` under ``$XDG_CACHE_HOME`` or ``~/.cache``."""
     if chosen := os.environ.get("FUSESTEP_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fusestep")
 
 

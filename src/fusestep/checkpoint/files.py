@@ -1,4 +1,4 @@
-"""File system helpers: atomic writes, memory-mapped reads, and errors that name the file."""
+"""File system helpers: users' paths, atomic writes, memory-mapped reads, and errors that name the file."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import glob
 import io
 import mmap
 import os
+import platform
 import secrets
 import stat
 import sys
+import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +23,7 @@ from fusestep.errors import (
     CheckpointIOError,
     CheckpointNotFound,
     DamagedCheckpoint,
+    FusestepWarning,
     UnsupportedFormat,
 )
 from fusestep.validation import invalid
@@ -30,10 +34,15 @@ if sys.platform != "win32":
 PathLike = str | os.PathLike[str]
 
 _TEMPORARY_SUFFIX = ".fusestep-tmp"
+#: Linux's flag for a mapping that sets no memory aside for writes. ``mmap`` names it only from Python 3.13.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
-    """Return the user's argument ``option`` as a ``Path``. It may end in a slash only if ``folder`` is set."""
+    """Return the user's argument ``option`` as a ``Path``, with a leading ``~`` expanded as a shell would.
+
+    It may end in a slash only if ``folder`` is set.
+    """
     try:
         encoded = os.fsencode(path)
     except (TypeError, UnicodeError):
@@ -41,7 +50,19 @@ def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
     if b"\0" in encoded or (not folder and encoded.endswith(b"/")):
         expected = "file or folder" if folder else "file, not of a folder,"
         raise invalid(option, path if isinstance(path, str) else type(path), f"give the name of a {expected} first")
-    return Path(os.fsdecode(path))
+    typed = os.fsdecode(path)
+    result = Path(os.path.expanduser(typed))
+    if typed.startswith("~") and result.parts[0] == "~":
+        raise invalid(option, typed, "this process has no home folder; set HOME, or give the whole path")
+    if result != Path(typed) and os.path.lexists(typed):
+        warnings.warn(
+            f"{typed} means {result}, and not {Path(typed).absolute()}, where earlier releases of fusestep wrote. "
+            f"Move those files, or give the path as ./{typed}",
+            FusestepWarning,
+            stacklevel=3,
+        )
+    # ``Path`` drops the dot of "./~", and the result would then mean the home folder if it were passed in again.
+    return result.absolute() if str(result).startswith("~") and not typed.startswith("~") else result
 
 
 @contextlib.contextmanager
@@ -63,13 +84,25 @@ def errors_about(verb: str, path: Path) -> Iterator[None]:
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """Map a file into memory, copy-on-write: it is read on demand, and writes to the map do not reach it."""
+    """Map a file of any size into memory. It is read on demand, and nothing that is done to the map reaches it.
+
+    The map is copy-on-write, with no memory set aside for copies. A system that insists on setting it aside, as under
+    ``ulimit -d`` or strict overcommit, and has too little, gets a read-only map. A write to that would crash the
+    process, so give code that is not fusestep's a copy of whatever it may change.
+    """
     status = path.stat()
     _require_regular(status)
     if not status.st_size:
         raise DamagedCheckpoint("it is empty")
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        try:
+            if sys.platform == "win32":
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @contextlib.contextmanager
@@ -82,26 +115,43 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         mode = stat.S_IMODE(status.st_mode)
     if not target.parent.exists():
         raise FileNotFoundError(errno.ENOENT, f"there is no folder {target.parent}")
-    stem = os.fsdecode(os.fsencode(target.name)[:200])
-    remove_leftovers(target.parent, glob.escape(stem))
-    temporary = target.with_name(f".{stem}.{secrets.token_hex(6)}{_TEMPORARY_SUFFIX}")
-    try:
-        with _WritebackFile(temporary) as file:
-            _lock(file)
-            if mode is not None:
-                with contextlib.suppress(OSError):  # some file systems have no modes
-                    temporary.chmod(mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            if sys.platform == "win32":  # Windows cannot rename an open file
-                file.close()
-            os.replace(temporary, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise
+    with temporary_file(target) as file:
+        if mode is not None:
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                os.chmod(file.name, mode)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        if sys.platform == "win32":  # Windows cannot rename an open file
+            file.close()
+        os.replace(file.name, target)
     sync_folder(target.parent)
+
+
+@contextlib.contextmanager
+def temporary_file(target: Path) -> Iterator[BinaryIO]:
+    """Yield a new hidden file beside ``target``, which is locked during the block and deleted after it.
+
+    First delete what killed processes left in that folder: for ``target``, and for any name if they ran on this
+    machine. Another machine may be writing under another name, and not every network file system shares its locks.
+    """
+    stem = os.fsdecode(os.fsencode(target.name)[:200])
+    machine = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+    remove_leftovers(target.parent, glob.escape(stem))
+    remove_leftovers(target.parent, f"*.{machine}")
+    while True:
+        path = target.with_name(f".{stem}.{machine}.{secrets.token_hex(6)}{_TEMPORARY_SUFFIX}")
+        try:
+            with _WritebackFile(path) as file:
+                if sys.platform != "win32":
+                    with contextlib.suppress(OSError):  # some file systems have no locks
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                if path.exists():  # until it was locked, another process could take it for a leftover
+                    yield file
+                    return
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 class _WritebackFile(io.BufferedWriter):
@@ -110,7 +160,7 @@ class _WritebackFile(io.BufferedWriter):
     _WRITEBACK_BYTES = 16 << 20
 
     def __init__(self, path: Path) -> None:
-        super().__init__(io.FileIO(path, "xb"), buffer_size=1 << 18)
+        super().__init__(io.FileIO(os.fspath(path), "xb"), buffer_size=1 << 18)
         self._pending = 0
 
     def write(self, data: Any) -> int:
@@ -129,22 +179,37 @@ class _WritebackFile(io.BufferedWriter):
 def remove_leftovers(folder: Path, pattern: str) -> None:
     """Delete the temporary files that killed processes left for the names that match the glob ``pattern``.
 
-    A writer that is still alive holds a lock on its file, which is then kept.
+    A writer that is still alive holds a lock on its file, which is then kept. So is any file that cannot be locked.
     """
-    for path in folder.glob(f".{pattern}.*{_TEMPORARY_SUFFIX}"):
-        with contextlib.suppress(OSError), path.open("r+b") as file:
-            # A writer takes its lock before its first byte, so an empty file may be about to get one.
-            if path.stat().st_size and _lock(file):
-                path.unlink()
+    for path in _temporary_files(folder, pattern):
+        with contextlib.suppress(OSError), _locked_against_writer(path):
+            path.unlink()
 
 
-def _lock(file: BinaryIO) -> bool:
-    """Try to lock ``file`` without waiting, and return whether that worked."""
-    if sys.platform != "win32":
+def is_being_written(target: Path) -> bool:
+    """Return whether a live process is known to hold a ``temporary_file`` for ``target``."""
+    for path in _temporary_files(target.parent, glob.escape(target.name)):
         with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
+            try:
+                with _locked_against_writer(path):
+                    pass
+            except BlockingIOError:
+                return True
     return False
+
+
+def _temporary_files(folder: Path, pattern: str) -> list[Path]:
+    return list(folder.glob(f".{pattern}.*{_TEMPORARY_SUFFIX}"))
+
+
+@contextlib.contextmanager
+def _locked_against_writer(path: Path) -> Iterator[None]:
+    """Hold a shared lock on a temporary file. Raise ``BlockingIOError`` if its writer is alive."""
+    if sys.platform == "win32":
+        raise OSError(errno.ENOLCK, "Windows has no flock")
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield
 
 
 def sync_folder(folder: Path) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,15 @@ from torch import Tensor
 from fusestep.checkpoint import files, formats, store, tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.formats import safetensors
+from fusestep.checkpoint.formats.base import Reader
 from fusestep.checkpoint.formats.native import TensorNames
 from fusestep.cli.support import printable
 from fusestep.errors import DamagedCheckpoint
 
 _MAX_JSON_LENGTH = 300
+
+#: Reads a tensor's elements, a piece at a time.
+_Scan = Callable[[Tensor], Iterable[Tensor]]
 
 
 def examine(path: Path) -> dict[str, Any]:
@@ -33,14 +37,14 @@ def examine(path: Path) -> dict[str, Any]:
             report["problems"] += [f"the checksum fails for {c.name!r}" for c in checksums if not c.matches]
             # In other formats, a failed checksum may mean that the description of the contents is damaged too.
             if reader.format == "fusestep" or not report["problems"]:
-                report |= _describe(reader.contents())
+                report |= _describe(reader.contents() if isinstance(reader, Reader) else reader.merged(), reader.scan)
     except DamagedCheckpoint as error:
         report["problems"].append(str(error))
     report["whole"] = not report["problems"]
     return report
 
 
-def _describe(contents: Contents) -> dict[str, Any]:
+def _describe(contents: Contents, scan: _Scan) -> dict[str, Any]:
     """Return the report's entries for the step, each part (model, optimizer and so on) and each tensor."""
     names = TensorNames(contents)
     tree.encode(contents.to_tree(), names.add)
@@ -50,7 +54,7 @@ def _describe(contents: Contents) -> dict[str, Any]:
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "shape": list(tensor.shape),
             "bytes": tensor.numel() * tensor.element_size(),
-            "nonfinite": _count_nonfinite(tensor),
+            "nonfinite": _count_nonfinite(tensor, scan),
         }
         for name, tensor in names.tensors.items()
     }
@@ -85,13 +89,12 @@ def _rule_name(group: Mapping[str, Any]) -> str:
     return "adamw" if name == "adam" and group.get("decoupled_weight_decay") is True else name
 
 
-def _count_nonfinite(tensor: Tensor) -> int:
+def _count_nonfinite(tensor: Tensor, scan: _Scan) -> int:
     """Count the infinities and NaNs, a piece at a time to limit memory. Float8 is widened for ``isfinite``."""
     if tensor.dtype.to_real() not in safetensors.NAMES or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0
-    pieces = tensor.detach().reshape(-1).split(1 << 20)
     wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return sum(int(p.numel() - (p.to(wide) if p.element_size() == 1 else p).isfinite().sum()) for p in pieces)
+    return sum(int(p.numel() - (p.to(wide) if p.element_size() == 1 else p).isfinite().sum()) for p in scan(tensor))
 
 
 def show(report: Mapping[str, Any], console: Console, each_tensor: bool) -> None:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
 import math
 import mmap
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +23,8 @@ from fusestep.checkpoint.tensor_bytes import CHUNK
 from fusestep.errors import DamagedCheckpoint
 
 MAX_RANK = 64
+#: A file is hashed this many bytes at a time.
+_WINDOW = 16 << 20
 
 
 class Checksum(NamedTuple):
@@ -62,6 +69,7 @@ class Reader(ABC):
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self.path, self.data = path, data
+        self._address: int = np.frombuffer(data, dtype=np.uint8).ctypes.data
 
     @property
     def size(self) -> int:
@@ -80,14 +88,42 @@ class Reader(ABC):
     def contents(self) -> Contents:
         """Return what the file holds. Trust the result only if every checksum of ``verify`` matched."""
 
-    def check_spans(self, spans: Sequence[Span], digest: Callable[[memoryview], int]) -> list[Checksum]:
-        """Verify each span with ``digest``. Large spans are hashed in threads, so ``digest`` should release the GIL."""
-        view = memoryview(self.data)
+    def check_spans(self, spans: Sequence[Span], digest: Callable[[Iterable[memoryview]], int]) -> list[Checksum]:
+        """Verify each span with ``digest``, which is given its bytes in pieces.
+
+        Large spans are hashed in threads, so ``digest`` should release the GIL.
+        """
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-            pieces = [view[span.start : span.end] for span in spans]
-            large = {i: pool.submit(digest, piece) for i, piece in enumerate(pieces) if len(piece) >= CHUNK // 4}
-            computed = [large[i].result() if i in large else digest(piece) for i, piece in enumerate(pieces)]
+            large = {s: pool.submit(digest, self._windows(s)) for s in spans if s.end - s.start >= CHUNK // 4}
+            computed = [large[span].result() if span in large else digest(self._windows(span)) for span in spans]
         return [Checksum(s.name, s.checksum, s.checksum == value) for s, value in zip(spans, computed, strict=True)]
+
+    def _windows(self, span: Span) -> Iterator[memoryview]:
+        for start in range(span.start, span.end, _WINDOW):
+            end = min(start + _WINDOW, span.end)
+            yield memoryview(self.data)[start:end]
+            self._release(start, end)
+
+    def scan(self, tensor: Tensor) -> Iterator[Tensor]:
+        """Yield the elements of a tensor of ``contents`` in flat pieces, keeping only the current one in memory."""
+        for piece in flat_pieces(tensor):
+            yield piece
+            if 0 <= (start := piece.data_ptr() - self._address) < self.size:
+                self._release(start, start + piece.nbytes)
+
+    def _release(self, start: int, end: int) -> None:
+        """Take a range of the file out of this process's memory. It is mapped in again if it is used again."""
+        if sys.platform != "win32" and end - start >= mmap.PAGESIZE:
+            start -= start % mmap.PAGESIZE
+            with contextlib.suppress(OSError):  # locked memory cannot be released
+                self.data.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+    @functools.cached_property
+    def _buffer(self) -> ctypes.Array[ctypes.c_char]:
+        """The map as a buffer that torch accepts without a warning, even if the map is read-only."""
+        buffer = (ctypes.c_char * self.size).from_address(self._address)
+        vars(buffer)["owner"] = memoryview(self.data)  # keeps the map open for as long as a tensor uses it
+        return buffer
 
     def tensor(self, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         """Return the tensor at byte ``start``: a view of the file, or a copy if its bytes are not aligned.
@@ -99,7 +135,7 @@ class Reader(ABC):
             return torch.empty(tuple(shape), dtype=dtype, device="cpu")
         if start % dtype.itemsize:
             return self.tensor(start, torch.uint8, [count * dtype.itemsize]).clone().view(dtype).view(tuple(shape))
-        return torch.frombuffer(self.data, dtype=dtype, count=count, offset=start).view(tuple(shape))
+        return torch.frombuffer(self._buffer, dtype=dtype, count=count, offset=start).view(tuple(shape))
 
 
 class Writer(ABC):
@@ -112,6 +148,12 @@ class Writer(ABC):
     @abstractmethod
     def write(self, file: BinaryIO) -> None:
         """Write the contents to an empty, seekable file."""
+
+
+def flat_pieces(tensor: Tensor) -> Sequence[Tensor]:
+    """Split a tensor's elements into small flat pieces, in the order that they have in memory."""
+    dimensions = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tuple(tensor.detach().permute(dimensions).reshape(-1).split(1 << 20))
 
 
 def is_shape(shape: object) -> TypeGuard[list[int]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import mmap
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -175,7 +175,8 @@ def seal(header: bytes | bytearray) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _digest(data: memoryview) -> int:
+def _digest(pieces: Iterable[memoryview]) -> int:
     digest = xxhash.xxh3_64()
-    digest.update(data)  # unlike the one-call form, this releases the GIL in every version of xxhash
+    for piece in pieces:
+        digest.update(piece)  # unlike the one-call form, this releases the GIL in every version of xxhash
     return digest.intdigest()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import mmap
 import pickle
+import sys
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep._compat.serialization import load_mapped
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents, is_optimizer_state
 from fusestep.checkpoint.formats.base import Checksum, Reader, Writer
@@ -42,7 +44,7 @@ class TorchWriter(Writer):
     def __init__(self, contents: Contents) -> None:
         model_only = contents.parts == ("model",) and not contents.step and contents.metric is None
         self._tree = tree.map_leaves(
-            contents.model if model_only else {_VERSION_KEY: 1, **contents.to_tree()}, _without_numpy
+            contents.model if model_only else {_VERSION_KEY: 1, **contents.to_tree()}, without_numpy
         )
         without_tensors = io.BytesIO()
         torch.save(
@@ -89,7 +91,10 @@ class TorchReader(Reader):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._zipped)
+                if self._is_mappable():
+                    loaded = load_mapped(self.path, self.tensor(0, torch.uint8, [self.size]).untyped_storage())
+                else:
+                    loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=False)
         except pickle.UnpicklingError as error:
             raise UnsupportedFormat(
                 "it is damaged, or holds objects that only running its code could build; save state dicts instead"
@@ -98,6 +103,15 @@ class TorchReader(Reader):
             raise DamagedCheckpoint(f"torch cannot read it ({str(error).partition('. ')[0]})") from error
         tree.encode(loaded, self._check_tensor, ("the file",))  # refuses cycles and unsupported objects
         return interpret(loaded)
+
+    def _is_mappable(self) -> bool:
+        """Return whether the tensors can be used where they lie: not compressed, and in this machine's byte order."""
+        if not self._zipped:
+            return False
+        with zipfile.ZipFile(self.path) as archive:
+            members = archive.infolist()
+            orders = {archive.read(member) for member in members if member.filename.endswith("/byteorder")}
+        return orders <= {sys.byteorder.encode()} and all(m.compress_type == zipfile.ZIP_STORED for m in members)
 
     def _check_tensor(self, tensor: Tensor, path: tree.Path) -> str:
         if problem := storage_problem(tensor):
@@ -177,6 +191,6 @@ def _crc_matches(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
     return True
 
 
-def _without_numpy(leaf: Any) -> Any:
+def without_numpy(leaf: Any) -> Any:
     """Convert a NumPy value to Python numbers and lists, since ``weights_only=True`` would refuse to load it."""
     return leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf

@@ -7,19 +7,23 @@ torch reads the pickle and ignores the rest. Beside its ``version``, the manifes
 - ``parts``: each distinct value of a field of ``Contents``, with keys in place of the tensors.
 - ``ranks``: for each rank, the position in ``parts`` of each of its fields. Ranks that agree share one value.
 
-Each save writes its data files to a new subfolder, and is completed by renaming the index into place.
+Each save writes its data files to a new subfolder, and is completed by renaming the index into place. Until then it
+holds a locked temporary file beside the subfolder, which tells other processes that the save is still running.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import json
 import os
 import pickle
 import re
+import secrets
 import shutil
 import struct
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -29,7 +33,7 @@ import xxhash
 from fusestep.checkpoint import files, tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.formats import safetensors
-from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
+from fusestep.errors import CheckpointError, DamagedCheckpoint, UnsupportedFormat
 
 NAME = ".metadata"
 VERSION = 1
@@ -69,11 +73,29 @@ def write(folder: Path, metadata: Any, manifest: dict[str, Any]) -> None:
         file.write(body + struct.pack("<Q", xxhash.xxh3_64_intdigest(body)) + _MAGIC)
 
 
-def remove_data(folder: Path, keep: str | None = None) -> None:
-    """Delete the data subfolders of earlier and unfinished saves, except the one named ``keep``."""
-    for path in folder.iterdir():
-        if DATA_FOLDER.fullmatch(path.name) and path.name != keep:
+@contextlib.contextmanager
+def new_data_folder(folder: Path) -> Iterator[Path]:
+    """Create the subfolder for a save's data files. No process's ``remove_data`` deletes it during the block."""
+    path = folder / f"fusestep-{secrets.token_hex(6)}"
+    with files.temporary_file(path):
+        path.mkdir()
+        yield path
+
+
+def remove_data(folder: Path) -> None:
+    """Delete what earlier and killed saves left. Keep the data that the index names, and that of running saves."""
+    # In this order: a save that has ended by now cannot replace the index after it is read.
+    ended = [path for path in folder.iterdir() if DATA_FOLDER.fullmatch(path.name) and not files.is_being_written(path)]
+    try:
+        manifest = Index(folder).manifest if is_complete(folder) else None
+    except (CheckpointError, OSError):
+        return  # there is no telling which data a damaged or newer index needs
+    needed = {name.partition("/")[0] for name in manifest["files"]} if manifest else set()
+    for path in ended:
+        if path.name not in needed:
             shutil.rmtree(path, ignore_errors=True)
+    for pattern in (NAME, "fusestep-*"):
+        files.remove_leftovers(folder, pattern)
 
 
 def remove(folder: Path) -> None:
@@ -86,7 +108,6 @@ def remove(folder: Path) -> None:
         return
     (folder / NAME).unlink(missing_ok=True)
     remove_data(folder)
-    files.remove_leftovers(folder, NAME)
     if not any(folder.iterdir()):
         folder.rmdir()
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed import partition
 from fusestep.checkpoint.formats import torch_save
-from fusestep.checkpoint.formats.base import Checksum
+from fusestep.checkpoint.formats.base import Checksum, flat_pieces
 from fusestep.checkpoint.formats.dcp import index
 from fusestep.errors import DamagedCheckpoint, FusestepError
 
@@ -87,16 +87,24 @@ class FolderReader:
             checksums.append(Checksum(name, int(stored, 16), path.is_file() and index.file_checksum(path) == stored))
         return checksums
 
-    def contents(self, strict: bool = False) -> Contents:
-        """Read every tensor in full, and merge the ranks' contents. Where ranks differ, the first rank's value wins.
+    def merged(self, strict: bool = False) -> Contents:
+        """Merge the ranks' ``meta_contents``. Where ranks differ, the first rank's value wins.
 
         With ``strict``, refuse an optimizer state that would join a group with other options than its own.
         """
-        allocate_full = functools.partial(torch.zeros_like, device="cpu")
-        return self.fill(
-            partition.repartition(self.meta_contents[0], self.meta_contents[1:], partition.HeldNames(), strict),
-            allocate_full,
-        )
+        return partition.repartition(self.meta_contents[0], self.meta_contents[1:], partition.HeldNames(), strict)
+
+    def contents(self, strict: bool = False) -> Contents:
+        """Return ``merged(strict)`` with every tensor read in full."""
+        return self.fill(self.merged(strict), functools.partial(torch.zeros_like, device="cpu"))
+
+    def scan(self, tensor: Tensor) -> Sequence[Tensor]:
+        """Read one tensor of ``merged``, and return its elements in flat pieces."""
+        if tensor in self._keys:
+            key, tensor = self._keys[tensor], torch.zeros_like(tensor, device="cpu")
+            with _reading():
+                self._read({key: tensor})
+        return flat_pieces(tensor)
 
     def fill(self, meta: Contents, allocate: Callable[[Tensor], Tensor | None]) -> Contents:
         """Return the sketch with each meta tensor replaced by its data.

@@ -1,0 +1,21 @@
+"""Private names of ``torch.load``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import _weights_only_unpickler
+
+
+def load_mapped(path: Path, mapped: torch.UntypedStorage) -> Any:
+    """Do ``torch.load(path, "cpu", weights_only=True, mmap=True)``, with tensors that are views of ``mapped``.
+
+    ``mapped`` holds the whole file. The map that torch would make itself fails for a file that is larger than memory.
+    """
+    serialization: Any = torch.serialization
+    with path.open("rb") as file, serialization._open_zipfile_reader(file) as archive:
+        if serialization._is_torchscript_zip(archive):
+            raise RuntimeError("it is a TorchScript archive")
+        return serialization._load(archive, "cpu", _weights_only_unpickler, overall_storage=mapped, encoding="utf-8")
