@@ -22,9 +22,13 @@ if TYPE_CHECKING:
 #: A rectangular region of a tensor, as one slice for each axis.
 Box = tuple[slice, ...]
 
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
 
 def is_dtensor(value: Any) -> TypeGuard[DTensor]:
     """Return whether ``value`` is a ``DTensor``, even a replicated one."""
+    if type(value) in _PLAIN:  # the usual case, and much quicker than the check below
+        return False
     dtensor_class = dtensor.dtensor_class()
     return dtensor_class is not None and isinstance(value, dtensor_class)
 
