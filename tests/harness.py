@@ -106,6 +106,11 @@ def parameters(device, shapes=((5,), (33, 7), (2100,)), dtype=torch.float32):
     return params
 
 
+def twins(params):
+    """Return new parameters with the same values."""
+    return [torch.nn.Parameter(param.detach().clone()) for param in params]
+
+
 def randn(shape, dtype, device):
     """Return a random tensor. It is drawn on the CPU, so that every device gets the same values."""
     return torch.randn(shape, dtype=wide(dtype)).to(dtype).to(device)

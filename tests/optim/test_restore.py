@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from harness import bits, new_gradients, parameters, snapshot
+from harness import bits, new_gradients, parameters, snapshot, twins
 
 import fusestep
 
@@ -16,10 +16,6 @@ def through_a_file(saved):
     torch.save(saved, file)
     file.seek(0)
     return torch.load(file, weights_only=True, map_location="cpu")
-
-
-def twins(params):
-    return [torch.nn.Parameter(param.detach().clone()) for param in params]
 
 
 def step_both(first, second):

@@ -230,7 +230,7 @@ def _foreign_keys(entry: Mapping[str, Any], extras: Mapping[str, Any], rule: Rul
 
     Those are the names that optimizers give to their state, and any array that stands in place of the rule's own.
     """
-    lacks_own = any(state.when is None and state.name not in entry for state in rule.state)
+    lacks_own = "step" not in entry and any(state.when is None and state.name not in entry for state in rule.state)
     arrays = {key for key, v in extras.items() if isinstance(v, Packed) or (isinstance(v, Tensor) and v.ndim)}
     return [
         key for key in extras if (key in OPTIMIZER_STATE and extras[key] is not None) or (lacks_own and key in arrays)
