@@ -34,8 +34,8 @@ _CHECKPOINT_HELP = "A .safetensors, .oam or .pt file, or the folder of a sharded
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 
 
-def path(typed: str) -> Path:
-    """Parse a path. A shell leaves ``~`` alone in quotes and after ``--option=``. ``--help`` shows this name."""
+def _parse_path(typed: str) -> Path:
+    """Parse a path. A shell leaves ``~`` alone in quotes and after ``--option=``."""
     return files.as_path(typed, folder=True)
 
 
@@ -43,13 +43,17 @@ def path(typed: str) -> Path:
 def demo(
     text: Annotated[
         Path | None,
-        typer.Argument(help="A file or folder, in any encoding. By default, Python's standard library.", parser=path),
+        typer.Argument(
+            help="A file or folder, in any encoding. By default, Python's standard library.", parser=_parse_path
+        ),
     ] = None,
     seconds: Annotated[float, typer.Option(help="About how long to train.")] = 45.0,
     steps: Annotated[int | None, typer.Option(min=1, help="Train for this many steps instead.")] = None,
     checkpoints: Annotated[
         Path | None,
-        typer.Option(help="Keep checkpoints in this folder. By default they last until the run ends.", parser=path),
+        typer.Option(
+            help="Keep checkpoints in this folder. By default they last until the run ends.", parser=_parse_path
+        ),
     ] = None,
     optimizer: Annotated[
         OptimizerKind, typer.Option(help="With muon, embeddings and vectors use AdamW.")
@@ -71,9 +75,9 @@ def bench(
     steps: Annotated[int, typer.Option(min=1, help="How many steps to time for each optimizer.")] = 30,
     device: Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.", parser=path)] = None,
+    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.", parser=_parse_path)] = None,
     folder: Annotated[
-        Path | None, typer.Option(help="Write the timed checkpoints here. Needs 8 GB.", parser=path)
+        Path | None, typer.Option(help="Write the timed checkpoints here. Needs 8 GB.", parser=_parse_path)
     ] = None,
 ) -> None:
     """Time AdamW, Muon, DTensors, whole steps, fine-tuning and checkpoints on this machine, against torch."""
@@ -96,7 +100,7 @@ def bench(
 
 @app.command()
 def inspect(
-    file: Annotated[Path, typer.Argument(help=_CHECKPOINT_HELP, parser=path)],
+    file: Annotated[Path, typer.Argument(help=_CHECKPOINT_HELP, parser=_parse_path)],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
@@ -111,8 +115,8 @@ def inspect(
 
 @app.command()
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="IN", help=_CHECKPOINT_HELP, parser=path)],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix chooses the format.", parser=path)],
+    source: Annotated[Path, typer.Argument(metavar="IN", help=_CHECKPOINT_HELP, parser=_parse_path)],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="Its suffix chooses the format.", parser=_parse_path)],
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Keep only the model.")] = False,
     positional: Annotated[bool, typer.Option("--positional", help="Name the parameters p0, p1, ...")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
