@@ -78,6 +78,11 @@ def test_never_starts_afresh_or_goes_back_in_silence(tmp_path, monkeypatch):
         patch.setattr(native, "VERSION", 2)
         fusestep.save(path)
     with pytest.raises(fusestep.UnsupportedFormat, match="upgrade"):
+        manager.save(6)
+    with pytest.warns(fusestep.FusestepWarning, match="upgrade"):
+        assert manager.resume().step == 5
+    (tmp_path / "step-000000005.safetensors").unlink()
+    with pytest.raises(fusestep.UnsupportedFormat, match="upgrade"):
         manager.resume()
 
 

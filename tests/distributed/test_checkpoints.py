@@ -8,6 +8,7 @@ import pickle
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from training import frozen
 
 import fusestep
-from fusestep.checkpoint import conversion, store, tree
+from fusestep.checkpoint import conversion, health, store, tree
 from fusestep.checkpoint.formats.dcp import index
 from fusestep.cli import inspection
 from fusestep.optim.state.export import without_templates
@@ -317,8 +318,12 @@ def test_what_one_rank_refuses_all_refuse(tmp_path):
     refused(fusestep.CheckpointNotFound, "missing", path=path if rank else tmp_path / "missing")
     if rank:
         local_shard(source.optimizer.state[source.net.up.weight]["exp_avg"])[0, 0] = math.nan
-    fusestep.save(tmp_path / "nan", **source.parts)
+    with pytest.raises(fusestep.InvalidState, match="NaN"):
+        fusestep.save(tmp_path / "nan", **source.parts)
+    with mock.patch.object(health, "refuse_unloadable"):  # as an earlier release saved
+        fusestep.save(tmp_path / "nan", **source.parts)
     refused(fusestep.InvalidState, "NaN", path=tmp_path / "nan")
+    source = Training("fsdp").run(1)
     with pytest.raises(fusestep.UnsupportedContent, match="extra"):
         fusestep.save(path, **source.parts, extra=object() if rank else 1)
     with pytest.raises(fusestep.UnsupportedContent, match="shards"):
@@ -482,13 +487,13 @@ def test_stages_join_only_if_their_options_agree(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_manager_deletes_only_what_it_can_account_for(tmp_path):
-    training, kept = Training("plain").run(1), shutil.copytree(FIXTURE, tmp_path / "kept")
-    manager = fusestep.CheckpointManager(tmp_path / "all", model=training.model, optimizer=training.optimizer, keep=1)
+    parts, kept = _tiny_run(), shutil.copytree(FIXTURE, tmp_path / "kept")
+    manager = fusestep.CheckpointManager(tmp_path / "all", **parts, keep=1)
     shutil.copytree(FIXTURE, manager.folder / "step-000000100", ignore=shutil.ignore_patterns(".*"))
     with pytest.warns(fusestep.FusestepWarning, match="afresh"):
         assert manager.resume() is None
     (manager.folder / "step-000000000").symlink_to(kept)
-    model, optimizer = get_state_dict(training.model, training.optimizer)
+    model, optimizer = get_state_dict(*parts.values())
     dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=manager.folder / "step-000000001")
     assert manager.resume().step == 1
     manager.save(2)

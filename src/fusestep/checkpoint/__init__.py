@@ -7,6 +7,7 @@ Everything passes through ``Contents``, which holds a checkpoint's state dicts w
 - A load: ``api.load`` calls ``store.read``, which verifies the checksums and returns this rank's ``Contents``.
   ``adapters/transaction.py`` checks them against the live objects, and only then copies them in.
 
-``distributed/`` keeps the ranks in agreement during both. ``manager.py`` builds rotation and resuming on top, and
-``conversion.py`` goes from one format to another without live objects.
+``distributed/`` keeps the ranks in agreement during both, and ``late_ranks.py`` completes a file for those that came
+late. ``health.py`` judges the values to be saved. ``manager.py`` builds rotation and resuming on top, with
+``catalog.py`` for its folder, and ``conversion.py`` goes from one format to another without live objects.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fusestep.checkpoint import files, formats, names, store
+from fusestep.checkpoint import files, formats, health, names, store
 from fusestep.checkpoint.adapters.run import Run
 from fusestep.checkpoint.adapters.transaction import Transaction
 from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.distributed.meeting import meet, telling_others
 from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.checkpoint.files import PathLike
-from fusestep.errors import FusestepWarning, UnsupportedFormat
+from fusestep.errors import FusestepWarning, InvalidOption, UnsupportedFormat
 from fusestep.validation import invalid
 
 if TYPE_CHECKING:
@@ -67,9 +69,12 @@ def save(
 
     The write is atomic: after a crash or a full disk, an earlier checkpoint at ``path`` is still intact.
 
-    With a DDP or a sharded model, every rank must call this with the same path. Under DDP the first rank writes one
-    file. A sharded run (DTensors, ``ZeroRedundancyOptimizer``, a ``process_group``, or parameters trained outside DDP)
-    is written as a folder of ``torch.distributed.checkpoint``.
+    Optimizer state that ``load`` would refuse, such as a moment that holds NaN, is refused here too.
+
+    Under DDP the first rank writes one file. Call this on every rank with the same path, to save each rank's random
+    state, buffers and objects too, or on the first rank alone. A sharded run (DTensors, ``ZeroRedundancyOptimizer``, a
+    ``process_group``, or parameters trained outside DDP) needs every rank, and is written as a folder of
+    ``torch.distributed.checkpoint``. An error on one rank is raised on all that have made the call.
 
     Args:
         path: Where to write. Its parent folder must exist. The file is in the safetensors format, with no pickle in
@@ -95,9 +100,10 @@ def save(
 
     Raises:
         InvalidOption: An argument has the wrong type or is out of range.
+        InvalidState: The optimizer's state could not be loaded again. Nothing is written.
         UnsupportedContent: The format cannot hold something, such as a sparse buffer or an arbitrary object.
         UnsupportedFormat: ``path`` has a suffix of ``torch.save``.
-        CheckpointIOError: The system could not write the checkpoint.
+        CheckpointIOError: The system could not write the checkpoint, or a rank that is needed never made the call.
 
     Examples:
         >>> import tempfile, torch, fusestep
@@ -106,16 +112,24 @@ def save(
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     fusestep.save(f"{folder}/run.safetensors", model=model, optimizer=optimizer, extra={"epoch": 3})
     """
-    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
-    ranks = run.ranks()
-    target = files.as_path(path, folder=ranks.sharded)
+    with telling_others():
+        run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
+        ranks = run.ranks()
+    name = None
+    with contextlib.suppress(InvalidOption):  # it is raised below, on all ranks
+        name = str(files.as_path(path, folder=ranks.sharded))
+    ranks = meet(ranks, "fusestep.save", model, name)
+    with ranks.fail_together():
+        target = files.as_path(path, folder=ranks.sharded)
+    paths = set(ranks.gather(str(target)))
     with files.errors_about("save", target), ranks.fail_together():
-        if len(paths := set(ranks.gather(str(target)))) > 1:
+        if len(paths) > 1:
             raise invalid("path", sorted(paths), "the ranks write one checkpoint, so give them all the same")
         is_oam = _format(target) == "oam"
         contents = run.to_contents(
             random=not is_oam if random is None else random, gradients=gradients, step=step, metric=metric, extra=extra
         )
+        health.refuse_unloadable(contents, run)
         contents = names.to_positional(contents) if positional else contents
     write = store.prepare(target, contents, ranks)
     if is_oam and has_dynamic_scale(contents):
@@ -142,7 +156,8 @@ def load(
     fails, what was loaded is undone. Only an interrupt or a device fault during the final copies, or another program
     rewriting the file in place, can leave a load half done.
 
-    With a DDP or a sharded model, every rank must call this. If one rank refuses the checkpoint, all do.
+    With a DDP or a sharded model, call this on every rank. If one rank refuses the checkpoint, all do. Under DDP the
+    first rank may also call it alone, to evaluate, say. Only that rank's objects then change.
 
     Args:
         path: A checkpoint from ``save``, a safetensors file of plain weights, an ``.oam`` file, or a folder of
@@ -184,11 +199,14 @@ def load(
         >>> torch.equal(model.weight, trained.weight)
         True
     """
-    source = files.as_path(path, folder=True)
-    run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
-    ranks = run.ranks()
-    with files.errors_about("load", source):
-        _format(source)
+    with telling_others():
+        run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
+        ranks = run.ranks()
+    ranks = meet(ranks, "fusestep.load", model)
+    with ranks.fail_together():
+        source = files.as_path(path, folder=True)
+        with files.errors_about("load", source):
+            _format(source)
     return restore(source, store.read(source, run, ranks), run, ranks, random, gradients, strict)
 
 
@@ -200,6 +218,7 @@ def restore(
         with ranks.fail_together():
             transaction = Transaction(contents, run, random, gradients, strict, ranks)
         transaction.commit()
+    ranks.record_load()
     extra = {} if contents.extra is None else contents.extra
     name_lists = map(tuple, (transaction.restored, transaction.missing, transaction.unexpected))
     return CheckpointInfo(path, contents.step, extra, contents.metric, *name_lists)

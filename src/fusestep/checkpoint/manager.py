@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import math
-import re
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -19,40 +17,43 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from fusestep.checkpoint import files, names, store
+from fusestep._compat.process_groups import before_destroy
+from fusestep.checkpoint import files, health, store
 from fusestep.checkpoint.adapters.run import Run
 from fusestep.checkpoint.api import CheckpointInfo, restore
+from fusestep.checkpoint.catalog import Catalog, is_damage, layout_of
 from fusestep.checkpoint.contents import Contents
+from fusestep.checkpoint.distributed.meeting import meet, telling_others
 from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.checkpoint.files import PathLike
 from fusestep.checkpoint.formats.dcp import index
+from fusestep.checkpoint.health import Health
 from fusestep.errors import (
     CheckpointError,
+    CheckpointIOError,
     DamagedCheckpoint,
+    FusestepError,
     FusestepWarning,
     InvalidOption,
-    InvalidState,
-    UnsupportedFormat,
 )
-from fusestep.optim.checks import storage_problem
-from fusestep.sharding import shards
 from fusestep.validation import invalid
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_CHECKPOINT_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})(\.safetensors)?", re.ASCII)
-
 
 class CheckpointManager:
-    """Save numbered checkpoints in a folder, keep the latest and the best, and resume from the newest intact one.
+    """Save numbered checkpoints in a folder, keep the latest and the best, and resume from the newest usable one.
 
     Checkpoints are named like ``step-000001000.safetensors``. Those of a sharded run are folders, such as
     ``step-000001000``. The manager keeps no index beside them, and leaves other files alone. Only one run at a time
     should write to a folder.
 
-    With a DDP or a sharded model, every rank must call ``save`` and ``resume``. Leaving a ``with`` block calls
-    ``wait``.
+    A good checkpoint is never given up for a bad one. ``save`` refuses a run that has diverged. A checkpoint that is
+    damaged or diverged does not count towards ``keep``, and one from a newer release or another model is never deleted.
+
+    With a sharded model, every rank must call ``save`` and ``resume``. Under DDP, either every rank or the first alone
+    may, as with ``fusestep.save`` and ``fusestep.load``. Leaving a ``with`` block calls ``wait``.
 
     Args:
         folder: The folder for the checkpoints. It is created if needed.
@@ -98,24 +99,19 @@ class CheckpointManager:
         background: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        if keep is not None and not (type(keep) is int and keep >= 1):
-            raise invalid("keep", keep, "use a whole number, at least 1, or None to keep all")
-        if not (type(keep_best) is int and keep_best >= 0):
-            raise invalid("keep_best", keep_best, "use a whole number, at least 0")
-        if mode not in ("min", "max"):
-            raise invalid("mode", mode, 'use "min" or "max"')
-        self._run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
-        self._keep, self._keep_best, self._sign = keep, keep_best, 1 if mode == "min" else -1
-        self._background = background
-        self._folder = files.as_path(folder, "folder", folder=True).absolute()
-        with files.errors_about("use the folder", self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
-        #: By ``_signature``, each checkpoint's metric (NaN for none), or the error that shows it to be damaged.
-        self._metric_or_damage: dict[tuple[str, int, int], float | CheckpointError] = {}
-        #: The signatures of the checkpoints that are known to be intact.
-        self._verified: set[tuple[str, int, int]] = set()
-        #: The file that this manager last wrote or resumed from.
-        self._current: Path | None = None
+        with telling_others():
+            if keep is not None and not (type(keep) is int and keep >= 1):
+                raise invalid("keep", keep, "use a whole number, at least 1, or None to keep all")
+            if not (type(keep_best) is int and keep_best >= 0):
+                raise invalid("keep_best", keep_best, "use a whole number, at least 0")
+            if mode not in ("min", "max"):
+                raise invalid("mode", mode, 'use "min" or "max"')
+            self._run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
+            self._folder = files.as_path(folder, "folder", folder=True).absolute()
+            with files.errors_about("use the folder", self._folder):
+                self._folder.mkdir(parents=True, exist_ok=True)
+        self._keep, self._keep_best, self._background = keep, keep_best, background
+        self._catalog = Catalog(self._folder, self._run, 1 if mode == "min" else -1)
         #: The process groups that ``_cpu_ranks`` has created, by their use and the original ranks.
         self._cpu_ranks_by_group: dict[tuple[str, Ranks], Ranks] = {}
         self._worker = _Worker()
@@ -128,9 +124,9 @@ class CheckpointManager:
 
     @property
     def checkpoints(self) -> tuple[Path, ...]:
-        """The paths of the checkpoints, oldest first, except those known to be damaged. Waits for a background save."""
+        """The paths of the checkpoints, oldest first, but none known to be unusable. Waits for a background save."""
         self.wait()
-        return tuple(self._metrics())
+        return tuple(self._catalog.metrics())
 
     @property
     def latest(self) -> Path | None:
@@ -139,12 +135,12 @@ class CheckpointManager:
 
     @property
     def best(self) -> Path | None:
-        """The intact checkpoint with the best metric, or ``None`` if none has a metric.
+        """The usable checkpoint with the best metric, or ``None`` if none has a metric.
 
         The earliest wins a tie, and NaN is never the best. Waits for a background save.
         """
         self.wait()
-        return next(filter(self._is_intact, self._best_first(self._metrics())), None)
+        return next(self._catalog.best_first(), None)
 
     def save(
         self, step: int | None = None, *, metric: float | None = None, extra: Any = None, gradients: bool = False
@@ -153,7 +149,7 @@ class CheckpointManager:
 
         Args:
             step: The checkpoint's number, at least 0. By default, the optimizer's step count. It must be past every
-                intact checkpoint in the folder, but the step that was last saved or resumed may be saved again.
+                usable checkpoint in the folder, but the step that was last saved or resumed may be saved again.
             metric: The number that ranks this checkpoint for ``keep_best``. A step that is saved again without a
                 metric keeps its earlier one.
             extra: JSON values, which ``resume`` returns.
@@ -165,23 +161,31 @@ class CheckpointManager:
         Raises:
             InvalidOption: There is no step count to use, or the step is not past the newest checkpoint, which usually
                 means a forgotten ``resume()``. To go back on purpose, delete the later files.
-            InvalidState: A weight holds NaN. Nothing is saved, so that no good checkpoint is pushed out.
+            InvalidState: The run has diverged: a weight or the optimizer's state holds NaN, a trained weight that is
+                finite in an earlier checkpoint holds infinity, or the state could not be loaded again. Nothing is
+                saved, so that no good checkpoint is pushed out.
         """
-        self.wait()
-        ranks = self._run.ranks()
+        ranks = self._meet("CheckpointManager.save")
         with files.errors_about("save in", self._folder):
             with ranks.fail_together():
                 contents = self._run.to_contents(
                     random=True, gradients=gradients, step=step, metric=metric, extra=extra
                 )
-                _refuse_nan(contents)
-            path, saved_step, metric = ranks.run_on_first(lambda: self._choose_path(contents, ranks.sharded))
+                health.check_layout(contents, self._run)
+                own = health.examine(contents, self._run), layout_of([contents])
+            healths, layouts = zip(*ranks.gather(own), strict=True)
+            found, layout = Health.of_ranks(list(healths)), {k: v for each in layouts for k, v in each.items()}
+            chosen = ranks.run_on_first(lambda: self._accept(contents, found, ranks.sharded))
+        saved_step, metric = chosen or (contents.step, metric)  # a late rank has no answer if the first has ended
+        path = self._path_for(saved_step, ranks.sharded)
         write = store.prepare(path, contents.replace(step=saved_step, metric=metric), ranks, self._background)
 
         def finish(ranks: Ranks) -> None:
+            ranks.run_on_first(lambda: self._catalog.make_way(path, layout))
             write(ranks)
-            self._current = path
-            ranks.run_on_first(lambda: self._prune(path))
+            if ranks.rank == 0:
+                self._catalog.adopt(path, found)
+            ranks.run_on_first(lambda: self._catalog.prune(path, layout, self._keep, self._keep_best))
 
         if self._background:
             self._worker.start(functools.partial(finish, self._cpu_ranks("writing", ranks)))
@@ -189,23 +193,43 @@ class CheckpointManager:
             finish(ranks)
         return path
 
-    def _choose_path(self, contents: Contents, sharded: bool) -> tuple[Path, int, float | None]:
-        """Return the path, the step and the metric to save under. A step saved again without a metric keeps its own."""
-        if contents.step is None:
+    def _meet(self, function: str) -> Ranks:
+        """Return the ranks that make this call, once each has finished its background save."""
+        with telling_others():
+            ranks = self._run.ranks()
+        self._worker.join()
+        ranks = meet(ranks, function, self._run.model)
+        with ranks.fail_together():
+            self.wait()
+        return ranks
+
+    def _path_for(self, step: int | None, sharded: bool) -> Path:
+        if step is None:
             raise InvalidOption(
                 "there is no optimizer with a count of steps yet; pass `step`", option="step", value=None
             )
-        path = self._folder / f"step-{contents.step:09}{'' if sharded else '.safetensors'}"
-        self._refuse_earlier(contents.step)
-        old_metric = self._metrics().get(path, math.nan)
-        return (
-            path,
-            contents.step,
-            old_metric if contents.metric is None and not math.isnan(old_metric) else contents.metric,
-        )
+        return self._folder / f"step-{step:09}{'' if sharded else '.safetensors'}"
+
+    def _accept(self, contents: Contents, found: Health, sharded: bool) -> tuple[int, float | None]:
+        """Return the step and the metric to save under, or refuse. A step saved again keeps its metric by default."""
+        path = self._path_for(contents.step, sharded)
+        assert contents.step is not None
+        if fault := self._catalog.fault(contents.step + 1, found):  # this step's own earlier checkpoint counts too
+            mask = ". If it is a mask, freeze it or make it a buffer" if found.fault is None else ""
+            raise fault.error(
+                ", so nothing was saved and the earlier checkpoints stay; resume from one, or keep these weights with "
+                f"fusestep.save(path, model=model){mask}"
+            )
+        self._catalog.refuse_earlier(contents.step)
+        old_metric = self._catalog.metrics().get(path, math.nan)
+        return contents.step, old_metric if contents.metric is None and not math.isnan(old_metric) else contents.metric
 
     def resume(self, *, strict: bool = True) -> CheckpointInfo | None:
-        """Load the newest intact checkpoint, with a warning for each damaged one that is newer.
+        """Load the newest checkpoint that can be used, with a warning for each newer one.
+
+        A checkpoint is passed over, and changes nothing, if it is damaged or unreadable, holds a diverged run, does not
+        fit the manager's objects, or comes from a newer release. It is not deleted. When the run reaches its step
+        again, a damaged or diverged one is replaced, and any other gets the prefix ``passed-over-1-``.
 
         The global random state is restored too, and so are saved gradients if there is a model and an optimizer.
 
@@ -218,30 +242,40 @@ class CheckpointManager:
 
         Raises:
             DamagedCheckpoint: Every checkpoint in the folder is damaged.
-            UnsupportedFormat: The checkpoint comes from a newer release.
-            CheckpointMismatch: The checkpoint does not fit the manager's objects.
+            FusestepError: No checkpoint can be used. This is the error of the newest that is not damaged, such as
+                ``CheckpointMismatch``, ``InvalidState``, or ``UnsupportedFormat`` for one from a newer release.
         """
-        self.wait()
-        ranks = self._run.ranks()
-        paths = ranks.run_on_first(lambda: list(self._completed()))
-        for path in reversed(paths):
+        ranks = self._meet("CheckpointManager.resume")
+        steps = ranks.run_on_first(self._catalog.completed)
+        if steps is None:
+            raise CheckpointIOError("the first rank has ended, so this one cannot know which checkpoint it resumed")
+        info, errors = None, {}
+        for path in reversed(steps):
             try:
-                contents = store.read(path, self._run, ranks)
-            except (DamagedCheckpoint, UnsupportedFormat) as error:
-                damage = self._metric_or_damage[_signature(path)] = _as_damage(error)
-            else:
-                info = restore(path, contents, self._run, ranks, contents.random is not None, None, strict)
-                self._verified.add(_signature(path))
-                self._current = path
-                return info
-            warnings.warn(f"{damage}. It is passed over", FusestepWarning, stacklevel=2)
-        if paths:
-            raise DamagedCheckpoint(
-                f"all {len(paths)} checkpoints in {self._folder} are damaged; move them away to start afresh",
+                info = self._resume_from(path, ranks, strict)
+                break
+            except FusestepError as error:
+                # The bare class stands for another rank's error that is not ours, which ends that rank's search.
+                if type(error) is CheckpointError or ranks.failed_alone:
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold a copy of the checkpoint
+                errors[path] = error
+        for path, cause in errors.items():
+            self._catalog.reject(path, cause, passed_over=info is not None)
+        for path, cause in errors.items():
+            if info is not None or is_damage(cause):
+                subject = "" if str(path) in str(cause) else f"cannot resume from {path}: "
+                warnings.warn(f"{subject}{cause}. It is passed over", FusestepWarning, stacklevel=2)
+        if info is not None:
+            return info
+        if errors:
+            raise next((cause for cause in errors.values() if not is_damage(cause)), None) or DamagedCheckpoint(
+                f"all {len(errors)} checkpoints in {self._folder} are damaged; move them away to start afresh. "
+                f"The newest: {next(iter(errors.values()))}",
                 path=self._folder,
             )
         if unfinished := ranks.run_on_first(
-            lambda: [path.name for path in self._candidates() if index.is_unfinished(path)]
+            lambda: [path.name for path in self._catalog.candidates() if index.is_unfinished(path)]
         ):
             warnings.warn(
                 f"{', '.join(unfinished)} in {self._folder} cannot be resumed from: the save never finished, or a "
@@ -251,6 +285,16 @@ class CheckpointManager:
             )
         return None
 
+    def _resume_from(self, path: Path, ranks: Ranks, strict: bool) -> CheckpointInfo:
+        contents = store.read(path, self._run, ranks)
+        with ranks.fail_together():
+            own = health.examine(contents, self._run)
+        found = Health.of_ranks(ranks.gather(own))
+        ranks.run_on_first(lambda: self._catalog.refuse_diverged(path, found))
+        info = restore(path, contents, self._run, ranks, contents.random is not None, None, strict)
+        self._catalog.adopt(path, found)
+        return info
+
     def include(self, name: str, thing: Any) -> None:
         """Add an entry to ``objects``, for all later calls of ``save`` and ``resume``.
 
@@ -258,12 +302,13 @@ class CheckpointManager:
             name: The name to save it under. An entry with the same name is replaced.
             thing: A torch or NumPy generator, or anything with ``state_dict`` and ``load_state_dict``.
         """
-        self._run = dataclasses.replace(self._run, objects={**self._run.objects, name: thing})
+        with telling_others():
+            self._run = self._catalog.run = dataclasses.replace(self._run, objects={**self._run.objects, name: thing})
 
     def wait(self) -> None:
         """Wait until a background save is on disk. If it failed, raise its error, once.
 
-        In a distributed run, call this before ``destroy_process_group``.
+        ``destroy_process_group`` and the end of the program wait too, but only this raises the error.
         """
         self._worker.wait()
 
@@ -278,119 +323,13 @@ class CheckpointManager:
 
         The first call creates the group, so all ranks must make it together.
         """
-        key = use, ranks or self._run.ranks()
-        if key not in self._cpu_ranks_by_group:
-            self._cpu_ranks_by_group[key] = key[1].in_new_cpu_group()
-        return self._cpu_ranks_by_group[key]
-
-    def _candidates(self) -> dict[Path, int]:
-        """Return the step of each file or folder that is named like a checkpoint, oldest first."""
-        with files.errors_about("list", self._folder):
-            matches = [(_CHECKPOINT_NAME.fullmatch(path.name), path) for path in self._folder.iterdir()]
-            steps_and_paths = [
-                (int(name[1]), path) for name, path in matches if name and (path.is_file if name[2] else path.is_dir)()
-            ]
-            return {path: step for step, path in sorted(steps_and_paths)}
-
-    def _completed(self) -> dict[Path, int]:
-        """Return ``_candidates`` without the folders whose save never finished."""
-        return {path: step for path, step in self._candidates().items() if path.suffix or index.is_complete(path)}
-
-    def _metrics(self) -> dict[Path, float]:
-        """Return the metric (NaN for none) of each checkpoint not known to be damaged. Each header is read once."""
-        metrics = {}
-        for path in self._completed():
-            if (key := _signature(path)) not in self._metric_or_damage:
-                try:
-                    metric = store.summary(path).metric
-                    self._metric_or_damage[key] = math.nan if metric is None else metric
-                except (DamagedCheckpoint, UnsupportedFormat) as error:
-                    self._metric_or_damage[key] = _as_damage(error)
-            if isinstance(known := self._metric_or_damage[key], float):
-                metrics[path] = known
-        return metrics
-
-    def _is_intact(self, path: Path) -> bool:
-        """Return whether all checksums pass. This reads the checkpoint once, unless this manager wrote or loaded it."""
-        if (key := _signature(path)) not in self._verified:
-            try:
-                store.verify(path)
-            except (DamagedCheckpoint, UnsupportedFormat) as error:
-                self._metric_or_damage[key] = _as_damage(error)
-                return False
-            self._verified.add(key)
-        return True
-
-    def _best_first(self, metrics: Mapping[Path, float]) -> list[Path]:
-        return sorted((p for p in metrics if not math.isnan(metrics[p])), key=lambda p: self._sign * metrics[p])
-
-    def _refuse_earlier(self, step: int) -> None:
-        """Refuse a step behind the latest: its file would be the first to be deleted, and never resumed from."""
-        readable = self._metrics()
-        for path, saved_step in reversed(self._completed().items()):
-            if (
-                (saved_step > step or (saved_step == step and path != self._current))
-                and path in readable
-                and self._is_intact(path)
-            ):
-                raise InvalidOption(
-                    f"step {step} is not past {path}. Call resume() before training, use another folder, "
-                    "or delete the later files to go back",
-                    option="step",
-                    value=step,
-                )
-
-    def _prune(self, written: Path) -> None:
-        """Delete the remains of interrupted saves, and the checkpoints that are neither latest nor best."""
-        self._verified.add(_signature(written))
-        files.remove_leftovers(self._folder, "step-*.safetensors")
-        for path in itertools.takewhile(written.__ne__, self._candidates()):
-            with contextlib.suppress(OSError):
-                if path.is_dir() and not index.is_complete(path):
-                    index.remove(path)
-        metrics = self._metrics()
-        if self._keep is None or len(metrics) <= self._keep:
-            return
-        # A damaged file must not count towards ``keep`` or ``keep_best``.
-        wanted = {*itertools.islice(filter(self._is_intact, reversed(metrics)), self._keep)}
-        wanted |= {*itertools.islice(filter(self._is_intact, self._best_first(metrics)), self._keep_best)}
-        for path in self._metrics().keys() - wanted:
-            with files.errors_about("delete", path):
-                if not path.is_dir():
-                    path.unlink(missing_ok=True)
-                elif index.Index(path).manifest is not None:  # never delete a folder that torch wrote
-                    index.remove(path)
-
-
-def _refuse_nan(contents: Contents) -> None:
-    """Refuse weights that hold NaN. Such checkpoints would push out those that the run can resume from."""
-    weights = {name: contents.model[name] for name in names.parameter_names(contents)} if contents.model else {}
-    weights = {name: shards.local(weight) for name, weight in weights.items()}
-    floats = {name: w.detach() for name, w in weights.items() if w.is_floating_point() and w.itemsize > 1 and w.numel()}
-    maxima = {name: weight.max() for name, weight in floats.items() if not storage_problem(weight)}  # max keeps NaN
-    if with_nan := [name for name, value in maxima.items() if value.isnan()]:
-        raise InvalidState(
-            f"the weight {with_nan[0]!r} holds NaN, so nothing was saved and the earlier checkpoints stay; "
-            "resume from one, or keep this state with fusestep.save",
-            parameters=with_nan,
-        )
-
-
-def _signature(path: Path) -> tuple[str, int, int]:
-    """Return a checkpoint's name, size and modification time, as a cache key that changes when it is rewritten."""
-    with files.errors_about("read", path):
-        status = (path / index.NAME if path.is_dir() else path).stat()
-    return path.name, status.st_size, status.st_mtime_ns
-
-
-def _as_damage(error: CheckpointError) -> CheckpointError:
-    """Return ``error`` as a ``DamagedCheckpoint`` that can be cached.
-
-    If it is about a newer format version, raise it: such a file must be neither skipped nor replaced.
-    """
-    if hasattr(error, "version"):
-        raise error
-    return DamagedCheckpoint(str(error))  # without the traceback, which keeps the file mapped
+        ranks = ranks or meet(self._run.ranks(), "Checkpoints", None, need_all=True)
+        if not ranks.together or ranks.group is None:  # they use no collectives
+            return ranks
+        if (use, ranks) not in self._cpu_ranks_by_group:
+            self._cpu_ranks_by_group[use, ranks] = ranks.in_new_cpu_group()
+            before_destroy(self._worker.join)
+        return self._cpu_ranks_by_group[use, ranks]
 
 
 class _Worker:
@@ -415,12 +354,16 @@ class _Worker:
         thread.start()
         self._thread = thread
 
-    def wait(self) -> None:
-        """Wait for the job, and raise its error, once."""
+    def join(self) -> None:
+        """Wait for the job, and keep its error for ``wait``."""
         if self._thread is not None:
             self._done.wait()  # an interrupted ``join`` can mistake a running thread for a finished one
             self._thread.join()
             self._thread = None
+
+    def wait(self) -> None:
+        """Wait for the job, and raise its error, once."""
+        self.join()
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure

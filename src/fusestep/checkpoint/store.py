@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusestep.checkpoint import files, formats, tree
+from fusestep.checkpoint import files, formats, late_ranks, tree
 from fusestep.checkpoint.adapters.run import Run, counted_steps
 from fusestep.checkpoint.adapters.shard_targets import ShardTargets
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed import partition, replicas
 from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
-from fusestep.checkpoint.formats.base import refuse_damage
+from fusestep.checkpoint.formats.base import Writer, refuse_damage
 from fusestep.checkpoint.formats.dcp import index
 from fusestep.checkpoint.formats.native import NativeReader
 from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedContent
+from fusestep.sharding import shards
 
 if TYPE_CHECKING:
     from fusestep.checkpoint.formats.dcp.reader import FolderReader
@@ -36,17 +39,20 @@ def prepare(path: Path, contents: Contents, ranks: Ranks, snapshot: bool = False
     is_native = formats.format_of(path) == "native"
     with files.errors_about("save", path):
         if is_native and not ranks.sharded:
-            contents = replicas.gather(contents, ranks)
+            contents = replicas.gather(contents, ranks) if ranks.together else contents.replace(ranks=[])
         with ranks.fail_together():
             if ranks.sharded and not is_native:
                 raise UnsupportedContent("this format has no place for shards; save a folder, and convert that")
             if not ranks.sharded and ranks.rank:
-                return lambda ranks: _write_together(path, lambda: None, ranks)
+                if ranks.together or not is_native:
+                    return lambda ranks: _write_together(path, lambda: None, ranks)
+                own = replicas.without_shared_parts(contents)
+                return functools.partial(_write_late, path, _snapshot(own) if snapshot else own)
             if snapshot:
                 contents = _snapshot(contents)
             if not ranks.sharded:
                 writer = formats.writer(path, contents)
-                return lambda ranks: _write_together(path, lambda: formats.write(path, writer), ranks)
+                return lambda ranks: _write_together(path, lambda: _write_file(path, writer), ranks)
 
             from fusestep.checkpoint.formats.dcp.writer import FolderWriter  # takes a second to import
 
@@ -73,6 +79,18 @@ def _write_together(path: Path, write: Callable[[], None], ranks: Ranks) -> None
         write()
 
 
+def _write_file(path: Path, writer: Writer) -> None:
+    formats.write(path, writer)
+    late_ranks.remove_parts(path)
+
+
+def _write_late(path: Path, own: Contents, ranks: Ranks) -> None:
+    """Wait until the first rank has written the file, which it began without this rank, and add this rank's part."""
+    _write_together(path, lambda: None, ranks)
+    with files.errors_about("save", path):
+        late_ranks.add(path, own, ranks.rank, ranks.size)
+
+
 def open_folder(path: Path) -> FolderReader:
     opened = index.Index(path)  # first, so that other folders are refused without the slow import
 
@@ -87,13 +105,22 @@ def summary(path: Path) -> Contents:
         return index.Index(path).summary() if path.is_dir() else NativeReader(path, files.map_file(path)).summary()
 
 
-def verify(path: Path) -> None:
-    """Read a whole checkpoint in this process alone, and raise if it is damaged."""
-    with files.errors_about("read", path):
-        if path.is_dir():
-            refuse_damage(open_folder(path).verify())
-        else:
-            formats.read(path)
+def outline(path: Path, verify: bool) -> tuple[list[Contents], Callable[[Tensor], Tensor]]:
+    """Open a checkpoint in this process alone, so that its tensors can be read one at a time.
+
+    Return the contents of the ranks that saved it, and a function that gives the values of any tensor in them.
+    """
+    if not path.is_dir():
+        return [formats.read(path) if verify else formats.reader(path).contents()], shards.local
+    folder = open_folder(path)
+    if verify:
+        refuse_damage(folder.verify())
+
+    def fetch(placeholder: Tensor) -> Tensor:
+        value: Tensor = folder.fill(Contents(extra=placeholder), lambda t: torch.empty_like(t, device="cpu")).extra
+        return value
+
+    return _distinct_ranks(folder.meta_contents), fetch
 
 
 def read_whole(path: Path, with_optimizer: bool) -> Contents:
@@ -119,10 +146,10 @@ def read(path: Path, run: Run, ranks: Ranks) -> Contents:
         with ranks.fail_together():
             folder = open_folder(path) if path.is_dir() else None
             if folder is None:
-                contents = formats.read(path)
+                contents = late_ranks.read(path, ranks.rank, ranks.size)
                 saved = [replicas.of_rank(contents, rank) for rank in range(replicas.count(contents))]
             else:
-                refuse_damage(folder.verify(ranks.rank, ranks.size))
+                refuse_damage(folder.verify(ranks.rank, ranks.size) if ranks.together else folder.verify())
                 saved = folder.meta_contents
             targets = ShardTargets(run) if folder or ranks.sharded else None
         names = targets.names if targets else partition.HeldNames()

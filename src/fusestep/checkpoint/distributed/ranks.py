@@ -42,6 +42,19 @@ class Ranks:
     def size(self) -> int:
         return 1 if self.group is None else self.group.size()
 
+    @property
+    def together(self) -> bool:
+        """Whether all the ranks are here, so that each can wait for the others. See ``meeting.RanksApart``."""
+        return True
+
+    @property
+    def failed_alone(self) -> bool:
+        """Whether the latest error of ``fail_together`` was one that the first rank has gone on without."""
+        return False
+
+    def record_load(self) -> None:
+        """Note that a load has changed the live objects, which matters only if other ranks may never do the same."""
+
     def gather(self, value: _T) -> list[_T]:
         """Return every rank's ``value``, on every rank."""
         if self.size == 1:
@@ -77,11 +90,11 @@ class Ranks:
             yield
         except Exception as error:
             with contextlib.suppress(CheckpointIOError):
-                self.gather(_Failure.of(error))
+                self.gather(Failure.of(error))
             raise
         for rank, failure in enumerate(self.gather(None)):
-            if isinstance(failure, _Failure):
-                raise failure.error_type(f"on rank {rank}: {failure.message}", **failure.attributes)
+            if isinstance(failure, Failure):
+                raise failure.on_rank(rank).as_error()
 
     def in_new_cpu_group(self) -> Ranks:
         """Return the same ranks in a new gloo group.
@@ -102,7 +115,7 @@ class Ranks:
         return int(maximum)
 
 
-class _Failure(NamedTuple):
+class Failure(NamedTuple):
     """An error reduced to values that can be pickled and sent to the other ranks."""
 
     error_type: type[FusestepError]
@@ -110,11 +123,17 @@ class _Failure(NamedTuple):
     attributes: dict[str, Any]
 
     @classmethod
-    def of(cls, error: Exception) -> _Failure:
+    def of(cls, error: Exception) -> Failure:
         if not isinstance(error, FusestepError):
             return cls(CheckpointError, f"{type(error).__name__}: {error}", {})
         sendable = ("parameters", "path", "missing", "unexpected", "option", "version", "errno")
         return cls(type(error), str(error), {name: getattr(error, name) for name in sendable if hasattr(error, name)})
+
+    def on_rank(self, rank: int) -> Failure:
+        return self._replace(message=f"on rank {rank}: {self.message}")
+
+    def as_error(self) -> FusestepError:
+        return self.error_type(self.message, **self.attributes)
 
 
 @contextlib.contextmanager
@@ -124,7 +143,7 @@ def collective_errors() -> Iterator[None]:
         yield
     except (RuntimeError, ValueError) as error:
         if not is_distributed():
-            raise CheckpointIOError("the process group was destroyed; call the manager's wait() first") from error
+            raise CheckpointIOError("the process group was destroyed or aborted") from error
         if isinstance(error, ValueError | FusestepError):
             raise
         raise CheckpointIOError(f"another rank has ended or does not answer ({error})") from error

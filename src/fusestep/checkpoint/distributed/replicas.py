@@ -9,20 +9,41 @@ from fusestep.checkpoint.contents import PER_RANK_PARTS, Contents
 from fusestep.checkpoint.distributed.digests import value_digest
 from fusestep.checkpoint.distributed.ranks import Ranks
 
+Digests = dict[tuple[str, ...], str]
+
 
 def gather(contents: Contents, ranks: Ranks) -> Contents:
     """Return ``contents`` with the other ranks' differences in its ``ranks`` field. Only the first rank gets them."""
     if ranks.size == 1:
         return contents
     with ranks.fail_together():
-        values = _per_rank_values(contents)
-        digests = {key: value_digest(value, key[0]) for key, value in values.items()}
-    first_digests = ranks.run_on_first(lambda: digests)
-    differences: dict[str, Any] = {}
-    for (part, *name), value in values.items():
-        if digests[part, *name] != first_digests.get((part, *name)):
-            (differences.setdefault(part, {}) if name else differences)[name[0] if name else part] = value
-    return contents.replace(ranks=ranks.gather_on_first(tree.host_copy(differences))[1:])
+        own = digests(contents)
+    first = ranks.run_on_first(lambda: own)
+    with ranks.fail_together():
+        own_differences = tree.host_copy(differences(contents, first, own))
+    return contents.replace(ranks=ranks.gather_on_first(own_differences)[1:])
+
+
+def digests(contents: Contents) -> Digests:
+    """Return a hash of each value that may differ between ranks."""
+    return {key: value_digest(value, key[0]) for key, value in _per_rank_values(contents).items()}
+
+
+def differences(contents: Contents, first: Digests, own: Digests | None = None) -> dict[str, Any]:
+    """Return an item of ``Contents.ranks``: the values of ``contents`` that differ from the first rank's."""
+    own = digests(contents) if own is None else own
+    result: dict[str, Any] = {}
+    for (part, *name), value in _per_rank_values(contents).items():
+        if own[part, *name] != first.get((part, *name)):
+            (result.setdefault(part, {}) if name else result)[name[0] if name else part] = value
+    return result
+
+
+def without_shared_parts(contents: Contents) -> Contents:
+    """Return ``contents`` without the weights and the optimizer, which DDP keeps equal on all ranks."""
+    model = contents.model or {}
+    buffers = {name: model[name] for name in contents.buffers or () if name in model}
+    return contents.replace(model=buffers, optimizer=None, outside=None)
 
 
 def _per_rank_values(contents: Contents) -> dict[tuple[str, ...], Any]:
