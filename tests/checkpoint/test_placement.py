@@ -10,6 +10,8 @@ from torch import nn
 from training import Net, Training, frozen
 
 import fusestep
+from fusestep.checkpoint import formats
+from fusestep.checkpoint.adapters.run import Run
 
 both_kinds = pytest.mark.parametrize("kind", [fusestep.AdamW, torch.optim.AdamW], ids=["fusestep", "torch"])
 
@@ -277,7 +279,9 @@ def test_a_misfit_changes_nothing(case, kind, path):
     change, error = MISFITS[case]
     source = Training(kind).run(2)
     change(source)
-    fusestep.save(path, **source.parts)
+    # ``save`` would refuse the spoiled states, but earlier releases wrote them.
+    contents = Run(**source.parts).to_contents(random=True, gradients=False, step=None, metric=None, extra=None)
+    formats.write(path, formats.writer(path, contents))
     target = Training(kind, seed=1).run(1)
     before = target.state(), bits(torch.get_rng_state())
     with pytest.raises(error):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,12 +11,18 @@ from torch import Tensor
 
 from fusestep.errors import DamagedCheckpoint
 from fusestep.optim.state.restore import is_state_dict
+from fusestep.rules.state_keys import CODES, MASTER_KEYS, SCALES, SEED
+from fusestep.rules.torch_format import OPTIMIZER_STATE
 from fusestep.sharding import shards
 
 #: The fields of ``Contents`` that a user saves and restores. The other fields are metadata.
 PARTS = ("model", "optimizer", "scheduler", "scaler", "objects", "random", "gradients", "extra")
 #: The parts that may differ between the ranks of DDP. So may single objects and buffers.
 PER_RANK_PARTS = ("scheduler", "scaler", "random", "gradients", "extra")
+#: The key under which an optimizer's state dict holds what its wrappers keep. See ``adapters/wrappers.py``.
+WRAPPERS_KEY = "fusestep.wrappers"
+#: The key under which ``set_aside`` puts the entries of an optimizer's ``state`` that belong to no parameter.
+ASIDE_KEY = "fusestep.aside"
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,10 @@ class Contents:
     #: For each rank of DDP after the first, the parts, objects and buffers in which it differs from the first.
     ranks: list[dict[str, Any]] | None = None
 
+    def __post_init__(self) -> None:
+        if self.optimizer is not None:
+            object.__setattr__(self, "optimizer", set_aside(self.optimizer))
+
     @property
     def parts(self) -> tuple[str, ...]:
         """The names of the ``PARTS`` that are present."""
@@ -62,6 +72,7 @@ class Contents:
     def to_tree(self) -> dict[str, Any]:
         """Return the fields that are not at their defaults, as a dict for ``tree.encode``."""
         values = {name: getattr(self, name) for name in _VALIDATORS}
+        values["optimizer"] = self.optimizer and put_back(self.optimizer)
         at_default = {"kinds": not self.kinds, "grouping": self.grouping == "saved"}
         return {name: value for name, value in values.items() if value is not None and not at_default.get(name)}
 
@@ -97,8 +108,69 @@ def is_optimizer_state(value: Any) -> bool:
         return False
     names = [name for group in value["param_groups"] for name in group.get("param_names", ())]
     groups_are_valid = all(_dict_of(object)(group) for group in value["param_groups"])
-    entries_are_valid = all(isinstance(entry, Mapping) for entry in value["state"].values())
+    entries = set_aside(value)["state"].values()
+    entries_are_valid = all(isinstance(entry, Mapping) for entry in entries) and _has_valid_wrappers(value, entries)
     return groups_are_valid and entries_are_valid and all(isinstance(name, str) for name in names)
+
+
+def set_aside(saved: dict[str, Any]) -> dict[str, Any]:
+    """Move the entries of ``state`` that are no parameter's, such as ``state["count"] = 3``, to ``ASIDE_KEY``.
+
+    torch allows them, with any value. ``Contents`` keeps them aside, so that all of its ``state`` is dicts by id.
+    """
+    ids = {key for group in saved["param_groups"] for key in group["params"]}
+    aside = {
+        key: entry
+        for key, entry in saved["state"].items()
+        if key not in ids and not isinstance(key, int)
+        if not isinstance(entry, Mapping) or OPTIMIZER_STATE.isdisjoint(entry)  # moments are a lost parameter's
+    }
+    if not aside:
+        return saved
+    state = {key: entry for key, entry in saved["state"].items() if key not in aside}
+    return {**saved, "state": state, ASIDE_KEY: aside}
+
+
+def put_back(saved: dict[str, Any]) -> dict[str, Any]:
+    """Invert ``set_aside``."""
+    if ASIDE_KEY not in saved:
+        return saved
+    rest = {key: value for key, value in saved.items() if key != ASIDE_KEY}
+    return {**rest, "state": {**saved["state"], **saved[ASIDE_KEY]}}
+
+
+def added_state(saved: Mapping[str, Any]) -> list[str]:
+    """Name what wrappers and users have added to an optimizer's state dict, for a format that has no place for it."""
+    own = {"step", SEED, *MASTER_KEYS, *OPTIMIZER_STATE, WRAPPERS_KEY}
+    keys = [key for entry in saved["state"].values() for key in entry if not str(key).endswith((CODES, SCALES))]
+    keys += [key for key in saved if key not in ("state", "param_groups", ASIDE_KEY)] + [*saved.get(ASIDE_KEY, ())]
+    added = [repr(key) for key in dict.fromkeys(keys) if key not in own]
+    with_state = {index for entry in saved["state"].values() for index in entry.get(WRAPPERS_KEY, ())}
+    for index, record in enumerate(saved.get(WRAPPERS_KEY, ())):
+        if index in with_state or any(record[part] for part in ("state", "counters", "entries")):
+            added.append(f"the state of {record['kind']}")
+    return added
+
+
+def _has_valid_wrappers(saved: Mapping[str, Any], entries: Iterable[Mapping[str, Any]]) -> bool:
+    """Return whether everything under ``WRAPPERS_KEY`` and ``ASIDE_KEY``, if there is any, has the right types."""
+    records = saved.get(WRAPPERS_KEY, [])
+    if not isinstance(records, list) or not all(map(_is_wrapper_record, records)):
+        return False
+    by_wrapper = [entry.get(WRAPPERS_KEY, {}) for entry in entries]
+    indices_are_valid = all(isinstance(item, dict) and item.keys() <= set(range(len(records))) for item in by_wrapper)
+    return indices_are_valid and isinstance(saved.get(ASIDE_KEY, {}), dict)
+
+
+def _is_wrapper_record(record: Any) -> bool:
+    types = {"kind": str, "state": dict, "groups": dict, "counters": dict, "entries": list}
+    if not isinstance(record, dict) or not all(isinstance(record.get(key), kind) for key, kind in types.items()):
+        return False
+    return (
+        all(isinstance(options, dict) for options in record["groups"].values())
+        and all(type(name) is str and type(value) in (int, float) for name, value in record["counters"].items())
+        and all(isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], tuple) for pair in record["entries"])
+    )
 
 
 def _is_rank_difference(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.adapters.model import LiveModel
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
-from fusestep.checkpoint.adapters.torch_optimizer import TorchOptimizerLoad
+from fusestep.checkpoint.adapters.optimizer_load import OptimizerLoad
 from fusestep.checkpoint.contents import Contents, is_optimizer_state
 from fusestep.errors import CheckpointMismatch
 from fusestep.optim.state.export import without_templates
@@ -30,20 +31,23 @@ def class_name(obj: Any) -> str:
     return type(inner if isinstance(inner, LRScheduler) else obj).__name__
 
 
-def state_of(obj: Any) -> Any:
-    """Return the state of a generator, or of any object with ``state_dict``, as it should be saved."""
+def state_of(obj: Any, warn: bool = True) -> Any:
+    """Return the state of a generator, or of any object with ``state_dict``, as it should be saved.
+
+    With ``warn``, warn if it is an optimizer that holds more than can be saved.
+    """
     with without_templates():
-        return state_with_templates(obj)
+        return state_with_templates(obj, warn)
 
 
-def state_with_templates(obj: Any) -> Any:
+def state_with_templates(obj: Any, warn: bool = False) -> Any:
     """Like ``state_of``, but a fusestep optimizer may list templates: placeholders for state that it lacks so far."""
     if isinstance(obj, torch.Generator):
         return obj.get_state()
     if isinstance(obj, np.random.Generator):
         return obj.bit_generator.state
     if isinstance(obj, torch.optim.Optimizer):
-        return LiveOptimizer(obj, None).optimizer.state_dict()
+        return LiveOptimizer(obj, None).object_state(warn)
     return obj.state_dict()
 
 
@@ -54,21 +58,21 @@ def set_state(obj: Any, state: Any) -> None:
     elif isinstance(obj, np.random.Generator):
         obj.bit_generator.state = tree.host_copy(state)
     elif isinstance(obj, torch.optim.Optimizer) and is_optimizer_state(state):
-        if (live := LiveOptimizer(obj, None)).is_fused:
-            live.optimizer.load_state_dict(state)
-        else:
-            TorchOptimizerLoad(state, live, None).apply()
+        live = LiveOptimizer(obj, None)
+        with contextlib.ExitStack() as undo:
+            OptimizerLoad(live.fit(Contents(optimizer=state)), live, None).apply(undo.callback)
+            undo.pop_all()
         live.after_load()
     elif isinstance(obj, torch.nn.Module):
         model = LiveModel(obj)
         model.load(tree.host_copy(_values_for(model, state, strict=False)))
     else:
-        obj.load_state_dict(copy_like(state, state_of(obj)))
+        obj.load_state_dict(copy_like(state, state_of(obj, warn=False)))
 
 
 def make_undo(obj: Any) -> Callable[[], None]:
     """Return a function that restores the object's current state, and deletes any attributes added since."""
-    state, attributes = tree.host_copy(state_of(obj)), set(getattr(obj, "__dict__", ()))
+    state, attributes = tree.host_copy(state_of(obj, warn=False)), set(getattr(obj, "__dict__", ()))
 
     def undo() -> None:
         for name in set(getattr(obj, "__dict__", ())) - attributes:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep.checkpoint import tree
 from fusestep.checkpoint.adapters import objects
 from fusestep.checkpoint.adapters.model import LiveModel
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
@@ -53,7 +54,7 @@ class ShardTargets:
         for entry, param in self._states_and_params(meta_contents, live_tensors):
             for key, value in entry.items():
                 # 8-bit codes are read in full, since their blocks are laid out over the full tensor.
-                self._pair(value, None if str(key).endswith(CODES) else param)
+                self._pair_all(value, None if str(key).endswith(CODES) else param)
         saved = labeled_states(meta_contents)
         for label, obj in self._run.labeled_objects().items():
             self._pair_object(saved.get(label), obj)
@@ -101,6 +102,10 @@ class ShardTargets:
             self._pair(model.with_live_names(Contents(model=dict(saved))).model, model.entries)
         else:
             self._pair(saved, objects.state_with_templates(obj))
+
+    def _pair_all(self, saved: Any, param: Tensor | None) -> None:
+        """Pair every tensor in ``saved``, which is nested if it is a wrapper's state, with the same parameter."""
+        self._pair(saved, tree.map_leaves(saved, lambda _: param))
 
     def _pair(self, saved: Any, live: Any) -> None:
         """Mark the tensors in ``saved`` as used, and pair each with the tensor at the same place in ``live``."""

@@ -5,6 +5,7 @@ Its own ``load_state_dict`` matches by position and checks almost nothing, so th
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.adapters.optimizer import SHAPE_KEY, LiveOptimizer
+from fusestep.checkpoint.contents import put_back
 from fusestep.errors import (
     FusestepWarning,
     GroupMismatch,
@@ -27,10 +29,11 @@ from fusestep.optim.state.counters import read_count
 from fusestep.optim.state.export import torch_form
 from fusestep.optim.state.matching import match, present_owners
 from fusestep.optim.state.restore import copy_like, unpack
-from fusestep.optim.state.saved_values import check_values
+from fusestep.optim.state.saved_values import check_values, has_underflowed, warn_of_underflow
 from fusestep.optim.state.spec import StateSpec
-from fusestep.optim.state.tensor_spec import StateTensorSpec, start_value
+from fusestep.optim.state.tensor_spec import StateTensorSpec, copied_beside, start_value
 from fusestep.rules.state_keys import MASTER_KEYS
+from fusestep.rules.torch_format import OPTIMIZER_STATE
 
 #: Group keys that keep their live values: the parameters, and the choice of implementation.
 _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -38,6 +41,8 @@ _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differ
 _STATE_SWITCHES = ("amsgrad", "centered")
 #: State that torch's optimizers keep as one number for each parameter, not for each element.
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
+#: The state of torch's optimizers. Any other key is a wrapper's or the user's, and is neither checked nor cast.
+_TORCH_KEYS = {*OPTIMIZER_STATE, *_SCALAR_KEYS, "step_size"}
 _NONNEGATIVE_KEYS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 
 
@@ -66,6 +71,7 @@ class TorchOptimizerLoad:
             owner.name: None for key, key_owners in owners.items() if key in with_masters for owner in key_owners
         }
         self._states: dict[Tensor, dict[str, Any]] = {}
+        self._underflowed: list[str] = []
         for key, entry in entries.items():
             present = present_owners(owners, key, problems)
             for name, param, _ in present if entry else ():
@@ -78,16 +84,23 @@ class TorchOptimizerLoad:
                 FusestepWarning,
                 stacklevel=2,
             )
-        self._state_dict = self._in_live_order(saved, groups)
+        warn_of_underflow(self._underflowed)
+        self._state_dict = put_back(self._in_live_order(saved, groups))
 
     def apply(self) -> None:
         """Load the prepared state dict into the optimizer."""
         self._live.optimizer.load_state_dict(self._state_dict)
-        # torch also casts scalars, such as NAdam's running product, to the parameter's dtype. Undo that.
+        # torch also casts what others keep here, and scalars such as NAdam's running product, to the parameter's dtype.
+        # Undo that.
         for param, entry in self._states.items():
+            if entry and self._is_only_added(entry):
+                self._live.core.state[param] = entry
+                continue
             loaded = self._live.core.state.get(param, {})
             for key, value in entry.items():
-                if (
+                if self._is_added(key) and key in loaded:
+                    loaded[key] = value
+                elif (
                     key != "step"
                     and (param.ndim or key in _SCALAR_KEYS)
                     and _is_scalar(value)
@@ -103,6 +116,10 @@ class TorchOptimizerLoad:
         class_names = {base.__name__.lower() for base in type(core).__mro__}
         switch = "decoupled_weight_decay"
         missing = [key for key in core.defaults if key not in saved and key not in (*_LIVE_KEYS, switch, "maximize")]
+        if saved_by in [type(wrapper).__name__ for wrapper in self._live.layers[:-1]]:
+            saved_by = None  # earlier releases named the wrapper
+        elif saved_by is not None and len(self._live.layers) > 1:
+            missing = []  # wrappers add their options to the core's defaults
         if "rule" in saved:
             wrong = str(saved["rule"]) not in class_names and f"the rule {saved['rule']!r}"
             wrong = wrong or (not _same(saved.get("shrink", 0), 0) and "SGD with `shrink`, which torch lacks")
@@ -133,7 +150,8 @@ class TorchOptimizerLoad:
         if isinstance(shape := entry.pop(SHAPE_KEY, None), Tensor) and shape.tolist() != list(param.shape):
             shapes = f"was saved for the shape {shape.tolist()}, but has {list(param.shape)} here"
             problems.add(ShapeMismatch, name, f"{name!r} {shapes}; is it another model's?")
-        keeps_shapes = self._keeps_shapes()
+        keeps_shapes = self._keeps_shapes
+        added = {key: entry.pop(key) for key in list(entry) if self._is_added(key)}
         arrays = {
             key: value
             for key, value in entry.items()
@@ -154,9 +172,22 @@ class TorchOptimizerLoad:
             self._rounded[name] = None
         fitted = spec.fitted(arrays, share=False)
         self._states[param] = {key: fitted[key] if key in fitted else tree.host_copy(entry[key]) for key in entry}
+        self._states[param] |= copied_beside(added, param)
+        if {"exp_avg", "exp_avg_sq"} <= fitted.keys():
+            divisor = fitted.get("max_exp_avg_sq", fitted["exp_avg_sq"])
+            self._underflowed += [name] if has_underflowed([fitted["exp_avg"]], divisor) else []
 
+    def _is_added(self, key: str) -> bool:
+        """Return whether a key of a parameter's state is known to be a wrapper's or the user's, not the optimizer's."""
+        return self._keeps_shapes and key not in _TORCH_KEYS
+
+    def _is_only_added(self, entry: Mapping[str, Any]) -> bool:
+        """Return whether the optimizer itself has nothing in ``entry``. torch's loaders fail on such a one."""
+        return type(self._live.core).__module__.startswith("torch.optim") and all(map(self._is_added, entry))
+
+    @functools.cached_property
     def _keeps_shapes(self) -> bool:
-        """Return whether every state tensor, scalars apart, is known to have its parameter's shape."""
+        """Whether each of the optimizer's own state tensors, scalars apart, is known to have its parameter's shape."""
         core = self._live.core
         torch_bases = [base for base in type(core).__mro__ if base.__module__.startswith("torch.optim")]
         return len(torch_bases) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
@@ -176,7 +207,8 @@ class TorchOptimizerLoad:
                     start = StateTensorSpec("sum", param.dtype, group["initial_accumulator_value"])
                     self._states[param] = {"step": torch.tensor(0.0), "sum": start_value(param, start)}
         others = tree.host_copy({key: value for key, value in saved.items() if key not in ("state", "param_groups")})
-        return {**others, "state": {ids[p]: entry for p, entry in self._states.items()}, "param_groups": merged}
+        state = {ids[param]: entry for param, entry in self._states.items() if not self._is_only_added(entry)}
+        return {**others, "state": state, "param_groups": merged}
 
 
 def _is_scalar(value: Any) -> bool:

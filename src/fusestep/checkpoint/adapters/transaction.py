@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._signals import deferred_signals
 from fusestep.checkpoint import masters, tree
 from fusestep.checkpoint.adapters import objects, randomness
 from fusestep.checkpoint.adapters.model import LiveModel, check_value, copy_into
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
+from fusestep.checkpoint.adapters.optimizer_load import OptimizerLoad
 from fusestep.checkpoint.adapters.run import Run, labeled_states
-from fusestep.checkpoint.adapters.torch_optimizer import TorchOptimizerLoad
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.compiler.formats import EXACT
@@ -60,9 +61,9 @@ class Transaction:
             unpack(self._state, len(self._optimizer.groups))
             self._match_outside(self._optimizer.outside)
         self._masters = self._convert_weights()
-        self._torch_load = None
-        if self._optimizer and self._state and not self._optimizer.is_fused:
-            self._torch_load = TorchOptimizerLoad(self._state, self._optimizer, contents.kinds.get("optimizer"))
+        self._optimizer_load = None
+        if self._optimizer and self._state:
+            self._optimizer_load = OptimizerLoad(self._state, self._optimizer, contents.kinds.get("optimizer"))
 
         saved, live_objects = labeled_states(contents), run.labeled_objects().items()
         self._objects = {
@@ -84,17 +85,20 @@ class Transaction:
         self._gradients = self._place_gradients(contents.gradients or {}) if wanted else {}
 
     def commit(self) -> None:
-        """Change the live objects.
+        """Change the live objects. Ctrl-C and other signals wait until that is done, or undone."""
+        with deferred_signals():
+            self._change()
 
-        Loaders that can fail run first, and are undone if one fails on any rank. Plain copies come last.
-        """
+    def _change(self) -> None:
+        """Run the loaders that can fail, and undo them if one fails on any rank. Plain copies come last."""
         model = self._model if self._weights else None
         runs_code = self._runs_code
         with contextlib.ExitStack() as undo:
             with self._ranks.fail_together():
                 self._run_loaders(undo.callback, model if runs_code else None)
-            with self._ranks.fail_together():
-                self._load_optimizer(undo.callback)
+            with self._ranks.fail_together(), _as_mismatch("optimizer"):
+                if self._optimizer_load:
+                    self._optimizer_load.apply(undo.callback)
             undo.pop_all()
 
         if self._optimizer:
@@ -128,18 +132,6 @@ class Transaction:
             on_failure(_undo, "model", functools.partial(model.load, model.snapshot()))
             with _as_mismatch("model"):
                 model.load(tree.host_copy(self._weights))
-
-    def _load_optimizer(self, on_failure: Callable[..., Any]) -> None:
-        if self._optimizer is None or self._state is None:
-            return
-        core = self._optimizer.core
-        with _as_mismatch("optimizer"):
-            if self._torch_load:
-                on_failure(vars(core).update, state=core.state, param_groups=core.param_groups)
-                self._torch_load.apply()
-            else:
-                with self._optimizer.using_model_names():
-                    self._optimizer.optimizer.load_state_dict(self._state)
 
     def _expect_part(self, label: str, part: Any) -> bool:
         """Return whether the checkpoint has ``part``, and list it as restored or missing. If strict, require it."""
