@@ -89,5 +89,50 @@ def test_float16_in_software_equals_torch():
 def test_the_thread_pool_gives_the_same_bits(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     expected = run()
-    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(threads, "_openmp", lambda process: None)
     assert run() == expected and "thread pool" in threads.description()
+
+
+FORKED = """
+import os, signal, threading, time, torch
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()  # starts OpenMP's threads
+
+def work():
+    import fusestep
+    from fusestep.checkpoint.formats.oam.checksum import fnv1a
+    params = [torch.nn.Parameter(torch.ones(1000)) for _ in range(100)]
+    for i, param in enumerate(params):
+        param.grad = torch.arange(1000.0) + i
+    fusestep.SGD(params, lr=0.5, momentum=0.9, max_grad_norm=1.0).step()
+    print(fnv1a(b"".join(param.detach().numpy().tobytes() for param in params)), flush=True)
+
+def in_a_child(action):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        action()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+import torch._dynamo  # or each process would
+in_a_child(work)  # before fusestep is imported
+from fusestep._llvm import jit
+
+def compiling():
+    with jit._lock:
+        holding.set()
+        time.sleep(0.1)
+
+holding = threading.Event()
+threading.Thread(target=compiling).start()
+holding.wait()
+in_a_child(work)
+work()
+in_a_child(work)
+"""
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="forks")
+def test_a_forked_child_gives_the_same_bits():
+    hashes = python(FORKED).split()
+    assert len(hashes) == 4 and len(set(hashes)) == 1

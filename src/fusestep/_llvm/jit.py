@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +15,12 @@ import llvmlite.binding as llvm
 
 from fusestep._llvm import cache
 
-_lock = threading.Lock()
+#: Held for every call into LLVM. It is reentrant because the garbage collector may unload a library at any moment.
+_lock = threading.RLock()
+
+# A fork waits until no thread is inside LLVM. The child would get its locks held, and its data half changed.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,14 @@ class Target:
 @functools.cache
 def host() -> Target:
     """Initialise LLVM, and return the target for this machine's CPU."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # some systems list none; the CPU's name then implies them
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    with _lock:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # some systems list none; the CPU's name then implies them
+            features = ""
+        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 class Library:
@@ -64,9 +72,16 @@ class Library:
             self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
+        weakref.finalize(self, _unload, self._engine).atexit = False
 
     def address(self, function: str) -> int:
-        return int(self._engine.get_function_address(function))
+        with _lock:
+            return int(self._engine.get_function_address(function))
+
+
+def _unload(engine: Any) -> None:
+    with _lock:
+        engine.close()
 
 
 def _machine(target: Target) -> Any:
