@@ -169,9 +169,6 @@ class Checkpoints(Callback):
     is not exact if the data counts its own epochs, shuffles with the global generator as it goes, or has persistent
     workers that draw random numbers; give such data a state dict.
 
-    The loop and the manager refer to each other, so the model, optimizer and data stay alive until Python collects
-    garbage. Call ``gc.collect()`` between two runs in one process.
-
     Args:
         manager: The ``CheckpointManager`` that says what to save, and where. The loop is added to its objects under the
             name ``"loop"``.

@@ -100,7 +100,7 @@ class TensorBoard(Callback):
             raise InvalidOption(
                 "this callback needs `pip install tensorboard`", option="callbacks", value="TensorBoard"
             )
-        self._folder = files.as_path(folder, "folder")
+        self._folder = files.as_path(folder, "folder", folder=True)
         self._writer: Any = None
 
     def on_start(self, loop: Loop) -> None:

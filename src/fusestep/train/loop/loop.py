@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Literal
 
@@ -14,6 +12,7 @@ from fusestep.errors import InvalidOption
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.wrappers import unwrap
+from fusestep.train.loop.callback_states import CallbackStates
 from fusestep.train.loop.metrics import Metrics, as_metric
 from fusestep.train.loop.position import END_OF_EPOCH, Position
 from fusestep.train.loop.progress import ProgressBar
@@ -102,13 +101,16 @@ class Loop:
     that body, even if the optimizer skipped its update. A loop can be iterated only once.
 
     A *report* has the mean of each value given to ``record`` since the last report, ``steps_per_second``,
-    ``items_per_second`` and the first group's ``lr``. The rates leave out validation and saving. With a fusestep
+    ``items_per_second`` and the first group's ``lr``. The rates leave out the time of callbacks. With a fusestep
     optimizer, it also has ``skipped``, the number of steps so far that ended on a skip, and if the guard is on, the
     mean of the finite ``grad_norm`` values. The loop waits for the device only for a report or a checkpoint.
 
     Ctrl-C and SIGTERM take effect at the end of the step. ``Checkpoints`` then saves, and the loop raises
     ``KeyboardInterrupt`` or ``SystemExit(143)``. A second signal takes effect at once. An exception in the body saves
     nothing, because the step may be half done.
+
+    However the loop ends, it stops the worker processes of its ``DataLoader``, even persistent ones. The loader starts
+    new ones if it is used again. Persistent workers stay if their loader has a state dict, since they hold its place.
 
     Args:
         data: The batches, iterated once per epoch, such as a ``DataLoader``. ``set_epoch`` is called on it, its sampler
@@ -168,6 +170,7 @@ class Loop:
                 raise invalid("callbacks", callback, "derive each from fusestep.callbacks.Callback")
         if progress:
             self._callbacks.append(_ShowProgress())
+        self._callback_states = CallbackStates(self._callbacks)
 
         self._optimizer, self._report_every = optimizer, report_every
         self._steps, self._epochs = steps, 1 if steps is None and epochs is None else epochs
@@ -261,6 +264,7 @@ class Loop:
 
     def _run(self) -> Iterator[Any]:
         with Interruption() as interruption, contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._release)
             for callback in self._callbacks:
                 cleanup.callback(callback.close)
                 callback.before_start(self)
@@ -290,6 +294,17 @@ class Loop:
         if interruption.signal is not None:
             interruption.deliver()
 
+    def _release(self) -> None:
+        """Stop the data's workers and let go of the callbacks, once the run is over.
+
+        A callback may refer back to the loop, as ``Checkpoints`` does through its manager. Such a cycle would keep the
+        model and the data alive until Python collects garbage.
+        """
+        self._callback_states.release()
+        self._callbacks = []
+        if self._position:
+            self._position.close()
+
     def _finished(self) -> bool:
         limits = (self._step, self._steps), (self.epoch, self._epochs)
         return self._stopping or any(limit is not None and count >= limit for count, limit in limits)
@@ -308,20 +323,19 @@ class Loop:
     def _run_boundary(self, at: Boundary) -> None:
         """Run the callbacks, and make a report if one is due or was requested."""
         self._at = at
-        started = time.perf_counter()
-        for callback in self._callbacks:
-            callback.on_boundary(self)
-        self._metrics.exclude_time(time.perf_counter() - started)
+        with self._metrics.clock_stopped():
+            for callback in self._callbacks:
+                callback.on_boundary(self)
         if self._requested_report is not None or (self._step > self._last_report_step and self.due(self._report_every)):
             report = self._metrics.report() | self._learning_rate() | (self._requested_report or {})
             self.metrics |= report
             self._requested_report, self._last_report_step = None, self._step
+            with self._metrics.clock_stopped():
+                for callback in self._callbacks:
+                    callback.on_report(self, report)
+        with self._metrics.clock_stopped():
             for callback in self._callbacks:
-                callback.on_report(self, report)
-        started = time.perf_counter()
-        for callback in self._callbacks:
-            callback.after_boundary(self)
-        self._metrics.exclude_time(time.perf_counter() - started)
+                callback.after_boundary(self)
 
     def _learning_rate(self) -> dict[str, float]:
         first_group = self._optimizer.param_groups[0] if self._optimizer else {}
@@ -338,7 +352,7 @@ class Loop:
             "position": self._position and self._position.state_dict(),
             "pending": self._metrics.state_dict(),
             "metrics": self.metrics,
-            "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks()},
+            "callbacks": self._callback_states.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -352,16 +366,7 @@ class Loop:
         self._metrics.load_state_dict(state["pending"])
         self._step, self.metrics = state["step"], dict(state["metrics"])
         self._last_report_step = state["last_report"]
-        for name, callback in self._named_callbacks():
-            if name in state["callbacks"]:
-                callback.load_state_dict(state["callbacks"][name])
-
-    def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
-        """Yield each callback with its key in the state dict: ``"CSV 1"``, ``"CSV 2"`` and so on."""
-        seen: Counter[str] = Counter()
-        for callback in self._callbacks:
-            seen[class_name := type(callback).__name__] += 1
-            yield f"{class_name} {seen[class_name]}", callback
+        self._callback_states.load_state_dict(state["callbacks"])
 
 
 class _ShowProgress(Callback):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,9 +36,12 @@ class Metrics:
     def restart_clock(self) -> None:
         self._clock_start, self._steps, self._items = time.perf_counter(), 0, 0.0
 
-    def exclude_time(self, seconds: float) -> None:
-        """Leave ``seconds`` out of the time that the rates are based on."""
-        self._clock_start += seconds
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """A context whose duration is left out of the time that the rates are based on."""
+        started = time.perf_counter()
+        yield
+        self._clock_start += time.perf_counter() - started
 
     def report(self) -> dict[str, float]:
         """Return the means and rates since the last report, and start a new interval. This waits for the device."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fusestep._compat.loaders import stop_workers
 from fusestep.checkpoint.adapters import objects, randomness
 from fusestep.errors import CheckpointMismatch, InvalidOption
 
@@ -51,6 +52,12 @@ class Position:
             self.epoch, self.batches_done = self.epoch + 1, 0
             self._iterator = self._epoch_random_state = None
         return batch
+
+    def close(self) -> None:
+        """Let go of the iterator and stop the data's worker processes. The place in the data is kept."""
+        iterator, self._iterator = self._iterator, None
+        if self._has_iterated:
+            stop_workers(self._data, iterator)
 
     def state_dict(self) -> dict[str, Any]:
         data_state = objects.state_of(self._data) if self._stateful else None
@@ -103,7 +110,7 @@ class Position:
         current_random_state = randomness.capture()
         randomness.restore(self._epoch_random_state["global"])
         try:
-            iterator = self._start_epoch()
+            iterator = self._iterator = self._start_epoch()  # stored now, so that ``close`` finds it after an error
             if not self._stateful and sum(1 for _ in itertools.islice(iterator, self.batches_done)) < self.batches_done:
                 raise CheckpointMismatch(
                     f"the checkpoint is {self.batches_done} batches into an epoch, but the data has fewer"
