@@ -1,51 +1,116 @@
-"""Private access to FSDP2, ``ZeroRedundancyOptimizer``, process groups and distributed checkpointing (DCP)."""
+"""Access to FSDP, ``ZeroRedundancyOptimizer``, process groups and distributed checkpointing (DCP).
+
+ZeRO and DCP do not tell an optimizer that they are its caller, so it has to look at the call stack. It looks for public
+things only: the methods of a public class, a public package, a public options object.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 
-_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+from fusestep.errors import InvalidOption, UnsupportedContent
+
+_DCP = "torch.distributed.checkpoint"
 
 
-def _caller_locals(module: str, function: str) -> dict[str, Any]:
-    """Return the locals of the nearest call of ``module.function`` on the stack, or ``{}`` if there is none."""
-    frame: Any = sys._getframe(1) if module in sys.modules else None
+def _imported(module: str, name: str) -> Any:
+    """Return a public class of torch, or ``None`` if its module is not imported, so that it can have no instance."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def _callers() -> Iterator[FrameType]:
+    """Yield the frames on the stack, the nearest first.
+
+    Read ``f_locals`` only of a frame that matters. Doing so makes a copy, which keeps the values alive.
+    """
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
-            return dict(frame.f_locals)
+        yield frame
         frame = frame.f_back
-    return {}
 
 
 def is_zero_redundancy(optimizer: Any) -> bool:
-    return _ZERO in sys.modules and isinstance(optimizer, sys.modules[_ZERO].ZeroRedundancyOptimizer)
+    return isinstance(optimizer, _imported("torch.distributed.optim", "ZeroRedundancyOptimizer") or ())
+
+
+def _zero_redundancy_calls() -> Iterator[tuple[Any, bool]]:
+    """Yield each ``ZeroRedundancyOptimizer`` whose method is on the stack, and whether that is torch's constructor."""
+    if (base := _imported("torch.distributed.optim", "ZeroRedundancyOptimizer")) is None:
+        return
+    classes = [base]
+    for known in classes:
+        classes += known.__subclasses__()
+    class_names = {known.__qualname__ for known in classes}
+    for frame in _callers():
+        code = frame.f_code
+        is_method = code.co_qualname.rpartition(".")[0] in class_names and code.co_argcount
+        if is_method and isinstance(zero := frame.f_locals.get(code.co_varnames[0]), base):
+            yield zero, code.co_name == "__init__" and frame.f_globals.get("__name__") == base.__module__
 
 
 def zero_redundancy_group() -> Any:
-    """Return the process group of the ``ZeroRedundancyOptimizer`` that is building its local optimizer, if one is.
+    """Return the process group of the ``ZeroRedundancyOptimizer`` that is building its local optimizer, if one is."""
+    zero = next((zero for zero, is_constructor in _zero_redundancy_calls() if is_constructor), None)
+    if zero is not None and not hasattr(zero, "process_group"):
+        raise InvalidOption(
+            "this ZeroRedundancyOptimizer does not show its process group, so each rank would clip by its own norm. "
+            "Pass optimizer_class=functools.partial(fusestep.AdamW, process_group=group)",
+            option="process_group",
+            value=None,
+        )
+    return None if zero is None else zero.process_group
 
-    It does not pass the group to that optimizer, so the group is read from the call stack.
+
+def stepping_zero_redundancy_group(params: Sequence[torch.Tensor]) -> Any:
+    """Return the process group of the ``ZeroRedundancyOptimizer`` that is stepping ``params`` as its share, if one is.
+
+    This also finds a local optimizer that was built elsewhere and put in ZeRO's ``optim``.
     """
-    return getattr(_caller_locals(_ZERO, "_init_local_optimizer").get("self"), "process_group", None)
+    for zero, _ in _zero_redundancy_calls():
+        groups = getattr(getattr(zero, "optim", None), "param_groups", None)
+        if groups is not None and {id(param) for group in groups for param in group["params"]} >= set(map(id, params)):
+            return getattr(zero, "process_group", None)
+    return None
+
+
+def are_fsdp1_shards(params: Sequence[torch.Tensor]) -> bool:
+    """Return whether some of ``params`` are this rank's slices of an FSDP1 model, which are plain tensors."""
+    if (flat_class := _imported("torch.distributed.fsdp", "FlatParameter")) is None:
+        return False
+    if flat := [param for param in params if isinstance(param, flat_class)]:
+        return any(param.shape != getattr(param, "_unpadded_unsharded_size", None) for param in flat)
+    # With ``use_orig_params``, FSDP marks the model's own parameters. It flattens them all if it shards them.
+    marked = [param for param in params if getattr(param, "_fsdp_flattened", False)]
+    return bool(marked) and all(param.ndim == 1 for param in marked)
 
 
 def is_fully_sharded(module: torch.nn.Module) -> bool:
     """Return whether FSDP2's ``fully_shard`` has been applied to this module."""
-    return hasattr(type(module), "_get_fsdp_state")
+    return isinstance(module, _imported("torch.distributed.fsdp", "FSDPModule") or ())
 
 
 def holds_unreduced_gradients(module: Any) -> bool:
     """Return whether an FSDP2 module holds gradients that are in no ``.grad`` yet, as when gradient sync is off."""
-    state = module._get_fsdp_state()
-    groups = [group for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] if group]
-    params = [param for group in groups for param in group.fsdp_params]
-    pending = [getattr(getattr(param, "_unsharded_param", None), "grad", None) for param in params]
-    pending += [param.unsharded_accumulated_grad for param in params]
-    return any(grad is not None for grad in (*pending, *(group._partial_reduce_output for group in groups)))
+    try:
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        pending = [group._partial_reduce_output for group in groups if group]
+        for param in (param for group in groups if group for param in group.fsdp_params):
+            # The unsharded parameter exists only after a forward pass, so its name could not be told from a wrong one.
+            forms = [value for value in vars(param).values() if isinstance(value, torch.nn.Parameter)]
+            pending += [form.grad for form in forms if form is not param.sharded_param]
+            pending.append(param.unsharded_accumulated_grad)
+    except AttributeError as error:
+        raise UnsupportedContent(
+            f"fusestep cannot tell whether the FSDP of torch {torch.__version__} holds gradients that it has not "
+            "reduced yet; save after an optimizer step, without gradients=True"
+        ) from error
+    return any(grad is not None for grad in pending)
 
 
 def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
@@ -61,12 +126,25 @@ def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
         c10d._process_group_name = original
 
 
-def unflattening_optimizer() -> Any:
-    """Return the optimizer whose flat state dict DCP is unflattening, if this call comes from there."""
-    return _caller_locals("torch.distributed.checkpoint.state_dict", "_unflatten_optim_state_dict").get("optim")
+def _is_in_dcp(frame: FrameType) -> bool:
+    return f"{frame.f_globals.get('__name__')}.".startswith(f"{_DCP}.")
+
+
+def unflattening_optimizer(state: object) -> Any:
+    """Return the optimizer whose ``state`` this is, if DCP is reading it, as it does to unflatten a state dict."""
+    for frame in _callers() if _DCP in sys.modules else ():
+        if frame.f_code.co_name in ("step", "state_dict", "load_state_dict"):  # DCP called these, and they are reading
+            break
+        for value in list(frame.f_locals.values()) if _is_in_dcp(frame) else ():
+            for item in value if type(value) is tuple else [value]:
+                if isinstance(item, torch.optim.Optimizer) and item.state is state:
+                    return item
+    return None
 
 
 def is_flattening() -> bool:
     """Return whether this call comes from DCP asking for an optimizer's state dict that it will flatten."""
-    info = _caller_locals("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict").get("info")
-    return bool(getattr(info, "flatten_optimizer_state_dict", False))
+    if (options_class := _imported(f"{_DCP}.state_dict", "StateDictOptions")) is None:
+        return False
+    values = [value for frame in _callers() if _is_in_dcp(frame) for value in frame.f_locals.values()]
+    return any(isinstance(value, options_class) and value.flatten_optimizer_state_dict for value in values)

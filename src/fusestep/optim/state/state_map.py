@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fusestep._compat.distributed import unflattening_optimizer
+from fusestep.optim.wrappers import unwrap
 
 
 class StateMap(defaultdict[Tensor, dict[str, Any]]):
@@ -20,6 +21,6 @@ class StateMap(defaultdict[Tensor, dict[str, Any]]):
     def __getitem__(self, param: Tensor) -> dict[str, Any]:
         # To unflatten a state dict, distributed checkpointing looks here for the keys to restore. It must see those
         # of our state dict, which exist before the first step and can differ from the live ones.
-        if (optimizer := unflattening_optimizer()) is not None and optimizer.state is self:
-            return dict.fromkeys(optimizer._state_keys(param))
+        if (optimizer := unflattening_optimizer(self)) is not None:
+            return dict.fromkeys(unwrap(optimizer).core._state_keys(param))
         return super().__getitem__(param)
