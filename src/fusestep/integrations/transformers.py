@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+import shutil
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 
 import fusestep
-from fusestep.errors import InvalidOption
+from fusestep.errors import DamagedCheckpoint, FusestepWarning, InvalidOption
+from fusestep.integrations import _trainer_folders as folders
 from fusestep.optim.wrappers import unwrap
 from fusestep.validation import invalid
 
@@ -31,6 +36,9 @@ class Trainer(transformers.Trainer):
 
     The optimizer clips to ``TrainingArguments.max_grad_norm``, unless it has a limit of its own. At 0, it only measures
     the norm. Training logs have ``grad_norm`` and ``skipped_steps``, the skips of the whole run, across resumes.
+
+    A run that is killed while it saves leaves a half-written ``checkpoint-N`` folder. ``train`` never resumes from such
+    a folder, and ``save_total_limit`` deletes it before any whole one.
 
     Args:
         *args: The positional arguments of ``transformers.Trainer``.
@@ -83,6 +91,70 @@ class Trainer(transformers.Trainer):
                 "optimizer in `optimizers` or `optimizer_cls_and_kwargs`",
             )
         return _REPLACEMENTS[torch_class], options
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as transformers does, but resume only from a whole checkpoint.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or ``True`` for the newest whole one in ``output_dir``. Each
+                newer folder in which a file is missing or cut short is passed over, with a warning.
+            *args: Passed on to ``transformers.Trainer.train``.
+            **kwargs: Passed on to ``transformers.Trainer.train``.
+
+        Returns:
+            transformers' ``TrainOutput``.
+
+        Raises:
+            DamagedCheckpoint: The folder that was named is half written, or all those in ``output_dir`` are.
+        """
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = self._newest_whole_checkpoint() or True  # transformers reports that there is none
+        elif resume_from_checkpoint and (fault := self._fault_on_any_rank(folder := Path(resume_from_checkpoint))):
+            raise DamagedCheckpoint(
+                f"cannot resume from {folder}: {fault}. Name another checkpoint, or pass True for the newest whole "
+                "one. To use only its weights, load them into the model and train without resuming",
+                path=folder,
+            )
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _newest_whole_checkpoint(self) -> str | None:
+        """Return the folder to resume from, the same on every rank, or ``None`` if there are no checkpoints."""
+        output = Path(self.args.output_dir or "")
+        steps = dict(gather_object(list(folders.steps_by_name(output).items())))
+        for name in sorted(steps, key=steps.__getitem__, reverse=True):
+            if (fault := self._fault_on_any_rank(output / name)) is None:
+                return str(output / name)
+            message = f"the checkpoint {output / name} is half written: {fault}. It is passed over"
+            warnings.warn(message, FusestepWarning, stacklevel=3)
+        if steps:
+            raise DamagedCheckpoint(
+                f"all {len(steps)} checkpoints in {output} are half written; move them away to start afresh",
+                path=output,
+            )
+        return None
+
+    def _fault(self, folder: Path) -> str | None:
+        return folders.fault(folder, self.args, has_scaler=getattr(self.accelerator, "scaler", None) is not None)
+
+    def _fault_on_any_rank(self, folder: Path) -> str | None:
+        return next(filter(None, gather_object([self._fault(folder)])), None)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        if self.args.should_save and (limit := self.args.save_total_limit or 0) > 0:
+            self._make_room(Path(self._get_output_dir(trial)), limit)
+        super()._save_checkpoint(model, trial, *args, **kwargs)
+
+    def _make_room(self, output: Path, limit: int) -> None:
+        """Delete half-written folders in place of the whole ones that transformers would delete after this save."""
+        now, best = self.state.global_step, self.state.best_model_checkpoint
+        steps = {output / name: step for name, step in folders.steps_by_name(output).items() if step != now}
+        if (excess := len(steps) + 1 - limit) <= 0:
+            return
+        broken = [folder for folder in steps if self._fault(folder)]
+        if len(broken) == len(steps):  # the run's last weights may be in one, so leave those until the save is done
+            broken = [folder for folder in broken if steps[folder] > now]
+        for folder in [folder for folder in broken if best is None or folder.name != Path(best).name][:excess]:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log as transformers does, with ``grad_norm`` and ``skipped_steps`` added to training logs.
