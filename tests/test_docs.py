@@ -64,8 +64,14 @@ def warning_texts(path):
     """Yield the longest fixed piece of each message that this source file gives to ``warnings.warn``."""
     nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
     for call in nodes:
-        if isinstance(call, ast.Call) and ast.unparse(call.func) in ("warnings.warn", "warnings.warn_explicit"):
+        if isinstance(call, ast.Call) and ast.unparse(call.func) in (
+            "warnings.warn",
+            "warnings.warn_explicit",
+            "_warn",
+        ):
             message = call.args[0]
+            if any(getattr(node, "name", "") == "_warn" and call in ast.walk(node) for node in nodes):
+                continue  # a shorthand, whose callers have the messages
             if isinstance(message, ast.Name):
                 assignments = [n for n in nodes if isinstance(n, ast.Assign) and n.lineno < call.lineno]
                 earlier = [n for n in assignments if ast.unparse(n.targets[0]) == message.id]

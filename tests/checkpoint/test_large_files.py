@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import python
 from torch import nn
 
 import fusestep
@@ -119,3 +120,26 @@ def test_a_torch_file_that_was_zipped_again_with_compression_keeps_its_values(tm
             small.writestr(name, plain.read(name), zipfile.ZIP_DEFLATED)
     conversion.convert(tmp_path / "small.pt", tmp_path / "run.safetensors", False, False)
     assert formats.read(tmp_path / "run.safetensors").model["weight"].tolist() == [0, 1, 2, 3]
+
+
+HOOK = """
+import errno, mmap, sys, torch, fusestep
+def strict_mmap(*arguments, map=mmap.mmap, **keywords):
+    if keywords.get("access") != mmap.ACCESS_READ:
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+    return map(*arguments, **keywords)
+def reset(optimizer, state_dict):
+    state_dict["state"][0]["momentum_buffer"].zero_()
+param = torch.nn.Parameter(torch.ones(4))
+opt, param.grad = fusestep.SGD([param], lr=0.1, momentum=0.9), torch.ones(4)
+opt.step()
+fusestep.save(sys.argv[1], optimizer=opt)
+opt.register_load_state_dict_pre_hook(reset)
+mmap.mmap = strict_mmap
+fusestep.load(sys.argv[1], optimizer=opt)
+print(opt.state[param]["momentum_buffer"].tolist())
+"""
+
+
+def test_a_hook_may_edit_the_state_of_a_file_that_is_mapped_read_only(tmp_path):
+    assert python(HOOK, tmp_path / "run.safetensors") == "[0.0, 0.0, 0.0, 0.0]\n"

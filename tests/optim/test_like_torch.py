@@ -130,6 +130,18 @@ def test_any_entry_survives_a_state_dict(steps, method, place):
     assert target.state[copies[0]]["step"] == steps + 2
 
 
+def test_entries_that_belong_to_no_parameter_survive_a_checkpoint(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    source, target = fusestep.AdamW(model.parameters()), fusestep.AdamW(model.parameters())
+    train(source, [0])
+    source.state.update({"total": torch.ones(2), "calls": 3, "nested": {"a": torch.zeros(1)}})
+    fusestep.CheckpointManager(tmp_path, model=model, optimizer=source).save()
+    fusestep.CheckpointManager(tmp_path, model=model, optimizer=target).resume()
+    torch.testing.assert_close(
+        *({key: opt.state[key] for key in ("total", "calls", "nested")} for opt in (source, target))
+    )
+
+
 def test_another_optimizers_state_is_not_taken_for_a_wrappers():
     params = parameters("cpu")
     train(adam := torch.optim.Adam(params), [0])

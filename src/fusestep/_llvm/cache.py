@@ -25,7 +25,7 @@ def folder() -> Path:
     """Return ``$FUSESTEP_CACHE_DIR``, or else ``fusestep`` under ``$XDG_CACHE_HOME`` or ``~/.cache``."""
     if chosen := os.environ.get("FUSESTEP_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fusestep")
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "fusestep")
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:

@@ -53,8 +53,9 @@ class Table:
         width = self.layout.width
 
         self.first_entry = -(-(scalar_count + len(entries)) // 2) * 2  # Triton wants its pointers 16-byte aligned
-        self.words = torch.zeros(self.first_entry + len(entries) * width, dtype=torch.int64, device="cpu")
-        self.array = self.words.numpy()
+        # Through NumPy, because torch would fill a large table with its threads, which hang in a forked process.
+        self.array = np.zeros(self.first_entry + len(entries) * width, dtype=np.int64)
+        self.words = torch.from_numpy(self.array)
         self._scalars = self.array[:scalar_count].view(np.float64)
 
         fields = self.array[self.first_entry :].reshape(len(entries), width)

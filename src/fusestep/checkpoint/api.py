@@ -153,8 +153,8 @@ def load(
     """Restore a checkpoint into the given objects, in place. Every part is optional.
 
     Checksums, names and shapes are checked before anything changes, and if an object's own ``load_state_dict`` then
-    fails, what was loaded is undone. Only an interrupt or a device fault during the final copies, or another program
-    rewriting the file in place, can leave a load half done.
+    fails, what was loaded is undone. Ctrl-C waits until the load is done or undone. Only a device fault during the
+    final copies, or another program rewriting the file in place, can leave a load half done.
 
     With a DDP or a sharded model, call this on every rank. If one rank refuses the checkpoint, all do. Under DDP the
     first rank may also call it alone, to evaluate, say. Only that rank's objects then change.

@@ -58,6 +58,7 @@ class Contents:
     #: Records of an ``.oam`` file that fusestep does not use, kept so that they can be written again.
     oam: dict[str, bytes] | None = None
     #: For each rank of DDP after the first, the parts, objects and buffers in which it differs from the first.
+    #: Empty if the first rank wrote the file alone.
     ranks: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ import secrets
 import stat
 import sys
 import warnings
+import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +37,7 @@ PathLike = str | os.PathLike[str]
 _TEMPORARY_SUFFIX = ".fusestep-tmp"
 #: Linux's flag for a mapping that sets no memory aside for writes. ``mmap`` names it only from Python 3.13.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_read_only_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
@@ -102,7 +104,13 @@ def map_file(path: Path) -> mmap.mmap:
         except OSError as error:
             if error.errno != errno.ENOMEM:
                 raise
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            _read_only_maps.add(data := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return data
+
+
+def has_read_only_map() -> bool:
+    """Return whether a read-only result of ``map_file`` is still in use."""
+    return bool(_read_only_maps)
 
 
 @contextlib.contextmanager

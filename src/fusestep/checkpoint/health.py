@@ -19,11 +19,12 @@ from torch.optim import Optimizer
 from fusestep.checkpoint import names, tree
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.run import Run
-from fusestep.checkpoint.adapters.torch_optimizer import _NONNEGATIVE_KEYS, TorchOptimizerLoad
+from fusestep.checkpoint.adapters.torch_optimizer import NONNEGATIVE_KEYS, TorchOptimizerLoad, keeps_torchs_shapes
 from fusestep.checkpoint.contents import Contents, is_optimizer_state
 from fusestep.errors import InvalidState
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.options import rule_of
 from fusestep.optim.state.matching import names_by_id
 from fusestep.optim.state.packing import Packed
 from fusestep.optim.state.saved_values import check_values
@@ -87,13 +88,16 @@ def check_layout(contents: Contents, run: Run) -> None:
     for live, saved in _optimizers(contents, run):
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         params = dict(zip(keys, (param for group in live.groups for param in group["params"]), strict=False))
-        specs = _specs(live)
+        specs = _specs(live).keys() - {"mu_product"}  # NAdam's is one number for each parameter
         misshapen = {
             key: entry
             for key, entry in saved["state"].items()
             if key in params
             and any(isinstance(v, Tensor) and k in specs and v.shape != params[key].shape for k, v in entry.items())
         }
+        # The saved names may be the model's, which ``live`` lacks. The order is the same, so match by that.
+        groups = [{k: v for k, v in group.items() if k != "param_names"} for group in saved["param_groups"]]
+        saved = {**saved, "param_groups": groups}
         # The loader gets only these, since it waits for the device on each.
         live.check({**saved, "state": misshapen})
         if misshapen and not live.is_fused:
@@ -173,9 +177,9 @@ def _optimizers(contents: Contents, run: Run) -> Iterator[tuple[LiveOptimizer, d
 def _specs(live: LiveOptimizer) -> dict[str, StateTensorSpec]:
     """Return, by key, the state tensors whose values a load into this optimizer checks."""
     if not isinstance(live.core, FusedOptimizer):
-        keys = OPTIMIZER_STATE if _is_checked_like_torch(live.core) else ()
-        return {key: StateTensorSpec(key, torch.float64, nonnegative=key in _NONNEGATIVE_KEYS) for key in keys}
-    rules = [group.get("rule", live.core._rule) for group in live.core.param_groups]
+        keys = OPTIMIZER_STATE if keeps_torchs_shapes(live.core) else ()
+        return {key: StateTensorSpec(key, torch.float64, nonnegative=key in NONNEGATIVE_KEYS) for key in keys}
+    rules = [rule_of(group, live.core._rule, None) for group in live.core.param_groups]
     return {
         state.name: StateTensorSpec(
             state.name, torch.float64, 0.0 if isinstance(state.start, str) else state.start, state.nonnegative
@@ -185,17 +189,11 @@ def _specs(live: LiveOptimizer) -> dict[str, StateTensorSpec]:
     }
 
 
-def _is_checked_like_torch(core: Optimizer) -> bool:
-    """Return whether a load checks this optimizer's own state tensors, as it does for most of torch's."""
-    torch_bases = [base for base in type(core).__mro__ if base.__module__.startswith("torch.optim")]
-    return len(torch_bases) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
-
-
 def _states(contents: Contents, run: Run) -> Iterator[_StateTensor]:
     for live, saved in _optimizers(contents, run):
         specs, parameter_names = _specs(live), names_by_id(saved["param_groups"])
         for path, tensor in _leaves(saved["state"], ()):
-            key = str(path[1])
+            key = str(path[:2][-1])  # a tensor may also stand directly under a key that is no parameter
             spec = specs.get(key.removesuffix(SCALES))
             yield _StateTensor(parameter_names.get(path[0], str(path[0])), key, tensor, spec)
 

@@ -17,7 +17,7 @@ from fusestep.checkpoint.adapters.optimizer_load import OptimizerLoad
 from fusestep.checkpoint.contents import Contents, is_optimizer_state
 from fusestep.errors import CheckpointMismatch
 from fusestep.optim.state.export import without_templates
-from fusestep.optim.state.restore import copy_like
+from fusestep.optim.state.saved_groups import copy_like
 
 
 def has_state(obj: Any) -> bool:

@@ -6,12 +6,20 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from fusestep._compat.optimizer import state_dict_hooks
+from fusestep.checkpoint import files, tree
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.torch_optimizer import TorchOptimizerLoad
 from fusestep.checkpoint.adapters.wrappers import Links, WrappersLoad, without_wrappers
 from fusestep.checkpoint.contents import put_back
 from fusestep.errors import FusestepWarning
 from fusestep.optim.fused import FusedOptimizer
+
+
+def _runs_foreign_code(live: LiveOptimizer) -> bool:
+    """Return whether a load shows the state dict to code that is not fusestep's: a loader, a wrapper or a hook."""
+    is_ours = getattr(live.optimizer.load_state_dict, "__func__", None) is FusedOptimizer.load_state_dict
+    return not is_ours or len(live.layers) > 1 or bool(state_dict_hooks(live.core, "load_state_dict_pre"))
 
 
 class OptimizerLoad:
@@ -22,6 +30,8 @@ class OptimizerLoad:
 
     def __init__(self, saved: dict[str, Any], live: LiveOptimizer, saved_by: str | None) -> None:
         self._live = live
+        if files.has_read_only_map() and _runs_foreign_code(live):
+            saved = tree.host_copy(saved)  # that code may write to its tensors
         self._core_dict = without_wrappers(saved)
         self._torch_load = None if live.is_fused else TorchOptimizerLoad(self._core_dict, live, saved_by)
         self._wrappers = WrappersLoad(saved, live.layers, live.groups) if live.optimizer is live.layers[-1] else None

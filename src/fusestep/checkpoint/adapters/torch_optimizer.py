@@ -5,7 +5,6 @@ Its own ``load_state_dict`` matches by position and checks almost nothing, so th
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +27,8 @@ from fusestep.optim.checks import Problems, is_lazy_or_meta
 from fusestep.optim.state.counters import read_count
 from fusestep.optim.state.export import torch_form
 from fusestep.optim.state.matching import match, present_owners
-from fusestep.optim.state.restore import copy_like, unpack
+from fusestep.optim.state.restore import unpack
+from fusestep.optim.state.saved_groups import copy_like
 from fusestep.optim.state.saved_values import check_values, has_underflowed, warn_of_underflow
 from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.tensor_spec import StateTensorSpec, copied_beside, start_value
@@ -43,7 +43,7 @@ _STATE_SWITCHES = ("amsgrad", "centered")
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
 #: The state of torch's optimizers. Any other key is a wrapper's or the user's, and is neither checked nor cast.
 _TORCH_KEYS = {*OPTIMIZER_STATE, *_SCALAR_KEYS, "step_size"}
-_NONNEGATIVE_KEYS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
+NONNEGATIVE_KEYS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 
 
 class TorchOptimizerLoad:
@@ -150,7 +150,7 @@ class TorchOptimizerLoad:
         if isinstance(shape := entry.pop(SHAPE_KEY, None), Tensor) and shape.tolist() != list(param.shape):
             shapes = f"was saved for the shape {shape.tolist()}, but has {list(param.shape)} here"
             problems.add(ShapeMismatch, name, f"{name!r} {shapes}; is it another model's?")
-        keeps_shapes = self._keeps_shapes
+        keeps_shapes = keeps_torchs_shapes(self._live.core)
         added = {key: entry.pop(key) for key in list(entry) if self._is_added(key)}
         arrays = {
             key: value
@@ -159,7 +159,7 @@ class TorchOptimizerLoad:
         }
         # We do not know this optimizer's rule, so each tensor keeps the dtype in which it was saved.
         tensors = [
-            StateTensorSpec(key, value.dtype, nonnegative=key in _NONNEGATIVE_KEYS) for key, value in arrays.items()
+            StateTensorSpec(key, value.dtype, nonnegative=key in NONNEGATIVE_KEYS) for key, value in arrays.items()
         ]
         floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point]
         spec = StateSpec(param, tensors)
@@ -179,18 +179,11 @@ class TorchOptimizerLoad:
 
     def _is_added(self, key: str) -> bool:
         """Return whether a key of a parameter's state is known to be a wrapper's or the user's, not the optimizer's."""
-        return self._keeps_shapes and key not in _TORCH_KEYS
+        return keeps_torchs_shapes(self._live.core) and key not in _TORCH_KEYS
 
     def _is_only_added(self, entry: Mapping[str, Any]) -> bool:
         """Return whether the optimizer itself has nothing in ``entry``. torch's loaders fail on such a one."""
         return type(self._live.core).__module__.startswith("torch.optim") and all(map(self._is_added, entry))
-
-    @functools.cached_property
-    def _keeps_shapes(self) -> bool:
-        """Whether each of the optimizer's own state tensors, scalars apart, is known to have its parameter's shape."""
-        core = self._live.core
-        torch_bases = [base for base in type(core).__mro__ if base.__module__.startswith("torch.optim")]
-        return len(torch_bases) > 1 and not isinstance(core, torch.optim.LBFGS | torch.optim.Adafactor)
 
     def _in_live_order(self, saved: Mapping[str, Any], groups: Any) -> dict[str, Any]:
         """Build the state dict to load: the saved options and state, with ids in the live parameters' order."""
@@ -217,3 +210,9 @@ def _is_scalar(value: Any) -> bool:
 
 def _same(saved: Any, live: Any) -> bool:
     return isinstance(saved, int | float | None) and saved == live
+
+
+def keeps_torchs_shapes(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether each of the optimizer's state tensors, scalars apart, is known to have its parameter's shape."""
+    torch_bases = [base for base in type(optimizer).__mro__ if base.__module__.startswith("torch.optim")]
+    return len(torch_bases) > 1 and not isinstance(optimizer, torch.optim.LBFGS | torch.optim.Adafactor)

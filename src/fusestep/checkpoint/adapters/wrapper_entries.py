@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import put_back
-from fusestep.optim.state.restore import copy_like, is_state_dict
+from fusestep.optim.state.restore import is_state_dict
+from fusestep.optim.state.saved_groups import copy_like
 
 #: Values in a state dict, each with the path that leads to it.
 Entries = list[tuple[tree.Path, Any]]

@@ -24,7 +24,7 @@ from fusestep.errors import FusestepWarning, UnknownParameter
 from fusestep.optim.checks import Problems
 from fusestep.optim.groups import Groups
 from fusestep.optim.state.matching import match, present_owners
-from fusestep.optim.state.restore import copy_like
+from fusestep.optim.state.saved_groups import copy_like
 from fusestep.optim.state.tensor_spec import copied_beside
 
 #: The attributes that a wrapper may share with the optimizer inside it.

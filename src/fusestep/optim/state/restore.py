@@ -30,7 +30,7 @@ from fusestep.optim.state import packing
 from fusestep.optim.state.counters import place_counters, read_count
 from fusestep.optim.state.matching import Owner, match, present_owners, unknown_name
 from fusestep.optim.state.packing import Packed
-from fusestep.optim.state.saved_groups import check_switches, copy_like, merged_group, read_guard_fields
+from fusestep.optim.state.saved_groups import check_switches, merged_group, read_guard_fields
 from fusestep.optim.state.saved_values import (
     check_values,
     has_underflowed,
@@ -43,8 +43,6 @@ from fusestep.rules.rule import Rule
 from fusestep.rules.state_keys import CODES, MASTER_KEYS, SEED
 from fusestep.rules.torch_format import OPTIMIZER_STATE, WITHOUT_STEP
 from fusestep.sharding import shards
-
-__all__ = ["StateDictLoad", "copy_like", "is_state_dict", "unpack"]
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,9 @@ class StateDictLoad:
         entry = packing.gathered(entry)
         ours = {"step", SEED, *MASTER_KEYS, *(state.name for state in rule.state)}
         extras = {key: value for key, value in entry.items() if key not in ours}
-        if param is not None and not self._is_ours[index] and (foreign := _foreign_keys(entry, extras, rule)):
+        foreign = [key for key, value in extras.items() if isinstance(value, Packed)]  # only a rule's state is packed
+        foreign += [] if self._is_ours[index] else _foreign_keys(entry, extras, rule)
+        if param is not None and foreign:
             reason = f"has '{foreign[0]}', which the rule '{rule.name}' does not keep"
             problems.add(GroupMismatch, name, f"state for '{name}' {reason}; is it another optimizer's?")
             return
@@ -231,7 +231,7 @@ def _foreign_keys(entry: Mapping[str, Any], extras: Mapping[str, Any], rule: Rul
     Those are the names that optimizers give to their state, and any array that stands in place of the rule's own.
     """
     lacks_own = "step" not in entry and any(state.when is None and state.name not in entry for state in rule.state)
-    arrays = {key for key, v in extras.items() if isinstance(v, Packed) or (isinstance(v, Tensor) and v.ndim)}
+    arrays = {key for key, v in extras.items() if isinstance(v, Tensor) and v.ndim}
     return [
         key for key in extras if (key in OPTIMIZER_STATE and extras[key] is not None) or (lacks_own and key in arrays)
     ]

@@ -24,6 +24,8 @@ def checked_step(
     With ``start_early``, a GPU starts on the gradient norm while the host is still scanning the state. That writes
     only scratch memory, so nothing has changed if the state then turns out not to fit.
     """
+    if guard.measures:
+        plan.collective.require_whole_norm()
     check = plan.tensor_check
     overlap = start_early and guard.measures and plan.only_launches and not check.is_sharded
     if not (check.gradients_fit(state) if overlap else check.fits(state)):

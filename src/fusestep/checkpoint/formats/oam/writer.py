@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
@@ -10,13 +11,13 @@ import torch
 from torch import Tensor
 
 from fusestep.checkpoint import masters, names
-from fusestep.checkpoint.contents import Contents, tie_key
+from fusestep.checkpoint.contents import Contents, added_state, tie_key
 from fusestep.checkpoint.formats.base import Writer
 from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
 from fusestep.checkpoint.formats.oam.layout import Section
 from fusestep.checkpoint.formats.oam.optimizers import ADVICE, OptimizerHeader
 from fusestep.checkpoint.tensor_bytes import HostBuffer
-from fusestep.errors import UnsupportedContent
+from fusestep.errors import FusestepWarning, UnsupportedContent
 from fusestep.optim.checks import Problems, storage_problem
 from fusestep.optim.state import packing
 from fusestep.optim.state.counters import read_count
@@ -72,6 +73,12 @@ class OamWriter(Writer):
             progress[4] = header.lr
             weights = {name: _TensorData(tensors[name], torch.float32, entry) for name, entry in param_states.items()}
             self._sections[Section.OPTIMIZER] = _optimizer_section(header, param_states, tensors)
+            if added := added_state(contents.optimizer):
+                warnings.warn(
+                    f"an .oam file has no place for {added[0]}, so the run will not resume exactly; use .safetensors",
+                    FusestepWarning,
+                    stacklevel=2,
+                )
         buffers = {name: _TensorData(tensor, tensor.dtype) for name, tensor in tensors.items() if name not in weights}
         if buffers and weights and names.are_positional(tensors):
             raise UnsupportedContent(f"positional names leave no place for a parameter that is not trained{ADVICE}")
