@@ -98,6 +98,13 @@ class Net(nn.Module):
         return self.last(self.norm(self.odd(x + self.down(self.up(x).tanh()))))
 
 
+def shard_on_cpu(model):
+    """Apply FSDP2 over all ranks. By default it would put each rank on a GPU, if the machine has any."""
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+
+
 def pair(dtype=torch.float32, device="cpu", seed=0):
     """Return a model to spread over the ranks, and a copy that each rank trains alone."""
     torch.manual_seed(seed)

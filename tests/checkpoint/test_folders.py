@@ -10,11 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from cluster import Net, backward, batch, full_tensor, on_ranks
+from cluster import Net, backward, batch, full_tensor, on_ranks, shard_on_cpu
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import fusestep
@@ -71,7 +70,7 @@ def _torch_continues_the_run(folder, zero):
     if zero:
         opt = ZeroRedundancyOptimizer(model.parameters(), fusestep.AdamW, lr=0.01)
     else:
-        opt = fusestep.AdamW(fully_shard(model).parameters(), lr=0.01)
+        opt = fusestep.AdamW(shard_on_cpu(model).parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(opt, [3])
     train(model, opt, range(2))
     fusestep.save(folder, model=model, optimizer=opt, scheduler=scheduler, extra={"loss": np.float32(0.5)})

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from cluster import LIMIT, assert_same_weights, backward, batch, on_ranks, pair
-from torch.distributed.fsdp import fully_shard
+from cluster import LIMIT, assert_same_weights, backward, batch, on_ranks, pair, shard_on_cpu
 from torch.distributed.tensor import DTensor
 
 import fusestep
@@ -57,7 +56,7 @@ def test_parameters_may_be_swapped_for_shards_as_accelerate_does():
     model, alone = pair()
     opt, reference = (fusestep.Muon.for_model(net, max_grad_norm=1.0, ns_dtype=torch.float32) for net in (model, alone))
     opt.load_state_dict(opt.state_dict())
-    fully_shard(model)
+    shard_on_cpu(model)
     for group in opt.param_groups:
         group["params"] = [model.get_parameter(name) for name in group["param_names"]]
     train_beside(model, alone, opt, reference)

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from cluster import Net, backward, batch, full_tensor, launch, local_shard, on_ranks, pair
+from cluster import Net, backward, batch, full_tensor, launch, local_shard, on_ranks, pair, shard_on_cpu
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -505,7 +505,7 @@ def _tiny_run():
     """Build the run that wrote ``FIXTURE``, under FSDP on two ranks."""
     model = nn.Linear(2, 3, bias=False, dtype=torch.bfloat16)
     nn.init.ones_(model.weight)
-    opt = fusestep.AdamW((fully_shard(model) if dist.is_initialized() else model).parameters())
+    opt = fusestep.AdamW((shard_on_cpu(model) if dist.is_initialized() else model).parameters())
     model(torch.tensor([1.0, -2.0], dtype=torch.bfloat16)).sum().backward()
     opt.step()
     return {"model": model, "optimizer": opt}

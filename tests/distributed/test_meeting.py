@@ -10,9 +10,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from cluster import Net, backward, batch, launch, local_shard
+from cluster import Net, backward, batch, launch, local_shard, shard_on_cpu
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 import fusestep
 from fusestep import CheckpointManager
@@ -24,7 +23,7 @@ ALONE = Path(__file__).parent / "fixtures" / "first-rank-alone.safetensors"
 
 
 def build(sharded=False):
-    model = fully_shard(Net()) if sharded else nn.parallel.DistributedDataParallel(Net())
+    model = shard_on_cpu(Net()) if sharded else nn.parallel.DistributedDataParallel(Net())
     return train({"model": model, "optimizer": torch.optim.Adam(model.parameters())})
 
 

@@ -14,6 +14,7 @@ from fusestep.checkpoint.adapters.wrappers import Links, WrappersLoad, without_w
 from fusestep.checkpoint.contents import put_back
 from fusestep.errors import FusestepWarning
 from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.state.matching import warn_of_unknown_name
 
 
 def _runs_foreign_code(live: LiveOptimizer) -> bool:
@@ -35,13 +36,7 @@ class OptimizerLoad:
         self._core_dict = without_wrappers(saved)
         self._torch_load = None if live.is_fused else TorchOptimizerLoad(self._core_dict, live, saved_by)
         self._wrappers = WrappersLoad(saved, live.layers, live.groups) if live.optimizer is live.layers[-1] else None
-        if live.unknown_name is not None:
-            warnings.warn(
-                f"no parameter here has the saved name '{live.unknown_name}', so the state was matched by position, "
-                "as torch does. That is right only if the parameters are in the same order",
-                FusestepWarning,
-                stacklevel=2,
-            )
+        warn_of_unknown_name(live.unknown_name)
 
     def apply(self, on_failure: Callable[..., Any]) -> None:
         """Change the optimizer, and register with ``on_failure`` the calls that change it back."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusestep.errors import AliasPlacement, GroupMismatch
+from fusestep.errors import AliasPlacement, FusestepWarning, GroupMismatch
 from fusestep.optim.checks import Problems, is_lazy_or_meta
 from fusestep.optim.groups import Groups, parameter_name
 from fusestep.optim.wrappers import unwrapped_names
@@ -84,6 +85,17 @@ def unknown_name(groups: Groups, saved_groups: Sequence[Mapping[str, Any]]) -> s
     live = {str(name): None for group in groups for name in group.get("param_names", ())}
     renamed = across_wrappers([name for saved in saved_groups for name in saved_names(saved)], live)
     return next((name for name, spelling in renamed.items() if live and spelling not in live), None)
+
+
+def warn_of_unknown_name(name: str | None) -> None:
+    """Warn that a state dict was matched by position, if ``unknown_name`` gave a name and that was done."""
+    if name is not None:
+        warnings.warn(
+            f"no parameter here has the saved name '{name}', so the state was matched by position, as torch does. "
+            "That is right only if the parameters are in the same order",
+            FusestepWarning,
+            stacklevel=3,
+        )
 
 
 def present_owners(owners: Mapping[Hashable, list[Owner]], key: Hashable, problems: Problems) -> list[Owner]:

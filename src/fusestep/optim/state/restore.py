@@ -28,7 +28,7 @@ from fusestep.optim.matrices import check_matrix
 from fusestep.optim.options import GroupSpec, read_group
 from fusestep.optim.state import packing
 from fusestep.optim.state.counters import place_counters, read_count
-from fusestep.optim.state.matching import Owner, match, present_owners, unknown_name
+from fusestep.optim.state.matching import Owner, match, present_owners, unknown_name, warn_of_unknown_name
 from fusestep.optim.state.packing import Packed
 from fusestep.optim.state.saved_groups import check_switches, merged_group, read_guard_fields
 from fusestep.optim.state.saved_values import (
@@ -177,13 +177,7 @@ class StateDictLoad:
                 FusestepWarning,
                 stacklevel=2,
             )
-        if self._unknown_name is not None:
-            warnings.warn(
-                f"no parameter here has the saved name '{self._unknown_name}', so the state was matched by position, "
-                "as torch does. That is right only if the parameters are in the same order",
-                FusestepWarning,
-                stacklevel=2,
-            )
+        warn_of_unknown_name(self._unknown_name)
         return {**result, **copy.deepcopy(self._others)}
 
 
