@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
 import itertools
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any
 
 # ``_signal`` is the C module behind ``signal``, whose wrappers make enums and would cost more than a small step does.
 _SIGNALS = sorted(map(int, signal.valid_signals()))
+# Setting a Python handler also resets the system's. That would remove one that ``faulthandler`` or a C library has put
+# in front of Python's, so it is read before and written back after. Its struct is treated as opaque bytes.
+_sigaction = None if sys.platform == "win32" else ctypes.CDLL(None).sigaction
+_NativeHandler = ctypes.c_uint64 * 32
 
 
 class deferred_signals:
@@ -22,12 +28,16 @@ class deferred_signals:
 
     def __enter__(self) -> None:
         self._handlers: dict[int, Any] = {}
+        self._native: dict[int, Any] = {}
         self._arrived: dict[int, FrameType | None] = {}
         self._holding = True
         if threading.current_thread() is threading.main_thread():
             handlers = list(map(_signal.getsignal, _SIGNALS))
             try:
                 for number in itertools.compress(_SIGNALS, map(callable, handlers)):
+                    if _sigaction is not None:
+                        _sigaction(number, None, native := _NativeHandler())
+                        self._native[number] = native
                     self._handlers[number] = _signal.getsignal(number)
                     _signal.signal(number, self._receive)
             except BaseException:  # from a handler that had not been replaced yet
@@ -36,17 +46,22 @@ class deferred_signals:
 
     def __exit__(self, *error: object) -> None:
         try:
-            for number, handler in self._handlers.items():
-                _signal.signal(number, handler)
+            for number in self._handlers:
+                self._put_back(number)
         finally:
             self._holding = False
             if self._arrived:
                 self._deliver()
 
+    def _put_back(self, number: int) -> None:
+        _signal.signal(number, self._handlers[number])
+        if _sigaction is not None:
+            _sigaction(number, self._native[number], None)
+
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._arrived[number] = frame
         if not self._holding:  # another handler raised before this one had been put back
-            _signal.signal(number, self._handlers[number])
+            self._put_back(number)
             self._deliver()
 
     def _deliver(self) -> None:

@@ -1,6 +1,7 @@
 """A signal that arrives during a step finds the step either done or not done, and training can go on."""
 
 import copy
+import faulthandler
 import itertools
 import signal
 import sys
@@ -112,6 +113,18 @@ def test_every_handler_waits_and_then_runs_even_if_one_raises(calls):
             signal.raise_signal(signal.SIGTERM)
         calls.append("the end")
     assert calls == ["the end", signal.SIGTERM] and signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no faulthandler.register")
+def test_a_native_handler_in_front_of_pythons_stays(calls, tmp_path):
+    with (tmp_path / "stack").open("w") as file:
+        faulthandler.register(signal.SIGTERM, file, chain=True)
+        try:
+            adamw("cpu")[1].step()
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            faulthandler.unregister(signal.SIGTERM)
+    assert calls == [signal.SIGTERM] and "test_interrupts.py" in (tmp_path / "stack").read_text()
 
 
 def test_a_step_works_outside_the_main_thread():
