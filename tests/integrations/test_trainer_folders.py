@@ -1,6 +1,7 @@
 """Our ``Trainer`` and checkpoint folders that a killed run left half written."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,14 +19,14 @@ DAMAGE = {
 }
 
 
-def build(folder, **options):
+def build(folder, kind=Trainer, **options):
     torch.manual_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (64, 8))]
     defaults = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, "use_cpu": True, "disable_tqdm": True}
     args = transformers.TrainingArguments(folder, report_to="none", **defaults | options)
-    return Trainer(model, args, train_dataset=data)
+    return kind(model, args, train_dataset=data)
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +98,24 @@ def test_no_whole_folder_is_an_error(output):
 def test_a_checkpoint_of_only_the_model_is_whole(tmp_path):
     build(tmp_path, max_steps=2, save_only_model=True).train()
     assert build(tmp_path).train(True).global_step == 4
+
+
+def test_a_subclass_that_writes_its_own_files_resumes(tmp_path):
+    class OwnFiles(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            Path(output_dir).mkdir(exist_ok=True)
+            torch.save(self.model.state_dict(), Path(output_dir, "head.pt"))
+
+        def _load_from_checkpoint(self, folder, model=None):
+            self.model.load_state_dict(torch.load(Path(folder, "head.pt")))
+
+    first = build(tmp_path, OwnFiles)
+    first.train()
+    (tmp_path / "checkpoint-4" / "trainer_state.json").unlink()
+    resumed = build(tmp_path, OwnFiles)
+    with pytest.warns(fusestep.FusestepWarning, match="passed over"):
+        resumed.train(True)
+    torch.testing.assert_close(resumed.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(1, [6]), (2, [4, 6])])

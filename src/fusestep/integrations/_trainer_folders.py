@@ -37,12 +37,17 @@ def steps_by_name(output: Path) -> dict[str, int]:
     return {name: step for step, name in sorted((int(match[1]), match[0]) for match in matches if match)}
 
 
-def fault(folder: Path, args: Any, has_scaler: bool) -> str | None:
-    """Say which file keeps a run with these ``TrainingArguments`` from resuming from ``folder``, if any does."""
+def fault(folder: Path, args: Any, has_scaler: bool, own_files: bool = False) -> str | None:
+    """Say which file keeps a run with these ``TrainingArguments`` from resuming from ``folder``, if any does.
+
+    With ``own_files`` the trainer saves in its own way, so only ``trainer_state.json``, written last, must exist.
+    """
     if not folder.is_dir():
         return "there is no such folder"
     for path in _needed(folder, args, has_scaler):
         if not path.exists():
+            if own_files and path.name != "trainer_state.json":
+                continue
             return f"{path.relative_to(folder)} is missing"
         if not _is_whole(path):
             return f"{path.relative_to(folder)} is cut short or cannot be read"

@@ -21,6 +21,8 @@ from fusestep.validation import invalid
 __all__ = ["Trainer"]
 
 _REPLACEMENTS = {getattr(torch.optim, name): getattr(fusestep, name) for name in ("AdamW", "SGD", "RMSprop", "Adagrad")}
+#: A subclass that overrides one of these may write other files than transformers does.
+_SAVING_METHODS = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
 class Trainer(transformers.Trainer):
@@ -134,7 +136,9 @@ class Trainer(transformers.Trainer):
         return None
 
     def _fault(self, folder: Path) -> str | None:
-        return folders.fault(folder, self.args, has_scaler=getattr(self.accelerator, "scaler", None) is not None)
+        has_scaler = getattr(self.accelerator, "scaler", None) is not None
+        own_files = any(getattr(type(self), name, None) is not getattr(Trainer, name, None) for name in _SAVING_METHODS)
+        return folders.fault(folder, self.args, has_scaler, own_files)
 
     def _fault_on_any_rank(self, folder: Path) -> str | None:
         return next(filter(None, gather_object([self._fault(folder)])), None)
