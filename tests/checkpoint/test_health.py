@@ -192,3 +192,16 @@ def test_the_check_waits_once_for_the_device(place, tmp_path):
         assert health.examine(contents, manager._run).fault is None
     assert [tensor.device.type for tensor in reads if tensor.ndim == 2].count(torch.device(place).type) == 1
     assert not any(tensor.is_cuda for tensor in reads if tensor.ndim != 2)
+
+
+def test_a_checkpoint_whose_weight_may_be_a_late_mask_is_never_overwritten(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    fusestep.CheckpointManager(tmp_path, model=model).save(1)
+    model.bias.data[0] = -torch.inf
+    fusestep.save(tmp_path / "step-000000002.safetensors", model=model, step=2)
+    manager = fusestep.CheckpointManager(tmp_path, model=model, keep=1)
+    with pytest.warns(fusestep.FusestepWarning, match="infinity"):
+        assert manager.resume().step == 1
+    manager.save(2)
+    fusestep.load(tmp_path / "passed-over-1-step-000000002.safetensors", model=model)
+    assert model.bias[0] == -torch.inf

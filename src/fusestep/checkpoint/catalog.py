@@ -42,8 +42,8 @@ class _Record:
     layout: Layout | None = None
     #: Whether it is damaged, or its values are of no use.
     broken: bool = False
-    #: The error that shows it to be of possible use to someone else: it is unreadable, or from a newer release or
-    #: another run. It is then never deleted or overwritten.
+    #: The error that shows it to be of possible use to someone else: it is unreadable, from a newer release or
+    #: another run, or has a weight that became infinite. It is then never deleted or overwritten.
     foreign: FusestepError | None = None
     #: Whether the run has been resumed from an earlier checkpoint in spite of it.
     passed_over: bool = False
@@ -105,8 +105,14 @@ class Catalog:
     def refuse_diverged(self, path: Path, found: Health) -> None:
         """Raise if what was ``found`` in the checkpoint at ``path`` makes it useless, and remember that."""
         if fault := self.fault(int(path.stem.removeprefix("step-")), found):
-            self._record(path).broken = True
-            raise InvalidState(f"cannot resume from {path}: {fault.phrase}", parameters=fault.parameters)
+            record = self._record(path)
+            error = InvalidState(f"cannot resume from {path}: {fault.phrase}", parameters=fault.parameters)
+            if found.fault:
+                record.broken = True
+            else:  # the infinity may be a mask that was set in mid-run, so the checkpoint must not be lost
+                record.reject(error)
+                record.passed_over = True
+            raise error
 
     def fault(self, step: int, found: Health) -> Fault | None:
         """Return why a checkpoint of ``step`` is useless, or ``None``.
