@@ -106,6 +106,34 @@ def check_late_ranks(folder, parts, rank):
     assert fusestep.load(folder / "late", **parts).extra == -rank
 
 
+def check_two_managers_are_told_apart(folder, parts, rank):
+    best = CheckpointManager(folder / "the best", model=parts["model"], background=True)
+    last = CheckpointManager(folder / "the last", **parts, background=True)
+    for step in (1, 2):
+        expected = seed_and_peek(30 + step)
+        if rank == 0 and step == 1:
+            best.save(step)
+        last.save(step)
+        last.wait()
+        dist.barrier()
+        seed_and_peek(0)
+        assert last.resume().step == step and torch.rand(()) == expected
+    best.wait()
+
+
+def check_a_late_rank_cannot_spoil_a_checkpoint(folder, parts, rank):
+    head = nn.Linear(1, 1)
+    manager = CheckpointManager(folder / "spoiled", **parts, objects={"head": head}, keep=1)
+    head.bias.data.fill_(math.nan if rank == 1 else rank)
+    refused = pytest.raises(fusestep.InvalidState, match="NaN") if rank == 1 else contextlib.nullcontext()
+    with in_order(folder, 0, 1, 2), refused:
+        manager.save(1)
+    dist.barrier()
+    with pytest.warns(fusestep.FusestepWarning, match="first rank alone") if rank == 1 else contextlib.nullcontext():
+        assert manager.resume().step == 1
+    assert head.bias.item() == (0, 0, 2)[rank]
+
+
 def check_one_ranks_mistakes(folder, parts, rank):
     path, manager = folder / "good", CheckpointManager(folder / "managed", **parts)
     fusestep.save(path, **parts)
@@ -179,7 +207,13 @@ def _every_ordering(folder, lonely):
     meeting.GRACE, meeting.SHORT_GRACE = 0.1, 0.05
     rank, runs = dist.get_rank(), {"ddp": build(), "fsdp": build(sharded=True)}
     checks = {
-        "ddp": [check_the_first_rank_alone, check_late_ranks, check_one_ranks_mistakes],
+        "ddp": [
+            check_the_first_rank_alone,
+            check_two_managers_are_told_apart,
+            check_a_late_rank_cannot_spoil_a_checkpoint,
+            check_late_ranks,
+            check_one_ranks_mistakes,
+        ],
         "fsdp": [check_a_sharded_run_needs_all, check_one_ranks_mistakes, check_diverged_folders_are_passed_over],
     }
     for layout, parts in runs.items():

@@ -116,8 +116,9 @@ def save(
         run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
         ranks = run.ranks()
     name = None
-    with contextlib.suppress(InvalidOption):  # it is raised below, on all ranks
-        name = str(files.as_path(path, folder=ranks.sharded))
+    with contextlib.suppress(InvalidOption, UnsupportedFormat):  # they are raised below, on all ranks
+        _format(target := files.as_path(path, folder=ranks.sharded))
+        name = str(target)
     ranks = meet(ranks, "fusestep.save", model, name)
     with ranks.fail_together():
         target = files.as_path(path, folder=ranks.sharded)

@@ -72,6 +72,12 @@ def read(path: Path, rank: int, size: int) -> Contents:
     contents = formats.read(path)  # after the part, which a merge deletes once the file has it
     if contents.ranks != []:
         return contents
+    if rank and part is None and (contents.objects or contents.gradients):
+        warnings.warn(
+            f"{path} was written by the first rank alone, so rank {rank} gets that rank's objects and gradients",
+            FusestepWarning,
+            stacklevel=2,
+        )
     return contents.replace(ranks=(part.ranks if part and part.ranks else [{"random": None}]) * (size - 1))
 
 

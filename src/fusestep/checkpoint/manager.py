@@ -23,7 +23,7 @@ from fusestep.checkpoint.adapters.run import Run
 from fusestep.checkpoint.api import CheckpointInfo, restore
 from fusestep.checkpoint.catalog import Catalog, is_damage, layout_of
 from fusestep.checkpoint.contents import Contents
-from fusestep.checkpoint.distributed.meeting import meet, telling_others
+from fusestep.checkpoint.distributed.meeting import call_site, meet, telling_others
 from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.checkpoint.files import PathLike
 from fusestep.checkpoint.formats.dcp import index
@@ -114,6 +114,8 @@ class CheckpointManager:
         self._catalog = Catalog(self._folder, self._run, 1 if mode == "min" else -1)
         #: The process groups that ``_cpu_ranks`` has created, by their use and the original ranks.
         self._cpu_ranks_by_group: dict[tuple[str, Ranks], Ranks] = {}
+        #: Where it was built. With the folder, that tells this manager's calls from another's on other ranks.
+        self._site = call_site()
         self._worker = _Worker()
         weakref.finalize(self, self._worker.warn_of_failure)
 
@@ -176,6 +178,8 @@ class CheckpointManager:
             healths, layouts = zip(*ranks.gather(own), strict=True)
             found, layout = Health.of_ranks(list(healths)), {k: v for each in layouts for k, v in each.items()}
             chosen = ranks.run_on_first(lambda: self._accept(contents, found, ranks.sharded))
+            if fault := own[0].fault:  # only on a late rank, which the first could not hear
+                raise fault.error(", so this rank's own objects and random state were not added to the checkpoint")
         saved_step, metric = chosen or (contents.step, metric)  # a late rank has no answer if the first has ended
         path = self._path_for(saved_step, ranks.sharded)
         write = store.prepare(path, contents.replace(step=saved_step, metric=metric), ranks, self._background)
@@ -198,7 +202,7 @@ class CheckpointManager:
         with telling_others():
             ranks = self._run.ranks()
         self._worker.join()
-        ranks = meet(ranks, function, self._run.model)
+        ranks = meet(ranks, function, self._run.model, str(self._folder), site=self._site)
         with ranks.fail_together():
             self.wait()
         return ranks
@@ -229,7 +233,7 @@ class CheckpointManager:
 
         A checkpoint is passed over, and changes nothing, if it is damaged or unreadable, holds a diverged run, does not
         fit the manager's objects, or comes from a newer release. It is not deleted. When the run reaches its step
-        again, a damaged or diverged one is replaced, and any other gets the prefix ``passed-over-1-``.
+        again, one that is damaged or holds NaN is replaced, and any other gets the prefix ``passed-over-1-``.
 
         The global random state is restored too, and so are saved gradients if there is a model and an optimizer.
 

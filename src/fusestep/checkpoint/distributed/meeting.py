@@ -4,11 +4,11 @@ After ``if rank == 0: save(...)``, the other ranks are in a barrier or a backwar
 be paired with theirs. So the ranks meet through the process group's key-value store instead.
 
 Each call takes a numbered *slot* in the store. The other ranks leave their ``_Arrival`` there and wait for the first
-rank, which waits for them and then posts a ``_Verdict``:
+rank, which waits for them and then posts a ``_GroupDecision``:
 
 - If all have come, they go on together, with collectives.
 - Under DDP the first rank has all the weights, so it waits only briefly and then goes on alone. It cannot know whether
-  the others are late or will never come, and need not: a late rank finds the verdict, and follows as ``RanksApart``.
+  the others are late or will never come, and need not: a late rank finds the decision, and follows as ``RanksApart``.
   A rank that never made that call skips the slot when it next comes.
 - Where every rank is needed, the wait ends in an error at the group's timeout, after a warning.
 """
@@ -58,9 +58,9 @@ class _Arrival(NamedTuple):
     """What one rank has come to do."""
 
     function: str
-    #: The path to save to, if the caller chooses one and it is valid.
+    #: The path to save to, if it is valid, or the folder of a manager.
     path: str | None
-    #: The file and the line of the caller.
+    #: The file and the line of the caller, or those at which a manager was built.
     site: tuple[str, int]
     #: How many collectives the rank had started. Ranks at the same point of a program agree on it, except that gloo
     #: counts each ``send`` and ``recv`` too.
@@ -78,7 +78,7 @@ class _Arrival(NamedTuple):
         return bool(self.weights) and self._replace(collectives=0) == other._replace(collectives=0)
 
 
-class _Verdict(NamedTuple):
+class _GroupDecision(NamedTuple):
     """How a slot's call goes on: together, apart, or not at all if there is a ``failure``."""
 
     call: _Arrival
@@ -98,7 +98,7 @@ class RanksApart(Ranks):
 
     slot: int = 0
     #: The first rank's values so far, each beside this rank's own.
-    _history: list[tuple[Any, Any]] = field(default_factory=list, compare=False)
+    _exchanged: list[tuple[Any, Any]] = field(default_factory=list, compare=False)
     #: Held here because a background save may outlive the group.
     _store: Any = field(default=None, compare=False)
 
@@ -108,7 +108,7 @@ class RanksApart(Ranks):
 
     @property
     def failed_alone(self) -> bool:
-        first, own = self._history[-1]
+        first, own = self._exchanged[-1]
         return isinstance(own, Failure) and not isinstance(first, Failure)
 
     def record_load(self) -> None:
@@ -118,7 +118,7 @@ class RanksApart(Ranks):
     def gather(self, value: _T) -> list[_T]:
         """Return the first rank's value and this rank's. If the first rank has ended, its store may have gone too."""
         assert self.group is not None
-        key, first = f"{self.slot}/value {len(self._history)}", value
+        key, first = f"{self.slot}/value {len(self._exchanged)}", value
         if self.rank == 0:
             self._store.set(key, pickle.dumps(value))
         else:
@@ -126,33 +126,39 @@ class RanksApart(Ranks):
                 if not _wait_until(lambda: self._store.check([key]), timeout_of(self.group)):
                     raise CheckpointIOError("the first rank began this call, but never finished it")
                 first = pickle.loads(self._store.get(key))
-        self._history.append((first, value))
+        self._exchanged.append((first, value))
         return [first, value]
 
 
 def meet(
-    ranks: Ranks, function: str, model: nn.Module | None, path: str | None = None, need_all: bool = False
+    ranks: Ranks,
+    function: str,
+    model: nn.Module | None,
+    path: str | None = None,
+    need_all: bool = False,
+    site: tuple[str, int] | None = None,
 ) -> Ranks:
     """Return the ranks with which to go on: ``ranks`` if all have come, or else ``RanksApart``.
 
     ``function`` names the public call. With ``need_all``, or in a sharded run, no rank goes on without the others.
+    ``path`` and ``site``, by default the caller's line, tell this call from others of the same function.
     """
     if ranks.group is None or ranks.size == 1 or not _can_meet(ranks.group):
         return ranks
     need_all |= ranks.sharded
     weights = "" if need_all or model is None else _sample_of_weights(model)
-    call = _Arrival(function, path, _call_site(), collective_count(ranks.group), weights)
+    call = _Arrival(function, path, site or call_site(), collective_count(ranks.group), weights)
     meeting = _Meeting(ranks, call, need_all)
     with collective_errors():
         try:
-            verdict = meeting.attend()
+            decision = meeting.attend()
         except dist.DistNetworkError:
             if ranks.rank == 0 or need_all:
                 raise
-            verdict = _Verdict(call)  # the first rank kept the store, and has ended
-    if verdict.failure is not None:
-        raise verdict.failure.as_error()
-    return ranks if verdict.together else RanksApart(ranks.group, slot=meeting.slot, _store=meeting.store)
+            decision = _GroupDecision(call)  # the first rank kept the store, and has ended
+    if decision.failure is not None:
+        raise decision.failure.as_error()
+    return ranks if decision.together else RanksApart(ranks.group, slot=meeting.slot, _store=meeting.store)
 
 
 @contextlib.contextmanager
@@ -175,7 +181,7 @@ def telling_others() -> Iterator[None]:
 
 
 class _Meeting:
-    """One rank's way to the verdict on one call."""
+    """One rank's way to the decision on one call."""
 
     def __init__(self, ranks: Ranks, call: _Arrival, need_all: bool) -> None:
         assert ranks.group is not None
@@ -183,35 +189,35 @@ class _Meeting:
         self.store = _keys_of(ranks.group)
         self.slot = 0
 
-    def attend(self) -> _Verdict:
-        """Go through the slots until one has a verdict on this call."""
+    def attend(self) -> _GroupDecision:
+        """Go through the slots until one has a decision on this call."""
         if self._rank == 0:
             self._review_last_call()
         # The count is in the store, which outlives a restart of the processes under torchrun.
         counter = f"next slot of {self._rank}"
         # The latest slot that this rank skipped only because of its count of collectives.
-        doubtful: tuple[int, _Verdict] | None = None
+        doubtful: tuple[int, _GroupDecision] | None = None
         while True:
             self.slot = self.store.add(counter, 0)
-            verdict = self._verdict() or (self._follow(doubtful is not None) if self._rank else self._lead())
+            decision = self._decision() or (self._follow(doubtful is not None) if self._rank else self._lead())
             self.store.add(counter, 1)
-            if verdict.withdrawn:
+            if decision.withdrawn:
                 if doubtful is None:
                     continue
-                self.slot, verdict = doubtful
-            elif not verdict.together and not self._is_this_call(verdict.call):
-                doubtful = (self.slot, verdict) if self._rank and verdict.call.repeats(self._call) else doubtful
+                self.slot, decision = doubtful
+            elif not decision.together and not self._is_this_call(decision.call):
+                doubtful = (self.slot, decision) if self._rank and decision.call.repeats(self._call) else doubtful
                 continue
-            if self._rank and not verdict.together:
+            if self._rank and not decision.together:
                 self.store.set(f"{self.slot}/followed", b"")
-            elif not verdict.together and verdict.failure is None:
+            elif not decision.together and decision.failure is None:
                 _made_alone[self._group] = self.slot
-            return verdict
+            return decision
 
     def _is_this_call(self, call: _Arrival) -> bool:
         return call.collectives == self._call.collectives and call.matches(self._call)
 
-    def _lead(self) -> _Verdict:
+    def _lead(self) -> _GroupDecision:
         """Wait for the other ranks, and decide. Under DDP, a rank that has come for another call is not waited for."""
         keys = [f"{self.slot}/call of {rank}" for rank in range(1, self._group.size())]
 
@@ -225,7 +231,7 @@ class _Meeting:
         if not _wait_until(all_came, SHORT_GRACE if self._group in _with_lone_calls else GRACE):
             failure = self._wait_for(absent, all_came) if self._need_all else self._error_left_by(absent())
         if failure is not None or not all_came():
-            return self._verdict() or self._decide(failure=failure)
+            return self._decision() or self._decide(failure=failure)
         others = [call for call in map(pickle.loads, self.store.multi_get(keys)) if not call.matches(self._call)]
         if not self._need_all:
             return self._decide(together=not others)
@@ -236,21 +242,21 @@ class _Meeting:
             return self._decide(together=True, failure=Failure.of(error))
         return self._decide(together=True)
 
-    def _follow(self, may_be_late: bool) -> _Verdict:
+    def _follow(self, may_be_late: bool) -> _GroupDecision:
         """Wait for the first rank. If it does not come soon, a rank that ``may_be_late`` concludes that it is."""
         self.store.set(f"{self.slot}/call of {self._rank}", pickle.dumps(self._call))
         failure = None
-        if not _wait_until(lambda: self._verdict() is not None, GRACE):
+        if not _wait_until(lambda: self._decision() is not None, GRACE):
             if may_be_late:
                 return self._decide(withdrawn=True)
             failure = self._wait_for(lambda: [0], lambda: False)
-        return self._verdict() or self._decide(failure=failure)
+        return self._decision() or self._decide(failure=failure)
 
     def _wait_for(self, absent: Callable[[], list[int]], have_come: Callable[[], bool]) -> Failure | None:
-        """Wait until the ranks ``have_come`` or there is a verdict. If that will not happen, return why."""
+        """Wait until the ranks ``have_come`` or there is a decision. If that will not happen, return why."""
         start, limit, warned = time.monotonic(), timeout_of(self._group), False
         while not (failure := self._error_left_by(absent())):
-            if _wait_until(lambda: have_come() or self._verdict() is not None, min(1.0, limit)):
+            if _wait_until(lambda: have_come() or self._decision() is not None, min(1.0, limit)):
                 return None
             waited = GRACE + time.monotonic() - start
             whom = f"the ranks {absent()}" if self._rank == 0 else "the first rank or for one that it waits for"
@@ -298,15 +304,17 @@ class _Meeting:
                 stacklevel=2,
             )
 
-    def _verdict(self) -> _Verdict | None:
-        key = f"{self.slot}/verdict"
+    def _decision(self) -> _GroupDecision | None:
+        key = f"{self.slot}/decision"
         return pickle.loads(self.store.get(key)) if self.store.check([key]) else None
 
-    def _decide(self, together: bool = False, failure: Failure | None = None, withdrawn: bool = False) -> _Verdict:
-        """Post a verdict, and return the one that counts: that of whichever rank posted first."""
-        proposal = pickle.dumps(_Verdict(self._call, together, failure, withdrawn))
-        verdict: _Verdict = pickle.loads(self.store.compare_set(f"{self.slot}/verdict", "", proposal))
-        return verdict
+    def _decide(
+        self, together: bool = False, failure: Failure | None = None, withdrawn: bool = False
+    ) -> _GroupDecision:
+        """Post a decision, and return the one that counts: that of whichever rank posted first."""
+        proposal = pickle.dumps(_GroupDecision(self._call, together, failure, withdrawn))
+        decision: _GroupDecision = pickle.loads(self.store.compare_set(f"{self.slot}/decision", "", proposal))
+        return decision
 
 
 def _can_meet(group: ProcessGroup) -> bool:
@@ -324,7 +332,7 @@ def _sample_of_weights(model: nn.Module) -> str:
     return value_digest(sorted(trained, key=lambda param: param.numel())[:4], "model")
 
 
-def _call_site() -> tuple[str, int]:
+def call_site() -> tuple[str, int]:
     """Return the file and the line from which the package was called."""
     frames = traceback.walk_stack(None)
     outside = ((f, line) for f, line in frames if not f.f_globals.get("__name__", "").startswith("fusestep."))
