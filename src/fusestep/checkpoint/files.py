@@ -143,7 +143,7 @@ def temporary_file(target: Path) -> Iterator[BinaryIO]:
     First delete what killed processes left in that folder: for ``target``, and for any name if they ran on this
     machine. Another machine may be writing under another name, and not every network file system shares its locks.
     """
-    stem = os.fsdecode(os.fsencode(target.name)[:200])
+    stem = short_name(target, 200)
     machine = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
     remove_leftovers(target.parent, glob.escape(stem))
     remove_leftovers(target.parent, f"*.{machine}")
@@ -160,6 +160,11 @@ def temporary_file(target: Path) -> Iterator[BinaryIO]:
         finally:
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+def short_name(path: Path, size: int) -> str:
+    """Return the first ``size`` bytes of a file's name, so that a name built from it stays within the limit of 255."""
+    return os.fsdecode(os.fsencode(path.name)[:size])
 
 
 class _WritebackFile(io.BufferedWriter):

@@ -101,4 +101,4 @@ def _parts_of(path: Path) -> list[Path]:
 
 
 def _prefix(path: Path) -> str:
-    return f".{os.fsdecode(os.fsencode(path.name)[:150])}."
+    return f".{files.short_name(path, 150)}."
