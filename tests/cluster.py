@@ -17,6 +17,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusestep
 from fusestep.sharding import meshes
@@ -100,8 +104,6 @@ class Net(nn.Module):
 
 def shard_on_cpu(model):
     """Apply FSDP2 over all ranks. By default it would put each rank on a GPU, if the machine has any."""
-    from torch.distributed.fsdp import fully_shard
-
     return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
 
 
@@ -149,3 +151,39 @@ def count_calls(name):
     calls, original = [], getattr(dist, name)
     setattr(dist, name, lambda *arguments, **keywords: calls.append(arguments) or original(*arguments, **keywords))
     return calls
+
+
+def tensor_parallel(model, mesh):
+    return parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+
+
+def spread(model, layout, device="cpu"):
+    """Return the wrapped model, and which of how many parts of a batch this rank takes."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if layout.startswith("ddp"):
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=layout != "ddp"), rank, size
+    if layout == "tp":
+        return tensor_parallel(model, init_device_mesh(device, (size,))), 0, 1
+    if layout in ("fsdp", "offload"):
+        options = {"offload_policy": CPUOffloadPolicy(pin_memory=device != "cpu")} if layout == "offload" else {}
+        fully_shard(model.up, mesh=(mesh := init_device_mesh(device, (size,))), **options)
+        return fully_shard(model, mesh=mesh, **options), rank, size
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("outer", "inner"))
+    if layout == "hsdp":
+        return fully_shard(model, mesh=mesh), rank, size
+    return fully_shard(tensor_parallel(model, mesh["inner"]), mesh=mesh["outer"]), rank // 2, 2
+
+
+def placed(value, mesh, placements):
+    return nn.Parameter(distribute_tensor(value.clone(), mesh, placements) if placements else value.clone())
+
+
+def give_gradients(params, plain):
+    for param, other in zip(params, plain, strict=True):
+        other.grad = torch.randn_like(other)
+        sharded = isinstance(param, DTensor)
+        param.grad = (
+            distribute_tensor(other.grad.clone(), param.device_mesh, param.placements)
+            if sharded
+            else other.grad.clone()
+        )

@@ -47,3 +47,24 @@ class Adan(_Paper):
         eta = group["lr"] / (n_hat.sqrt() + group["eps"])
         theta.copy_((theta - eta * (m_hat + (1 - b2) * v_hat)) / (1 + group["weight_decay"] * group["lr"]))
         last.copy_(g)
+
+
+class NorMuon(_Paper):
+    """``orthogonalize`` is a function of a stack of matrices."""
+
+    KEYS = ("m", "v")
+
+    def __init__(self, params, orthogonalize, lr, beta2, cautious, momentum=0.95, weight_decay=0.1):
+        super().__init__(params, {"lr": lr, "betas": (momentum, beta2), "weight_decay": weight_decay})
+        self.orthogonalize, self.cautious = orthogonalize, cautious
+
+    def update(self, group, k, theta, g, m, v):
+        (b1, b2), (rows, columns) = group["betas"], theta.shape[-2:]
+        m.copy_(b1 * m + (1 - b1) * g)
+        o = self.orthogonalize(b1 * m + (1 - b1) * g)
+        v.copy_(b2 * v + (1 - b2) * (o * o).mean(-1, keepdim=True))
+        u = o / (v.sqrt() + 1e-10)
+        u *= torch.linalg.matrix_norm(o, keepdim=True) / torch.linalg.matrix_norm(u, keepdim=True)
+        if self.cautious:
+            u *= (u * g > 0) / (u * g > 0).double().mean()
+        theta -= group["lr"] * (max(1, rows / columns) ** 0.5 * u + group["weight_decay"] * theta)

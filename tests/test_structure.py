@@ -16,7 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "fusestep"
-PUBLIC = ["fusestep", *(f"fusestep.{name}" for name in ("callbacks", "functional", "graph"))]
+PUBLIC = ["fusestep", *(f"fusestep.{name}" for name in ("callbacks", "functional", "graph", "rules"))]
 OPTIONAL = "fusestep.integrations.transformers"
 #: These layers may use the package as its users do.
 ABOVE_THE_PACKAGE = ("cli", "integrations")
@@ -99,7 +99,9 @@ def test_a_circle_between_folders_is_seen_though_no_file_is_in_one():
 
 def test_no_two_classes_share_a_name():
     classes = [node for tree in sources().values() for node in tree.body if isinstance(node, ast.ClassDef)]
-    assert [name for name, count in Counter(node.name.lstrip("_") for node in classes).items() if count > 1] == []
+    assert [name for name, count in Counter(node.name.lstrip("_") for node in classes).items() if count > 1] == [
+        "Adafactor"  # torch and transformers each have one, and ours keep their names
+    ]
 
 
 def signature(function):

@@ -5,7 +5,7 @@ update rules that you write with ``rule``. ``save``, ``load`` and ``CheckpointMa
 replays a training step as a CUDA graph, and ``Loop`` drives a training loop.
 """
 
-from fusestep import _old_names, callbacks, functional, graph
+from fusestep import _old_names, callbacks, functional, graph, rules
 from fusestep.checkpoint.api import CheckpointInfo, load, save
 from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import (
@@ -39,9 +39,12 @@ from fusestep.errors import (
 )
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.builtin import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
+from fusestep.optim.factored import CAME, Adafactor
 from fusestep.optim.fused import FusedOptimizer
-from fusestep.optim.muon import Muon
+from fusestep.optim.layerwise import LAMB, LARS, StableAdamW
+from fusestep.optim.muon import Muon, NorMuon
 from fusestep.optim.param_edits import replace_data, set_requires_grad
+from fusestep.optim.prodigy import Prodigy
 from fusestep.rules.rule import Rule, State, rule
 from fusestep.train.capture.step import CapturedStep, CaptureStats, capture
 from fusestep.train.loop.loop import Loop
@@ -51,7 +54,11 @@ _old_names.register()
 __version__ = "0.1.0"
 
 __all__ = [
+    "CAME",
+    "LAMB",
+    "LARS",
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -84,11 +91,14 @@ __all__ = [
     "Muon",
     "NoOpOptimizer",
     "NonFiniteGradient",
+    "NorMuon",
     "ParameterRank",
+    "Prodigy",
     "RMSprop",
     "RecordingError",
     "Rule",
     "ShapeMismatch",
+    "StableAdamW",
     "State",
     "StepOverflow",
     "UnknownGraph",
@@ -102,6 +112,7 @@ __all__ = [
     "load",
     "replace_data",
     "rule",
+    "rules",
     "save",
     "set_requires_grad",
 ]

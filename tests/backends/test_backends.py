@@ -10,38 +10,46 @@ from fusestep.backends import plain_torch, selection
 from fusestep.backends.cuda import ops
 from fusestep.compiler.program import PRIMITIVES
 
+#: Builds the CUDA back end for CPU tensors, and prints the PTX of each kernel in place of loading it.
 COMPILE = """
-import sys, torch, triton, fusestep
+import sys, types, torch, triton, fusestep
 from triton.backends.compiler import GPUTarget
-from fusestep.backends.cuda import codegen, runtime
+from fusestep.backends import selection
+from fusestep.backends.cuda import launch, runtime
 
-dtypes = torch.float32, torch.bfloat16, torch.half, torch.double
-params = [torch.nn.Parameter(torch.ones(4096, dtype=dtype)) for dtype in dtypes]
+def compile_kernel(kernel, warps, device, examples, **options):
+    pointers = {torch.float64: "*fp64", torch.int64: "*i64", torch.int32: "*i32"}
+    kinds = [pointers[value.dtype] if torch.is_tensor(value) else "i32" for value in examples]
+    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)))
+    options |= {"num_warps": warps, **runtime.OPTIONS}
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    print(kernel.__name__, compiled.asm["ptx"], "=====")
+
+runtime.compile_kernel, runtime.upload = compile_kernel, lambda tensor, device: tensor
+runtime.TableUploader = lambda *_: types.SimpleNamespace(hold=id)
+selection.backend_for = lambda device: launch.CudaBackend
+
+dtypes = (torch.bfloat16,) if sys.argv[1] == "factored" else (torch.float32, torch.bfloat16, torch.half, torch.double)
+params = [torch.nn.Parameter(torch.ones(16, 256, dtype=dtype)) for dtype in dtypes]
 for param in params:
     param.grad = torch.ones_like(param)
-from fusestep.rules.sgd import sgd
-narrow = sys.argv[1] == "narrow"
-storage = {"state_dtype": torch.int8, "master_weights": "stochastic"} if narrow else {}
-opt = fusestep.AdamW([{"params": params[:3], **storage}, {"params": params[3:], "rule": sgd, "momentum": 0.9}])
-opt.step()
-tiling = codegen.ROUNDING_TILING if narrow else codegen.Tiling()
-kernels = runtime.load(codegen.step_source(opt._plan.launchers[0]._table.layout, tiling))
-signature = dict(scalars="*fp64", entries="*i64", owners="*i32", control="*fp64", sums="*fp64")
-signature |= dict(sum_count="i32", entry_count="i32", first_block="i32")
-for name in ("measure", "decide", "update"):
-    options = {"num_warps": getattr(tiling, f"{name}_warps"), **runtime.OPTIONS}
-    kernel = triton.compiler.ASTSource(kernels[f"fusestep_{name}"], signature)
-    print(triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"], "=====")
+storage = {"state_dtype": torch.int8, "master_weights": "stochastic"} if sys.argv[1] == "narrow" else {}
+groups = [{"params": params[:3], **storage}, {"params": params[3:], "rule": fusestep.rules.sgd, "momentum": 0.9}]
+(fusestep.Adafactor(params) if sys.argv[1] == "factored" else fusestep.AdamW(groups))._prepare()
 """
 
 
 @needs_triton
-@pytest.mark.parametrize("storage", ["wide", "narrow"])
-def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(storage, tmp_path):
-    measure, decide, update, _ = python(COMPILE, storage, TRITON_CACHE_DIR=str(tmp_path)).split("=====")
-    assert all(".target sm_90" in ptx and "atom." not in ptx for ptx in (measure, decide, update))
-    assert "ld.global.v4" in measure and "ld.global.v4" in update and "st.global.v4" in update
-    assert "div.rn.f32" in update and "sqrt.rn.f32" in update
+@pytest.mark.parametrize("kind", ["wide", "narrow", "factored"])
+def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(kind, tmp_path):
+    kernels = [
+        text.split(maxsplit=1) for text in python(COMPILE, kind, TRITON_CACHE_DIR=str(tmp_path)).split("=====")[:-1]
+    ]
+    assert all(".target sm_90" in ptx and "atom." not in ptx for _, ptx in kernels)
+    first = dict(reversed(kernels))
+    update, reduce = first["fusestep_update"], first.get("fusestep_reduce", first["fusestep_measure"])
+    assert "ld.global.v4" in reduce and "ld.global.v4" in update and "st.global.v4" in update
+    assert kind == "factored" or ("div.rn.f32" in update and "sqrt.rn.f32" in update)
     assert not any(text in update for text in ("fma.", "approx", "ftz"))
 
 

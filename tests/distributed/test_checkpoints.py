@@ -34,6 +34,8 @@ GUARD = {"lr": 0.01, "max_grad_norm": 1.0}
 KINDS = {
     "adamw": lambda model: fusestep.AdamW(model.parameters(), loss_scale="dynamic", **GUARD),
     "muon": lambda model: fusestep.Muon.for_model(model, **GUARD),
+    "came": lambda model: fusestep.CAME(model.parameters(), **GUARD),
+    "prodigy": lambda model: fusestep.Prodigy(model.parameters(), d0=1e-3, max_grad_norm=1.0),
     "torch": lambda model: torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False),
     "zero": lambda model: ZeroRedundancyOptimizer(model.parameters(), fusestep.AdamW, **GUARD),
 }
@@ -87,6 +89,7 @@ class Training:
             saved = getattr(self.optimizer, "optim", self.optimizer).state_dict()["state"]
         core = getattr(self.optimizer, "optim", self.optimizer)
         facts = [getattr(core, name, None) for name in ("step_count", "loss_scale")]
+        facts.append([float(core.param_groups[0].get(name, 0)) for name in ("d", "d_numerator", "k")])
         found = [dict(self.net.state_dict()), saved, facts, self.optimizer.param_groups[0]["lr"]]
         return frozen(tree.map_leaves(found, lambda leaf: view(leaf) if torch.is_tensor(leaf) else leaf))
 
@@ -97,7 +100,7 @@ class Training:
         return state
 
 
-def check_exact_resume(layout, path, device="cpu", kinds=("adamw", "muon", "torch")):
+def check_exact_resume(layout, path, device="cpu", kinds=("adamw", "muon", "came", "prodigy", "torch")):
     for kind in kinds:
         for dtype in (torch.float32, torch.bfloat16):
             first = Training(layout, kind, dtype, device=device).run(2)
@@ -184,7 +187,12 @@ def _load(layout, kind, dtype, folder):
 
 @pytest.mark.parametrize(
     ("before", "after", "kind", "dtype"),
-    [(("fsdp", 2), ("fsdp", 3), "adamw", torch.bfloat16), (("fsdp and tp", 4), ("fsdp", 2), "muon", torch.float32)],
+    [
+        (("fsdp", 2), ("fsdp", 3), "adamw", torch.bfloat16),
+        (("fsdp and tp", 4), ("fsdp", 2), "muon", torch.float32),
+        (("fsdp and tp", 4), ("fsdp", 3), "came", torch.float32),
+        (("fsdp", 3), ("fsdp", 2), "prodigy", torch.bfloat16),
+    ],
 )
 def test_another_world_size_gets_every_bit(before, after, kind, dtype, tmp_path):
     launch(_save, before[1], before[0], kind, dtype, tmp_path)

@@ -14,18 +14,19 @@ from cluster import (
     batch,
     count_calls,
     full_tensor,
+    give_gradients,
     inject_nan,
     local_shard,
     on_ranks,
     pair,
+    placed,
+    spread,
 )
 from harness import bits, no_waiting
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from training import GUARD, OURS
 
 import fusestep
@@ -34,27 +35,6 @@ from fusestep.tensor_check.native import library
 
 EXACT = {"ns_dtype": torch.float32}
 KINDS = OURS | {"Muon": lambda params: fusestep.Muon(params, lr=0.01, other_ranks="momentum", **EXACT, **GUARD)}
-
-
-def tensor_parallel(model, mesh):
-    return parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
-
-
-def spread(model, layout, device="cpu"):
-    """Return the wrapped model, and which of how many parts of a batch this rank takes."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    if layout.startswith("ddp"):
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=layout != "ddp"), rank, size
-    if layout == "tp":
-        return tensor_parallel(model, init_device_mesh(device, (size,))), 0, 1
-    if layout in ("fsdp", "offload"):
-        options = {"offload_policy": CPUOffloadPolicy(pin_memory=device != "cpu")} if layout == "offload" else {}
-        fully_shard(model.up, mesh=(mesh := init_device_mesh(device, (size,))), **options)
-        return fully_shard(model, mesh=mesh, **options), rank, size
-    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("outer", "inner"))
-    if layout == "hsdp":
-        return fully_shard(model, mesh=mesh), rank, size
-    return fully_shard(tensor_parallel(model, mesh["inner"]), mesh=mesh["outer"]), rank // 2, 2
 
 
 def check_training(layout, kinds, device="cpu"):
@@ -138,21 +118,6 @@ def test_zero_redundancy_has_one_norm_without_being_told():
             assert float(opt.optim.grad_norm) == pytest.approx(float(reference.grad_norm), rel=1e-4)
         assert opt.optim.step_count == 3 and "max_grad_norm" not in opt.optim.state_dict()["param_groups"][0]
         assert_same_weights(model, alone, 1e-4)
-
-
-def placed(value, mesh, placements):
-    return nn.Parameter(distribute_tensor(value.clone(), mesh, placements) if placements else value.clone())
-
-
-def give_gradients(params, plain):
-    for param, other in zip(params, plain, strict=True):
-        other.grad = torch.randn_like(other)
-        sharded = isinstance(param, DTensor)
-        param.grad = (
-            distribute_tensor(other.grad.clone(), param.device_mesh, param.placements)
-            if sharded
-            else other.grad.clone()
-        )
 
 
 def mixture(mesh, dtype=torch.float32):

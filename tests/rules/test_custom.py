@@ -120,8 +120,6 @@ def test_another_rules_state_is_refused(source, target):
 OUTSIDE = torch.ones(())
 CALLS = itertools.count()
 REFUSED = {
-    "uses `mean`.*same element": lambda p, g, m, *, lr: (p - g.mean(), m),
-    "uses `linalg_vector_norm`": lambda p, g, m, *, lr: (p - g / g.norm(), m),
     "uses `flip`": lambda p, g, m, *, lr: (p - g.flip(0), m),
     "uses `select`": lambda p, g, m, *, lr: (p - g[0], m),
     "uses `view`": lambda p, g, m, *, lr: (p - g.view(-1), m),
@@ -135,9 +133,6 @@ REFUSED = {
     "value in Python.*instead of math": lambda p, g, m, *, lr: (p - math.sqrt(lr), m),
     "value in Python.*inside": lambda p, g, m, *, lr: (p - g.tolist()[0], m),
     "value in Python.*kernel": lambda p, g, m, *, lr: (torch.nan_to_num(p, lr), m),
-    "reads `numel`.*parameter group": lambda p, g, m, *, lr: (p - g / g.numel(), m),
-    "reads `shape`": lambda p, g, m, *, lr: (p - g / g.shape[0], m),
-    "reads `ndim`": lambda p, g, m, *, lr: (p if p.ndim > 1 else g, m),
     "not one of its arguments": lambda p, g, m, *, lr: (p - OUTSIDE * g, m),
     "second call": lambda p, g, m, *, lr: (p - next(CALLS) * g, m),
     "computes `mul` in torch.float16": lambda p, g, m, *, lr: (p - g.half() * 2, m),
@@ -162,14 +157,14 @@ def test_a_switch_that_leads_to_a_refusal_later_changes_nothing():
     @fusestep.rule
     def sometimes(param, grad, *, centre=False):
         if centre:
-            grad = grad - grad.mean()
+            grad = grad - grad.median()
         return param - grad
 
     opt = FusedOptimizer(parameters("cpu"), sometimes)
     opt.step()
     before = snapshot(opt)
     opt.param_groups[0]["centre"] = True
-    with pytest.raises(fusestep.InvalidRule, match=r"grad = grad - grad\.mean\(\)"):
+    with pytest.raises(fusestep.InvalidRule, match=r"grad = grad - grad\.median\(\)"):
         opt.step()
     assert snapshot(opt) == before
 

@@ -53,6 +53,11 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    """Disable ``__torch_function__`` inside the context. Dispatch modes stay on."""
+    return torch._C.DisableTorchFunction()
+
+
 def global_settings() -> tuple[Any, ...]:
     """Return the settings of this thread and process that decide which operators and kernels run."""
     native = torch._C

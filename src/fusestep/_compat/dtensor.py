@@ -41,6 +41,16 @@ def wrap_like(template: Any, shard: torch.Tensor) -> torch.Tensor:
     return cast(torch.Tensor, dtensor_class()(shard, spec, requires_grad=False))
 
 
+def wrap_replicated(template: Any, shard: torch.Tensor, whole: torch.Tensor, replicated: list[bool]) -> torch.Tensor:
+    """Like ``wrap_like``, for the shape and strides of ``whole``, and replicated along the flagged mesh dimensions."""
+    from torch.distributed.tensor import Replicate
+
+    spec = template._spec
+    placements = tuple(Replicate() if flag else old for old, flag in zip(spec.placements, replicated, strict=True))
+    meta = spec.tensor_meta._replace(shape=whole.shape, stride=whole.stride(), dtype=shard.dtype)
+    return cast(torch.Tensor, dtensor_class()(shard, type(spec)(spec.mesh, placements, meta), requires_grad=False))
+
+
 def split_by(placement: Any, tensor: torch.Tensor, count: int) -> list[torch.Tensor]:
     """Split a tensor into ``count`` shards as ``placement`` would, with no padding."""
     return list(placement._split_tensor(tensor, count, with_padding=False, contiguous=False)[0])

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Backend, Elementwise, Operands, float64_device
+from fusestep.backends.backend import Backend, Elementwise, JobLaunch, Operands
+from fusestep.backends.indexing import gather_program
+from fusestep.backends.memory_shape import MemoryShape
+from fusestep.backends.scratch import float64_device
+from fusestep.backends.sweeps import ALL_ROWS, IDENTITY, Blocking, Job, Sweep
 from fusestep.compiler import codes
-from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
-from fusestep.compiler.program import PRIMITIVES, Instruction, Program
+from fusestep.compiler.passes import CONTROL, SETTINGS, decide
+from fusestep.compiler.program import PRIMITIVES, Extent, Instruction, Program
+from fusestep.compiler.schedule import Operand
 
 _TORCH_NAMES = {
     "and": "bitwise_and",
@@ -28,9 +34,9 @@ OPS: dict[str, Callable[..., Tensor]] = {
 PIECE = 1 << 20
 
 
-def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Run a program on tensors, and return its results. Constants are made on the device of the first input."""
-    device = inputs[0].device
+def evaluate(program: Program, inputs: Sequence[Tensor], default_device: torch.device | None = None) -> list[Tensor]:
+    """Run a program on tensors, and return its results. Constants are made on the device of the first input, if any."""
+    device = inputs[0].device if inputs else default_device
 
     def apply(instruction: Instruction, operands: list[Tensor]) -> Tensor:
         if instruction.op == "const":
@@ -39,6 +45,8 @@ def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
             return operands[0].to(instruction.dtype)
         if instruction.op == "bitcast":
             return operands[0].view(instruction.dtype)
+        if instruction.op == "div" and not instruction.dtype.is_floating_point:
+            return operands[0] // operands[1]
         if operands[0].device != device and any(operand.ndim for operand in operands):
             operands = [operand.to(device) for operand in operands]
         return OPS[instruction.op](*operands)
@@ -69,6 +77,17 @@ class TorchBackend(Backend):
 
         return run
 
+    def blocking(self, sweep: Sweep, shape: MemoryShape) -> Blocking:
+        return Blocking(ALL_ROWS, ALL_ROWS)
+
+    def compile(self, jobs: Sequence[Job]) -> list[JobLaunch]:
+        def run(operands: Operands, entries: range) -> None:
+            for job in jobs:
+                if job.entry in entries and job.entry in self._decided:
+                    self._run(job, self._tensors(operands, job.entry))
+
+        return [run] if jobs else []
+
     def bind(self, operands: Operands) -> None:
         values = torch.tensor(operands.scalars.values, dtype=torch.float64, device="cpu")
         self._scalars = values.pin_memory() if self.device.type == "cuda" else values  # so that the copy does not wait
@@ -80,7 +99,7 @@ class TorchBackend(Backend):
         sums = [torch.zeros_like(scales[0])]
         for index, entry in enumerate(self.entries):
             if entry.norm_weight and (tensors := self._tensors(operands, index)):
-                for piece in tensors[1].split(PIECE):
+                for piece in flat(tensors[1], entry.variant.stored[0].dtype).split(PIECE):
                     (squares,) = evaluate(entry.variant.square, [piece.to(control.device), *scales])
                     sums.append(squares.sum() * entry.norm_weight)
         return torch.stack(sums)
@@ -95,36 +114,86 @@ class TorchBackend(Backend):
             if tensors := self._tensors(operands, index):
                 step = (tensors[0] + 1).to(control.device).to(torch.float64)
                 scalars = self._scalars[entry.scalars_start : entry.scalars_start + entry.variant.scalar_count]
-                coefficients = evaluate(entry.variant.coefficients, [step, decision.unscale, decision.clip, *scalars])
+                sizes = [step.new_full((), size) for size in entry.sizes]
+                inputs = [step, decision.unscale, decision.clip, *scalars, *sizes]
+                coefficients = evaluate(entry.variant.coefficients, inputs)
                 self._decided[index] = tensors[0] + self._not_skipped, coefficients
         control.copy_(torch.stack(list(decision.control)))
 
-    def update(self, operands: Operands, control: Tensor, entries: range) -> None:
-        for index in filter(self._decided.__contains__, entries):
-            (counter, *tensors), (count, coefficients) = self._tensors(operands, index), self._decided[index]
-            entry = self.entries[index]
-            splits = (tensor.split(PIECE // span) for tensor, span in zip(tensors, entry.variant.spans, strict=True))
-            for start, pieces in zip(itertools.count(entry.noise_offset, PIECE), zip(*splits, strict=True)):
-                self._update_piece(entry.variant, pieces, start, coefficients)
-            counter.copy_(count)
+    def _run(self, job: Job, tensors: Sequence[Tensor]) -> None:
+        sweep, (count, coefficients) = job.sweep, self._decided[job.entry]
+        places = {o: flat(tensors[1 + o.index], o.dtype) for o in (*sweep.inputs, *sweep.outputs) if o.kind == "tensor"}
+        places |= {operand: buffer.view() for operand, buffer in zip(sweep.buffers, job.buffers, strict=True)}
+        places |= {operand: coefficients[operand.index] for operand in sweep.inputs if operand.kind == "coefficient"}
+        for operand in sweep.reductions:
+            places[operand].fill_(IDENTITY[str(operand.reduction)])
+        for piece in _pieces(job):
+            self._run_piece(job, places, piece)
+        if sweep.counts:
+            tensors[0].copy_(count)
 
-    def _update_piece(self, variant: Variant, pieces: Sequence[Tensor], start: int, coefficients: list[Tensor]) -> None:
-        size, spans = len(pieces[0]), variant.spans
-        inputs = [p if span == 1 else codes.repeat_per_element(p, size) for p, span in zip(pieces, spans, strict=True)]
-        if variant.takes_element_index:
-            inputs.append(torch.arange(start, start + size, device=self.device).to(torch.int32))
-        results = evaluate(variant.update, [*inputs, *coefficients])
+    def _run_piece(self, job: Job, places: dict[Operand, Tensor], piece: range) -> None:
+        sweep = job.sweep
+        elements = functools.partial(torch.arange, piece.start, piece.stop, device=self.device)
+        sizes = [torch.full((), size, device=self.device) for size in job.shape[:5] if sweep.gathered]
+        indices = evaluate(gather_program(sweep), [elements(), *sizes]) if sizes else []
+        gathered = dict(zip(sweep.gathered, indices, strict=True))
+
+        def where(operand: Operand) -> Tensor | slice | int:
+            """Return the index of the values that this piece uses."""
+            if operand.extent.uniform:
+                return 0
+            return gathered.get(operand, slice(piece.start // operand.span, -(-piece.stop // operand.span)))
+
+        def load(operand: Operand) -> Tensor:
+            if operand.kind == "element_index":
+                index = gathered[operand] if operand.cell else elements()
+                return (index + self.entries[job.entry].noise_offset).to(torch.int32)
+            if operand.kind == "coefficient":
+                return places[operand]
+            return places[operand][where(operand) if operand.span == 1 else elements() // operand.span]
+
+        inputs = list(map(load, sweep.inputs))
+        results = evaluate(sweep.program, inputs, self.device)
+        stores = []
+        for operand, result in zip(sweep.outputs, results, strict=True):
+            place, result = places[operand], result.to(places[operand].device)
+            if operand.reduction:
+                _reduce(result.expand(len(piece)), operand, job.shape, piece, place)
+            else:
+                new = result if operand.extent.uniform else result.expand(len(piece))[:: operand.span]
+                stores.append((operand, torch.where(self._not_skipped.to(place.device), new, place[where(operand)])))
         # A result may alias an input, so nothing is written until every new value has been computed.
-        chosen = [torch.where(self._not_skipped, new, old) for new, old in zip(results, inputs[1:], strict=False)]
-        for target, result, span in zip(pieces[1:], chosen, spans[1:], strict=True):
-            target.copy_(result[::span])
+        for operand, value in stores:
+            places[operand][where(operand)] = value
 
     def _tensors(self, operands: Operands, index: int) -> list[Tensor]:
-        """Return an entry's step counter and then its flattened tensors, or an empty list if it has no gradient."""
-        entry = self.entries[index]
-        present = [tensor for i in entry.tensors if (tensor := operands.tensors[i]) is not None]
-        return (
-            [present[0], *map(flat, present[1:], entry.variant.stored_dtypes)]
-            if len(present) == len(entry.tensors)
-            else []
-        )
+        """Return an entry's step counter and then its other tensors, or an empty list if it has no gradient."""
+        present = [tensor for i in self.entries[index].tensors if (tensor := operands.tensors[i]) is not None]
+        return present if len(present) == len(self.entries[index].tensors) else []
+
+
+def _pieces(job: Job) -> Iterator[range]:
+    """Split a job's elements into ranges of about ``PIECE``. If it reduces along an axis, they have whole rows."""
+    unit, stack = 1, job.size
+    if job.size and any(not operand.extent.uniform for operand in job.sweep.reductions):
+        unit, matrix = math.prod(job.shape[2:5]), math.prod(job.shape[1:5])
+        unit, stack = (matrix, job.size) if matrix <= PIECE else (unit, matrix)
+    length = max(PIECE // unit, 1) * unit
+    for first in range(0, job.size, max(stack, 1)):
+        yield from (range(start, min(start + length, first + stack)) for start in range(first, first + stack, length))
+
+
+def _reduce(values: Tensor, operand: Operand, shape: MemoryShape, piece: range, target: Tensor) -> None:
+    """Reduce the values of one of ``_pieces`` to the operand's extent, and merge the result into ``target``."""
+    reduce, merge = (torch.sum, torch.add) if operand.reduction == "sum" else (torch.amax, torch.maximum)
+    slab = shape.middle * shape.minor * shape.inner  # the elements with one index along the outer and the major axis
+    if operand.extent.uniform:  # a tiled sweep has a partial result for each matrix, and the first will do
+        start, result = 0, reduce(values, 0, keepdim=True)
+    elif operand.extent == Extent.ROW:
+        start, result = piece.start // shape.minor, reduce(values.reshape(-1, shape.minor, shape.inner), 1)
+    else:
+        rows = min(len(piece) // slab, shape.major)
+        start, result = piece.start // (shape.major * slab) * slab, reduce(values.reshape(-1, rows, slab), 1)
+    part = target[start : start + result.numel()]
+    part.copy_(merge(part, result.flatten()))

@@ -4,12 +4,13 @@ The table is one array of 64-bit words, in three sections: the step's scalars (f
 one entry for each parameter. The entries rarely change, so a step usually sends only the first two sections. The
 addresses are in reverse order: that of gradient ``i`` is ``i + 1`` words before the first entry.
 
-A kernel's unit of work is a *block*, a range of consecutive elements of one parameter. A separate *owners* array gives
-the index of the entry that each block belongs to.
+The measure pass works in *blocks*, ranges of consecutive elements of one gradient. A separate *owners* array gives the
+index of the entry that each block belongs to. The rules' passes have tables of their own, in ``job_table.py``.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,10 +20,11 @@ import torch
 from fusestep.backends.backend import Operands, TableEntry
 from fusestep.compiler.passes import Variant
 
-# The fields of an entry, one word each. UPDATE_START and MEASURE_START are the entry's first block in each pass.
-# COUNTER and GRADIENT are addresses; those of the written tensors follow, and then the coefficients. The decide pass
-# writes STEP (the new step count, or 0 to leave the parameter alone), GRADIENT and the coefficients.
-VARIANT, SIZE, UPDATE_START, MEASURE_START, NORM_WEIGHT, SCALARS, NOISE_OFFSET, STEP, COUNTER, GRADIENT = range(10)
+# The fields of an entry, one word each. MEASURE_START is the entry's first block in the measure pass. COUNTER and
+# GRADIENT are addresses; those of the other tensors follow, then the coefficients, and then the parameter's sizes as
+# float64. The decide pass writes STEP (the new step count, or 0 to leave the parameter alone), GRADIENT and the
+# coefficients.
+VARIANT, SIZE, MEASURE_START, NORM_WEIGHT, SCALARS, NOISE_OFFSET, STEP, COUNTER, GRADIENT = range(9)
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,26 @@ class TableLayout:
 
     variants: tuple[Variant, ...]
 
-    @property
+    @functools.cached_property
     def first_coefficient(self) -> int:
         """The field at which an entry's coefficients start."""
-        return GRADIENT + max(len(variant.stored_dtypes) for variant in self.variants)
+        return GRADIENT + max(len(variant.stored) for variant in self.variants)
 
-    @property
+    @functools.cached_property
+    def first_size(self) -> int:
+        """The field at which the parameter's sizes start."""
+        return self.first_coefficient + max(len(variant.coefficients.outputs) for variant in self.variants)
+
+    @functools.cached_property
     def width(self) -> int:
         """The number of fields in an entry."""
-        return self.first_coefficient + max(len(variant.coefficients.outputs) for variant in self.variants)
+        return self.first_size + max(variant.size_count for variant in self.variants)
 
 
 class Table:
-    """The host's copy of the table, with the owners arrays of the measure pass and the update pass."""
+    """The host's copy of the table, with the owners array of the measure pass."""
 
-    def __init__(self, entries: Sequence[TableEntry], scalar_count: int, update_block: int, measure_block: int) -> None:
+    def __init__(self, entries: Sequence[TableEntry], scalar_count: int, measure_block: int) -> None:
         # Hashing a variant walks its programs, so tell them apart by identity.
         variants = {id(entry.variant): entry.variant for entry in entries}
         variant_indices = {key: index for index, key in enumerate(variants)}
@@ -63,14 +70,14 @@ class Table:
         fields[:, SIZE] = [entry.size for entry in entries]
         fields[:, SCALARS] = [entry.scalars_start for entry in entries]
         fields[:, NOISE_OFFSET] = [entry.noise_offset for entry in entries]
-        # An empty tensor gets one block too, since an entry's first block advances its step counter.
-        self.update_owners, fields[:, UPDATE_START] = _assign_blocks(np.maximum(-(-fields[:, SIZE] // update_block), 1))
+        for sizes, entry in zip(fields[:, self.layout.first_size :].view(np.float64), entries, strict=True):
+            if entry.sizes:
+                sizes[: len(entry.sizes)] = entry.sizes
         norm_weights = np.array([entry.norm_weight for entry in entries], dtype=np.float64)
         fields[:, NORM_WEIGHT] = norm_weights.view(np.int64)
-        self.measure_owners, fields[:, MEASURE_START] = _assign_blocks(
+        self.measure_owners, fields[:, MEASURE_START] = assign_blocks(
             -(-fields[:, SIZE] // measure_block) * (norm_weights != 0)
         )
-        self._starts: list[int] = [*fields[:, UPDATE_START].tolist(), len(self.update_owners)]
 
         first_address = self.first_entry + COUNTER
         self._address_fields = np.array(
@@ -80,10 +87,6 @@ class Table:
         self._gradients = self.array[self.first_entry - len(entries) : self.first_entry]
         self._gradient_sources = np.array([entry.tensors[1] for entry in reversed(entries)])
         self._filled = False
-
-    def blocks(self, entries: range) -> range:
-        """Return the blocks of the update pass that belong to these entries."""
-        return range(self._starts[entries.start], self._starts[entries.stop])
 
     def fill(self, operands: Operands) -> bool:
         """Write this step's scalars and addresses into the table, and return whether the entries were rewritten too."""
@@ -98,7 +101,7 @@ class Table:
         return True
 
 
-def _assign_blocks(counts: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
-    """Given each entry's number of blocks, return the owner of each block and the first block of each entry."""
+def assign_blocks(counts: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
+    """Given each owner's number of blocks, return the owner of each block and the first block of each owner."""
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return torch.from_numpy(owners), np.cumsum(counts) - counts

@@ -94,6 +94,7 @@ def check_layout(contents: Contents, run: Run) -> None:
             for key, entry in saved["state"].items()
             if key in params
             and any(isinstance(v, Tensor) and k in specs and v.shape != params[key].shape for k, v in entry.items())
+            and not _has_reduced_shapes(live, params[key], entry)
         }
         # The saved names may be the model's, which ``live`` lacks. The order is the same, so match by that.
         groups = [{k: v for k, v in group.items() if k != "param_names"} for group in saved["param_groups"]]
@@ -102,6 +103,14 @@ def check_layout(contents: Contents, run: Run) -> None:
         live.check({**saved, "state": misshapen})
         if misshapen and not live.is_fused:
             TorchOptimizerLoad({**saved, "state": misshapen}, live, None)
+
+
+def _has_reduced_shapes(live: LiveOptimizer, param: Tensor, entry: Mapping[str, Any]) -> bool:
+    """Return whether each tensor of a fusestep optimizer's state has its shape, which need not be the parameter's."""
+    if not isinstance(live.core, FusedOptimizer):
+        return False
+    specs = (spec for spec in live.core._state_spec(param).tensors if isinstance(entry.get(spec.key), Tensor))
+    return all(entry[spec.key].shape == spec.template(param).shape for spec in specs)
 
 
 def examine(contents: Contents, run: Run, fetch: Fetch = shards.local) -> Health:
@@ -181,11 +190,9 @@ def _specs(live: LiveOptimizer) -> dict[str, StateTensorSpec]:
         return {key: StateTensorSpec(key, torch.float64, nonnegative=key in NONNEGATIVE_KEYS) for key in keys}
     rules = [rule_of(group, live.core._rule, None) for group in live.core.param_groups]
     return {
-        state.name: StateTensorSpec(
-            state.name, torch.float64, 0.0 if isinstance(state.start, str) else state.start, state.nonnegative
-        )
-        for rule in rules
-        for state in rule.state
+        state.name: StateTensorSpec(state.name, torch.float64, rule._start(group, state), state.nonnegative)
+        for rule, group in zip(rules, live.core.param_groups, strict=True)
+        for state in rule._per_param
     }
 
 

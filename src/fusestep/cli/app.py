@@ -80,7 +80,7 @@ def bench(
         Path | None, typer.Option(help="Write the timed checkpoints here. Needs 8 GB.", parser=_parse_path)
     ] = None,
 ) -> None:
-    """Time AdamW, Muon, DTensors, whole steps, fine-tuning and checkpoints on this machine, against torch."""
+    """Time the optimizers, DTensors, whole steps, fine-tuning and checkpoints on this machine, against their peers."""
     settings = Settings(choose_device(device), steps, folder, _console(stderr=True))
     if folder is not None and not folder.is_dir():
         raise UsageError(f"there is no folder {folder}")

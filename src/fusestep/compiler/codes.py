@@ -35,8 +35,8 @@ def repeat_per_element(per_block: Tensor, count: int) -> Tensor:
 
 
 def _block_max(levels: Tensor) -> Tensor:
-    padded = torch.nn.functional.pad(levels, (0, -len(levels) % BLOCK))
-    return repeat_per_element(padded.view(-1, BLOCK).amax(1), len(levels)).clone()
+    padded = torch.nn.functional.pad(levels.flatten(), (0, -levels.numel() % BLOCK))
+    return repeat_per_element(padded.view(-1, BLOCK).amax(1), levels.numel()).view_as(levels).clone()
 
 
 # A custom operator, so that tracing records the block maximum as one operation.

@@ -1,14 +1,13 @@
 """The arithmetic of a step around its rule, written once as tensor code and traced for every back end.
 
-A step has three passes. *Measure* sums the squares of the gradients. *Decide* turns that sum into the skip flag, the
-clip factor and the next loss scale, and works out each tensor's coefficients. *Update* applies the rule to every
-element. A *coefficient* is a value that is the same for all elements of a tensor, such as Adam's bias correction.
+A step starts with two passes. *Measure* sums the squares of the gradients. *Decide* turns that sum into the skip flag,
+the clip factor and the next loss scale, and works out each tensor's coefficients. A *coefficient* is a value that
+depends only on scalars, such as Adam's bias correction. The rule's own passes follow; an elementwise rule has one.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -16,9 +15,9 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fusestep.compiler import noise
-from fusestep.compiler.formats import Format
-from fusestep.compiler.program import Program
+from fusestep.compiler.lowering import program_dtype
+from fusestep.compiler.program import Extent, Program
+from fusestep.compiler.schedule import Operand, Pass
 from fusestep.compiler.tracing import SCALAR, Input, trace
 
 _T = TypeVar("_T")
@@ -53,82 +52,31 @@ class Decision(Generic[_T]):
 
 
 class Variant(NamedTuple):
-    """The compiled programs for one combination of rule, specialization, storage formats and gradient dtype."""
+    """The compiled programs for one combination of rule, specialization, rank, storage formats and gradient dtype."""
 
     #: The measure pass: (gradient; fixed scale, dynamic scale) -> the unscaled gradient's square
     square: Program
-    #: The decide pass: (step, unscale, clip, sign, the rule's scalars) -> coefficients. ``maximize`` makes the sign -1.
+    #: The decide pass: (step, unscale, clip, the group's scalars, the parameter's sizes) -> coefficients
     coefficients: Program
-    #: The update pass: (gradient, written tensors, perhaps the element index; coefficients) -> written tensors.
-    #: For an elementwise rule, the written tensors are the weight, its master if it has one, and the state.
-    update: Program
-    #: For the gradient and each written tensor, how many elements share one value: 1, or a block for 8-bit scales.
-    spans: tuple[int, ...]
+    passes: tuple[Pass, ...]
+    #: The parameter's tensors: the gradient, the weight, any master, the state, and any slot in a workspace.
+    stored: tuple[Operand, ...]
+    #: The number of scalars that the parameter's group supplies. The first is the sign, which ``maximize`` makes -1.
+    scalar_count: int
+    #: The rows and columns of each matrix, if the passes are unrolled over those (see ``unrolling.py``).
+    unrolled: tuple[int, int] | None = None
 
     @property
-    def scalar_count(self) -> int:
-        """The number of scalars that the parameter's group supplies: the sign, then the rule's own."""
-        return len(self.coefficients.inputs) - 3
-
-    @property
-    def stored_dtypes(self) -> list[torch.dtype]:
-        """The dtypes of the gradient and of each tensor that is written, with int16 standing for bfloat16."""
-        return self.update.tensor_dtypes[: len(self.spans)]
-
-    @property
-    def bytes_per_element(self) -> list[float]:
-        """The bytes that one element takes in the gradient and in each tensor that is written."""
-        return [dtype.itemsize / span for dtype, span in zip(self.stored_dtypes, self.spans, strict=True)]
-
-    @property
-    def takes_element_index(self) -> bool:
-        """Whether ``update`` takes each element's index, an int32 that wraps, to draw rounding noise from."""
-        return len(self.update.tensor_dtypes) > len(self.spans)
-
-    @property
-    def needs_whole_blocks(self) -> bool:
-        """Whether ``update`` must see whole blocks of elements at once, as 8-bit state requires."""
-        return max(self.spans) > 1
-
-
-#: A function to trace: (gradient, values, step, scalars) -> new values, with one value for each storage format.
-Body = Callable[[Tensor, Sequence[Tensor], Tensor, Sequence[Tensor]], Sequence[Tensor]]
-
-
-def trace_body(
-    body: Body, scalar_count: int, grad_dtype: torch.dtype, formats: Sequence[Format], guarded: bool = True
-) -> Variant:
-    """Trace ``body`` into a variant that loads its values from ``formats`` and stores its results back to them.
-
-    With ``guarded``, the gradient is first unscaled and clipped, and negated under ``maximize``.
-    """
-    compute_dtype, stochastic = formats[0].compute_dtype, any(fmt.stochastic for fmt in formats)
-
-    def load_update_store(grad: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-        inputs = iter(rest)
-        values = [fmt.load(*itertools.islice(inputs, len(fmt.dtypes))).clone() for fmt in formats]
-        element_index = next(inputs) if stochastic else None
-        step, unscale, clip, sign, *scalars = inputs
-        # Two multiplications: folding unscale into clip would change rounding and overflow.
-        grad = grad.to(compute_dtype) * unscale * (clip * sign) if guarded else grad.to(compute_dtype)
-        noise_bits = [] if element_index is None else [noise.draw(step, element_index)]
-        results: list[Tensor] = []
-        for fmt, value in zip(formats, body(grad, values, step, scalars), strict=True):
-            value = torch.empty_like(grad).copy_(value)  # a rule may return one number for all elements
-            results += fmt.store(value, *noise_bits) if fmt.stochastic else fmt.store(value)
-        return results
-
-    dtypes = [grad_dtype, *(dtype for fmt in formats for dtype in fmt.dtypes), *[torch.int32] * stochastic]
-    coefficients, update = trace(load_update_store, [*map(Input, dtypes), *[SCALAR] * (4 + scalar_count)]).split()
-    spans = (1, *(span for fmt in formats for span in fmt.spans))
-    return Variant(square_program(grad_dtype, compute_dtype), coefficients, update, spans)
+    def size_count(self) -> int:
+        """How many sizes the coefficients need, of the parameter's number of elements and then each axis's size."""
+        return len(self.coefficients.inputs) - 3 - self.scalar_count
 
 
 @functools.cache
 def measuring_variant(grad_dtype: torch.dtype) -> Variant:
     """Return a variant that updates nothing, for a gradient that only counts towards the norm."""
-    coefficients, update = trace(lambda *_: (), [Input(grad_dtype), *[SCALAR] * 3]).split()
-    return Variant(square_program(grad_dtype, torch.float32), coefficients, update, (1,))
+    gradient = Operand("tensor", 0, program_dtype(grad_dtype), Extent.ELEMENT)
+    return Variant(square_program(grad_dtype, torch.float32), trace(lambda *_: (), [SCALAR] * 3), (), (gradient,), 0)
 
 
 @functools.cache

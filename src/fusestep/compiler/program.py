@@ -1,8 +1,10 @@
-"""Straight-line programs of primitive elementwise instructions: the compiler's output, and a back end's input.
+"""Straight-line programs of primitive instructions: the compiler's output, and a back end's input.
 
-A back end implements each name in ``PRIMITIVES``, and can rely on these rules:
+A traced rule also has instructions that reduce (``REDUCING`` and ``global_sum``) and one that calls out (``call``).
+``schedule.py`` cuts it at those, so a back end implements only the names in ``PRIMITIVES``. It can rely on these rules:
 
 - The operands of an instruction share one dtype, except the condition of ``where``.
+- ``div`` on integers rounds down, and its operands are never negative.
 - bfloat16 never appears. Its bits are held in an int16.
 - Only ``block_max`` reads other elements. It gives the largest value in an element's block (see ``codes.py``), and its
   operand is never negative.
@@ -10,8 +12,11 @@ A back end implements each name in ``PRIMITIVES``, and can rely on these rules:
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import TypeVar
 
 import torch
@@ -30,20 +35,67 @@ PRIMITIVES = (
     *COMPARISONS,
     *LIBRARY_FUNCTIONS,
 )
+REDUCING = ("sum", "max")
+
+
+class Extent(IntEnum):
+    """What a value has one of for each. A parameter is seen as a stack of matrices in its last two axes.
+
+    Each bit is something that the value may depend on: the tensor, the matrix in the stack, the row, the column. So the
+    extent of a result is the bitwise or of those of its operands.
+    """
+
+    OPTIMIZER = 0b0000
+    TENSOR = 0b0001
+    MATRIX = 0b0011
+    ROW = 0b0111
+    COLUMN = 0b1011
+    ELEMENT = 0b1111
+
+    @property
+    def uniform(self) -> bool:
+        """Whether the value is the same for every element of a tensor."""
+        return self <= Extent.TENSOR
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self & 0b0100)
+
+    @property
+    def has_columns(self) -> bool:
+        return bool(self & 0b1000)
+
+    def reduced_axes(self, rank: int, flattened: bool = False) -> tuple[int, ...]:
+        """Return the axes of a parameter along which the value is the same.
+
+        A ``flattened`` parameter is one matrix: its first axis is the rows, and all others are the columns.
+        """
+        if self.uniform:
+            return tuple(range(rank))
+        rows = 0 if flattened else rank - 2
+        lacks = {
+            axis: not self.has_rows if axis == rows else axis > rows and not self.has_columns for axis in range(rank)
+        }
+        return tuple(axis for axis in range(rank) if lacks[axis])
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """A primitive applied to earlier instructions, or an ``input``, or a ``const``."""
+    """An operation on earlier instructions, or an ``input``, or a ``const``."""
 
     op: str
     dtype: torch.dtype
     #: The positions of the operands in the program.
     operands: tuple[int, ...] = ()
-    #: An input's position or a constant's value. It is text so that NaN equals itself, and 0.0 differs from -0.0.
+    #: An input's position, a constant's value, the extent that is reduced, or the number of a ``global_sum``. It is
+    #: text so that NaN equals itself, and 0.0 differs from -0.0.
     literal: str = ""
-    #: Whether the result is the same for every element of a tensor.
-    uniform: bool = True
+    extent: Extent = Extent.OPTIMIZER
+
+    @property
+    def source(self) -> Extent:
+        """The extent over which a reduction runs. Its operand may have a smaller one, and is then repeated."""
+        return Extent(int(self.literal))
 
     @property
     def constant(self) -> int | float:
@@ -57,6 +109,13 @@ class Program:
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.instructions, self.outputs))
+
     @property
     def inputs(self) -> tuple[Instruction, ...]:
         return tuple(instruction for instruction in self.instructions if instruction.op == "input")
@@ -64,7 +123,7 @@ class Program:
     @property
     def tensor_dtypes(self) -> list[torch.dtype]:
         """The dtypes of the inputs that have a value for each element."""
-        return [spec.dtype for spec in self.inputs if not spec.uniform]
+        return [spec.dtype for spec in self.inputs if not spec.extent.uniform]
 
     @property
     def output_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -83,36 +142,17 @@ class Program:
     def with_constants(self, constants: Mapping[int, float]) -> Program:
         """Return a copy in which the inputs at the positions in ``constants`` are replaced by those values."""
         builder = ProgramBuilder()
-        kept = {i: builder.input(s.dtype, s.uniform) for i, s in enumerate(self.inputs) if i not in constants}
+        kept = {i: builder.input(s.dtype, s.extent) for i, s in enumerate(self.inputs) if i not in constants}
         inputs = [kept.get(i) or builder.const(constants[i], spec.dtype) for i, spec in enumerate(self.inputs)]
         return builder.finish(self.run(inputs, builder.copy))
 
-    def split(self) -> tuple[Program, Program]:
-        """Split the program into the work to do once for each tensor, and the work to do for each element.
-
-        The first program maps the uniform inputs to float64 coefficients. The second takes the other inputs, then
-        those coefficients.
-        """
-        code = self.instructions
-        needed = [index for instr in code if not instr.uniform for index in instr.operands] + list(self.outputs)
-        hoisted = [i for i in dict.fromkeys(needed) if code[i].uniform and code[i].op != "const"]
-
-        per_tensor, per_element = ProgramBuilder(), ProgramBuilder()
-        tensor_values = {i: per_tensor.input(instr.dtype, True) for i, instr in enumerate(self.inputs) if instr.uniform}
-        element_values = {
-            i: per_element.input(instr.dtype, False) for i, instr in enumerate(self.inputs) if not instr.uniform
-        }
-        coefficients = [per_element.input(torch.float64, True) for _ in hoisted]
-        element_values |= {i: value.to(code[i].dtype) for i, value in zip(hoisted, coefficients, strict=True)}
-        for i, instr in enumerate(code):
-            if instr.op != "input" and instr.uniform:
-                tensor_values[i] = per_tensor.copy(instr, [tensor_values[index] for index in instr.operands])
-            if instr.op == "const" or (instr.op != "input" and not instr.uniform):
-                element_values[i] = per_element.copy(instr, [element_values[index] for index in instr.operands])
-        return (
-            per_tensor.finish([tensor_values[i].to(torch.float64) for i in hoisted]),
-            per_element.finish([element_values[i] for i in self.outputs]),
-        )
+    def depending_on(self, op: str) -> set[int]:
+        """Return the positions of the instructions with this ``op``, and of all that depend on them."""
+        found: set[int] = set()
+        for position, instruction in enumerate(self.instructions):
+            if instruction.op == op or not found.isdisjoint(instruction.operands):
+                found.add(position)
+        return found
 
 
 class ProgramBuilder:
@@ -121,8 +161,8 @@ class ProgramBuilder:
     def __init__(self) -> None:
         self._positions: dict[Instruction, int] = {}
 
-    def input(self, dtype: torch.dtype, uniform: bool) -> Value:
-        return self._add(Instruction("input", dtype, literal=str(len(self._positions)), uniform=uniform))
+    def input(self, dtype: torch.dtype, extent: Extent = Extent.OPTIMIZER) -> Value:
+        return self._add(Instruction("input", dtype, literal=str(len(self._positions)), extent=extent))
 
     def const(self, number: float, dtype: torch.dtype) -> Value:
         """Return the constant ``number``, converted to ``dtype`` as torch would."""
@@ -131,15 +171,20 @@ class ProgramBuilder:
         literal = repr(rounded if dtype.is_floating_point else int(rounded))
         return self._add(Instruction("const", dtype, literal=literal))
 
-    def apply(self, op: str, dtype: torch.dtype, *operands: Value) -> Value:
-        uniform = all(value.instruction.uniform for value in operands)
-        return self._add(Instruction(op, dtype, tuple(value.position for value in operands), uniform=uniform))
+    def apply(
+        self, op: str, dtype: torch.dtype, *operands: Value, literal: str = "", extent: Extent | None = None
+    ) -> Value:
+        """Add an instruction. Unless an ``extent`` is given, it has the smallest that covers its operands."""
+        if extent is None:
+            extent = Extent(functools.reduce(operator.or_, (value.instruction.extent for value in operands)))
+        return self._add(Instruction(op, dtype, tuple(value.position for value in operands), literal, extent))
 
     def copy(self, instruction: Instruction, operands: Sequence[Value]) -> Value:
         """Repeat an instruction of another program over values of this one."""
         if instruction.op == "const":
             return self._add(instruction)
-        return self.apply(instruction.op, instruction.dtype, *operands)
+        extent = None if instruction.op in PRIMITIVES else instruction.extent
+        return self.apply(instruction.op, instruction.dtype, *operands, literal=instruction.literal, extent=extent)
 
     def finish(self, outputs: Sequence[Value]) -> Program:
         """Return the program that computes ``outputs``. Unused instructions are dropped, but all inputs stay."""
@@ -150,9 +195,7 @@ class ProgramBuilder:
                 live.update((position, *code[position].operands))
         new_position = {old: new for new, old in enumerate(sorted(live))}
         kept = (
-            Instruction(
-                instr.op, instr.dtype, tuple(new_position[i] for i in instr.operands), instr.literal, instr.uniform
-            )
+            replace(instr, operands=tuple(new_position[i] for i in instr.operands))
             for instr in (code[position] for position in new_position)
         )
         return Program(tuple(kept), tuple(new_position[value.position] for value in outputs))
@@ -197,6 +240,11 @@ class Value:
         template = then if isinstance(then, Value) else otherwise
         assert isinstance(template, Value)
         return self.builder.apply("where", template.dtype, self, template.like(then), template.like(otherwise))
+
+    def reduce(self, op: str, source: Extent, target: Extent) -> Value:
+        """Reduce this value, seen as one of the extent ``source``, to ``target``. A whole tensor gives a float64."""
+        dtype = torch.float64 if target.uniform else self.dtype
+        return self.builder.apply(op, dtype, self, literal=str(int(source)), extent=target)
 
     def is_nan(self) -> Value:
         return self.call("ne", self)

@@ -48,6 +48,7 @@ _LIBRARY_FOLDERS = tuple(
         *(os.path.join(_PACKAGE, d) for d in ("graph", "compiler", "tensor_check", "backends", "optim", "train")),
     )
 )
+_LIBRARY_FOLDERS += (os.path.join(_PACKAGE, "rules", "functions.py"),)  # a rule's line is the one that calls these
 
 #: Maps ``id(tensor)`` to its concrete id, and to a weak reference that removes the entry when the tensor is freed.
 _ids: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}

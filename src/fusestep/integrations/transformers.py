@@ -1,4 +1,4 @@
-"""transformers' ``Trainer`` with a fused step: ``from fusestep.integrations.transformers import Trainer``."""
+"""transformers' ``Trainer`` and ``Adafactor``, fused: ``from fusestep.integrations.transformers import Trainer``."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped]
 import fusestep
 from fusestep.errors import DamagedCheckpoint, FusestepWarning, InvalidOption
 from fusestep.integrations import _trainer_folders as folders
+from fusestep.integrations._adafactor import Adafactor
 from fusestep.optim.wrappers import unwrap
 from fusestep.validation import invalid
 
-__all__ = ["Trainer"]
+__all__ = ["Adafactor", "Trainer"]
 
 _REPLACEMENTS = {getattr(torch.optim, name): getattr(fusestep, name) for name in ("AdamW", "SGD", "RMSprop", "Adagrad")}
+_REPLACEMENTS[transformers.optimization.Adafactor] = Adafactor
 #: A subclass that overrides one of these may write other files than transformers does.
 _SAVING_METHODS = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
@@ -32,8 +34,8 @@ class Trainer(transformers.Trainer):
     with clipping off. This subclass does not. With ``fp16=True``, accelerate's ``GradScaler`` still makes one.
 
     By default it builds fusestep's version of the optimizer that ``TrainingArguments.optim`` names: ``adamw_torch``,
-    ``adamw_torch_fused``, ``sgd``, ``rmsprop`` or ``adagrad``. As in transformers, AdamW ignores ``optim_args``. For
-    another fusestep optimizer, or for options such as ``state_dtype``, pass ``optimizers`` or
+    ``adamw_torch_fused``, ``sgd``, ``rmsprop``, ``adagrad`` or ``adafactor``. As in transformers, AdamW ignores
+    ``optim_args``. For another fusestep optimizer, or for options such as ``state_dtype``, pass ``optimizers`` or
     ``optimizer_cls_and_kwargs``.
 
     The optimizer clips to ``TrainingArguments.max_grad_norm``, unless it has a limit of its own. At 0, it only measures
@@ -82,15 +84,15 @@ class Trainer(transformers.Trainer):
             The optimizer's class, and the keyword arguments for it.
 
         Raises:
-            InvalidOption: If ``args.optim`` is not torch's AdamW, SGD, RMSprop or Adagrad.
+            InvalidOption: If ``args.optim`` is not torch's AdamW, SGD, RMSprop or Adagrad, or Adafactor.
         """
         torch_class, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         if torch_class not in _REPLACEMENTS:
             raise invalid(
                 "optim",
                 getattr(args.optim, "value", args.optim),
-                "fusestep has no such optimizer. Use adamw_torch, sgd, rmsprop or adagrad, or pass a fusestep "
-                "optimizer in `optimizers` or `optimizer_cls_and_kwargs`",
+                "fusestep has no such optimizer. Use adamw_torch, sgd, rmsprop, adagrad or adafactor, or pass a "
+                "fusestep optimizer in `optimizers` or `optimizer_cls_and_kwargs`",
             )
         return _REPLACEMENTS[torch_class], options
 

@@ -1,4 +1,4 @@
-"""The named optimizers, except Muon. Each is a constructor that hands a rule from ``rules/`` to ``FusedOptimizer``.
+"""The elementwise optimizers. Each is a constructor that hands a rule from ``rules/`` to ``FusedOptimizer``.
 
 Those that ``torch.optim`` also has keep its arguments, defaults and state keys.
 """
@@ -26,15 +26,21 @@ if TYPE_CHECKING:
 Number = float | Tensor
 
 
-class Extras(TypedDict, total=False):
-    """The keywords that fusestep adds to every optimizer. ``FusedOptimizer`` explains them."""
+class ExtrasButClipping(TypedDict, total=False):
+    """``Extras`` for a constructor that lists ``max_grad_norm`` itself."""
 
-    max_grad_norm: float | None
+    max_tensor_norm: float | None
     loss_scale: LossScale
     nonfinite: NonFinite
     master_weights: str
     state_dtype: torch.dtype
     process_group: ProcessGroup | None
+
+
+class Extras(ExtrasButClipping, total=False):
+    """The keywords that fusestep adds to every optimizer. ``FusedOptimizer`` explains them."""
+
+    max_grad_norm: float | None
 
 
 class CommonExtras(Extras, total=False):
@@ -47,10 +53,17 @@ class CommonExtras(Extras, total=False):
     fused: bool | None
 
 
-def constructor_keywords(local_variables: dict[str, Any]) -> dict[str, Any]:
-    """Turn a constructor's ``locals()`` into keywords for its base class, with ``extras`` flattened."""
-    keywords = {key: value for key, value in local_variables.items() if key not in ("self", "extras", "__class__")}
+def constructor_keywords(local_variables: dict[str, Any], *ignored: str) -> dict[str, Any]:
+    """Turn a constructor's ``locals()``, but for ``ignored``, into keywords for its base, with ``extras`` flattened."""
+    ignored += ("self", "extras", "__class__")
+    keywords = {key: value for key, value in local_variables.items() if key not in ignored}
     return keywords | dict(local_variables["extras"])
+
+
+def check_nesterov(group: dict[str, Any]) -> None:
+    """Refuse Nesterov momentum with the options under which torch does."""
+    if group["nesterov"] and (real_number(group["momentum"]) == 0 or real_number(group["dampening"])):
+        raise invalid("nesterov", True, "it needs a momentum above 0 and no dampening")
 
 
 class SGD(FusedOptimizer):
@@ -73,10 +86,8 @@ class SGD(FusedOptimizer):
         fused: Ignored, since the step is always fused.
         shrink: Weight decay that is not scaled by the learning rate and bypasses the momentum: ``w *= 1 - shrink``. In
             ``[0, 1)``. torch does not have this option.
-        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        **extras: The keywords that all optimizers share, such as ``max_grad_norm`` (gradient clipping) and
+            ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep
@@ -109,8 +120,7 @@ class SGD(FusedOptimizer):
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
         super()._check_group(group, index)
-        if group["nesterov"] and (real_number(group["momentum"]) == 0 or real_number(group["dampening"])):
-            raise invalid("nesterov", True, "it needs a momentum above 0 and no dampening")
+        check_nesterov(group)
 
 
 class Adam(FusedOptimizer):
@@ -132,10 +142,10 @@ class Adam(FusedOptimizer):
         differentiable: Must be ``False``, since the step runs outside autograd.
         fused: Ignored, since the step is always fused.
         decoupled_weight_decay: Whether ``weight_decay`` shrinks the weight directly instead, as in ``AdamW``.
-        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        cautious: Whether to move only the elements whose update has the gradient's sign, and enlarge their steps to
+            make up for the others (Liang and others, 2024, "Cautious Optimizers").
+        **extras: The keywords that all optimizers share, such as ``max_grad_norm`` (gradient clipping) and
+            ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep
@@ -162,6 +172,7 @@ class Adam(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        cautious: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         super().__init__(rule=adam, **constructor_keywords(locals()))
@@ -184,10 +195,10 @@ class AdamW(Adam):
         capturable: Ignored. A step needs no flag to be captured in a CUDA graph.
         differentiable: Must be ``False``, since the step runs outside autograd.
         fused: Ignored, since the step is always fused.
-        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        cautious: Whether to move only the elements whose update has the gradient's sign, and enlarge their steps to
+            make up for the others (Liang and others, 2024, "Cautious Optimizers").
+        **extras: The keywords that all optimizers share, such as ``max_grad_norm`` (gradient clipping) and
+            ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep
@@ -213,6 +224,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        cautious: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         super().__init__(decoupled_weight_decay=True, **constructor_keywords(locals()))
@@ -238,10 +250,8 @@ class RMSprop(FusedOptimizer):
         maximize: Whether to maximize the objective instead of minimizing it.
         differentiable: Must be ``False``, since the step runs outside autograd.
         fused: Ignored, since the step is always fused.
-        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        **extras: The keywords that all optimizers share, such as ``max_grad_norm`` (gradient clipping) and
+            ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep
@@ -291,10 +301,8 @@ class Adagrad(FusedOptimizer):
         capturable: Ignored. A step needs no flag to be captured in a CUDA graph.
         differentiable: Must be ``False``, since the step runs outside autograd.
         fused: Ignored, since the step is always fused.
-        **extras: The keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        **extras: The keywords that all optimizers share, such as ``max_grad_norm`` (gradient clipping) and
+            ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep
@@ -336,11 +344,10 @@ class Lion(FusedOptimizer):
         betas: Two numbers in ``[0, 1)``. The step takes the sign of ``beta1 * exp_avg + (1 - beta1) * grad``, and
             ``beta2`` is the decay rate of ``exp_avg``.
         weight_decay: Decoupled weight decay, at least 0: ``w *= 1 - lr * weight_decay``.
-        **extras: torch's ``maximize``, ``foreach``, ``fused``, ``capturable`` and ``differentiable``, as in ``AdamW``,
-            and the keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        cautious: Whether to move only the elements whose update has the gradient's sign, and enlarge their steps to
+            make up for the others (Liang and others, 2024, "Cautious Optimizers").
+        **extras: torch's ``maximize``, and the keywords that all optimizers share, such as ``max_grad_norm`` (gradient
+            clipping) and ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep
@@ -358,6 +365,8 @@ class Lion(FusedOptimizer):
         lr: Number = 1e-4,
         betas: tuple[Number, Number] = (0.9, 0.99),
         weight_decay: Number = 0.0,
+        *,
+        cautious: bool = False,
         **extras: Unpack[CommonExtras],
     ) -> None:
         super().__init__(rule=lion, **constructor_keywords(locals()))
@@ -376,11 +385,8 @@ class Adan(FusedOptimizer):
             gradient, each in ``[0, 1)``. They are given as in Adam, so they are one minus the paper's betas.
         eps: Added to the denominator to keep it from zero; at least 0.
         weight_decay: Decoupled weight decay, at least 0: after the update, ``w /= 1 + lr * weight_decay``.
-        **extras: torch's ``maximize``, ``foreach``, ``fused``, ``capturable`` and ``differentiable``, as in ``AdamW``,
-            and the keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        **extras: torch's ``maximize``, and the keywords that all optimizers share, such as ``max_grad_norm`` (gradient
+            clipping) and ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep

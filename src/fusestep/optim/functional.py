@@ -16,8 +16,9 @@ from fusestep._compat.optimizer import hide_from_compile
 from fusestep.backends import selection
 from fusestep.backends.backend import Backend, Scalars
 from fusestep.backends.cpu.standalone import compile_scalars
+from fusestep.compiler.formats import exact_storage
 from fusestep.compiler.passes import clip_factor
-from fusestep.compiler.variants import compile_float32
+from fusestep.compiler.variants import compile_rule
 from fusestep.errors import InvalidState, InvalidTensor, NonFiniteGradient, StepOverflow
 from fusestep.graph.recorder import refuse_recording
 from fusestep.optim.checks import Problems, check_strict
@@ -364,8 +365,10 @@ def _kernel(
     Coefficients, such as the bias correction, are computed on the host because the step count is there. The kernel
     for a first step takes no moments, and starts them at zero.
     """
-    variant = compile_float32(adam, specialization, grad_dtype)
+    storage = exact_storage(torch.float32, len(specialization.state))
+    variant = compile_rule(adam, specialization, 1, storage, grad_dtype)
+    (update,) = variant.passes
     zeros = dict.fromkeys(range(2, 2 + len(specialization.state)), 0.0) if is_first_step else {}
     return compile_scalars(variant.coefficients), backend_class.elementwise(
-        variant.update.with_constants(zeros), device
+        update.program.with_constants(zeros), device
     )

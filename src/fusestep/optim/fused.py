@@ -13,20 +13,19 @@ from fusestep._compat.distributed import zero_redundancy_group
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
 from fusestep._signals import deferred_signals
 from fusestep.backends.backend import Scalars
-from fusestep.compiler.variants import compile_float32
 from fusestep.errors import InvalidParameter
 from fusestep.graph.recorder import is_recording
 from fusestep.optim.base import BaseOptimizer, run_closure
-from fusestep.optim.checks import Problems
 from fusestep.optim.distributed.collective import check_process_group
-from fusestep.optim.groups import distinct_parameters, parameter_name
+from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
-from fusestep.optim.matrices import check_matrix
-from fusestep.optim.new_group import complete_as_torch, plain_options, with_own_rule
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group, rule_of
+from fusestep.optim.new_group import check_rule, complete_as_torch, plain_options, with_own_rule
+from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, guard_options, read_group, rule_of
 from fusestep.optim.scaler import UnscalesUnlessWrapped
 from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
 from fusestep.optim.state.restore import StateDictLoad
+from fusestep.optim.state.shared import values_for_new_group
+from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.state_map import StateMap
 from fusestep.optim.step.explain import explain
 from fusestep.optim.step.params import find_params
@@ -47,15 +46,15 @@ _COMMON_OPTIONS = ("maximize", "differentiable", "foreach", "fused", "capturable
 
 
 class FusedOptimizer(BaseOptimizer):
-    """An optimizer that compiles an update rule into one kernel over all parameters.
+    """An optimizer that compiles an update rule into kernels over all parameters.
 
     This is the base class of ``AdamW`` and the other named optimizers. Use it directly to run a rule of your own; see
     ``fusestep.rule``. A step unscales the gradients, measures their norm, clips them and applies the rule, without
     writing to ``.grad``. The part before the rule is the *guard*, which can also skip the step. It is off unless
-    ``max_grad_norm``, ``loss_scale`` or ``nonfinite`` is set.
+    ``max_grad_norm``, ``max_tensor_norm``, ``loss_scale`` or ``nonfinite`` is set.
 
     A group may have its own ``rule``, keywords of that rule, ``maximize``, ``master_weights`` and ``state_dtype``.
-    Groups are read on every step, and a numeric option may be a one-element tensor. The six keywords from
+    Groups are read on every step, and a numeric option may be a one-element tensor. The seven keywords from
     ``max_grad_norm`` to ``process_group`` are not saved in a state dict: the constructor decides them. As in torch,
     an unknown key in a group is kept and ignored.
 
@@ -65,13 +64,15 @@ class FusedOptimizer(BaseOptimizer):
         rule: The update rule, a function decorated with ``fusestep.rule``.
         max_grad_norm: Clip the gradients to this L2 norm, taken over all groups, devices and ranks. This replaces
             ``clip_grad_norm_``. It must be above 0; ``math.inf`` only measures the norm, and ``None`` does not clip.
+        max_tensor_norm: Clip each parameter's gradient to this L2 norm, above 0, or not at all with ``None``. It
+            comes after ``max_grad_norm``, and ``grad_norm`` stays the norm of all gradients before either.
         loss_scale: The factor that ``scale(loss)`` applies and the step removes, so that float16 gradients do not
             underflow: a number above 0, ``"dynamic"`` or ``None``. A dynamic scale starts at ``2**16``, halves on a
             skipped step, doubles after 2,000 good steps in a row, and stays between 1 and ``2**24``. This replaces
             ``GradScaler``, and using both is refused.
         nonfinite: What a NaN or infinite gradient does. ``"skip"`` leaves all weights and state as they were.
             ``"raise"`` also raises ``NonFiniteGradient``, which makes every step wait for the device. ``None`` means
-            ``"skip"`` if ``max_grad_norm`` or ``loss_scale`` is set, and otherwise no check.
+            ``"skip"`` if the step clips or scales, and otherwise no check.
         master_weights: How bfloat16 and float16 parameters are updated. ``"exact"`` keeps a *master*, the weight at
             float32 precision, for 2 more bytes an element in bfloat16 and 4 in float16. The other two keep none.
             ``"stochastic"`` rounds each new weight up or down at random, so that small updates add up on average.
@@ -113,6 +114,7 @@ class FusedOptimizer(BaseOptimizer):
         rule: Rule,
         *,
         max_grad_norm: float | None = None,
+        max_tensor_norm: float | None = None,
         loss_scale: LossScale = None,
         nonfinite: NonFinite = None,
         master_weights: str = "exact",
@@ -122,12 +124,14 @@ class FusedOptimizer(BaseOptimizer):
     ) -> None:
         if not isinstance(rule, Rule):
             raise invalid("rule", rule, "decorate a function with @fusestep.rule")
-        known = [*(keyword.name for keyword in rule.keywords), *rule._options, *_COMMON_OPTIONS]
+        if max_tensor_norm is not None and "max_tensor_norm" not in guard_options(rule):
+            options["max_tensor_norm"], max_tensor_norm = max_tensor_norm, None
+        known = [*(keyword.name for keyword in rule.keywords), *_COMMON_OPTIONS]
         for option in options.keys() - known:
             raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
         storage = {"master_weights": master_weights, "state_dtype": state_dtype}
         defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
-        defaults |= {**rule._options, **plain_options(options, rule)}
+        defaults |= plain_options(options, rule)
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Scalars([]))
         check_process_group(process_group)
@@ -135,7 +139,7 @@ class FusedOptimizer(BaseOptimizer):
         self._rule = rule
         self._given = frozenset(options)  # the options that were passed, as opposed to the rule's defaults
         self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
-        self._guard = Guard(max_grad_norm, loss_scale, nonfinite)
+        self._guard = Guard(max_grad_norm, loss_scale, nonfinite, max_tensor_norm)
         self._plan: Plan | None = None
         self._address = id(self)  # which tells this object from a wrapper of the same class
 
@@ -204,7 +208,9 @@ class FusedOptimizer(BaseOptimizer):
         if step is None:
             self._plan = self._new_plan(group_specs, len(scalars.values))
             step = checked_step(self._plan, guard, self.state, scalars, has_scaler, start_early=False)
-        assert step is not None
+        assert step is not None and self._plan is not None
+        if self._plan.shared:
+            self._plan.shared.adopt(groups)
         return step
 
     def _new_plan(self, group_specs: list[GroupSpec], scalar_count: int) -> Plan:
@@ -222,8 +228,8 @@ class FusedOptimizer(BaseOptimizer):
 
     def _read_groups(self, scalars: Scalars | None = None) -> list[GroupSpec]:
         """Check each group's options and return its spec. The group's scalars are appended to ``scalars``."""
-        scalars = scalars or Scalars([])
-        return [read_group(group, index, self._rule, scalars) for index, group in enumerate(self.param_groups)]
+        scalars, limit = scalars or Scalars([]), self._guard.max_tensor_norm
+        return [read_group(group, index, self._rule, scalars, limit) for index, group in enumerate(self.param_groups)]
 
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply a loss by the loss scale. Use it as ``opt.scale(loss).backward()``.
@@ -275,6 +281,15 @@ class FusedOptimizer(BaseOptimizer):
     def max_grad_norm(self, value: float | None) -> None:
         self._guard.max_grad_norm = check_max_grad_norm(value)
 
+    @property
+    def max_tensor_norm(self) -> float | None:
+        """The norm to which each parameter's gradient is clipped, or ``None``. It may be set between steps."""
+        return self._guard.max_tensor_norm
+
+    @max_tensor_norm.setter
+    def max_tensor_norm(self, value: float | None) -> None:
+        self._guard.max_tensor_norm = check_max_grad_norm(value, "max_tensor_norm")
+
     def explain(self) -> str:
         """Return a description of the last step: its back end, kernels, bytes moved, and tensors it had to copy."""
         return explain(self._plan, self._guard)
@@ -296,11 +311,11 @@ class FusedOptimizer(BaseOptimizer):
         index = len(self.param_groups)
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise InvalidParameter(f"group {index} must be a dict with the key 'params'")
+        rule = rule_of(param_group, self._rule, index)
         # A ZeroRedundancyOptimizer repeats the constructor's keywords in every group.
-        for option in param_group.keys() & GUARD_OPTIONS:
+        for option in param_group.keys() & guard_options(rule):
             if not self._guard.option_equals(option, param_group[option]):
                 raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
-        rule = rule_of(param_group, self._rule, index)
         group: dict[str, Any] = self._storage | plain_options(param_group, rule)
         if rule is not self._rule:
             group = with_own_rule(group, rule, self._given)
@@ -309,18 +324,15 @@ class FusedOptimizer(BaseOptimizer):
         complete_as_torch(group, self.defaults, index)
         if self._param_index.has_any(group["params"], self.param_groups):
             list(distinct_parameters([*self.param_groups, group]))  # raises, and names those that are in two groups
-        problems, group_spec = Problems(), read_group(group, index, self._rule, Scalars([]))
-        for position, param in enumerate(group["params"]):
-            check_matrix(parameter_name(group, index, position), param, group_spec, problems)
-        problems.raise_any()
+        check_rule(group, index, self._rule)
+        group |= values_for_new_group(group, self.param_groups, self._rule)
         # As in torch, the caller's dict becomes the group.
         param_group.update(group)
         self.param_groups.append(param_group)
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
-        """Raise if a new group's options are bad or its rule cannot be compiled. Subclasses may add checks."""
-        group_spec = read_group(group, index, self._rule, Scalars([]))
-        compile_float32(group_spec.rule, group_spec.specialization)  # refuse a bad rule now, not at a step
+        """Raise if a new group's options are bad. Subclasses may add checks."""
+        read_group(group, index, self._rule, Scalars([]))
 
     # Saving, loading and copying
 
@@ -338,12 +350,16 @@ class FusedOptimizer(BaseOptimizer):
             saved = _or_else(hook(self, saved), saved)
         return saved
 
-    def _state_keys(self, param: Tensor) -> list[str]:
-        """Return the keys that ``state_dict`` lists for a parameter. ``StateMap`` explains who needs them."""
+    def _state_spec(self, param: Tensor) -> StateSpec:
+        """Return the description of the state that one of the parameters needs."""
         index = self._param_index.group_of(param, self.param_groups)
         assert index is not None
         group = self.param_groups[index]
-        return listed_keys(param, read_group(group, None, self._rule, Scalars([])), group)
+        return StateSpec.of(param, read_group(group, None, self._rule, Scalars([])), group)
+
+    def _state_keys(self, param: Tensor) -> list[str]:
+        """Return the keys that ``state_dict`` lists for a parameter. ``StateMap`` explains who needs them."""
+        return listed_keys(self._state_spec(param))
 
     def torch_state_dict(self) -> dict[str, Any]:
         """Return a copy of the state as ``torch.optim`` would have saved it, for loading into torch's optimizers.

@@ -14,7 +14,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Scalars, float64_device
+from fusestep.backends.backend import Scalars
+from fusestep.backends.scratch import float64_device
 from fusestep.compiler.passes import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
 from fusestep.errors import FusestepWarning
 from fusestep.validation import invalid, real_number
@@ -28,11 +29,11 @@ SAVED_FIELDS = {"step_count": (0, 2**53), "dynamic_scale": (SCALE_FLOOR, SCALE_C
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-def check_max_grad_norm(value: Any) -> float | None:
-    """Return ``max_grad_norm`` as a float or ``None``, or raise ``InvalidOption``."""
+def check_max_grad_norm(value: Any, option: str = "max_grad_norm") -> float | None:
+    """Return a norm to clip to as a float or ``None``, or raise ``InvalidOption``."""
     number = real_number(value)
     if value is not None and not (number is not None and number > 0):
-        raise invalid("max_grad_norm", value, "use a number above 0, inf to measure only, or None for no clipping")
+        raise invalid(option, value, "use a number above 0, inf to measure only, or None for no clipping")
     return number
 
 
@@ -50,7 +51,10 @@ class Guard:
     It is pickled with the optimizer, so its attributes must keep their names.
     """
 
-    def __init__(self, max_grad_norm: float | None, loss_scale: LossScale, nonfinite: NonFinite) -> None:
+    def __init__(
+        self, max_grad_norm: float | None, loss_scale: LossScale, nonfinite: NonFinite, max_tensor_norm: float | None
+    ) -> None:
+        self.max_tensor_norm = check_max_grad_norm(max_tensor_norm, "max_tensor_norm")
         self.max_grad_norm = check_max_grad_norm(max_grad_norm)
         self.dynamic = isinstance(loss_scale, str) and loss_scale == "dynamic"
         self.fixed_scale: float | None = None
@@ -65,10 +69,14 @@ class Guard:
         self.scale_read = not self.dynamic
         self.control = _control_tensor({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"max_tensor_norm": None} | state)  # the first release had no such option
+
     def option_equals(self, option: str, value: Any) -> bool:
-        """Return whether ``option`` is one of the guard's three, and has this value."""
+        """Return whether ``option`` is one of the guard's, and has this value."""
         scale = "dynamic" if self.dynamic else self.fixed_scale
         options = {"max_grad_norm": self.max_grad_norm, "loss_scale": scale, "nonfinite": self.nonfinite}
+        options["max_tensor_norm"] = self.max_tensor_norm
         return option in options and isinstance(value, str | int | float | None) and value == options[option]
 
     @property
@@ -79,7 +87,8 @@ class Guard:
     @property
     def measures(self) -> bool:
         """Whether a step measures the gradient norm, which is also how it detects NaN and infinity."""
-        return self.max_grad_norm is not None or self.nonfinite is not None or self.scales
+        clips = self.max_grad_norm is not None or self.max_tensor_norm is not None
+        return clips or self.nonfinite is not None or self.scales
 
     def step_scalars(self, grad_scale: Any, found_inf: Any) -> Scalars:
         """Return a step's first scalars, those in ``SETTINGS``. Each group appends its own to them.

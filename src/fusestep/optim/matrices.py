@@ -1,4 +1,4 @@
-"""Decide which matrix products Muon takes for a parameter, sharded or not, and refuse one that it cannot handle."""
+"""Decide which matrix products orthogonalise a parameter, sharded or not, and why none can."""
 
 from __future__ import annotations
 
@@ -6,46 +6,50 @@ import torch
 from torch import Tensor
 
 from fusestep.backends import selection
-from fusestep.backends.matrix.task import Task
+from fusestep.backends.matrix.task import Task, source_dtype
 from fusestep.backends.matrix_ops import MatrixOps
-from fusestep.errors import InvalidTensor
-from fusestep.optim.checks import Problems, dense_strides
-from fusestep.optim.options import GroupSpec
-from fusestep.rules.orthogonalization import Orthogonalization
+from fusestep.compiler.variants import Traits
+from fusestep.optim.checks import dense_strides
 from fusestep.sharding import meshes, shards
 
 
-def options_of(group_spec: GroupSpec) -> Orthogonalization | None:
-    """Return the group's options for ``orthogonalize``, or ``None`` if its rule does not call that."""
-    return group_spec.rule_options if isinstance(group_spec.rule_options, Orthogonalization) else None
+def problem_of(param: Tensor, traits: Traits) -> str | None:
+    """Return why a rule cannot orthogonalise this parameter, if it would have to."""
+    if traits.orthogonalization is None:
+        return None
+    problem = traits.orthogonalization.problem(param)
+    if not problem and is_split(param, traits) and not _can_be_gathered(param):
+        return f"is {shards.describe(param)}, but its shard here is no contiguous box of it; give it to AdamW"
+    return problem
 
 
-def check_matrix(name: str, param: Tensor, group_spec: GroupSpec, problems: Problems, prefix: str = "") -> None:
-    """Add to ``problems`` why the group's rule cannot orthogonalise this parameter, if it would have to."""
-    if (options := options_of(group_spec)) is None or torch.nn.parameter.is_lazy(param):
-        return
-    problem = options.problem(param)
-    if not problem and is_split(param, options) and not _can_be_gathered(param):
-        problem = f"is {shards.describe(param)}, but its shard here is no contiguous box of it; give it to AdamW"
-    if problem:
-        problems.add(InvalidTensor, name, f"{prefix}parameter '{name}' {problem}")
+def is_split(param: Tensor, traits: Traits) -> bool:
+    """Return whether the ranks must orthogonalise this parameter together, because its matrices are cut up among them.
 
-
-def is_split(param: Tensor, options: Orthogonalization) -> bool:
-    """Return whether the parameter's matrices are cut up among ranks. In a stack sharded by matrix, they are not."""
-    if not shards.is_dtensor(param):
+    In a stack that is sharded by matrix they are not. It still counts if the rule then sums over the whole stack, since
+    only the ranks' common rounds give them a moment to add that up.
+    """
+    if not shards.is_dtensor(param) or traits.orthogonalization is None:
         return False
-    stacked = options.stacked_axes(param.shape)
+    if (stacked := traits.orthogonalization.stacked_axes(param.shape)) is None:
+        return False
     cuts = zip(shards.split_axes(param), param.device_mesh.shape, strict=True)
-    return stacked is not None and any(a is not None and a >= stacked and n >= meshes.MIN_RANKS for a, n in cuts)
+    return any(a is not None and (a >= stacked or traits.sums_after_call) and n >= meshes.MIN_RANKS for a, n in cuts)
 
 
-def task_of(param: Tensor, options: Orthogonalization) -> Task | None:
-    """Return the products to take for this parameter, or ``None`` if it holds no matrix."""
-    split = is_split(param, options)
-    template = torch.empty(param.shape, device="meta") if split else shards.local(param)
-    dtype = param.dtype if param.dtype == torch.float64 else matrix_ops_for(param, split).dtype
-    return Task.of(options, template.shape, dense_strides(template), dtype)
+def task_of(param: Tensor, traits: Traits) -> Task | None:
+    """Return the products to take for this parameter, or ``None`` if it is empty."""
+    assert traits.orthogonalization is not None
+    template = torch.empty(param.shape, device="meta") if is_split(param, traits) else shards.local(param)
+    return Task.of(traits.orthogonalization, template.shape, dense_strides(template), slot_dtypes(param, traits)[1])
+
+
+def slot_dtypes(param: Tensor, traits: Traits) -> tuple[torch.dtype, torch.dtype]:
+    """Return the dtypes in which the workspace takes this parameter's matrices, and in which it multiplies them."""
+    assert traits.orthogonalization is not None
+    fast = param.dtype if param.dtype == torch.float64 else matrix_ops_for(param, is_split(param, traits)).dtype
+    dtype = traits.orthogonalization.dtype or fast
+    return source_dtype(dtype), dtype
 
 
 def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:

@@ -1,4 +1,4 @@
-"""The Muon optimizer, for matrices alone or with AdamW for the rest of a model."""
+"""Muon and NorMuon, for matrices alone or with AdamW for the rest of a model."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.muon_groups import split_parameters
 from fusestep.optim.options import rule_of
 from fusestep.rules.adam import adam
-from fusestep.rules.muon import muon
+from fusestep.rules.muon import muon, normuon
 from fusestep.rules.orthogonalization import JORDAN
+from fusestep.rules.rule import Rule
 from fusestep.validation import invalid
 
-_ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad")
+_ADAMW_OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad", "cautious")
 #: ``explain`` lists up to this many names that differ only in an index. It abbreviates more.
 _MAX_LISTED_NAMES = 8
 
@@ -59,11 +60,10 @@ class Muon(FusedOptimizer):
         other_ranks: How to treat a tensor that is not 2D. ``None`` refuses it. With more than two axes, ``"flatten"``
             makes one matrix whose rows are the first axis, and ``"batch"`` a stack of matrices in the last two axes.
             ``"momentum"`` takes any such tensor, and moves it along its momentum without orthogonalising.
-        **extras: torch's ``maximize``, ``foreach``, ``fused``, ``capturable`` and ``differentiable``, as in ``AdamW``,
-            and the keywords that all optimizers share: ``max_grad_norm`` (gradient clipping), ``loss_scale`` (loss
-            scaling), ``nonfinite`` (what a NaN or infinite gradient does), ``master_weights`` (precision of 16-bit
-            weights), ``state_dtype`` (precision of the state) and ``process_group`` (ranks that share the gradient
-            norm). ``FusedOptimizer`` explains each.
+        cautious: Whether to move only the elements whose update has the gradient's sign, and enlarge their steps to
+            make up for the others (Liang and others, 2024, "Cautious Optimizers").
+        **extras: torch's ``maximize``, and the keywords that all optimizers share, such as ``max_grad_norm`` (gradient
+            clipping) and ``state_dtype`` (precision of the state). ``FusedOptimizer`` explains each.
 
     Examples:
         >>> import fusestep
@@ -90,6 +90,7 @@ class Muon(FusedOptimizer):
         ns_dtype: torch.dtype | None = None,
         eps_mode: Literal["clamp", "root"] = "clamp",
         other_ranks: Literal["flatten", "batch", "momentum"] | None = None,
+        cautious: bool = False,
         **extras: Unpack[CommonExtras],
     ) -> None:
         super().__init__(rule=muon, **constructor_keywords(locals()))
@@ -116,8 +117,8 @@ class Muon(FusedOptimizer):
             model: The model. Lazy layers must be initialised, and a scripted or exported model needs ``assign``.
             lr: The learning rate of both parts, at least 0.
             weight_decay: The decoupled weight decay of both parts, at least 0.
-            adamw: Options for the AdamW part: ``betas`` (by default 0.9 and 0.95), ``eps``, ``amsgrad``, or an ``lr``
-                or ``weight_decay`` of its own.
+            adamw: Options for the AdamW part: ``betas`` (by default 0.9 and 0.95), ``eps``, ``amsgrad``, or an ``lr``,
+                ``weight_decay`` or ``cautious`` of its own.
             assign: Overrides the split. It maps the name of a parameter or module, in which ``*`` matches anything, to
                 ``"adamw"``, ``"muon"``, ``"flatten"`` or ``"batch"``. The last two are Muon with that ``other_ranks``.
                 A later entry wins, and a name that matches nothing is refused.
@@ -147,7 +148,7 @@ class Muon(FusedOptimizer):
             "batch": {"other_ranks": "batch"},
             "adamw": {"rule": adam, "decoupled_weight_decay": True, "betas": (0.9, 0.95), "weight_decay": weight_decay},
         }
-        group_options["adamw"] |= {"lr": lr, **(adamw or {})}
+        group_options["adamw"] |= {"lr": lr, "cautious": options.get("cautious", False), **(adamw or {})}
         params = split_parameters(model, {} if assign is None else assign)
         groups = [{"params": params[name], **group_options[name]} for name in group_options if name in params]
         return cls(groups, lr, weight_decay, **{"adjust_lr_fn": "match_rms_adamw", **options})
@@ -157,14 +158,54 @@ class Muon(FusedOptimizer):
         names: dict[int, list[str]] = defaultdict(list)
         for name, _, index in distinct_parameters(self.param_groups):
             names[index].append(name)
-        lines = [f"group {i}, {_rule_label(self.param_groups[i])}: {_abbreviate(names[i])}" for i in names]
+        lines = [f"group {i}, {_rule_label(self.param_groups[i], self._rule)}: {_abbreviate(names[i])}" for i in names]
         return "\n".join([*lines, super().explain()])
 
 
-def _rule_label(group: Mapping[str, Any]) -> str:
-    rule = rule_of(group, muon, None)
-    if rule is muon:
-        return f"Muon ({group['other_ranks']})" if group.get("other_ranks") else "Muon"
+class NorMuon(Muon):
+    """NorMuon: Muon, with each row of the update divided by its running root mean square.
+
+    From Li and others (2025), "NorMuon: Making Muon More Efficient and Scalable". Each matrix then gets back the norm
+    that it had before, so ``lr`` means what it does in ``Muon``. For a whole model use ``NorMuon.for_model``.
+
+    Args:
+        params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
+        lr: The learning rate, at least 0.
+        weight_decay: Decoupled weight decay, at least 0: ``w *= 1 - lr * weight_decay``.
+        momentum: The decay rate of the running average of the gradient, in ``[0, 1)``.
+        nesterov: Whether to use Nesterov momentum.
+        beta2: The decay rate of the running average of each row's mean square, in ``[0, 1)``.
+        **options: The other keywords of ``Muon``, such as ``ns_steps``, ``other_ranks`` or ``max_grad_norm``.
+
+    Examples:
+        >>> import fusestep
+        >>> layer = nn.Linear(8, 4, bias=False)
+        >>> opt = fusestep.NorMuon(layer.named_parameters(), lr=0.02)
+        >>> layer(torch.ones(8)).sum().backward()
+        >>> opt.step()
+        >>> opt.state[layer.weight]["second_momentum_buffer"].shape
+        torch.Size([4, 1])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        weight_decay: Number = 0.1,
+        momentum: Number = 0.95,
+        nesterov: bool = True,
+        *,
+        beta2: Number = 0.95,
+        **options: Any,
+    ) -> None:
+        options.update(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov, beta2=beta2)
+        FusedOptimizer.__init__(self, params, normuon, **options)
+
+
+def _rule_label(group: Mapping[str, Any], default_rule: Rule) -> str:
+    rule = rule_of(group, default_rule, None)
+    if name := {muon: "Muon", normuon: "NorMuon"}.get(rule):
+        return f"{name} ({group['other_ranks']})" if group.get("other_ranks") else name
     return "AdamW" if rule is adam and group.get("decoupled_weight_decay") else str(rule.name)
 
 

@@ -6,8 +6,9 @@ decides which kernel is needed, and goes into a ``GroupSpec``.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 from fusestep.backends.backend import Scalars
 from fusestep.compiler.formats import WEIGHT_FORMATS
 from fusestep.errors import InvalidOption
-from fusestep.rules.rule import REQUIRED, Keyword, Rule, Specialization, State
+from fusestep.rules.rule import REQUIRED, Keyword, Rule, Specialization, State, Static
 from fusestep.validation import invalid, plain_sequence, real_number
 
 #: The values that each storage option can take. The first is the default.
@@ -26,7 +27,7 @@ STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {
     "state_dtype": (torch.float32, torch.bfloat16, torch.int8),
 }
 #: The options that all groups share, and that only the constructor can set.
-GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite", "process_group")
+GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite", "process_group", "max_tensor_norm")
 
 
 class GroupSpec(NamedTuple):
@@ -36,19 +37,23 @@ class GroupSpec(NamedTuple):
     specialization: Specialization
     #: The index of the group's first scalar among the step's scalars.
     scalars_start: int
-    #: The group's values for the options that are not keywords of the rule's function, if the rule has any.
-    rule_options: Hashable
     master_weights: str
     state_dtype: torch.dtype
     #: The state that ``state_dtype`` may store below float32.
     low_precision_state: tuple[State, ...]
 
 
-def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, scalars: Scalars) -> GroupSpec:
+def read_group(
+    group: Mapping[str, Any],
+    index: int | None,
+    default_rule: Rule,
+    scalars: Scalars,
+    max_tensor_norm: float | None = None,
+) -> GroupSpec:
     """Check a group's options, append its scalars to ``scalars``, and return its spec.
 
-    The scalars are the gradient's sign (-1 under ``maximize``), then the rule's numeric keywords in order. ``index``
-    is the group's position, for error messages.
+    The scalars are the gradient's sign (-1 under ``maximize``), then any ``max_tensor_norm``, then the rule's numeric
+    keywords in order. ``index`` is the group's position, for error messages.
     """
     rule = rule_of(group, default_rule, index)
     if group.get("differentiable"):
@@ -58,29 +63,36 @@ def read_group(group: Mapping[str, Any], index: int | None, default_rule: Rule, 
     values = scalars.values
     scalars_start = len(values)
     values.append(-1.0 if _read_flag("maximize", group.get("maximize"), index) else 1.0)
+    if max_tensor_norm is not None:
+        values.append(max_tensor_norm)
     keyword_specs: list[Any] = []
     for keyword in rule.keywords:
         value = group.get(keyword.name, keyword.default)
         if type(value) is float and keyword.is_number and keyword.low < value < keyword.high:
             values.append(value)  # the fast path for the usual case
             keyword_specs.append(float)
+        elif keyword.static and value is not REQUIRED:
+            keyword_specs.append(_read_static(keyword.name, value, index))
         else:
             value = group_lr(group) if keyword.name == "lr" and "lr" in group else value
             keyword_specs.append(_read_keyword(keyword, value, index, scalars))
-    state = tuple([s for s in rule.state if s.when is None or _is_on(rule._value(group, s.when))])
-    rule_options = rule._read_options(group, _where(index)) if rule._options else None
+    state = tuple([s for s in rule._per_param if s.when is None or _is_on(rule._value(group, s.when))])
     low_precision_state = (
         () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
     )
     return GroupSpec(
         rule,
-        Specialization(tuple(keyword_specs), state),
+        Specialization(tuple(keyword_specs), state, max_tensor_norm is not None),
         scalars_start,
-        rule_options,
         master_weights,
         state_dtype,
         low_precision_state,
     )
+
+
+def guard_options(rule: Rule) -> set[str]:
+    """Return those of ``GUARD_OPTIONS`` that the rule does not claim. A rule may have its own ``max_tensor_norm``."""
+    return set(GUARD_OPTIONS).difference(keyword.name for keyword in rule.keywords)
 
 
 def rule_of(group: Mapping[str, Any], default_rule: Rule, index: int | None) -> Rule:
@@ -111,6 +123,8 @@ def _is_exact(state: State, rule: Rule, group: Mapping[str, Any]) -> bool:
     """Return whether this state must keep full precision, whatever ``state_dtype`` is."""
     # In 8 bits, an infinite element would become the scale of its whole block.
     if isinstance(state.start, float) and not math.isfinite(state.start):
+        return True
+    if state.shape or rule._starts_at_weight(state):
         return True
     return _is_on(rule._value(group, state.exact) if isinstance(state.exact, str) else state.exact)
 
@@ -145,9 +159,29 @@ def _read_keyword(keyword: Keyword, value: Any, index: int | None, scalars: Scal
         value = list(value)
     if not isinstance(value, tuple | list) or len(value) != len(template):
         raise invalid(keyword.name, value, f"give {len(template)} numbers", _where(index))
-    for item in value:
+    # A number whose default is ``None`` may be left at that.
+    specs = tuple(None if item is None is default else float for item, default in zip(value, template, strict=True))
+    for item in itertools.compress(value, specs):
         _read_number(keyword, item, value, index, scalars)
-    return (float,) * len(value)
+    return specs
+
+
+def _read_static(option: str, value: Any, index: int | None) -> Static:
+    frozen = _frozen(value)
+    try:
+        hash(frozen)
+    except TypeError:
+        raise invalid(option, value, "use a number, a string, or a list of those", _where(index)) from None
+    return Static(frozen, repr(frozen))
+
+
+def _frozen(value: Any) -> Any:
+    """Return ``value`` with each list, array or CPU tensor as a tuple or a number."""
+    if isinstance(value, int | float | str | None):
+        return value
+    is_array = isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu)
+    value = value.tolist() if is_array else plain_sequence(value)
+    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else value
 
 
 def _read_flag(option: str, value: Any, index: int | None) -> bool:
@@ -165,13 +199,25 @@ def _read_number(keyword: Keyword, item: Any, option_value: Any, index: int | No
     if number is None and _is_device_number(item):
         scalars.on_device.append((len(scalars.values), item))
         scalars.values.append(0.0)
-    elif number is not None and keyword.low <= number < keyword.high and number != -math.inf:
+    elif (
+        number is not None
+        and (keyword.low <= number < keyword.high or number == keyword.default)
+        and number != -math.inf
+    ):
         scalars.values.append(number)
     else:
-        bounds = [f"at least {keyword.low:g}"] * (keyword.low > -math.inf)
-        bounds += [f"below {keyword.high:g}"] * (keyword.high < math.inf)
+        # A bound that is one float64 beside a round number stands for the other kind of comparison with that number.
+        low, high = (_rounder(bound) for bound in (keyword.low, keyword.high))
+        bounds = [f"{'at least' if low == keyword.low else 'above'} {low:g}"] * (low > -math.inf)
+        bounds += [f"{'below' if high == keyword.high else 'at most'} {high:g}"] * (high < math.inf)
         wanted = "use a finite number" if item is option_value else "use finite numbers"
         raise invalid(keyword.name, option_value, ", ".join([wanted, *bounds]), _where(index))
+
+
+def _rounder(bound: float) -> float:
+    """Return the float64 just below ``bound`` if that is a whole number, and otherwise ``bound``."""
+    below = math.nextafter(bound, -math.inf)
+    return below if below.is_integer() and abs(below) < 2**31 else bound
 
 
 def _is_device_number(value: Any) -> bool:

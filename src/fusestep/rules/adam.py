@@ -1,14 +1,17 @@
-"""Adam (Kingma and Ba, 2015). Two keywords turn it into AMSGrad and AdamW."""
+"""Adam (Kingma and Ba, 2015). Its keywords turn it into AMSGrad, AdamW and their cautious forms."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from fusestep.rules.caution import CAUTIOUS_FORMAT, with_caution
 from fusestep.rules.decay import add_decay
 from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
+from fusestep.rules.torch_format import torch_format
 
 
+@torch_format(**CAUTIOUS_FORMAT)
 @rule(
     state=[
         "exp_avg",
@@ -31,6 +34,7 @@ def adam(
     weight_decay: Tensor | float = 0.0,
     amsgrad: bool = False,
     decoupled_weight_decay: bool = False,
+    cautious: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     beta1, beta2 = betas
     if decoupled_weight_decay:
@@ -43,4 +47,5 @@ def adam(
         max_exp_avg_sq = torch.maximum(max_exp_avg_sq, exp_avg_sq)
     second_moment = exp_avg_sq if max_exp_avg_sq is None else max_exp_avg_sq
     denominator = second_moment.sqrt() * (1 - beta2**step).rsqrt() + eps
-    return param - lr / (1 - beta1**step) * (exp_avg / denominator), exp_avg, exp_avg_sq, max_exp_avg_sq
+    momentum = with_caution(exp_avg, grad) if cautious else exp_avg
+    return param - lr / (1 - beta1**step) * (momentum / denominator), exp_avg, exp_avg_sq, max_exp_avg_sq

@@ -1,4 +1,4 @@
-"""Read and check Muon's options for orthogonalising: its polynomials, its scaling, and what counts as a matrix.
+"""Read and check the options of ``orthogonalize``: its polynomials, its scaling, and what counts as a matrix.
 
 The matrix products themselves are in ``backends/matrix/``.
 """
@@ -42,19 +42,10 @@ POLAR_EXPRESS: tuple[Quintic, ...] = (
     (1.875, -1.25, 0.375),
 )
 
-#: The options that torch's Muon does not have, with their defaults.
-EXTRA_DEFAULTS: dict[str, Any] = {"ns_dtype": None, "eps_mode": "clamp", "other_ranks": None}
-DEFAULTS: dict[str, Any] = {
-    "ns_coefficients": JORDAN,
-    "eps": 1e-7,
-    "ns_steps": 5,
-    "adjust_lr_fn": None,
-    **EXTRA_DEFAULTS,
-}
-
 #: For each ``adjust_lr_fn``, the factor on the learning rate as a function of the matrix's rows and columns.
 _GAINS: dict[str | None, Callable[[int, int], float]] = {
     **dict.fromkeys((None, "original"), lambda rows, columns: math.sqrt(max(1, rows / columns))),
+    "none": lambda rows, columns: 1.0,
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
     "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
 }
@@ -90,23 +81,23 @@ class Orthogonalization:
     other_ranks: str | None
 
     @classmethod
-    def read(cls, options: Mapping[str, Any], where: str) -> Orthogonalization:
-        """Check a value for each key of ``DEFAULTS``. ``where`` names the group in error messages."""
+    def read(cls, options: Mapping[str, Any]) -> Orthogonalization:
+        """Check the keywords of ``orthogonalize``."""
         for option, choices in _CHOICES.items():
             if not isinstance(options[option], str | torch.dtype | None) or options[option] not in choices:
-                raise invalid(option, options[option], f"use one of {', '.join(map(repr, choices))}", where)
+                raise invalid(option, options[option], f"use one of {', '.join(map(repr, choices))}")
         eps, count = real_number(options["eps"]), options["ns_steps"]
         if eps is None or not 0 <= eps < 1e19:
-            raise invalid("eps", options["eps"], "use a number, at least 0 and below 1e19", where)
+            raise invalid("eps", options["eps"], "use a number, at least 0 and below 1e19")
         if not isinstance(count, numbers.Integral) or isinstance(count, bool) or not 0 <= int(count) < 100:
-            raise invalid("ns_steps", count, "use a whole number from 0 to 99", where)
-        polynomials = _read_polynomials(options["ns_coefficients"], where)
+            raise invalid("ns_steps", count, "use a whole number from 0 to 99")
+        polynomials = _read_polynomials(options["ns_coefficients"])
         steps = (polynomials + polynomials[-1:] * int(count))[: int(count)]
         rounding_error = 1e-7 if options["ns_dtype"] in (torch.float32, torch.float64) else 0.009
         if not _is_stable(steps, rounding_error):
             growth = f"in {count} steps, they or rounding can take a singular value beyond {LARGEST_SINGULAR_VALUE:g}"
             remedy = 'use ones that converge from 0 to 1.01, such as "polar_express"'
-            raise invalid("ns_coefficients", options["ns_coefficients"], f"{growth}; {remedy}", where)
+            raise invalid("ns_coefficients", options["ns_coefficients"], f"{growth}; {remedy}")
         # Only Jordan's coefficients are known to bear runs of three. In float16, Polar Express then overshoots by 10%.
         run = 3 if polynomials == (JORDAN,) else 2
         iteration = Iteration(steps, run, *((eps, 0.0) if options["eps_mode"] == "clamp" else (0.0, math.sqrt(eps))))
@@ -132,7 +123,7 @@ class Orthogonalization:
         return _GAINS[self.adjust_lr_fn](rows, columns)
 
 
-def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
+def _read_polynomials(value: Any) -> tuple[Quintic, ...]:
     """Return ``ns_coefficients``, in any form that it may be given, as a tuple of triples."""
     if isinstance(value, str) and value == "polar_express":
         return POLAR_EXPRESS
@@ -144,7 +135,7 @@ def _read_polynomials(value: Any, where: str) -> tuple[Quintic, ...]:
         a, b, c = map(real_number, row) if isinstance(row, tuple | list) and len(row) == 3 else (None,) * 3
         if a is None or b is None or c is None or not math.isfinite(a + b + c):
             wanted = 'use three finite numbers, a list with three for each step, or "polar_express"'
-            raise invalid("ns_coefficients", value, wanted, where)
+            raise invalid("ns_coefficients", value, wanted)
         polynomials.append((a, b, c))
     return tuple(polynomials)
 

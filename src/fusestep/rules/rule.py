@@ -6,8 +6,8 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, overload
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, NamedTuple, overload
 
 from fusestep.errors import InvalidRule
 from fusestep.rules.state_keys import is_reserved
@@ -25,23 +25,33 @@ RESERVED_KEYWORDS = frozenset(
 
 @dataclass(frozen=True)
 class State:
-    """The declaration of one state tensor of a rule, such as a moment. The tensor has its parameter's shape.
+    """The declaration of one state tensor of a rule, such as a moment.
 
     Pass these in the ``state`` of ``rule``, where a plain string stands for ``State(name)``.
 
     Args:
         name: The tensor's key in ``optimizer.state[param]``.
-        start: The value at which every element starts, or the name of the rule's keyword that gives it.
-        when: The name of a keyword. The state then exists only while that keyword is true or not zero. Otherwise the
-            rule gets ``None`` in its place, and returns ``None`` for it.
+        start: The value at which every element starts, or the name of the rule's keyword that gives it. With
+            ``"param"``, the state starts as a copy of the weight at full precision, and is ``exact``.
+        when: The name of a keyword, or of one of its numbers, as in ``"betas[0]"``. The state then exists only while
+            that is true or not zero. Otherwise the rule gets ``None`` in its place, and returns ``None`` for it.
         nonnegative: Whether the rule never makes it negative. Loading then refuses a negative value, and 8-bit
             storage spends the sign bit on range.
         exact: Whether it keeps full precision under every ``state_dtype``, or the name of a keyword that says so.
             Use it for a copy or an average of the weights, and for two states whose difference the rule divides by.
+        shape: ``None`` for the parameter's shape, ``"rows"`` for that of ``param.mean(-1, keepdim=True)``,
+            ``"columns"`` for that of ``param.mean(-2, keepdim=True)``, or ``"scalar"`` for no dimensions. The last
+            three are always ``exact``. A parameter with fewer than two axes has no columns, and gets ``None`` for them.
+        only: ``"matrices"`` if the state exists only for parameters with two or more axes, or ``"vectors"`` if only
+            for the others. Elsewhere the rule gets ``None``.
+        shared: Whether this is one float64 number for the whole optimizer, such as Prodigy's ``d``. It is kept in
+            each parameter group under ``name``, as a tensor that every step changes in place. Its new value may depend
+            only on keywords, shared state and ``fusestep.rules.global_sum``, and takes the first group's keywords.
 
     Examples:
         >>> import fusestep
         >>> state = [fusestep.State("sum", start=0.1, nonnegative=True), fusestep.State("buffer", when="momentum")]
+        >>> factors = [fusestep.State("rows", shape="rows"), fusestep.State("columns", shape="columns")]
     """
 
     name: str
@@ -49,6 +59,15 @@ class State:
     when: str | None = None
     nonnegative: bool = False
     exact: bool | str = False
+    _: KW_ONLY
+    shape: Literal["rows", "columns", "scalar"] | None = None
+    only: Literal["matrices", "vectors"] | None = None
+    shared: bool = False
+
+    def _exists_for(self, rank: int) -> bool:
+        """Return whether a parameter with ``rank`` axes has this state."""
+        only = "matrices" if self.shape == "columns" else self.only
+        return only in (None, "matrices" if rank >= 2 else "vectors")
 
 
 @dataclass(frozen=True)
@@ -59,31 +78,52 @@ class Keyword:
     default: Any
     low: float
     high: float
+    #: Whether the value reaches the rule as it is, and is compiled into the kernel.
+    static: bool = False
 
     @functools.cached_property
     def is_number(self) -> bool:
         """Whether the default allows the value to be a single number."""
-        return not isinstance(self.default, bool | str | tuple | list)
+        return not self.static and not isinstance(self.default, bool | str | tuple | list)
+
+
+@dataclass(frozen=True)
+class Static:
+    """The value of a static keyword, with each list or array as a tuple."""
+
+    value: Hashable = field(compare=False)
+    #: The value's ``repr``. Unlike the values themselves, it tells 1 from 1.0 and from ``True``.
+    text: str
 
 
 class Specialization(NamedTuple):
     """The choices that are compiled into a rule's kernel. Each different specialization is a different kernel."""
 
     #: For each keyword: its value if that is a bool, a string or ``None``; the type ``float`` for a number, which is
-    #: passed at run time; or a tuple of ``float`` for several numbers.
+    #: passed at run time; a tuple of those two for several numbers; or a ``Static``.
     keywords: tuple[Any, ...]
-    #: The state that exists, given each ``State.when``.
+    #: The state that parameters may have, given each ``State.when``.
     state: tuple[State, ...]
+    #: Whether each gradient is clipped to ``max_tensor_norm``, which then is a scalar before the keywords'.
+    clips_tensors: bool = False
 
     @property
     def scalar_count(self) -> int:
-        """How many scalars the keywords take at run time."""
-        return sum(len(spec) if isinstance(spec, tuple) else spec is float for spec in self.keywords)
+        """How many scalars follow the gradient's sign at run time."""
+        counts = (spec.count(float) if isinstance(spec, tuple) else spec is float for spec in self.keywords)
+        return self.clips_tensors + sum(counts)
+
+    def state_for(self, rank: int) -> tuple[State, ...]:
+        """Return the state of a parameter with ``rank`` axes."""
+        return tuple([state for state in self.state if state._exists_for(rank)])
 
 
 #: Common ranges for ``limits``.
 NONNEGATIVE = (0.0, math.inf)
+NONPOSITIVE = (-math.inf, math.ulp(0.0))
+ABOVE_ZERO = (math.ulp(0.0), math.inf)
 FRACTION = (0.0, 1.0)
+UP_TO_ONE = (0.0, math.nextafter(1.0, 2.0))
 _FINITE = (-math.inf, math.inf)
 
 
@@ -98,23 +138,26 @@ class Rule:
             new state.
         state: The state tensors, in the order in which the function takes them.
         limits: For some keywords, the range ``(low, high)`` that their numbers must lie in: ``low <= x < high``.
+        static: The keywords that reach the function as Python values.
 
     Raises:
         InvalidRule: The function's signature does not fit the declaration, or a name is reserved.
     """
 
-    #: The function's keywords that the optimizer supplies, rather than the user.
-    _supplied: ClassVar[tuple[str, ...]] = ("step",)
-    #: Options that a group accepts besides the function's keywords, with their defaults. Only ``MatrixRule`` has any.
-    _options: ClassVar[Mapping[str, Any]] = {}
-
     def __init__(
-        self, function: Callable[..., Any], state: Sequence[State], limits: Mapping[str, tuple[float, float]]
+        self,
+        function: Callable[..., Any],
+        state: Sequence[State],
+        limits: Mapping[str, tuple[float, float]],
+        static: Sequence[str] = (),
     ) -> None:
         functools.update_wrapper(self, function)
         self.function = function
         self.name: str = function.__name__
         self.state = tuple(state)
+        #: The state that belongs to the whole optimizer, and the rest.
+        self._shared = tuple(entry for entry in state if entry.shared)
+        self._per_param = tuple(entry for entry in state if not entry.shared)
         code = inspect.unwrap(function).__code__
         self.location = f"{code.co_filename}:{code.co_firstlineno}"
 
@@ -123,11 +166,11 @@ class Rule:
         self.takes_step = "step" in defaults
         limits = {"lr": NONNEGATIVE, **limits} if "lr" in defaults else limits
         self.keywords = tuple(
-            Keyword(name, default, *limits.get(name, _FINITE))
+            Keyword(name, default, *limits.get(name, _FINITE), name in static)
             for name, default in defaults.items()
-            if name not in self._supplied
+            if name != "step"
         )
-        self._check_declaration(list(parameters), limits)
+        self._check_declaration(list(parameters), [*limits, *static])
 
     def __call__(self, *tensors: Any, **keywords: Any) -> Any:
         """Call the undecorated function, to try the rule out on ordinary tensors.
@@ -149,15 +192,24 @@ class Rule:
         return str(self.function.__qualname__)
 
     def _value(self, group: Mapping[str, Any], name: str) -> Any:
-        """Return a keyword's value in a group, or else its default."""
-        return group[name] if name in group else next(k.default for k in self.keywords if k.name == name)
+        """Return a keyword's value in a group, or else its default. ``name`` may have an index, as in ``betas[0]``."""
+        if name in group:
+            return group[name]
+        name, _, index = name.partition("[")
+        value = group[name] if name in group else next(k.default for k in self.keywords if k.name == name)
+        return value[int(index[:-1])] if index else value
 
-    def _read_options(self, group: Mapping[str, Any], where: str) -> Hashable:
-        """Check a group's values for ``_options``, and return them in whatever form this kind of rule needs."""
-        return None
+    def _start(self, group: Mapping[str, Any], state: State) -> Any:
+        """Return the number at which a state starts, or ``None`` if it starts at the weight."""
+        if self._starts_at_weight(state):
+            return None
+        return self._value(group, state.start) if isinstance(state.start, str) else state.start
 
-    def _check_declaration(self, parameters: list[inspect.Parameter], limits: Iterable[str]) -> None:
-        """Raise ``InvalidRule`` if the function's signature does not fit the declared state and limits."""
+    def _starts_at_weight(self, state: State) -> bool:
+        return state.start == "param" and all(keyword.name != "param" for keyword in self.keywords)
+
+    def _check_declaration(self, parameters: list[inspect.Parameter], named: Iterable[str]) -> None:
+        """Raise ``InvalidRule`` if the function's signature does not fit the state, or lacks a ``named`` keyword."""
         names = [entry.name for entry in self.state]
         keywords = {keyword.name for keyword in self.keywords}
         positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
@@ -169,12 +221,35 @@ class Rule:
             raise self._refusal(f"uses the name `{clash[0]}`, which the optimizer keeps for itself; rename it")
         if len(set(names)) < len(names):
             raise self._refusal(f"declares a state twice in {names}; give each its own name")
-        mentioned = [*limits, *(key for s in self.state for key in (s.start, s.when, s.exact) if isinstance(key, str))]
-        if unknown := [key for key in mentioned if key not in keywords]:
+        mentioned = list(named)
+        for entry in self.state:
+            if problem := _state_problem(entry, self._starts_at_weight(entry), keywords):
+                raise self._refusal(f"declares the state `{entry.name}` {problem}")
+            start = None if self._starts_at_weight(entry) else entry.start
+            mentioned += [key for key in (start, entry.when, entry.exact) if isinstance(key, str)]
+        indexed = [
+            f"{k.name}[{i}]" for k in self.keywords if isinstance(k.default, tuple) for i in range(len(k.default))
+        ]
+        if unknown := [key for key in mentioned if key not in keywords and key not in indexed]:
             raise self._refusal(f"has no keyword `{unknown[0]}`, which its declaration mentions")
 
     def _refusal(self, problem: str) -> InvalidRule:
         return InvalidRule(f"{self.location}: the rule {self.name} {problem}", location=self.location)
+
+
+def _state_problem(state: State, starts_at_weight: bool, keywords: set[str]) -> str | None:
+    """Return why the fields of a ``State`` do not go together, or ``None``."""
+    if state.shape not in (None, "rows", "columns", "scalar"):
+        return f'with shape={state.shape!r}; use "rows", "columns", "scalar" or None'
+    if state.only not in (None, "matrices", "vectors") or (state.shape, state.only) == ("columns", "vectors"):
+        return f'with only={state.only!r}; use "matrices", None, or "vectors" for anything but columns'
+    if starts_at_weight and (state.shape or state.shared):
+        return "to start at the weight, but gives it another shape"
+    if state.shared and (state.when or state.only or state.shape not in (None, "scalar")):
+        return "shared, so it is one number that always exists; drop `shape`, `only` and `when`"
+    if state.shared and state.name in keywords | RESERVED_KEYWORDS:
+        return "shared, so it is kept in the group, where an option has that name; rename it"
+    return None
 
 
 @overload
@@ -183,7 +258,10 @@ def rule(function: Callable[..., Any], /) -> Rule: ...
 
 @overload
 def rule(
-    *, state: Sequence[str | State] = (), limits: Mapping[str, tuple[float, float]] | None = None
+    *,
+    state: Sequence[str | State] = (),
+    limits: Mapping[str, tuple[float, float]] | None = None,
+    static: Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Rule]: ...
 
 
@@ -193,12 +271,14 @@ def rule(
     *,
     state: Sequence[str | State] = (),
     limits: Mapping[str, tuple[float, float]] | None = None,
+    static: Sequence[str] = (),
 ) -> Any:
-    """Turn a function into an update rule, which ``FusedOptimizer`` compiles into one kernel over all parameters.
+    """Turn a function into an update rule, which ``FusedOptimizer`` compiles into kernels over all parameters.
 
     The function takes the parameter, the gradient and its state in order, then keywords after a ``*``. It returns
     the new parameter, then the new state. The tensors are float32, or float64 for float64 parameters, and the gradient
-    is already unscaled and clipped. Only elementwise operations are allowed: no sums, indexing or random numbers.
+    is already unscaled and clipped. Besides elementwise arithmetic, it may reduce over a whole tensor or its last two
+    axes, and call the functions of ``fusestep.rules``. ``param.ndim`` is an int, and sizes are float64 tensors.
 
     A numeric keyword arrives as a float64 tensor with no dimensions, so a new value compiles nothing, but ``if``
     cannot test it. A bool, a string or ``None`` arrives as itself, and each value gets its own kernel. A keyword
@@ -211,6 +291,8 @@ def rule(
             for one that starts at zero.
         limits: For some keywords, the range ``(low, high)`` that their numbers must lie in: ``low <= x < high``.
             Without one, a number must be finite, and ``lr`` at least 0.
+        static: The keywords that arrive as Python values whatever their type, with lists as tuples. Each new value
+            compiles new kernels. Use it for a count of iterations, or for the options of ``orthogonalize``.
 
     Returns:
         The ``Rule``, or a decorator that makes it.
@@ -241,6 +323,6 @@ def rule(
             raise InvalidRule(
                 f"@rule decorates a function, not {function!r}; name the state as @rule(state=[...])", location=""
             )
-        return Rule(function, declared, limits or {})
+        return Rule(function, declared, limits or {}, [static] if isinstance(static, str) else static)
 
     return decorate if function is None else decorate(function)

@@ -10,7 +10,7 @@ from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
 from fusestep.rules.torch_format import torch_format
 
 
-@torch_format(saves_step=False, extra_options={"shrink": 0})
+@torch_format(step=None, extra_options={"shrink": 0})
 @rule(
     state=[State("momentum_buffer", when="momentum")],
     limits={"momentum": NONNEGATIVE, "weight_decay": NONNEGATIVE, "shrink": FRACTION},

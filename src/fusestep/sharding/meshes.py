@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 import xxhash
+from torch import Tensor
 
 from fusestep._compat.distributed import named_group
 
@@ -22,6 +23,9 @@ MIN_RANKS = 2
 #: The groups that ``new_group`` has created: by the default process group, and then by their ranks and backend.
 _created_groups: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[tuple[int, ...], str | None], list[ProcessGroup]]]
 _created_groups = weakref.WeakKeyDictionary()
+#: The results of ``communication_device``, which is too slow to ask on every step.
+_communication_devices: weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, torch.device]]
+_communication_devices = weakref.WeakKeyDictionary()
 
 
 def _created_for(ranks: Sequence[int], backend: str | None) -> list[ProcessGroup]:
@@ -65,3 +69,16 @@ def communication_device(group: ProcessGroup, device: torch.device) -> torch.dev
     if "cpu" in device_types:
         return torch.device("cpu")
     return torch.device(device_types[0], torch.get_device_module(device_types[0]).current_device())
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup, reduction: str = "sum") -> None:
+    """Reduce ``tensor`` in place by ``"sum"`` or ``"max"``. A copy is sent if the group lacks its device."""
+    carried = tensor.to(_cached_device(group, tensor.device))
+    dist.all_reduce(carried, dist.ReduceOp.SUM if reduction == "sum" else dist.ReduceOp.MAX, group=group)
+    if carried is not tensor:
+        tensor.copy_(carried)
+
+
+def _cached_device(group: ProcessGroup, device: torch.device) -> torch.device:
+    known = _communication_devices.setdefault(group, {})
+    return known.get(device) or known.setdefault(device, communication_device(group, device))

@@ -46,6 +46,24 @@ def like(template: Tensor, shard: Tensor) -> Tensor:
     return dtensor.wrap_like(template, shard) if is_dtensor(template) else shard
 
 
+def reduced_like(tensor: Tensor, axes: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Return an empty tensor like the result of reducing ``tensor`` over ``axes``, which are kept with size 1.
+
+    Its axes lie in memory in the order of ``strides``. Where a ``DTensor`` is split along one of ``axes``, the result
+    is replicated.
+    """
+    order = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
+
+    def empty(shape: Sequence[int], device: torch.device | str) -> Tensor:
+        return torch.empty_permuted([1 if axis in axes else n for axis, n in enumerate(shape)], order, device=device)
+
+    shard = empty(local(tensor).shape, local(tensor).device)
+    if not is_dtensor(tensor):
+        return shard
+    replicated = [axis in axes for axis in split_axes(tensor)]
+    return dtensor.wrap_replicated(tensor, shard, empty(tensor.shape, "meta"), replicated)
+
+
 def placed_alike(a: Tensor, b: Tensor) -> bool:
     """Return whether both tensors are plain, or both have the same mesh and placements."""
     if not is_dtensor(a) or not is_dtensor(b):

@@ -7,6 +7,7 @@ import math
 import pickle
 import random
 
+import papers
 import pytest
 import torch
 from harness import (
@@ -28,8 +29,7 @@ from fusestep.backends.matrix import workspace
 from fusestep.backends.matrix.task import Task
 from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.cli.bench.workloads import WORKLOADS
-from fusestep.rules.muon import muon
-from fusestep.rules.orthogonalization import JORDAN, POLAR_EXPRESS
+from fusestep.rules.orthogonalization import JORDAN, POLAR_EXPRESS, Orthogonalization
 
 SHAPES = [(8, 8), (24, 9), (9, 24), (9, 24), (16, 256), (256, 16)]
 LARGE = [(256, 256), (336, 264), (259, 401), (264, 336), (257, 263)]
@@ -51,6 +51,10 @@ def results(grads, **options):
     opt = fusestep.Muon(params, lr=1.0, momentum=0.0, **options)
     opt.step()
     return [-opt.master(param).cpu().double() for param in params]
+
+
+def read_options(**keywords):
+    return Orthogonalization.read(fusestep.rules.orthogonalize.__kwdefaults__ | keywords)
 
 
 def gain(rows, columns):
@@ -207,7 +211,7 @@ def test_a_small_workspace_takes_more_rounds(device, monkeypatch):
 
 def test_the_workspace_of_llama_is_under_a_tenth_of_its_state():
     shapes = sorted(shape for shape in WORKLOADS["llama"].shapes[1:-1] if len(shape) == 2)
-    tasks = [Task.of(muon._read_options({}, ""), shape, (shape[1], 1), torch.float16) for shape in shapes]
+    tasks = [Task.of(read_options(), shape, (shape[1], 1), torch.float16) for shape in shapes]
     elements = sum(map(math.prod, shapes))
     limit = workspace.budget(elements, torch.device("cuda"))
     memory = workspace.LocalWorkspace(tasks, MatrixOps(torch.float16), torch.device("meta"), limit).buffer
@@ -328,9 +332,7 @@ def test_polar_express_survives_rounding_at_its_upper_end(place, dtype, request)
 
 
 def test_a_large_stack_of_experts_takes_little_workspace_beyond_its_own_copy():
-    task = Task.of(
-        muon._read_options({"other_ranks": "batch"}, ""), (128, 2880, 5760), (2880 * 5760, 5760, 1), torch.half
-    )
+    task = Task.of(read_options(other_ranks="batch"), (128, 2880, 5760), (2880 * 5760, 5760, 1), torch.half)
     memory = workspace.LocalWorkspace([task], MatrixOps(torch.half), torch.device("meta"), 1 << 30).buffer
     assert memory.nbytes <= 2 * task.geometry.size + (1 << 29)
 
@@ -427,3 +429,64 @@ def test_the_symmetric_kernel_builds_and_fits_wherever_it_is_chosen(tmp_path):
     lines = [line.split() for line in python(COMPILE, TRITON_CACHE_DIR=str(tmp_path)).splitlines()]
     for (shared, copies_tiles), kibibytes in zip(lines, (113, 227, 99), strict=True):
         assert int(shared) <= kibibytes * 1024 and copies_tiles == "True"
+
+
+@pytest.mark.parametrize("cautious", [False, True])
+@pytest.mark.parametrize("other_ranks", ["flatten", "batch"])
+def test_normuon_follows_its_paper(other_ranks, cautious, device):
+    params = parameters(device, [(24, 9), (9, 24), (24, 9), (6, 4, 3, 3), (0, 4)])
+    params[2].data = params[2].data.T.contiguous().T
+    params[3].data = params[3].data.contiguous(memory_format=torch.channels_last)
+    shapes = [(len(p), -1) if p.ndim > 2 and other_ranks == "flatten" else p.shape for p in params[:-1]]
+    copies = [nn.Parameter(p.detach().cpu().double().reshape(shape)) for p, shape in zip(params, shapes, strict=False)]
+    shared = {"lr": 0.1, "beta2": 0.8, "cautious": cautious}
+    opt = fusestep.NorMuon(params, ns_dtype=torch.float32, other_ranks=other_ranks, **shared)
+    reference = papers.NorMuon(copies, exact, **shared)
+    for _ in range(3):
+        new_gradients(params)
+        for param, twin in zip(params, copies, strict=False):
+            twin.grad = param.grad.cpu().double().reshape(twin.shape)
+        opt.step()
+        reference.step()
+    for param, twin in zip(params, copies, strict=False):
+        torch.testing.assert_close(param.detach().cpu().double().reshape(twin.shape), twin.detach(), rtol=0, atol=1e-4)
+    assert opt.state[params[-1]]["step"] == 3
+
+
+@on_real_devices
+def test_cautious_muon_moves_only_where_the_gradient_agrees(place):
+    grad = torch.randn(24, 40, device=place)
+    (plain,), (cautious,) = results([grad]), results([grad], cautious=True)
+    agrees = plain * grad.cpu() > 0
+    assert 0.5 < agrees.double().mean() < 1
+    torch.testing.assert_close(cautious, plain * agrees / agrees.double().mean(), rtol=1e-6, atol=1e-7)
+
+
+@on_real_devices
+def test_normuon_for_a_model_resumes_exactly_with_narrow_state(place, narrow_small_tensors):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Linear(9, 40), nn.Linear(40, 3))
+        model = model.to(place, torch.bfloat16)
+        return list(model.parameters()), fusestep.NorMuon.for_model(model, state_dtype=torch.int8, max_grad_norm=1.0)
+
+    def train(params, opt):
+        torch.manual_seed(1)
+        for scale in (1, math.nan, 1):
+            new_gradients(params, scale)
+            opt.step()
+        return snapshot(opt)
+
+    (params, opt), (resumed, other) = build(), build()
+    train(params, opt)
+    other.load_state_dict(opt.state_dict())
+    for param, twin in zip(params, resumed, strict=True):
+        twin.data.copy_(param)
+    assert train(params, opt) == train(resumed, other) and "NorMuon (flatten)" in opt.explain()
+    assert opt.state[params[2]]["second_momentum_buffer"].shape == (8, 1, 1, 1)
+
+
+def test_orthogonalize_works_on_ordinary_tensors():
+    for shape in ((5, 9), (9, 5)):
+        matrix = torch.randn(shape, dtype=torch.float64)
+        torch.testing.assert_close(fusestep.rules.orthogonalize(matrix), exact(matrix))

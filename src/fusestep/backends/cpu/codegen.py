@@ -1,16 +1,17 @@
-"""Generate the LLVM IR of a step's three passes: measure, decide and update.
+"""Generate the LLVM IR of the guard's passes, measure and decide. ``sweep_codegen.py`` has the rules' passes.
 
 Each pass is a function ``void name(context)``, where the *context* is an array of 64-bit words that holds its
-arguments. ``decide`` runs on one thread. Every thread runs ``measure`` and ``update``, and takes blocks (see
-``backends/table.py``) from a shared counter. Each block has its own partial sum, so the norm does not depend on which
-thread took which block.
+arguments. ``decide`` runs on one thread. Every thread runs the other functions, and takes blocks (see
+``backends/table.py``) from a shared counter. Each block has its own partial sums, so no result depends on which thread
+took which block.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
@@ -19,32 +20,31 @@ from fusestep.backends import table
 from fusestep.backends.cpu.half import without_half
 from fusestep.backends.cpu.loops import LoopEmitter, TensorPointer
 from fusestep.backends.cpu.ops import Register, vector_type
-from fusestep.compiler import codes
-from fusestep.compiler.passes import CONTROL, SETTINGS, Variant, decide
+from fusestep.compiler.passes import CONTROL, SETTINGS, decide
 from fusestep.compiler.program import Program
 from fusestep.tensor_check.markers import ABSENT
 
 #: How many elements a thread takes at a time.
 BLOCK = 1 << 16
 #: How many elements one iteration of a loop handles: a cache line of float32.
-_LANES = 16
+LANES = 16
 #: How many bytes ahead the measure pass prefetches.
 _MEASURE_AHEAD = 1024
 
 # The fields of the context. NEXT_BLOCK, the counter that threads contend for, has a cache line to itself.
-SCALARS, ENTRIES, ENTRY_COUNT, OWNERS, BLOCK_COUNT, CONTROL_TENSOR, SUMS, SUM_COUNT = range(8)
+SCALARS, ENTRIES, ENTRY_COUNT, OWNERS, BLOCK_COUNT, CONTROL_TENSOR, SUMS, SUM_COUNT, JOBS = range(9)
 NEXT_BLOCK = 16
 CONTEXT_WORDS = 24
 
+_T = TypeVar("_T")
 _I64, _F64 = torch.int64, torch.float64
 
 
-def step_source(layout: table.TableLayout, target: Target) -> str:
-    """Return the IR of the functions ``measure``, ``decide`` and ``update``."""
+def guard_source(layout: table.TableLayout, target: Target) -> str:
+    """Return the IR of the functions ``measure`` and ``decide``."""
     source = _LlvmKernels(target)
     source.measure(layout)
     source.decide(layout)
-    source.update(layout)
     return source.text()
 
 
@@ -65,8 +65,51 @@ def scalars_source(program: Program, target: Target) -> str:
     return source.text()
 
 
-class _LlvmKernels(LoopEmitter):
-    """Emits a module of CPU kernels. Each public method adds the function of its name."""
+class FunctionEmitter(LoopEmitter):
+    """Emits a module of CPU kernels, which find their work through the context."""
+
+    def _for_target(self, program: Program) -> Program:
+        """Return the program, with float16 emulated if the CPU has no instructions for it."""
+        return program if self.target.has_half else without_half(program)
+
+    def _accumulate(self, totals: str, value: Register, reduction: str = "sum", index: str = "0") -> None:
+        old = self.load(totals, index, value.dtype, value.lanes)
+        self.store(self.combine(old, value, reduction), totals, index)
+
+    def _record(self, field: int, index: str, width: int) -> str:
+        """Emit the pointer to a record of ``width`` words, in the table that a field of the context points to."""
+        offset = self.name(f"mul i64 {index}, {width}")
+        return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', field)}, i64 {offset}")
+
+    def _owner(self, block: str) -> str:
+        return self.name(f"sext {self.load(self.load_pointer('%context', OWNERS), block, torch.int32)} to i64")
+
+    def _range(self, number: str, size: Register, block: int) -> tuple[str, str]:
+        """Emit the start and the stop of one of the blocks of ``block`` elements that cover ``size``."""
+        start = self.name(f"mul i64 {number}, {block}")
+        return start, self.call("llvm.smin.i64", _I64, 1, self.value(f"add i64 {start}, {block}", _I64), size).name
+
+    def _for_each(self, selector: Register, choices: Sequence[_T]) -> Iterator[_T]:
+        """Yield each choice inside a branch, so that what the caller emits runs only if ``selector`` is its index."""
+        for index, choice in enumerate(choices):
+            with self._if(f"icmp eq {selector}, {index}"):
+                yield choice
+
+    @contextmanager
+    def _blocks(self, backwards: bool = False) -> Iterator[str]:
+        """Emit a loop in which a thread takes blocks from the shared counter, and yield the block's index."""
+        label = self._label()
+        count = self.load("%context", BLOCK_COUNT, _I64)
+        counter = self.name(f"getelementptr i64, ptr %context, i64 {NEXT_BLOCK}")
+        self.add(f"  br label %{label}.take", f"{label}.take:")
+        taken = self.name(f"atomicrmw add ptr {counter}, i64 1 monotonic")
+        with self._if(f"icmp slt i64 {taken}, {count.name}"):
+            yield self.name(f"sub i64 {self.name(f'sub {count}, 1')}, {taken}") if backwards else taken
+            self.add(f"  br label %{label}.take", f"{label}.none:")
+
+
+class _LlvmKernels(FunctionEmitter):
+    """Each public method adds the function of its name."""
 
     def measure(self, layout: table.TableLayout) -> None:
         """Emit the function that writes each block's sum of squared, unscaled gradients to the partial sums."""
@@ -76,17 +119,19 @@ class _LlvmKernels(LoopEmitter):
             scales = [fixed, self.load(control, CONTROL.index("dynamic_scale"), _F64)]
             sums = self.load_pointer("%context", SUMS)
             # Keep several vectors of sums at once, to hide the latency of the additions.
-            lanes = _LANES * 2
+            lanes = LANES * 2
             totals = {n: self.name(f"alloca {vector_type(_F64, n)}") for n in (lanes, 1)}
             # Go backwards, so that the gradients which the update reads first are still in cache.
             with self._blocks(backwards=True) as block:
                 self._prefetch_gradient(block)
-                entry, start, stop = self._find_block(layout, block, table.MEASURE_START)
+                entry = self._record(ENTRIES, self._owner(block), layout.width)
+                number = self.name(f"sub i64 {block}, {self.load(entry, table.MEASURE_START, _I64).name}")
+                start, stop = self._range(number, self.load(entry, table.SIZE, _I64), BLOCK)
                 address = self._gradient_address(self._owner(block))
                 for count, total in totals.items():
                     self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
                 with self._if(f"icmp ne {address}, {ABSENT}"):
-                    for variant in self._for_each_variant(layout, entry):
+                    for variant in self._for_each(self.load(entry, table.VARIANT, _I64), layout.variants):
                         program = self._for_target(variant.square)
                         gradient = self.name(f"inttoptr {address} to ptr")
                         for index, count in self._elements(start, stop, lanes):
@@ -118,7 +163,7 @@ class _LlvmKernels(LoopEmitter):
 
             not_skipped = self.name(f"fcmp oeq {decision.skipped}, 0.0")
             with self._for("0", self.load("%context", ENTRY_COUNT, _I64).name, 1) as index:
-                entry = self._entry(layout, index)
+                entry = self._record(ENTRIES, index, layout.width)
                 self.store(Register("0", _I64), entry, table.STEP)
                 address = self._gradient_address(index)
                 self.store(address, entry, table.GRADIENT)
@@ -129,53 +174,12 @@ class _LlvmKernels(LoopEmitter):
                     self.store(step, entry, table.STEP)
                     shared = [self.value(f"sitofp {step} to double", _F64), decision.unscale, decision.clip]
                     group = self.name(f"getelementptr double, ptr {scalars}, {self.load(entry, table.SCALARS, _I64)}")
-                    for variant in self._for_each_variant(layout, entry):
+                    for variant in self._for_each(self.load(entry, table.VARIANT, _I64), layout.variants):
                         group_scalars = [self.load(group, i, _F64) for i in range(variant.scalar_count)]
-                        for i, value in enumerate(
-                            self.run(self._for_target(variant.coefficients), shared + group_scalars)
-                        ):
+                        sizes = [self.load(entry, layout.first_size + i, _F64) for i in range(variant.size_count)]
+                        program = self._for_target(variant.coefficients)
+                        for i, value in enumerate(self.run(program, shared + group_scalars + sizes)):
                             self.store(value, entry, layout.first_coefficient + i)
-
-    def update(self, layout: table.TableLayout) -> None:
-        """Emit the function that applies each entry's variant to its elements, and advances its step counter."""
-        # A variant with 8-bit state needs ``codes.BLOCK`` elements at once, so its last few are padded in scratch.
-        buffer_count = max((len(variant.spans) for variant in layout.variants if variant.needs_whole_blocks), default=0)
-        with self._function("update"):
-            scratch = [self.name(f"alloca {vector_type(_F64, codes.BLOCK)}") for _ in range(buffer_count)]
-            with self._blocks() as block:
-                entry, start, stop = self._find_block(layout, block, table.UPDATE_START)
-                step = self.load(entry, table.STEP, _I64)
-                with self._if(f"icmp ne {step}, 0"):
-                    with self._if(f"icmp eq i64 {start}, 0"):
-                        self.store(step, self.load_pointer(entry, table.COUNTER), 0)
-                    for variant in self._for_each_variant(layout, entry):
-                        self._update_range(variant, entry, layout.first_coefficient, start, stop, scratch)
-
-    def _update_range(
-        self, variant: Variant, entry: str, field: int, start: str, stop: str, scratch: list[str]
-    ) -> None:
-        """Emit the update of the elements from ``start`` to ``stop``. The entry's coefficients begin at ``field``."""
-        program = self._for_target(variant.update)
-        tensors = [
-            TensorPointer(self.load_pointer(entry, table.GRADIENT + i), dtype, span)
-            for i, (dtype, span) in enumerate(zip(program.tensor_dtypes, variant.spans, strict=False))
-        ]
-        coefficients = [self.load(entry, field + i, _F64) for i in range(len(variant.coefficients.outputs))]
-        first = self.load(entry, table.NOISE_OFFSET, _I64)
-
-        def others(index: str, lanes: int) -> list[Register]:
-            element = self.value(f"trunc i64 {self.name(f'add {first}, {index}')} to i32", torch.int32)
-            return [self.consecutive(element, lanes), *coefficients] if variant.takes_element_index else coefficients
-
-        if not variant.needs_whole_blocks:
-            for index, lanes in self._elements(start, stop, _LANES):
-                self._map(program, tensors, others(index, lanes), tensors[1:], index, lanes)
-            return
-        middle = self._end_of_vectors(start, stop, codes.BLOCK)
-        with self._for(start, middle, codes.BLOCK) as index:
-            self._map(program, tensors, others(index, codes.BLOCK), tensors[1:], index, codes.BLOCK)
-        with self._if(f"icmp slt i64 {middle}, {stop}"), self._padded(tensors, scratch, middle, stop) as copies:
-            self._map(program, copies, others(middle, codes.BLOCK), copies[1:], "0", codes.BLOCK)
 
     def elementwise(self, program: Program) -> None:
         program, reads = self._for_target(program), len(program.tensor_dtypes)
@@ -185,8 +189,10 @@ class _LlvmKernels(LoopEmitter):
             dtypes = (*program.tensor_dtypes, *program.output_dtypes)
             tensors = [TensorPointer(self.load_pointer("%context", next(words)), dtype, 1) for dtype in dtypes]
             scalars = [self.load("%context", next(words), _F64) for _ in program.inputs[reads:]]
-            for index, lanes in self._elements(*self._range(block, size), _LANES):
-                self._map(program, tensors[:reads], scalars, tensors[reads:], index, lanes)
+            for index, lanes in self._elements(*self._range(block, size, BLOCK), LANES):
+                values = [self._load_stream(tensor, index, lanes) for tensor in tensors[:reads]]
+                for tensor, result in zip(tensors[reads:], self.run(program, values + scalars), strict=True):
+                    self._store_stream(result, tensor, index, lanes)
 
     def scalars(self, program: Program) -> None:
         with self._function("scalars"):
@@ -205,49 +211,5 @@ class _LlvmKernels(LoopEmitter):
             for distance in range(0, _MEASURE_AHEAD, 64):
                 self.prefetch(gradient, "0", torch.int16, distance)
 
-    def _for_target(self, program: Program) -> Program:
-        """Return the program, with float16 emulated if the CPU has no instructions for it."""
-        return program if self.target.has_half else without_half(program)
-
-    def _accumulate(self, total: str, value: Register) -> None:
-        old = self.load(total, 0, _F64, value.lanes)
-        self.store(self.value(f"fadd {old}, {value.name}", _F64, value.lanes), total, 0)
-
-    def _entry(self, layout: table.TableLayout, index: str) -> str:
-        offset = self.name(f"mul i64 {index}, {layout.width}")
-        return self.name(f"getelementptr i64, ptr {self.load_pointer('%context', ENTRIES)}, i64 {offset}")
-
-    def _owner(self, block: str) -> str:
-        return self.name(f"sext {self.load(self.load_pointer('%context', OWNERS), block, torch.int32)} to i64")
-
     def _gradient_address(self, index: str) -> Register:
         return self.load(self.load_pointer("%context", ENTRIES), self.name(f"sub i64 -1, {index}"), _I64)
-
-    def _find_block(self, layout: table.TableLayout, block: str, start_field: int) -> tuple[str, str, str]:
-        """Emit the look-up of a block. Return the entry that owns it, and the start and stop of its elements."""
-        entry = self._entry(layout, self._owner(block))
-        block_in_tensor = self.name(f"sub i64 {block}, {self.load(entry, start_field, _I64).name}")
-        return entry, *self._range(block_in_tensor, self.load(entry, table.SIZE, _I64))
-
-    def _range(self, block: str, size: Register) -> tuple[str, str]:
-        start = self.name(f"mul i64 {block}, {BLOCK}")
-        return start, self.call("llvm.smin.i64", _I64, 1, self.value(f"add i64 {start}, {BLOCK}", _I64), size).name
-
-    def _for_each_variant(self, layout: table.TableLayout, entry: str) -> Iterator[Variant]:
-        """Yield each variant inside a branch, so that what the caller emits runs only for that variant's entries."""
-        variant_index = self.load(entry, table.VARIANT, _I64)
-        for index, variant in enumerate(layout.variants):
-            with self._if(f"icmp eq {variant_index}, {index}"):
-                yield variant
-
-    @contextmanager
-    def _blocks(self, backwards: bool = False) -> Iterator[str]:
-        """Emit a loop in which a thread takes blocks from the shared counter, and yield the block's index."""
-        label = self._label()
-        count = self.load("%context", BLOCK_COUNT, _I64)
-        counter = self.name(f"getelementptr i64, ptr %context, i64 {NEXT_BLOCK}")
-        self.add(f"  br label %{label}.take", f"{label}.take:")
-        taken = self.name(f"atomicrmw add ptr {counter}, i64 1 monotonic")
-        with self._if(f"icmp slt i64 {taken}, {count.name}"):
-            yield self.name(f"sub i64 {self.name(f'sub {count}, 1')}, {taken}") if backwards else taken
-            self.add(f"  br label %{label}.take", f"{label}.none:")

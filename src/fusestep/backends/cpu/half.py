@@ -34,7 +34,7 @@ def without_half(program: Program) -> Program:
             else builder.copy(instruction, [])
         )
 
-    inputs = [builder.input(stored_as(spec.dtype), spec.uniform) for spec in program.inputs]
+    inputs = [builder.input(stored_as(spec.dtype), spec.extent) for spec in program.inputs]
     return builder.finish(program.run(inputs, apply))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,16 +10,24 @@ import torch
 from torch import Tensor
 
 from fusestep._llvm import jit
-from fusestep.backends.backend import Backend, Elementwise, Operands, TableEntry
-from fusestep.backends.cpu import codegen, standalone, threads, vector_math
+from fusestep.backends.backend import Backend, Elementwise, JobLaunch, Operands, TableEntry
+from fusestep.backends.cpu import codegen, standalone, sweep_codegen, threads, vector_math
+from fusestep.backends.job_table import JobTable, KernelLayout
 from fusestep.backends.matrix_ops import MatrixOps
+from fusestep.backends.memory_shape import MemoryShape
+from fusestep.backends.sweeps import Blocking, Job, Sweep
 from fusestep.backends.table import Table, TableLayout
 from fusestep.compiler.program import Program
 
 
 @functools.cache
 def _library(layout: TableLayout, target: jit.Target) -> jit.Library:
-    return jit.Library(codegen.step_source(layout, target), target, vector_math.symbols())
+    return jit.Library(codegen.guard_source(layout, target), target, vector_math.symbols())
+
+
+@functools.cache
+def _sweep_library(layout: KernelLayout, target: jit.Target) -> jit.Library:
+    return jit.Library(sweep_codegen.sweep_source(layout, target), target, vector_math.symbols())
 
 
 class CpuBackend(Backend):
@@ -30,10 +37,10 @@ class CpuBackend(Backend):
         super().__init__(device, entries, scalar_count)
         target = jit.host()
         self.description = f"LLVM for {target.cpu}, on {threads.description()}"
-        self._table = table = Table(entries, scalar_count, codegen.BLOCK, codegen.BLOCK)
+        self._table = table = Table(entries, scalar_count, codegen.BLOCK)
         library = _library(table.layout, target)
-        self._kernels = {name: library.address(name) for name in ("measure", "decide", "update")}
-        self._elements_before = [0, *itertools.accumulate(entry.size for entry in entries)]
+        self._kernels = {name: library.address(name) for name in ("measure", "decide")}
+        self._elements = sum(entry.size for entry in entries)
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
 
         self._context = context = np.zeros(codegen.CONTEXT_WORDS, dtype=np.int64)
@@ -53,6 +60,22 @@ class CpuBackend(Backend):
         is_native = ("+amx-bf16" in features or "+avx512bf16" in features) and torch.backends.mkldnn.is_available()
         return MatrixOps(torch.bfloat16 if is_native else torch.float32)
 
+    def blocking(self, sweep: Sweep, shape: MemoryShape) -> Blocking:
+        return sweep_codegen.blocking_for(sweep)
+
+    def compile(self, jobs: Sequence[Job]) -> list[JobLaunch]:
+        if not jobs:
+            return []
+        table = JobTable(jobs, self._table.layout, len(self.entries))
+        kernel = _sweep_library(table.layout, jit.host()).address("sweeps")
+
+        def run(operands: Operands, entries: range) -> None:
+            if blocks := table.blocks(entries):
+                self._context[codegen.JOBS] = table.records.data_ptr()
+                self._launch(kernel, table.owners, blocks, table.elements(entries))
+
+        return [run]
+
     def bind(self, operands: Operands) -> None:
         self._table.fill(operands)
         if operands.scalars.on_device:
@@ -60,16 +83,12 @@ class CpuBackend(Backend):
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         self._point_at(control, self._sums)
-        self._launch("measure", self._table.measure_owners, range(len(self._sums)), self._elements_before[-1])
+        self._launch(self._kernels["measure"], self._table.measure_owners, range(len(self._sums)), self._elements)
         return self._sums
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._point_at(control, sums)
         threads.launch(self._kernels["decide"], self._context_address)
-
-    def update(self, operands: Operands, control: Tensor, entries: range) -> None:
-        elements = self._elements_before[entries.stop] - self._elements_before[entries.start]
-        self._launch("update", self._table.update_owners, self._table.blocks(entries), elements)
 
     def _point_at(self, control: Tensor, sums: Tensor | None) -> None:
         """Write the addresses of ``control`` and ``sums`` into the kernels' context."""
@@ -77,8 +96,8 @@ class CpuBackend(Backend):
         self._context[codegen.SUMS] = 0 if sums is None else sums.data_ptr()
         self._context[codegen.SUM_COUNT] = 0 if sums is None else sums.numel()
 
-    def _launch(self, pass_name: str, owners: Tensor, blocks: range, elements: int) -> None:
+    def _launch(self, kernel: int, owners: Tensor, blocks: range, elements: int) -> None:
         context = self._context
         context[codegen.OWNERS] = owners.data_ptr()
         context[codegen.NEXT_BLOCK], context[codegen.BLOCK_COUNT] = blocks.start, blocks.stop
-        threads.launch(self._kernels[pass_name], self._context_address, elements)
+        threads.launch(kernel, self._context_address, elements)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,9 +11,8 @@ import torch
 
 from fusestep.backends.cpu.ops import TYPES, LlvmEmitter, Register
 from fusestep.compiler import codes
-from fusestep.compiler.program import Program
 
-#: How many bytes ahead ``_map`` prefetches.
+#: How many bytes ahead ``_load_stream`` prefetches.
 _AHEAD = 512
 
 
@@ -28,21 +28,19 @@ class TensorPointer(NamedTuple):
 class LoopEmitter(LlvmEmitter):
     """Adds control flow to ``LlvmEmitter``. The caller emits a loop's or a branch's body inside its context."""
 
-    def _map(
-        self,
-        program: Program,
-        reads: list[TensorPointer],
-        others: list[Register],
-        writes: list[TensorPointer],
-        index: str,
-        lanes: int,
-    ) -> None:
-        """Emit the work on ``lanes`` elements: load ``reads``, run the program with ``others``, store to ``writes``."""
-        values = [
-            self._load_and_prefetch(t.base, self._index_in(t, index), t.dtype, lanes // t.span, _AHEAD) for t in reads
-        ]
-        for tensor, result in zip(writes, self.run(program, values + others), strict=True):
-            self.store(self.broadcast(result, lanes // tensor.span), tensor.base, self._index_in(tensor, index))
+    def alloca(self, dtype: torch.dtype, count: int) -> str:
+        """Return stack memory for ``count`` values. It is declared at the function's start, outside all loops."""
+        name = f"%stack{len(self._stack)}"
+        self._stack.append(f"  {name} = alloca {TYPES[dtype]}, i64 {count}, align 64")
+        return name
+
+    def _load_stream(self, tensor: TensorPointer, index: str, lanes: int) -> Register:
+        """Emit the load of the values that serve ``lanes`` elements from ``index`` on."""
+        at = self._index_in(tensor, index)
+        return self._load_and_prefetch(tensor.base, at, tensor.dtype, lanes // tensor.span, _AHEAD)
+
+    def _store_stream(self, value: Register, tensor: TensorPointer, index: str, lanes: int) -> None:
+        self.store(self.broadcast(value, lanes // tensor.span), tensor.base, self._index_in(tensor, index))
 
     def _index_in(self, tensor: TensorPointer, index: str) -> str:
         return index if tensor.span == 1 else self.name(f"udiv i64 {index}, {tensor.span}")
@@ -55,15 +53,15 @@ class LoopEmitter(LlvmEmitter):
 
     @contextmanager
     def _padded(
-        self, tensors: list[TensorPointer], scratch: list[str], start: str, stop: str
+        self, tensors: list[TensorPointer], written: list[bool], start: str, stop: str
     ) -> Iterator[list[TensorPointer]]:
-        """Copy fewer than ``codes.BLOCK`` elements of each tensor to ``scratch``, pad with zeros, and yield the copies.
+        """Copy fewer than ``codes.BLOCK`` elements of each tensor to the stack, pad with zeros, and yield the copies.
 
-        Afterwards, every copy but the first, which is the gradient, is written back.
+        Afterwards, the copies of the ``written`` tensors are copied back.
         """
         count = self.name(f"sub i64 {stop}, {start}")
-        moves = []
-        for tensor, buffer in zip(tensors, scratch, strict=False):
+        moves, scratch = [], [self.alloca(tensor.dtype, codes.BLOCK) for tensor in tensors]
+        for tensor, buffer in zip(tensors, scratch, strict=True):
             source = self.name(
                 f"getelementptr {TYPES[tensor.dtype]}, ptr {tensor.base}, i64 {self._index_in(tensor, start)}"
             )
@@ -74,15 +72,15 @@ class LoopEmitter(LlvmEmitter):
         lanes = self.consecutive(Register("0", torch.int32), codes.BLOCK)
         limit = self.broadcast(self.value(f"trunc i64 {count} to i32", torch.int32), codes.BLOCK)
         self.lane_mask = self.value(f"icmp slt {lanes}, {limit.name}", torch.bool, codes.BLOCK)
-        yield [tensor._replace(base=buffer) for tensor, buffer in zip(tensors, scratch, strict=False)]
+        yield [tensor._replace(base=buffer) for tensor, buffer in zip(tensors, scratch, strict=True)]
         self.lane_mask = None
-        for move in moves[1:]:
+        for move in itertools.compress(moves, written):
             self.copy(*move)
 
     def _elements(self, start: str, stop: str, lanes: int) -> Iterator[tuple[str, int]]:
         """Emit a loop over whole vectors, then one over the remaining elements. Yield the index and lanes in each."""
         middle = self._end_of_vectors(start, stop, lanes)
-        for first, last, width in ((start, middle, lanes), (middle, stop, 1)):
+        for first, last, width in ((start, middle, lanes), (middle, stop, 1))[: 1 + (lanes > 1)]:
             with self._for(first, last, width) as index:
                 yield index, width
 
@@ -94,7 +92,11 @@ class LoopEmitter(LlvmEmitter):
     @contextmanager
     def _function(self, name: str) -> Iterator[None]:
         self.add(f"define void @{name}(ptr %context) nounwind {{", "entry:")
+        self._stack: list[str] = []
+        self.add("")
+        first_line = len(self.lines) - 1
         yield
+        self.lines[first_line] = "\n".join(self._stack)
         self.add("  ret void", "}")
 
     @contextmanager

@@ -101,10 +101,53 @@ class LlvmEmitter:
         return self.value(shuffle, value.dtype, lanes)
 
     def consecutive(self, first: Register, lanes: int) -> Register:
-        """Return the int32 vector ``first, first + 1, ...`` with ``lanes`` elements."""
+        """Return the integer vector ``first, first + 1, ...`` with ``lanes`` elements."""
         if lanes == 1:
             return first
-        return self.value(f"add {self.broadcast(first, lanes)}, {_integers(range(lanes))}", torch.int32, lanes)
+        return self.value(
+            f"add {self.broadcast(first, lanes)}, {_integers(range(lanes), first.dtype)}", first.dtype, lanes
+        )
+
+    def constant(self, number: float, dtype: torch.dtype) -> Register:
+        return Register(
+            "0x" + struct.pack(">d", number).hex().upper() if dtype.is_floating_point else str(number), dtype
+        )
+
+    def convert(self, value: Register, dtype: torch.dtype) -> Register:
+        if value.dtype == dtype:
+            return value
+        cast = _cast(value.dtype, dtype)
+        return self.value(f"{cast} {value} to {vector_type(dtype, value.lanes)}", dtype, value.lanes)
+
+    def gather(self, base: str, indices: Register, dtype: torch.dtype) -> Register:
+        """Load one value for each lane of ``indices``."""
+        if indices.lanes == 1:
+            return self.load(base, indices.name, dtype)
+        result = Register("poison", dtype, indices.lanes)
+        for lane in range(indices.lanes):
+            element = self.load(base, self._lane(indices, lane).name, dtype)
+            result = self.value(f"insertelement {result}, {element}, i32 {lane}", dtype, indices.lanes)
+        return result
+
+    def scatter(self, values: Register, base: str, indices: Register) -> None:
+        """Store one value for each lane of ``indices``."""
+        for lane in range(indices.lanes):
+            self.store(self._lane(values, lane), base, self._lane(indices, lane).name)
+
+    def combine(self, a: Register, b: Register, reduction: str) -> Register:
+        """Return the ``"sum"`` or the ``"max"`` of two floating-point values."""
+        if reduction == "sum":
+            return self.value(f"fadd {a}, {b.name}", a.dtype, a.lanes)
+        larger = self.value(f"fcmp ogt {a}, {b.name}", torch.bool, a.lanes)
+        return self.value(f"select {larger}, {a}, {b}", a.dtype, a.lanes)
+
+    def reduce_lanes(self, value: Register, reduction: str) -> Register:
+        """Combine the lanes of a vector, half with half, until one value is left."""
+        while value.lanes > 2:
+            half = value.lanes // 2
+            low, high = (self._shuffle(value, value, range(first, first + half)) for first in (0, half))
+            value = self.combine(low, high, reduction)
+        return value if value.lanes == 1 else self.combine(self._lane(value, 0), self._lane(value, 1), reduction)
 
     def copy(self, target: str, source: str, size: str) -> None:
         """Emit a ``memcpy`` of ``size`` bytes."""
@@ -123,7 +166,7 @@ class LlvmEmitter:
     def _apply(self, instruction: Instruction, operands: list[Register]) -> Register:
         op, dtype = instruction.op, instruction.dtype
         if op == "const":
-            return Register(_literal(instruction), dtype)
+            return self.constant(instruction.constant, dtype)
         lanes = max(operand.lanes for operand in operands)
         operands = [self.broadcast(operand, lanes) for operand in operands]
         first, floating = operands[0], operands[0].dtype.is_floating_point
@@ -134,6 +177,8 @@ class LlvmEmitter:
             if self.lane_mask:
                 first = self.value(f"select {self.lane_mask}, {first}, {first.type} zeroinitializer", dtype, lanes)
             return self.call(f"llvm.vector.reduce.smax.v{lanes}{TYPES[dtype]}", dtype, 1, first)
+        if op == "div" and not floating:
+            return self._quotient(*operands)
         if op in _INTRINSICS and floating:
             suffix = f"{f'v{lanes}' if lanes > 1 else ''}f{dtype.itemsize * 8}"
             return self.call(f"llvm.{_INTRINSICS[op]}.{suffix}", dtype, lanes, first)
@@ -152,6 +197,20 @@ class LlvmEmitter:
             expression = f"{(_FLOAT_BINARY if floating else _INTEGER_BINARY)[op]} {first}, {operands[1].name}"
         return self.value(expression, dtype, lanes)
 
+    def _lane(self, vector: Register, lane: int) -> Register:
+        return vector if vector.lanes == 1 else self.value(f"extractelement {vector}, i32 {lane}", vector.dtype)
+
+    def _shuffle(self, first: Register, second: Register, picks: range) -> Register:
+        mask = f"<{len(picks)} x i32> {_integers(picks)}"
+        return self.value(f"shufflevector {first}, {second}, {mask}", first.dtype, len(picks))
+
+    def _quotient(self, a: Register, b: Register) -> Register:
+        """Divide indices. CPUs have no vector division for integers, but float64 is exact for any size of tensor."""
+        if a.lanes == 1:
+            return self.value(f"udiv {a}, {b.name}", a.dtype)
+        wide, divisor = self.convert(a, torch.float64), self.convert(b, torch.float64)
+        return self.convert(self.value(f"fdiv {wide}, {divisor.name}", torch.float64, a.lanes), a.dtype)
+
     def _library_call(self, op: str, operands: list[Register]) -> Register:
         """Emit a maths function such as ``exp``: SLEEF's if there is one, or else the C library's, lane by lane."""
         dtype, lanes = operands[0].dtype, operands[0].lanes
@@ -162,18 +221,14 @@ class LlvmEmitter:
             return self._vector_math(vector_math.name_of(op), operands)
         result = Register("poison", dtype, lanes)
         for lane in range(lanes):
-            arguments = [self.value(f"extractelement {vector}, i32 {lane}", dtype) for vector in operands]
+            arguments = [self._lane(vector, lane) for vector in operands]
             element = self.call(function, dtype, 1, *arguments)
             result = self.value(f"insertelement {result}, {element}, i32 {lane}", dtype, lanes)
         return result
 
     def _vector_math(self, function: str, operands: list[Register]) -> Register:
         """Emit calls of a SLEEF function on slices of the operands, and join the results into one vector."""
-
-        def shuffle(first: Register, second: Register, picks: range) -> Register:
-            mask = f"<{len(picks)} x i32> {_integers(picks)}"
-            return self.value(f"shufflevector {first}, {second}, {mask}", first.dtype, len(picks))
-
+        shuffle = self._shuffle
         width = vector_math.LANES
         parts = [
             self.call(function, torch.float32, width, *(shuffle(x, x, range(at, at + width)) for x in operands))
@@ -186,14 +241,8 @@ class LlvmEmitter:
         return parts[0]
 
 
-def _integers(values: range) -> str:
-    return f"<{', '.join(f'i32 {value}' for value in values)}>"
-
-
-def _literal(instruction: Instruction) -> str:
-    if instruction.dtype.is_floating_point:
-        return "0x" + struct.pack(">d", instruction.constant).hex().upper()
-    return str(instruction.constant)
+def _integers(values: range, dtype: torch.dtype = torch.int32) -> str:
+    return f"<{', '.join(f'{TYPES[dtype]} {value}' for value in values)}>"
 
 
 def _comparison(op: str, dtype: torch.dtype) -> str:

@@ -4,34 +4,41 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Backend, Elementwise, Operands, TableEntry
+from fusestep.backends.backend import Backend, Elementwise, JobLaunch, Operands, TableEntry
 from fusestep.backends.cuda import runtime
-from fusestep.backends.cuda.codegen import ROUNDING_TILING, Tiling, elementwise_source, step_source
+from fusestep.backends.cuda.codegen import elementwise_source, guard_source
 from fusestep.backends.cuda.matrix_ops import TritonMatrixOps
+from fusestep.backends.cuda.sweep_codegen import kernel_name, sweep_source
+from fusestep.backends.cuda.tiling import ROUNDING_TILING, Tiling
+from fusestep.backends.job_table import JobTable
 from fusestep.backends.matrix_ops import MatrixOps
-from fusestep.backends.table import Table, TableLayout
+from fusestep.backends.memory_shape import MemoryShape
+from fusestep.backends.sweeps import Blocking, Job, Sweep
+from fusestep.backends.table import Table
 from fusestep.compiler.program import Program
 
-_source = functools.cache(step_source)
+_guard_source = functools.cache(guard_source)
+_sweep_source = functools.cache(sweep_source)
 
 
-def _register_limit(layout: TableLayout, tiling: Tiling) -> dict[str, int]:
-    """Return the compiler option, if any, that limits the registers of a kernel with ``ROUNDING_TILING``.
+def _register_limit(sweeps: Sequence[Sweep], tiling: Tiling) -> dict[str, int]:
+    """Return the compiler option, if any, that limits the registers of an update with ``ROUNDING_TILING``.
 
     With 128 registers, 16 warps fit in a multiprocessor. A rule with more tensors than AdamW's gets no limit, because
     it would spill in its main loop.
     """
-    few_tensors = max(len(variant.spans) for variant in layout.variants) <= 7
-    return {"maxnreg": 128} if few_tensors and tiling is ROUNDING_TILING and torch.version.hip is None else {}
+    is_small = all(tiling.updates(sweep) and len(sweep.streamed) + len(sweep.gathered) <= 7 for sweep in sweeps)
+    return {"maxnreg": 128} if is_small and tiling is ROUNDING_TILING and torch.version.hip is None else {}
 
 
 class CudaBackend(Backend):
-    """Steps one GPU's parameters with one Triton launch for each pass, and never waits for the device."""
+    """Steps one GPU's parameters with a few Triton launches for each pass, and never waits for the device."""
 
     description = "Triton"
     launches_repeat = True
@@ -39,32 +46,22 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
         super().__init__(device, entries, scalar_count)
         runtime.refuse_capture()
-        self.tiling = tiling = (
-            ROUNDING_TILING if any(entry.variant.takes_element_index for entry in entries) else Tiling()
-        )
-        self._table = table = Table(entries, scalar_count, tiling.update_block, tiling.measure_block)
+        self._table = table = Table(entries, scalar_count, Tiling.measure_block)
+        inputs = (operand for variant in table.layout.variants for step in variant.passes for operand in step.inputs)
+        self.tiling = ROUNDING_TILING if any(operand.kind == "element_index" for operand in inputs) else Tiling()
         words = torch.empty_like(table.words, device=device)
         self._scalars, self._entries = words.view(torch.float64), words[table.first_entry :]
-        self._update_owners = runtime.upload(table.update_owners, device)
         self._measure_owners = runtime.upload(table.measure_owners, device)
         self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
         self._uploader = runtime.TableUploader(
-            table.words, table.first_entry, words, [self._update_owners, self._measure_owners, self._sums]
+            table.words, table.first_entry, words, [self._measure_owners, self._sums]
         )
 
         # Tracked here rather than in the table, because Ctrl-C can come between filling the table and sending it.
         self._entries_sent = False
 
-        kernels = runtime.load(_source(table.layout, tiling))
-        examples = self._arguments(self._update_owners, self._sums, self._sums)
-        warps = {"measure": tiling.measure_warps, "decide": tiling.decide_warps, "update": tiling.update_warps}
-        options = {"update": _register_limit(table.layout, tiling)}
-        self._measure, self._decide, self._update = (
-            runtime.compile_kernel(
-                kernels[f"fusestep_{pass_name}"], warp_count, device, examples, **options.get(pass_name, {})
-            )
-            for pass_name, warp_count in warps.items()
-        )
+        self._measure = self._guard_kernel("fusestep_measure", self.tiling.measure_warps)
+        self._decide = self._guard_kernel("fusestep_decide", self.tiling.decide_warps)
         self._total: runtime.Launch | None = None
 
     @classmethod
@@ -84,6 +81,33 @@ class CudaBackend(Backend):
     def matrix_ops(cls, device: torch.device) -> MatrixOps:
         return TritonMatrixOps(device)
 
+    def blocking(self, sweep: Sweep, shape: MemoryShape) -> Blocking:
+        return self.tiling.blocking(sweep, shape)
+
+    def compile(self, jobs: Sequence[Job]) -> list[JobLaunch]:
+        # A kernel has one number of warps, and the registers of its hungriest branch. So unlike sweeps run apart.
+        alike: dict[Hashable, list[Job]] = defaultdict(list)
+        for job in jobs:
+            alike[job.sweep.kind, self.tiling.updates(job.sweep), bool(job.sweep.unrolled)].append(job)
+        return list(map(self._compile, alike.values()))
+
+    def _compile(self, jobs: Sequence[Job]) -> JobLaunch:
+        table = JobTable(jobs, self._table.layout, len(self.entries))
+        records, owners = (runtime.upload(tensor, self.device) for tensor in (table.records, table.owners))
+        self.hold(records)
+        self.hold(owners)
+        arguments = self._scalars, self._entries, records, owners, self._sums, self._sums, 0, 0
+        sweeps = [sweep for sweep, _ in table.layout.cases]
+        kernel = runtime.load(_sweep_source(table.layout, self.tiling))[kernel_name(table.layout)]
+        warps, options = self.tiling.warps_for(sweeps[0]), _register_limit(sweeps, self.tiling)
+        launch = runtime.compile_kernel(kernel, warps, self.device, (*arguments, 0), **options)
+
+        def run(operands: Operands, entries: range) -> None:
+            if blocks := table.blocks(entries):
+                launch(len(blocks), *arguments, blocks.start)
+
+        return run
+
     def hold(self, buffer: Tensor) -> None:
         self._uploader.hold(buffer)
 
@@ -94,30 +118,27 @@ class CudaBackend(Backend):
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
         if blocks := self._sums.numel():
-            self._measure(blocks, *self._arguments(self._measure_owners, control, self._sums))
+            self._measure(blocks, *self._arguments(control, self._sums))
         return self._sums
 
     def total(self, sums: Tensor, message: Tensor) -> None:
         # One Triton launch costs the host far less than the two torch operations of the default.
-        arguments = self._arguments(self._update_owners, message, sums)
         if self._total is None:  # compiled late, as only an all-reduce needs it; nothing has been updated yet
-            kernel = runtime.load(_source(self._table.layout, self.tiling))["fusestep_total"]
-            self._total = runtime.compile_kernel(kernel, self.tiling.decide_warps, self.device, arguments)
-        self._total(1, *arguments)
+            self._total = self._guard_kernel("fusestep_total", self.tiling.decide_warps)
+        self._total(1, *self._arguments(message, sums))
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
-        self._decide(1, *self._arguments(self._update_owners, control, sums))
-
-    def update(self, operands: Operands, control: Tensor, entries: range) -> None:
-        if blocks := self._table.blocks(entries):
-            self._update(len(blocks), *self._arguments(self._update_owners, control, None, blocks.start))
+        self._decide(1, *self._arguments(control, sums))
 
     def finish(self) -> None:
         self._uploader.finish()
 
-    def _arguments(
-        self, owners: Tensor, control: Tensor, sums: Tensor | None, first_block: int = 0
-    ) -> tuple[Tensor | int, ...]:
-        """Return the arguments for the signature that all of a step's kernels share."""
+    def _guard_kernel(self, name: str, warps: int) -> runtime.Launch:
+        kernel = runtime.load(_guard_source(self._table.layout, self.tiling))[name]
+        return runtime.compile_kernel(kernel, warps, self.device, self._arguments(self._sums, self._sums))
+
+    def _arguments(self, control: Tensor, sums: Tensor | None) -> tuple[Tensor | int, ...]:
+        """Return the arguments of the guard's kernels, for the signature that all kernels share."""
         sums_and_count = (self._sums, 0) if sums is None else (sums, sums.numel())
-        return (self._scalars, self._entries, owners, control, *sums_and_count, len(self.entries), first_block)
+        entries = self._entries
+        return (self._scalars, entries, entries, self._measure_owners, control, *sums_and_count, len(self.entries), 0)

@@ -77,18 +77,19 @@ class TritonEmitter:
     def _apply(self, instruction: Instruction, operands: list[str]) -> str:
         op, type_name = instruction.op, TYPES[instruction.dtype]
         if op == "const":
-            return self.name(_constant(instruction))
+            return self.name(self.constant(instruction.constant, instruction.dtype))
+        if op == "div" and not instruction.dtype.is_floating_point:
+            return self.name(" // ".join(operands))
         if op == "block_max" and self.lane_mask:
             operands = [self.name(f"tl.where({self.lane_mask}, {operands[0]}, 0)")]
         template = _FLOAT32_OPS.get(op, OPS[op]) if instruction.dtype == torch.float32 else OPS[op]
         return self.name(template.format(*operands, all=", ".join(operands), type=type_name))
 
-
-def _constant(instruction: Instruction) -> str:
-    number, dtype = instruction.constant, instruction.dtype
-    if math.isfinite(number) and instruction.literal != "-0.0":
-        return f"tl.full((), {number!r}, {TYPES[dtype]})"
-    # Spell the value by its bits: infinity and NaN have no literal, and Triton would drop the sign of a zero.
-    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
-    bits = torch.tensor(number, dtype=dtype, device="cpu").view(integer).item()
-    return f"tl.full((), {bits}, {TYPES[integer]}).to({TYPES[dtype]}, bitcast=True)"
+    def constant(self, number: float, dtype: torch.dtype) -> str:
+        """Return an expression for a number."""
+        if math.isfinite(number) and repr(number) != "-0.0":
+            return f"tl.full((), {number!r}, {TYPES[dtype]})"
+        # Spell the value by its bits: infinity and NaN have no literal, and Triton would drop the sign of a zero.
+        integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+        bits = torch.tensor(number, dtype=dtype, device="cpu").view(integer).item()
+        return f"tl.full((), {bits}, {TYPES[integer]}).to({TYPES[dtype]}, bitcast=True)"

@@ -6,8 +6,9 @@ values serves: 1, or ``codes.BLOCK`` for the scales of 8-bit state.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -58,38 +59,41 @@ class TileEmitter(TritonEmitter):
     elements from there to the end of the tensor.
     """
 
-    def accesses(
-        self, addresses: Sequence[str], dtypes: Sequence[torch.dtype], spans: Sequence[int], split: BlockSplit
-    ) -> Tiles:
+    def accesses(self, tensors: Sequence[tuple[str, torch.dtype, int]], split: BlockSplit, read_count: int) -> Tiles:
         """Emit two branches, and yield inside each so that the caller can emit the work on one tile.
+
+        ``tensors`` has the address, the dtype and the span of each. The first ``read_count`` of them will be loaded.
 
         The first branch serves a block of whole, aligned tiles. The second serves any other block, in a narrow loop. If
         that loop were unrolled, its many addresses would set the register count, and so the occupancy, of both.
         """
-        alignments = [min(16, (split.vector if n == 1 else 1) * t.itemsize) for t, n in zip(dtypes, spans, strict=True)]
-        misaligned = " | ".join(f"({a} & {n - 1})" for a, n in zip(addresses, alignments, strict=True))
-        typed = [f"{a}.to(tl.pointer_type({TYPES[dtype]}))" for a, dtype in zip(addresses, dtypes, strict=True)]
+        spans = [span for _, _, span in tensors]
+        alignments = [min(16, (split.vector if span == 1 else 1) * dtype.itemsize) for _, dtype, span in tensors]
+        misaligned = " | ".join(f"({a} & {n - 1})" for (a, _, _), n in zip(tensors, alignments, strict=True))
+        typed = [f"{address}.to(tl.pointer_type({TYPES[dtype]}))" for address, dtype, _ in tensors]
         aligned = [f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True)]
         count = self.name(f"tl.minimum(left, {split.block}).to(tl.int32)")
-        with self.block(f"if (({misaligned} | ({count} & {split.tile - 1})) == 0) & ({count} > 0)"):
-            if split.tile == split.block:
-                yield self._tile(aligned, spans, "0", split.tile, None)
-            else:
-                yield from self._tiles_ahead(aligned, spans, split.tile, count)
-        with self.block("else"), self.loop(count, split.narrow) as first:
+        if tensors:
+            with self.block(f"if (({misaligned} | ({count} & {split.tile - 1})) == 0) & ({count} > 0)"):
+                if split.tile == split.block:
+                    yield self._tile(aligned, spans, "0", split.tile, None)
+                else:
+                    yield from self._tiles_ahead(aligned, spans, split.tile, count, read_count)
+        with self.block("else") if tensors else nullcontext(), self.loop(count, split.narrow) as first:
             yield self._tile(typed, spans, first, split.narrow, count)
         self.lane_mask = None
 
-    def _tiles_ahead(self, bases: Sequence[str], spans: Sequence[int], size: int, count: str) -> Tiles:
+    def _tiles_ahead(self, bases: Sequence[str], spans: Sequence[int], size: int, count: str, read_count: int) -> Tiles:
         """Emit a loop over whole tiles, in which each tile is loaded while the one before it is worked on."""
-        preloaded = [self.name(access.load(idle=0)) for access in self._tile(bases, spans, "0", size, None)[1]]
+        first_tile = self._tile(bases, spans, "0", size, None)[1]
+        preloaded = [self.name(access.load(idle=0)) for access in first_tile[:read_count]]
         with self.loop(count, size) as first:
             values = [self.name(name) for name in preloaded]
             ahead = self.name(f"{first} + {size}")
-            for name, access in zip(preloaded, self._tile(bases, spans, ahead, size, None)[1], strict=True):
+            for name, access in zip(preloaded, self._tile(bases, spans, ahead, size, None)[1], strict=False):
                 self.add(f"{name} = tl.load({access.pointers}, mask={ahead} < {count})")
             offsets, accesses = self._tile(bases, spans, first, size, None)
-            yield offsets, [access._replace(value=value) for access, value in zip(accesses, values, strict=True)]
+            yield offsets, [access._replace(value=value) for access, value in itertools.zip_longest(accesses, values)]
 
     def _tile(
         self, bases: Sequence[str], spans: Sequence[int], first: str, size: int, count: str | None
@@ -98,7 +102,7 @@ class TileEmitter(TritonEmitter):
 
         If elements share scales, the tile is 2D, with one row for each scale.
         """
-        if max(spans) == 1:
+        if max(spans, default=1) == 1:
             offsets = {1: self.name(f"{first} + tl.arange(0, {size})")}
         else:
             scale_offsets = self.name(f"{first} // {codes.BLOCK} + tl.arange(0, {size // codes.BLOCK})[:, None]")

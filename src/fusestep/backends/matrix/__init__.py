@@ -1,5 +1,5 @@
-"""Muon's matrix products: orthogonalise stacks of equal matrices, between two elementwise updates.
+"""The matrix products behind ``orthogonalize``, which work on stacks of equal matrices between two passes of a rule.
 
-Read ``launch.py`` first, for the order of work. ``task.py`` says what is to be done with one tensor, ``schedule.py``
+``backends/launcher.py`` has the order of work. ``task.py`` says what is to be done with one tensor, ``schedule.py``
 chooses the products, and ``workspace.py`` decides which tensors share the memory at a time.
 """

@@ -66,15 +66,19 @@ class Task:
 
     @classmethod
     def of(
-        cls, options: Orthogonalization, shape: Sequence[int], strides: Sequence[int], fast_dtype: torch.dtype
+        cls, options: Orthogonalization, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     ) -> Task | None:
         """Return the task for a dense tensor, or ``None`` if under these options it holds no matrix."""
         if (stacked := options.stacked_axes(shape)) is None:
             return None
         gain = options.gain(shape[stacked], math.prod(shape[stacked + 1 :]))
-        return cls(options.iteration, Geometry.of(shape, strides, stacked), gain, options.dtype or fast_dtype)
+        return cls(options.iteration, Geometry.of(shape, strides, stacked), gain, dtype)
 
     @property
     def source_dtype(self) -> torch.dtype:
-        """The dtype of the input, which is not normalised yet and so needs more range than float16 has."""
-        return torch.bfloat16 if self.dtype == torch.float16 else self.dtype
+        return source_dtype(self.dtype)
+
+
+def source_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of the products' input, which is not normalised yet and so needs more range than float16 has."""
+    return torch.bfloat16 if dtype == torch.float16 else dtype

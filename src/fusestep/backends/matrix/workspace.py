@@ -7,7 +7,7 @@ has a *slot* in the workspace, which holds its input and then its result.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -29,6 +29,8 @@ class Round(NamedTuple):
 
     indices: range
     actions: Sequence[Action]
+    #: If all ranks take this round together: a key by which they find its all-reduces.
+    key: Hashable = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class Arrangement:
 
 
 class Workspace(Protocol):
-    """The interface that ``MatrixLauncher`` needs, from a ``LocalWorkspace`` or from one for sharded matrices."""
+    """The interface that ``Launcher`` needs, from a ``LocalWorkspace`` or from one for sharded matrices."""
 
     #: The memory that the slots and the products use.
     buffer: Tensor

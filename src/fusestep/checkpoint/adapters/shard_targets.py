@@ -15,6 +15,8 @@ from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.run import Run, labeled_states
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.partition import HeldNames
+from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.options import rule_of
 from fusestep.optim.state.matching import match, saved_names
 from fusestep.optim.state.restore import unpack
 from fusestep.rules.state_keys import CODES, MASTER_KEYS
@@ -51,10 +53,12 @@ class ShardTargets:
         for part in (meta_contents.model, meta_contents.outside, meta_contents.gradients):
             for name in live_tensors.keys() & (part or {}).keys():
                 self._pair((part or {})[name], live_tensors[name])
+        reduced = self._reduced_keys()
         for entry, param in self._states_and_params(meta_contents, live_tensors):
             for key, value in entry.items():
-                # 8-bit codes are read in full, since their blocks are laid out over the full tensor.
-                self._pair_all(value, None if str(key).endswith(CODES) else param)
+                # 8-bit codes are read in full, since their blocks are laid out over the full tensor. So is the state of
+                # rows and columns, which may be replicated even where it has its parameter's shape.
+                self._pair_all(value, None if str(key).endswith(CODES) or key in reduced else param)
         saved = labeled_states(meta_contents)
         for label, obj in self._run.labeled_objects().items():
             self._pair_object(saved.get(label), obj)
@@ -74,6 +78,13 @@ class ShardTargets:
         if live is None or not shards.is_dtensor(live) or live.shape != meta.shape or not shards.is_regular(live):
             return torch.zeros_like(meta, device="cpu")
         return shards.like(live, torch.zeros(shards.local(live).shape, dtype=meta.dtype, device="cpu"))
+
+    def _reduced_keys(self) -> set[str]:
+        """Return the keys of the live optimizer's state that is kept for rows, columns or a whole tensor."""
+        if self._optimizer is None or not isinstance(core := self._optimizer.core, FusedOptimizer):
+            return set()
+        rules = {rule_of(group, core._rule, None) for group in core.param_groups}
+        return {state.name for rule in rules for state in rule.state if state.shape}
 
     def _states_and_params(
         self, meta_contents: Contents, live_tensors: Mapping[str, Any]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +14,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 import fusestep
 from fusestep import functional
 from fusestep._compat.operators import copy_each
+from fusestep.cli.bench import peers
 from fusestep.cli.bench.workloads import Workload
 
 OPTIONS: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
@@ -58,17 +57,17 @@ def contenders_for(workload: Workload, device: torch.device) -> list[Contender]:
         return [Contender("torch", torch_adamw), Contender("fusestep", _functional)]
     storage: dict[str, Any] = {"state_dtype": workload.state_dtype, "master_weights": workload.master_weights}
     exact = storage == {"state_dtype": torch.float32, "master_weights": "exact"}
-    peers = {"torchao": _torchao} if workload.state_dtype == torch.int8 else {"optimi": _peer("optimi", "AdamW")}
+    others = {"torchao": _torchao} if workload.state_dtype == torch.int8 else {"optimi": _peer("optimi", "AdamW")}
     if device.type == "cuda":
-        peers = {"flashoptim": _peer("flashoptim", "FlashAdamW"), **peers}
+        others = {"flashoptim": _peer("flashoptim", "FlashAdamW"), **others}
     return [
         Contender("torch", torch_adamw),
         Contender("fusestep", functools.partial(fusestep_adamw, **storage), 1e-3 if exact else _LOOSE_TOLERANCE),
-        *(Contender(name, build, _LOOSE_TOLERANCE) for name, build in peers.items() if importlib.util.find_spec(name)),
+        *(Contender(name, build, _LOOSE_TOLERANCE) for name, build in others.items() if peers.is_installed(name)),
     ]
 
 
-def _stepper(opt: torch.optim.Optimizer, weights: Sequence[Tensor], clip: bool) -> Stepper:
+def torch_stepper(opt: torch.optim.Optimizer, weights: Sequence[Tensor], clip: bool) -> Stepper:
     """Wrap an optimizer with torch's interface. With ``clip``, each step first calls ``clip_grad_norm_``."""
     norm: list[Tensor | None] = [None]
 
@@ -82,12 +81,12 @@ def _stepper(opt: torch.optim.Optimizer, weights: Sequence[Tensor], clip: bool) 
     return Stepper(step, weights.__getitem__, lambda: norm[0])
 
 
-def _fusestep_stepper(opt: fusestep.FusedOptimizer, params: Sequence[Tensor]) -> Stepper:
-    return Stepper(_stepper(opt, params, clip=False).step, lambda i: opt.master(params[i]), lambda: opt.grad_norm)
+def fusestep_stepper(opt: fusestep.FusedOptimizer, params: Sequence[Tensor]) -> Stepper:
+    return Stepper(torch_stepper(opt, params, clip=False).step, lambda i: opt.master(params[i]), lambda: opt.grad_norm)
 
 
 def fusestep_adamw(params: Sequence[Tensor], clip: bool, **storage: Any) -> Stepper:
-    return _fusestep_stepper(
+    return fusestep_stepper(
         fusestep.AdamW(params, max_grad_norm=MAX_NORM if clip else None, **OPTIONS, **storage), params
     )
 
@@ -95,13 +94,17 @@ def fusestep_adamw(params: Sequence[Tensor], clip: bool, **storage: Any) -> Step
 def torch_adamw(params: Sequence[Tensor], clip: bool) -> Stepper:
     """Build torch's fused AdamW. For 16-bit parameters it steps float32 masters, with copies in and out."""
     if params[0].dtype == torch.float32:
-        return _stepper(torch.optim.AdamW(params, fused=True, **OPTIONS), params, clip)
+        return torch_stepper(torch.optim.AdamW(params, fused=True, **OPTIONS), params, clip)
+    return with_masters(torch_adamw, params, clip)
 
+
+def with_masters(build: Build, params: Sequence[Tensor], clip: bool) -> Stepper:
+    """Build an optimizer on float32 copies of 16-bit parameters. Each step copies gradients in and weights out."""
     masters = [param.detach().float() for param in params]
     master_grads = [torch.empty_like(master) for master in masters]
     for master, grad in zip(masters, master_grads, strict=True):
         master.grad = grad
-    inner = torch_adamw(masters, clip)
+    inner = build(masters, clip)
 
     @torch.no_grad()
     def step(lr: float) -> None:
@@ -119,15 +122,15 @@ def _peer(module: str, name: str) -> Build:
         options = dict(OPTIONS)
         if module == "flashoptim" and params[0].dtype == torch.float32:
             options["master_weight_bits"] = None
-        return _stepper(getattr(importlib.import_module(module), name)(params, **options), params, clip)
+        return torch_stepper(peers.load(f"{module}.{name}")(params, **options), params, clip)
 
     return build
 
 
 def _torchao(params: Sequence[Tensor], clip: bool) -> Stepper:
     """Build torchao's 8-bit AdamW. It keeps no master weights, so it rounds bfloat16 weights stochastically."""
-    optimizer_class = importlib.import_module("torchao.optim").AdamW8bit
-    return _stepper(optimizer_class(params, bf16_stochastic_round=True, **OPTIONS), params, clip)
+    optimizer_class = peers.load("torchao.optim.AdamW8bit")
+    return torch_stepper(optimizer_class(params, bf16_stochastic_round=True, **OPTIONS), params, clip)
 
 
 @fusestep.rule(state=["momentum"])
@@ -138,7 +141,7 @@ def signum(param: Tensor, grad: Tensor, momentum: Tensor, *, lr: Tensor, beta: f
 
 
 def _fused_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
-    return _fusestep_stepper(
+    return fusestep_stepper(
         fusestep.FusedOptimizer(params, signum, lr=0.0, max_grad_norm=MAX_NORM if clip else None), params
     )
 

@@ -15,7 +15,8 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from fusestep.cli.bench import contenders, losses, machine
+import fusestep
+from fusestep.cli.bench import contenders, losses, machine, peers
 from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.support import wall_time
@@ -89,11 +90,14 @@ def run(settings: Settings) -> dict[str, Any]:
     with device:
         config: Any = transformers.LlamaConfig.from_dict({"use_cache": False, **setup.sizes})
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
-    builders = {"torch": contenders.torch_adamw, "fusestep": contenders.fusestep_adamw}
+    builders: dict[str, contenders.Build] = {"torch": contenders.torch_adamw, "fusestep": contenders.fusestep_adamw}
     eight_bit = functools.partial(contenders.fusestep_adamw, state_dtype=torch.int8, master_weights="stochastic")
     rows = [_compare("full", model, builders | {_STOCHASTIC: eight_bit}, batch, settings) for batch in setup.batches]
     _add_lora(model)
     rows += [_compare("LoRA", model, builders, batch, settings) for batch in setup.batches]
+    if peers.is_installed("prodigyopt"):
+        builders = {name: functools.partial(_prodigy, name) for name in ("prodigyopt", "fusestep")}
+        rows.append(_compare("LoRA with Prodigy", model, builders, setup.batches[0], settings))
     return {"model": setup.title, "rows": rows}
 
 
@@ -122,7 +126,7 @@ def _compare(
     for name in builders:
         gc.collect()
         peak = machine.peak_memory(functools.partial(add_contender, name), device)
-        reference = references.get(name, seen_losses["torch"])
+        reference = references.get(name, next(iter(seen_losses.values())))
         results[name] = {"peak_bytes": peak} | seen_losses[name].compare_with(reference, _TOLERANCE)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(min(settings.steps, _MAX_RUNS)):
@@ -147,6 +151,16 @@ def _torch_stochastic(params: Sequence[Tensor], clip: bool) -> contenders.Steppe
             param.copy_(((bits + torch.randint_like(bits, 1 << 16)) & -(1 << 16)).view(torch.float32))
 
     return contenders.Stepper(step, inner.weight)
+
+
+def _prodigy(package: str, params: Sequence[Tensor], clip: bool) -> contenders.Stepper:
+    """Build a package's Prodigy. Its rate stays 1, and ``d`` starts high enough to move the loss in a few steps."""
+    if package == "fusestep":
+        opt = fusestep.Prodigy(params, d0=_LR, max_grad_norm=contenders.MAX_NORM)
+        inner = contenders.fusestep_stepper(opt, params)
+    else:
+        inner = contenders.torch_stepper(peers.load("prodigyopt.Prodigy")(params, d0=_LR), params, clip)
+    return contenders.Stepper(lambda _: inner.step(1.0), inner.weight)
 
 
 def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) -> Callable[[], Tensor]:
@@ -176,9 +190,10 @@ def show(results: Mapping[str, Any], console: Console) -> None:
     console.print(f"\nFine-tuning {results['model']}.")
     lines = []
     for row in results["rows"]:
-        torch_rate = row["contenders"]["torch"]["tokens_per_second"]
+        baseline = next(iter(row["contenders"]))
+        baseline_rate = row["contenders"][baseline]["tokens_per_second"]
         for name, result in row["contenders"].items():
-            title = row["title"] if name == "torch" else ""
+            title = row["title"] if name == baseline else ""
             rate, peak_gb = result["tokens_per_second"], result["peak_bytes"] / 1e9
-            lines.append([title, name, f"{rate:,.0f}", f"{rate / torch_rate:.2f}x", f"{peak_gb:.2f}"])
+            lines.append([title, name, f"{rate:,.0f}", f"{rate / baseline_rate:.2f}x", f"{peak_gb:.2f}"])
     console.print(make_table(["training", "optimizer", "tokens/s", "speed-up", "peak GB"], lines, text_columns=2))

@@ -16,7 +16,6 @@ from torch import Tensor
 
 import fusestep
 from fusestep.backends import selection
-from fusestep.backends.matrix.launch import MatrixLauncher
 from fusestep.backends.matrix_ops import MatrixOps
 from fusestep.cli.bench import machine
 from fusestep.cli.bench.report import make_table
@@ -125,7 +124,7 @@ def _compare(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
     seconds = {name: statistics.median(sample[name] for sample in times[1:]) for name in actions}
 
     ours = optimizers["fusestep"]
-    assert isinstance(ours, fusestep.Muon) and ours._plan and isinstance(ours._plan.launchers[0], MatrixLauncher)
+    assert isinstance(ours, fusestep.Muon) and ours._plan
     (workspace,) = ours._plan.launchers[0].workspaces
     full_operations = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)
     for name, result in results.items():

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from fusestep.cli.bench.workloads import Workload
 
 
 def make_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
@@ -20,7 +23,14 @@ def make_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_column
     return table
 
 
-def show(results: Mapping[str, Any], console: Console) -> None:
+def new_row(workload: Workload, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the entries of a row of results that describe its workload."""
+    sizes = {"tensors": len(workload.shapes), "parameters": workload.size}
+    return {"title": workload.title, "dtype": str(dtype).removeprefix("torch."), **sizes}
+
+
+def show(results: Mapping[str, Any], console: Console, over_fastest_peer: bool = False) -> None:
+    """Print the rows. Speed-ups are over each row's first contender, unless ``over_fastest_peer``."""
     console.print(f"Wall clock from call to completion, median of {results['steps']} steps.")
     table = make_table(["workload", "optimizer", "ms", "speed-up", "of floor", "B/param"], [], text_columns=2)
     for row in results["rows"]:
@@ -29,12 +39,15 @@ def show(results: Mapping[str, Any], console: Console) -> None:
             table.add_row("\n".join([*labels, row["skipped"], ""]), "skipped")
         else:
             labels += [f"floor {row['floor_ms']:.2f} ms at {row['bandwidth_gb_s']:,.0f} GB/s", ""]
-            table.add_row("\n".join(labels), *map("\n".join, zip(*_contender_cells(row), strict=True)))
+            table.add_row(
+                "\n".join(labels), *map("\n".join, zip(*_contender_cells(row, over_fastest_peer), strict=True))
+            )
     console.print(table)
 
 
-def _contender_cells(row: Mapping[str, Any]) -> list[list[str]]:
-    baseline = next(iter(row["contenders"].values()))
+def _contender_cells(row: Mapping[str, Any], over_fastest_peer: bool) -> list[list[str]]:
+    others = [result for name, result in row["contenders"].items() if name != "fusestep"]
+    baseline = min(others, key=lambda result: result["ms"]) if over_fastest_peer else others[0]
     return [
         [
             name if result["agrees"] else f"{name} (WRONG)",

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from fusestep.cli.bench import machine
+from fusestep.cli.bench import machine, report
 from fusestep.cli.bench.contenders import OPTIONS, Contender, Stepper, contenders_for
 from fusestep.cli.bench.workloads import Workload
 from fusestep.cli.support import wall_time
@@ -30,13 +30,7 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
     rows = []
     for name, workload in workloads.items():
         for dtype in workload.dtypes:
-            row: dict[str, Any] = {
-                "workload": name,
-                "title": workload.title,
-                "dtype": str(dtype).removeprefix("torch."),
-                "tensors": len(workload.shapes),
-                "parameters": workload.size,
-            }
+            row = {"workload": name, **report.new_row(workload, dtype)}
             log.print(f"{workload.title}, {row['dtype']} ...")
             contenders = contenders_for(workload, device)
             gc.collect()
@@ -45,14 +39,14 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
             if free is not None and needed > free:
                 row["skipped"] = f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
             else:
-                row["contenders"] = _WorkloadComparison(workload, dtype, device).run(contenders, steps, meter)
+                row["contenders"] = WorkloadComparison(workload, dtype, device).run(contenders, steps, meter)
                 row["bandwidth_gb_s"] = meter.rate() / 1e9
                 row["floor_ms"] = 1e3 * workload.bytes_moved(dtype) / meter.rate()
             rows.append(row)
     return {**machine.describe(device), "steps": steps, "rows": rows}
 
 
-class _WorkloadComparison:
+class WorkloadComparison:
     """All contenders on one workload and dtype. Each has its own weights and state; to save memory they share grads."""
 
     def __init__(self, workload: Workload, dtype: torch.dtype, device: torch.device) -> None:

@@ -41,7 +41,7 @@ _SMALL_GPT2 = {"n_layer": 4, "n_embd": 256, "n_head": 4}
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """A model to train. ``build`` returns the model and one batch, and ``loss(model, *batch)`` returns the loss."""
 
     title: str
@@ -79,14 +79,16 @@ def _demo() -> tuple[nn.Module, tuple[Tensor, ...]]:
 #: The jobs for each device type. The first one is also replayed ``REPLAYS`` times, to show any growth in memory.
 JOBS = {
     "cuda": [
-        Job("GPT-2 4 x 256, 8,192 tokens", lambda: _gpt2((8, 128), vocab_size=8192, **_SMALL_GPT2), _language_loss),
-        Job("GPT-2 4 x 256, 50,257 tokens", lambda: _gpt2((8, 128), **_SMALL_GPT2), _language_loss),
-        Job("GPT-2 124M", lambda: _gpt2((4, 256)), _language_loss),
+        TrainingJob(
+            "GPT-2 4 x 256, 8,192 tokens", lambda: _gpt2((8, 128), vocab_size=8192, **_SMALL_GPT2), _language_loss
+        ),
+        TrainingJob("GPT-2 4 x 256, 50,257 tokens", lambda: _gpt2((8, 128), **_SMALL_GPT2), _language_loss),
+        TrainingJob("GPT-2 124M", lambda: _gpt2((4, 256)), _language_loss),
     ],
     "cpu": [
-        Job("MLP, 3 x 64, batch 32", lambda: _mlp(64, 32), _class_loss),
-        Job("The demo's GPT", _demo, ByteGPT.loss),
-        Job("MLP, 3 x 1,024, batch 1,024", lambda: _mlp(1024, 1024), _class_loss),
+        TrainingJob("MLP, 3 x 64, batch 32", lambda: _mlp(64, 32), _class_loss),
+        TrainingJob("The demo's GPT", _demo, ByteGPT.loss),
+        TrainingJob("MLP, 3 x 1,024, batch 1,024", lambda: _mlp(1024, 1024), _class_loss),
     ],
 }
 
@@ -172,7 +174,7 @@ def run(settings: Settings) -> dict[str, Any]:
     return {"rows": rows}
 
 
-def _compare(job: Job, settings: Settings, measure_growth: bool) -> dict[str, Any]:
+def _compare(job: TrainingJob, settings: Settings, measure_growth: bool) -> dict[str, Any]:
     """Check and time each contender on ``job``. With ``measure_growth``, also see if many replays leak memory."""
     settings.log.print(f"{job.title} ...")
     device = settings.device

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from rich.console import Console
 
-from fusestep.cli.bench import checkpoints, finetuning, muon, report, sharded, steps
+from fusestep.cli.bench import checkpoints, finetuning, muon, reducing, report, sharded, steps
 from fusestep.cli.bench.run import run_benchmark
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
 from fusestep.cli.support import UsageError
 
-#: Each study is a module with ``run`` and ``show``. Its name here is its ``--workload`` and its key in the results.
-STUDIES: dict[str, ModuleType] = {
+
+class Study(Protocol):
+    """A part of the benchmark with a table of its own. Most are modules."""
+
+    def run(self, settings: Settings) -> dict[str, Any]: ...
+
+    def show(self, results: Mapping[str, Any], console: Console) -> None: ...
+
+
+#: A study's name here is its ``--workload`` and its key in the results.
+STUDIES: dict[str, Study] = {
+    **reducing.STUDIES,
     "muon": muon,
     "sharded": sharded,
     "capture": steps,
@@ -52,6 +61,8 @@ def show(results: Mapping[str, Any], console: Console) -> None:
 def disagreements(results: Mapping[str, Any]) -> list[str]:
     """Return a description of each contender whose result differs from its baseline's."""
     rows = [row for name in STUDIES for row in results.get(name, {}).get("rows", ())]
-    wrong = [f"{name} on {row['title']}" for row in rows for name, r in row["contenders"].items() if not r["agrees"]]
+    wrong = [
+        f"{name} on {row['title']}" for row in rows for name, r in row.get("contenders", {}).items() if not r["agrees"]
+    ]
     wrong += checkpoints.disagreements(results["checkpoint"]) if "checkpoint" in results else []
     return [*report.disagreements(results), *wrong]

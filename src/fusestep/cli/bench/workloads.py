@@ -68,6 +68,17 @@ def _lora() -> Shapes:
     return tuple(shape for fan_in, fan_out in linears * 32 for shape in ((16, fan_in), (fan_out, 16)))
 
 
+def resnet50() -> Shapes:
+    """Return the shapes of ResNet-50's convolutions, each with the two vectors of its batch norm, and of its head."""
+    convolutions, channels = [(64, 3, 7, 7)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            convolutions += [(width, channels, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
+            convolutions += [(4 * width, channels, 1, 1)] * (block == 0)
+            channels = 4 * width
+    return (*(shape for conv in convolutions for shape in (conv, conv[:1], conv[:1])), (1000, channels), (1000,))
+
+
 def _small() -> Shapes:
     rng = random.Random(0)
     return tuple((rng.randint(256, 4096),) for _ in range(1000))

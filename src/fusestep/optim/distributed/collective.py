@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -77,7 +78,6 @@ class Collective:
                 )
         self._meshes = list(outermost.values())
         self._ranks = math.prod(map(len, outermost))
-        self._route: list[tuple[ProcessGroup, torch.device]] = []
         self._device: torch.device | None = None
         #: After ``reduce``: the sum of squares over all ranks, and how many of them have gradients.
         self.squares: Tensor
@@ -103,8 +103,6 @@ class Collective:
     def message_on(self, device: torch.device) -> Tensor:
         """Return the two float64 values to fill before ``reduce``: this rank's sum of squares, and a count of 1."""
         if self._device != device:
-            groups = [*map(meshes.spanning_group, self._meshes), *self._other_ranks]
-            self._route = [(group, meshes.communication_device(group, device)) for group in groups]
             with torch.inference_mode(False):
                 self._message = torch.empty(2, dtype=torch.float64, device=device)
                 self.squares, self.active = self._message.split(1)
@@ -113,12 +111,20 @@ class Collective:
 
     def reduce(self) -> None:
         """Add up the message over all ranks, in place."""
-        for group, device in self._route:
-            if device == self._device:
-                dist.all_reduce(self._message, group=group)
-            else:
-                dist.all_reduce(carried := self._message.to(device), group=group)
-                self._message.copy_(carried)
+        for group in self._route:
+            meshes.all_reduce(self._message, group)
+
+    def add_up_replicated(self, values: Tensor) -> None:
+        """Add up, in place, values that the ranks of a mesh have in common, so that each mesh counts once."""
+        for group in self._route:
+            meshes.all_reduce(values, group)
+        if self._ranks > 1:
+            values /= self._ranks
+
+    @functools.cached_property
+    def _route(self) -> list[ProcessGroup]:
+        """The process groups to sum over in turn. Finding them may create one, so all ranks must ask together."""
+        return [*map(meshes.spanning_group, self._meshes), *self._other_ranks]
 
     def describe(self) -> Sequence[str]:
         """Return the lines for ``explain``."""

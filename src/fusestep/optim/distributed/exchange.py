@@ -112,6 +112,8 @@ class ShardedWorkspace:
             )
         self._slots: list[Tensor] = []
         self._rounds = [self._round(assignment) for assignment in self._assignments]
+        #: For each of ``params``, the key of its round.
+        self.round_keys = [(id(self), places.start) for places, _ in self._rounds for _ in places]
         #: For each of ``params``, its index among this workspace's table entries, if it has one.
         self.entry_indices: Sequence[int | None] = [None] * len(self.params)
 
@@ -125,7 +127,7 @@ class ShardedWorkspace:
             for place, entry in taken.items():
                 slots[entry] = self._slots[place]
             blanks = [self._slots[place].zero_ for place in places if place not in taken]
-            rounds.append(Round(range(end, end := end + len(own)), [*blanks, *actions]))
+            rounds.append(Round(range(end, end := end + len(own)), [*blanks, *actions], self.round_keys[places.start]))
         return Arrangement(slots, rounds)
 
     def _sent(self, assignment: _Assignment) -> list[int]:

@@ -15,13 +15,14 @@ from fusestep.backends.backend import Scalars
 from fusestep.optim.checks import Problems, can_have_state, is_dense
 from fusestep.optim.groups import Groups, distinct_parameters, positions
 from fusestep.optim.guard import SAVED_FIELDS
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, read_group
+from fusestep.optim.options import STORAGE_OPTIONS, guard_options, read_group
 from fusestep.optim.state import packing
 from fusestep.optim.state.matching import names_by_id
+from fusestep.optim.state.shared import saved_values
 from fusestep.optim.state.spec import StateSpec
 from fusestep.rules.rule import Rule
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
-from fusestep.rules.torch_format import EXTRA_OPTIONS, OPTIMIZER_STATE, WITHOUT_STEP
+from fusestep.rules.torch_format import EXTRA_OPTIONS, OPTIMIZER_STATE, format_of
 from fusestep.sharding import shards
 
 _templates = ContextVar("templates", default=True)
@@ -68,10 +69,11 @@ def export_state(
 
     saved_groups = []
     for group, group_spec in zip(groups, group_specs, strict=True):
-        unsaved = group.keys() & (*STORAGE_OPTIONS, *GUARD_OPTIONS)
+        unsaved = group.keys() & (*STORAGE_OPTIONS, *guard_options(group_spec.rule))
         saved = {key: value for key, value in group.items() if key not in unsaved}
         if unsaved and is_flattening():  # to undo that, torch looks up every key of the live group
             saved |= dict.fromkeys(unsaved)
+        saved |= saved_values(group, group_spec.rule)
         saved["params"] = [ids[id(param)] for param in group["params"]]
         saved["rule"] = group_spec.rule.name
         saved_groups.append(saved)
@@ -79,10 +81,10 @@ def export_state(
     return {"state": entries | _not_of_parameters(state), "param_groups": saved_groups}
 
 
-def listed_keys(param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> list[str]:
+def listed_keys(spec: StateSpec) -> list[str]:
     """Return the keys that a state dict lists in the state of a trainable parameter."""
+    param = spec.param
     packed = not shards.is_dtensor(param) and (param.is_contiguous() or not is_dense(param))
-    spec = StateSpec.of(param, group_spec, group)
     keys = [key for tensor in spec.tensors for key in (tensor.keys if packed else [tensor.key])]
     return ["step", *keys, *[SEED] * spec.has_seed]
 
@@ -94,26 +96,27 @@ def plain_state(name: str, entry: Mapping[str, Any], problems: Problems) -> dict
 
 
 def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert one of our state dicts to what torch would have saved. The result may share its tensors."""
-    entries = {}
+    """Convert one of our state dicts to what each rule's reference would have saved. It may share its tensors."""
+    entries: dict[Any, Any] = {}
     groups = []
     problems, names = Problems(), names_by_id(saved["param_groups"])
     for group in saved["param_groups"]:
+        their_format, own = format_of(group.get("rule")), {}
+        known = {"step", *OPTIMIZER_STATE, *(state.name for state in their_format.state)}
         for key in group["params"]:
             entry = plain_state(names.get(key, str(key)), saved["state"].get(key, {}), problems)
-            count = float(entry.pop("step", 0))
-            if group.get("rule") not in WITHOUT_STEP:
-                exact = torch.float32 if count <= 2**24 else torch.float64
-                entry = {"step": torch.tensor(count, dtype=exact, device="cpu"), **entry}
+            entry["step"] = float(entry.get("step", 0))
             # Without a step, torch has no state for a parameter, unless somebody else keeps something there.
-            if entry and (count or entry.keys() - {"step", *OPTIMIZER_STATE}):
-                entries[key] = entry
+            if entry["step"] or entry.keys() - known:
+                own[key] = entry
         ours = {
             "rule",
             *SAVED_FIELDS,
             *(key for key, default in EXTRA_OPTIONS.items() if _equals(group.get(key), default)),
         }
         groups.append({key: value for key, value in group.items() if key not in ours})
+        their_format.write(groups[-1], list(own.values()))
+        entries |= {key: entry for key, entry in own.items() if entry}
     problems.raise_any()
     ids = {key for group in groups for key in group["params"]}
     entries |= {key: entry for key, entry in _not_of_parameters(saved["state"]).items() if key not in ids}

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.backend import Scalars
-from fusestep.compiler.variants import divisor_state
 from fusestep.errors import (
     AliasPlacement,
     FusestepError,
@@ -24,13 +23,13 @@ from fusestep.errors import (
 )
 from fusestep.optim.checks import Problems, can_have_state, storage_problem
 from fusestep.optim.groups import Groups, distinct_parameters
-from fusestep.optim.matrices import check_matrix
-from fusestep.optim.options import GroupSpec, read_group
+from fusestep.optim.options import GroupSpec, read_group, rule_of
+from fusestep.optim.param_rule import check_rule_fits, traits_for
 from fusestep.optim.state import packing
 from fusestep.optim.state.counters import place_counters, read_count
 from fusestep.optim.state.matching import Owner, match, present_owners, unknown_name, warn_of_unknown_name
 from fusestep.optim.state.packing import Packed
-from fusestep.optim.state.saved_groups import check_switches, merged_group, read_guard_fields
+from fusestep.optim.state.saved_groups import check_switches, in_our_form, merged_group, read_guard_fields
 from fusestep.optim.state.saved_values import (
     check_values,
     has_underflowed,
@@ -41,7 +40,7 @@ from fusestep.optim.state.saved_values import (
 from fusestep.optim.state.spec import StateSpec
 from fusestep.rules.rule import Rule
 from fusestep.rules.state_keys import CODES, MASTER_KEYS, SEED
-from fusestep.rules.torch_format import OPTIMIZER_STATE, WITHOUT_STEP
+from fusestep.rules.torch_format import OPTIMIZER_STATE, format_of
 from fusestep.sharding import shards
 
 
@@ -68,7 +67,8 @@ class StateDictLoad:
     """
 
     def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
-        entries, saved_groups = unpack(saved, len(groups))
+        rules = [rule_of(group, default_rule, index) for index, group in enumerate(groups)]
+        entries, saved_groups = in_our_form(*unpack(saved, len(groups)), rules)
         self.groups = [
             merged_group(*pair, i, default_rule) for i, pair in enumerate(zip(groups, saved_groups, strict=True))
         ]
@@ -78,7 +78,7 @@ class StateDictLoad:
 
         problems = Problems()
         for name, param, index in distinct_parameters(groups):
-            check_matrix(name, param, group_specs[index], problems, "with the saved options, ")
+            check_rule_fits(name, param, group_specs[index], problems, "with the saved options, ")
         problems.raise_any()
         self._group_specs = group_specs
         #: For each group, whether one of our optimizers saved it.
@@ -130,7 +130,7 @@ class StateDictLoad:
             problems.add(InvalidState, name, f"state for '{name}' has '{twice[0]}' both packed and plain, {cause}")
             return
         entry = packing.gathered(entry)
-        ours = {"step", SEED, *MASTER_KEYS, *(state.name for state in rule.state)}
+        ours = {"step", SEED, *MASTER_KEYS, *(state.name for state in rule._per_param)}
         extras = {key: value for key, value in entry.items() if key not in ours}
         foreign = [key for key, value in extras.items() if isinstance(value, Packed)]  # only a rule's state is packed
         foreign += [] if self._is_ours[index] else _foreign_keys(entry, extras, rule)
@@ -150,7 +150,7 @@ class StateDictLoad:
         else:
             spec = StateSpec.of(param, group_spec, self.groups[index])
             kept = spec.following_edits(entry)
-            divisors = [state.name for state in divisor_state(rule, group_spec.specialization) if state.nonnegative]
+            divisors = [state.name for state in traits_for(param, group_spec).divisors if state.nonnegative]
             checked = _SavedState(name, spec, count, kept, divisors, lost_master=not entry.keys() <= kept.keys())
             _check_entry(checked, group_spec, self.groups[index], problems)
             first = self._saved.setdefault(id(param), checked)
@@ -182,15 +182,15 @@ class StateDictLoad:
 
 
 def _has_underflowed(checked: _SavedState) -> bool:
-    keys = [spec.key for spec in checked.spec.tensors if spec.key not in MASTER_KEYS]
+    keys = [spec.key for spec in checked.spec.tensors if spec.key not in MASTER_KEYS and spec.start is not None]
     moments = {key: value for key in keys if isinstance(value := checked.entry.get(key), Tensor)}
     second_moments = [moments.pop(key) for key in checked.divisors if key in moments]
     return bool(second_moments) and all(has_underflowed(moments.values(), second) for second in second_moments)
 
 
 def _same_state(a: _SavedState, b: _SavedState) -> bool:
-    pairs = [(a.entry.get(part.key), b.entry.get(part.key)) for part in a.spec.tensors]
-    same = (x is y or (x is not None and y is not None and same_numbers(x, y, a.spec.param)) for x, y in pairs)
+    triples = [(a.entry.get(part.key), b.entry.get(part.key), part.template(a.spec.param)) for part in a.spec.tensors]
+    same = (x is y or (x is not None and y is not None and same_numbers(x, y, like)) for x, y, like in triples)
     return a.count == b.count and all(same)
 
 
@@ -224,7 +224,7 @@ def _foreign_keys(entry: Mapping[str, Any], extras: Mapping[str, Any], rule: Rul
 
     Those are the names that optimizers give to their state, and any array that stands in place of the rule's own.
     """
-    lacks_own = "step" not in entry and any(state.when is None and state.name not in entry for state in rule.state)
+    lacks_own = "step" not in entry and any(state.when is None and state.name not in entry for state in rule._per_param)
     arrays = {key for key, v in extras.items() if isinstance(v, Tensor) and v.ndim}
     return [
         key for key in extras if (key in OPTIMIZER_STATE and extras[key] is not None) or (lacks_own and key in arrays)
@@ -234,11 +234,11 @@ def _foreign_keys(entry: Mapping[str, Any], extras: Mapping[str, Any], rule: Rul
 def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) -> int:
     """Return how many steps the saved parameter has taken, or 1 for "some" where the state dict does not say."""
     if "step" not in entry:
-        return int(any(entry.get(state.name) is not None for state in rule.state))
+        return int(any(entry.get(state.name) is not None for state in rule._per_param))
     count = read_count(name, entry["step"], problems)
-    if not count and rule.name in WITHOUT_STEP:
+    if not count and format_of(rule.name).step is None:
         # torch's optimizer may have loaded our count of 0, and then trained on without advancing it.
-        return int(_any_nonzero(entry, [state.name for state in rule.state]))
+        return int(_any_nonzero(entry, [state.name for state in rule._per_param]))
     return count
 
 
@@ -255,9 +255,9 @@ def _any_nonzero(entry: Mapping[str, Any], keys: Iterable[str]) -> bool:
 def _check_entry(checked: _SavedState, group_spec: GroupSpec, group: Mapping[str, Any], problems: Problems) -> None:
     """Add to ``problems`` what a parameter's saved state lacks, and what in it cannot be used."""
     name = checked.name
-    if checked.count and "step" not in checked.entry and group_spec.rule.name not in WITHOUT_STEP:
+    if checked.count and "step" not in checked.entry and format_of(group_spec.rule.name).step is not None:
         problems.add(InvalidState, name, f"state for '{name}' has no 'step'")
-    for state in group_spec.specialization.state:
+    for state in group_spec.specialization.state_for(checked.spec.param.ndim):
         lack = f"state for '{name}' has no '{state.name}'"
         if checked.entry.get(state.name) is not None or not checked.count:
             continue

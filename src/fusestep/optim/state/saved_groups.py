@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,15 +14,29 @@ from fusestep.errors import (
     InvalidState,
 )
 from fusestep.optim.guard import SAVED_FIELDS
-from fusestep.optim.options import GUARD_OPTIONS, STORAGE_OPTIONS, GroupSpec, rule_of
+from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, guard_options, rule_of
+from fusestep.optim.state.shared import checked_number
 from fusestep.rules.rule import REQUIRED, Rule
-from fusestep.rules.torch_format import EXTRA_OPTIONS
+from fusestep.rules.torch_format import EXTRA_OPTIONS, format_of
 from fusestep.validation import real_number
 
-#: Keys of a live group that a state dict never overwrites.
-_LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS, *GUARD_OPTIONS)
+#: Keys of a live group that a state dict never overwrites, besides the guard's options.
+_LIVE_KEYS = ("params", "param_names", "rule", *STORAGE_OPTIONS)
 #: The switch that tells AdamW from Adam. Older releases of torch did not save it.
 _DECAY_SWITCH = "decoupled_weight_decay"
+
+
+def in_our_form(
+    entries: Mapping[Any, Any], saved_groups: Sequence[Mapping[str, Any]], rules: Sequence[Rule]
+) -> tuple[dict[Any, Any], list[dict[str, Any]]]:
+    """Return a copy of a state dict's parts, in which each group that its rule's reference saved is converted."""
+    new_entries, groups = dict(entries), [dict(group) for group in saved_groups]
+    for group, rule in zip(groups, rules, strict=True):
+        if "rule" not in group:
+            own = {key: dict(entries[key]) for key in group["params"] if isinstance(entries.get(key), Mapping)}
+            format_of(rule.name).read(group, list(own.values()))
+            new_entries |= own
+    return new_entries, groups
 
 
 def merged_group(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, default_rule: Rule) -> dict[str, Any]:
@@ -34,7 +48,6 @@ def merged_group(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, 
     switches = {k.name for k in rule.keywords if k.default is False} | {state.when for state in rule.state}
     absent = [k for k in rule.keywords if k.name not in saved and k.name not in (_DECAY_SWITCH, *EXTRA_OPTIONS)]
     missing = [k.name for k in absent if k.name not in switches or k.default is REQUIRED]
-    missing += [name for name in rule._options if name not in saved and name not in EXTRA_OPTIONS]
     if saved_by != rule.name and (saved_by is not None or missing):
         reason = f"the rule {saved_by!r}" if saved_by else f"an optimizer without {', '.join(missing)}"
         raise GroupMismatch(
@@ -46,10 +59,13 @@ def merged_group(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, 
             f"group {index} was saved with {_DECAY_SWITCH}={saved[_DECAY_SWITCH]}, but has {live[_DECAY_SWITCH]} "
             "here; load Adam's state into Adam, and AdamW's into AdamW"
         )
-    values = {key: value for key, value in saved.items() if key not in _LIVE_KEYS and key not in SAVED_FIELDS}
+    ignored = {*_LIVE_KEYS, *guard_options(rule), *SAVED_FIELDS}
+    values = {key: value for key, value in saved.items() if key not in ignored}
     if saved_by is None:
         values |= {keyword.name: keyword.default for keyword in absent}
-    return {**live, **{key: copy_like(value, live.get(key)) for key, value in values.items()}}
+    merged = {**live, **{key: copy_like(value, live.get(key)) for key, value in values.items()}}
+    # A reference may lack shared state that it has yet to compute.
+    return merged | {s.name: checked_number(s, saved.get(s.name, rule._start(merged, s)), index) for s in rule._shared}
 
 
 def copy_like(value: Any, live: Any) -> Any:

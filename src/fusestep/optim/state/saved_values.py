@@ -47,7 +47,8 @@ def _impossible_value(value: Tensor | Packed, spec: StateTensorSpec) -> str | No
         return "NaN"
     if spec.nonnegative:  # a square can overflow in a run that is otherwise healthy
         return "a negative value" if lowest < 0 else None
-    return "infinity" if math.inf in (-lowest, highest) and math.isfinite(spec.start) else None
+    may_be_infinite = spec.start is None or not math.isfinite(spec.start)  # a weight may be, as in a mask
+    return "infinity" if math.inf in (-lowest, highest) and not may_be_infinite else None
 
 
 def same_numbers(a: Tensor | Packed, b: Tensor | Packed, param: Tensor) -> bool:

@@ -16,12 +16,21 @@ from torch import Tensor
 
 from fusestep.optim.checks import Problems
 from fusestep.optim.options import GroupSpec
+from fusestep.optim.param_rule import state_axes
 from fusestep.optim.state.counters import is_counter, new_seed, read_count
-from fusestep.optim.state.masters import holds
+from fusestep.optim.state.masters import holds, master
 from fusestep.optim.state.storage import storage_of
-from fusestep.optim.state.tensor_spec import StateTensorSpec, check_tensor, converted, copied_beside, fits, start_value
+from fusestep.optim.state.tensor_spec import (
+    StateTensorSpec,
+    check_tensor,
+    converted,
+    copied_beside,
+    fits,
+    placed,
+    start_value,
+)
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
-from fusestep.rules.torch_format import WITHOUT_STEP
+from fusestep.rules.torch_format import format_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +58,20 @@ class StateSpec:
 
         weight = storage.weight
         tensors = [StateTensorSpec(weight.master_key, held(weight.dtypes[1]))] if weight.master_key else []
-        for state, stored in zip(group_spec.specialization.state, storage.state, strict=True):
-            start = group_spec.rule._value(group, state.start) if isinstance(state.start, str) else state.start
-            dtype = held(stored.compute_dtype if stored.packed else stored.dtypes[0])
+        for state, stored in zip(group_spec.specialization.state_for(param.ndim), storage.state, strict=True):
+            start, shape = (
+                group_spec.rule._start(group, state),
+                (state_axes(param, group_spec, state), state.shape == "scalar"),
+            )
+            dtype = stored.compute_dtype if stored.packed else stored.dtypes[0]
             packing = stored if stored.packed else None
-            tensors.append(StateTensorSpec(state.name, dtype, start, state.nonnegative, packing))
+            tensors.append(
+                StateTensorSpec(
+                    state.name, dtype if state.shape else held(dtype), start, state.nonnegative, packing, *shape
+                )
+            )
         rule = group_spec.rule
-        marks = rule.takes_step and rule.name in WITHOUT_STEP and bool(storage.state)
+        marks = rule.takes_step and format_of(rule.name).step is None and bool(storage.state)
         return cls(param, tensors, storage.stochastic, marks)
 
     @functools.cached_property
@@ -93,7 +109,7 @@ class StateSpec:
         """Add to ``problems`` why ``state`` cannot be fitted. A missing tensor is no problem."""
         for spec in self.tensors:
             if state.get(spec.key) is not None:
-                check_tensor(name, state[spec.key], self.param, spec, problems)
+                check_tensor(name, state[spec.key], spec.template(self.param), spec, problems)
         if self.has_seed and state.get(SEED) is not None:
             read_count(name, state[SEED], problems, SEED)
 
@@ -101,7 +117,7 @@ class StateSpec:
         """Return whether a kernel can use ``state``, which passed ``check``, with nothing converted or added."""
         if not is_counter(state.get("step"), self.param):
             return False
-        return all(fits(state.get(spec.key), self.param, spec) for spec in self.tensors)
+        return all(fits(state.get(spec.key), spec.template(self.param), spec) for spec in self.tensors)
 
     def fitted(self, state: Mapping[str, Any], *, share: bool) -> dict[str, Any]:
         """Return ``state``, which passed ``check``, with the dtypes, device, strides and placement that it needs.
@@ -114,8 +130,9 @@ class StateSpec:
         for key, value in state.items():
             if key in specs:
                 if value is not None:
-                    usable = share and fits(value, self.param, specs[key])
-                    result[key] = value if usable else converted(value, self.param, specs[key])
+                    template = specs[key].template(self.param)
+                    usable = share and fits(value, template, specs[key])
+                    result[key] = value if usable else converted(value, template, specs[key])
             elif key == SEED:
                 if value is not None and self.has_seed:
                     result[key] = new_seed(read_count(key, value, Problems()))
@@ -127,8 +144,10 @@ class StateSpec:
         """Return ``state`` with each missing tensor at its starting value, and with a seed if it needs one."""
         result = dict(state)
         for spec in self.tensors:
-            if result.get(spec.key) is None:
-                result[spec.key] = start_value(self.param, spec)
+            if result.get(spec.key) is None and spec.start is None:
+                result[spec.key] = placed(master(self.param, result), self.param, spec.dtype)
+            elif result.get(spec.key) is None:
+                result[spec.key] = start_value(spec.template(self.param), spec)
         if self.has_seed and result.get(SEED) is None:
             result[SEED] = new_seed(default_seed)
         return result

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fusestep.compiler import formats, noise
 from fusestep.compiler.formats import Format, Storage
-from fusestep.compiler.variants import divisor_state
 from fusestep.optim.options import GroupSpec
+from fusestep.optim.param_rule import traits_for
 from fusestep.rules.rule import State
 from fusestep.sharding import shards
 
@@ -22,19 +22,17 @@ def storage_of(param: Tensor, group_spec: GroupSpec) -> Storage:
     full = formats.EXACT[weight.compute_dtype]
     can_narrow = group_spec.low_precision_state and weight.compute_dtype == torch.float32 and not param.is_complex()
     narrow = group_spec.low_precision_state if can_narrow and param.numel() >= FEWEST_NARROW else ()
-    return Storage(
-        weight,
-        tuple(_narrow(state, group_spec) if state in narrow else full for state in group_spec.specialization.state),
-    )
+    states = group_spec.specialization.state_for(param.ndim)
+    return Storage(weight, tuple(_narrow(state, param, group_spec) if state in narrow else full for state in states))
 
 
-def _narrow(state: State, group_spec: GroupSpec) -> Format:
+def _narrow(state: State, param: Tensor, group_spec: GroupSpec) -> Format:
     """Return the format below float32 for one state. In 8 bits, it depends on how the rule uses that state."""
     if group_spec.state_dtype == torch.bfloat16:
         return formats.STOCHASTIC[torch.bfloat16]
     if state.nonnegative:
         return formats.UNSIGNED
-    divisors = divisor_state(group_spec.rule, group_spec.specialization)
+    divisors = traits_for(param, group_spec).divisors
     if state in divisors:
         return formats.DIVISOR
     return formats.SIGNED if divisors.issubset(group_spec.low_precision_state) else formats.SIGNED_ROUND_DOWN

@@ -12,6 +12,7 @@ from torch import Tensor
 from fusestep.compiler.formats import Format
 from fusestep.errors import DeviceMismatch, InvalidState, InvalidTensor, ParameterRank, ShapeMismatch
 from fusestep.optim.checks import Problems, dense_strides, has_layout, storage_problem
+from fusestep.optim.param_rule import axis_strides
 from fusestep.optim.state import packing
 from fusestep.optim.state.masters import holds
 from fusestep.optim.state.packing import Packed
@@ -21,15 +22,27 @@ from fusestep.sharding import shards
 
 @dataclass(frozen=True)
 class StateTensorSpec:
-    """Describes one tensor of a parameter's state, such as ``exp_avg`` or the master. It has the parameter's shape."""
+    """Describes one tensor of a parameter's state, such as ``exp_avg`` or the master.
+
+    The functions here that take a ``param`` and a spec expect ``spec.template(param)``.
+    """
 
     key: str
     dtype: torch.dtype
-    #: The value of every element before the first step.
+    #: The value of every element before the first step, or ``None`` if it starts as a copy of the weight.
     start: Any = 0.0
     nonnegative: bool = False
     #: The 8-bit format, if it has one. It is then stored as two tensors, the codes and their scales.
     packing: Format | None = None
+    #: The parameter's axes along which it has size 1, and whether it has no axes at all.
+    reduced_axes: tuple[int, ...] = ()
+    is_scalar: bool = False
+
+    def template(self, param: Tensor) -> Tensor:
+        """Return a tensor with the shape, the device, the order of axes and the placements that this state needs."""
+        if self.is_scalar:
+            return torch.empty((), device=shards.local(param).device)
+        return shards.reduced_like(param, self.reduced_axes, axis_strides(param)) if self.reduced_axes else param
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -121,11 +134,12 @@ def check_tensor(name: str, value: Any, param: Tensor, spec: StateTensorSpec, pr
     elif problem := storage_problem(shards.local(value)):
         problems.add(InvalidTensor, name, f"{subject} {problem}")
     elif value.shape != param.shape:
+        owner = "this parameter needs" if spec.reduced_axes or spec.is_scalar else "the parameter has"
         transposed = value.shape[::-1] == param.shape
         problems.add(
             ShapeMismatch if value.ndim == param.ndim else ParameterRank,
             name,
-            f"{subject} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}; "
+            f"{subject} has shape {tuple(value.shape)}, but {owner} {tuple(param.shape)}; "
             + ("was the layer transposed?" if transposed else "remove its state to start it afresh"),
         )
     elif problem := shards.placement_problem(value, param):

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from fusestep.backends import selection
-from fusestep.backends.backend import Launcher, TableEntry
-from fusestep.backends.matrix.launch import MatrixLauncher
+from fusestep.backends.backend import EntryLinks, TableEntry
+from fusestep.backends.launcher import Launcher
 from fusestep.backends.plain_torch import TorchBackend
-from fusestep.compiler.passes import Variant
-from fusestep.optim.checks import is_lazy_or_meta
+from fusestep.optim import matrices, param_rule
+from fusestep.optim.checks import can_have_state, is_lazy_or_meta
 from fusestep.optim.distributed.collective import Collective
-from fusestep.optim.groups import Groups
-from fusestep.optim.state.storage import noise_offset
+from fusestep.optim.distributed.reductions import ReductionExchange
+from fusestep.optim.groups import Groups, distinct_parameters
+from fusestep.optim.options import GroupSpec
+from fusestep.optim.state.storage import noise_offset, storage_of
 from fusestep.optim.step.matrix_plan import MatrixPlan
 from fusestep.optim.step.params import StepParam
+from fusestep.optim.step.shared_plan import SharedPlan
 from fusestep.rules.state_keys import SEED
 from fusestep.sharding import shards
 from fusestep.tensor_check.order import TensorOrder
@@ -25,52 +30,81 @@ from fusestep.tensor_check.order import TensorOrder
 
 def build_launchers(
     groups: Groups,
+    group_specs: Sequence[GroupSpec],
     params: Sequence[StepParam],
     order: TensorOrder,
     scalar_count: int,
-    collective: Collective,
-    matrices: MatrixPlan,
+    parts: tuple[Collective, MatrixPlan, SharedPlan],
 ) -> list[Launcher]:
     """Compile the kernels for ``params``, and return their launchers.
 
     Accelerators come first. The first launcher's device holds the norm and the skip flag, and a GPU can use those
     without a wait only if they are its own.
     """
-    entries: dict[torch.device, list[TableEntry]] = {}
-    for index, step_param in enumerate(params):
-        on_device = entries.setdefault(shards.local(step_param.param).device, [])
-        make_entry = functools.partial(_table_entry, step_param, index, order, collective)
-        if not matrices.add(step_param, make_entry):
-            on_device.append(make_entry(step_param.checked.variant))
-    workspaces = matrices.workspaces()
-
-    devices = list(dict.fromkeys([*entries, *workspaces]))
+    collective, matrix_plan, shared = parts
+    workspaces = matrix_plan.workspaces([item.param for item in params])
+    exchanges = _exchanges(groups, group_specs, matrix_plan.rounds) if collective else {}
+    devices = list(dict.fromkeys([*(shards.local(item.param).device for item in params), *workspaces, *exchanges]))
     if not devices and collective:  # a rank with nothing to update must still join the all-reduce
         real = (
             shards.local(param).device for group in groups for param in group["params"] if not is_lazy_or_meta(param)
         )
         devices = [next(real, torch.device("cpu"))]
-    launchers: list[Launcher] = []
-    for device in sorted(devices, key=lambda device: device.type == "cpu"):
-        backend = selection.backend_for(device) if device in entries else TorchBackend
-        plain = entries.get(device, [])
-        if device in workspaces:
-            launchers.append(MatrixLauncher(backend, device, plain, workspaces[device], (scalar_count, order.count)))
-        else:
-            launchers.append(backend(device, plain, scalar_count))
+    devices.sort(key=lambda device: device.type == "cpu")
+    shared.allocate(devices)
+
+    entries: dict[torch.device, dict[int, TableEntry]] = {device: {} for device in devices}
+    for index, item in enumerate(params):
+        device = shards.local(item.param).device
+        links = shared.links(item.checked.group_spec.rule, item.param, device)
+        if device in exchanges:
+            links = links._replace(messages=exchanges[device].places[id(item.param)])
+        entries[device][id(item.param)] = _table_entry(item, index, order, collective, links)
+
+    launchers = []
+    for device, own in entries.items():
+        in_workspaces = [(workspace, [own.pop(id(p)) for p in held]) for workspace, held in workspaces.get(device, ())]
+        others = [*own.values(), *(shared.entries(device, order.count) if device == devices[0] else ())]
+        has_work = others or any(held for _, held in in_workspaces)
+        backend = functools.partial(
+            selection.backend_for(device) if has_work else TorchBackend, device, scalar_count=scalar_count
+        )
+        launchers.append(Launcher(backend, others, in_workspaces, order.count, exchanges.get(device)))
+        for buffer in shared.buffers(device):
+            launchers[-1].backend.hold(buffer)
     return launchers
 
 
+def _exchanges(
+    groups: Groups, group_specs: Sequence[GroupSpec], rounds: Mapping[Tensor, Hashable]
+) -> dict[torch.device, ReductionExchange]:
+    """Return the all-reduces of each device that needs any. They are planned from all parameters, on every rank."""
+    sharded = defaultdict(list)
+    for _, param, index in distinct_parameters(groups):
+        if shards.is_dtensor(param) and can_have_state(param) and param.device_mesh.get_coordinate() is not None:
+            spec = group_specs[index]
+            if (traits := param_rule.traits_for(param, spec)).reduces:
+                variant = param_rule.variant_for(param, spec, storage_of(param, spec), param.dtype)
+                sharded[shards.local(param).device].append((param, traits, variant))
+    exchanges = {device: ReductionExchange(params, rounds, device) for device, params in sharded.items()}
+    return {device: exchange for device, exchange in exchanges.items() if exchange}
+
+
 def _table_entry(
-    step_param: StepParam, index: int, order: TensorOrder, collective: Collective, variant: Variant
+    item: StepParam, index: int, order: TensorOrder, collective: Collective, links: EntryLinks
 ) -> TableEntry:
-    param, spec = step_param.param, step_param.checked.state_spec
+    param, spec, variant, traits = item.param, item.checked.state_spec, item.checked.variant, item.checked.traits
     counter, *state = order.state_of(index)[: len(spec.kernel_keys)]
+    tensors = (counter, order.gradient_of(index), order.parameter_of(index), *state)
+    if traits.orthogonalization and matrices.task_of(param, traits) is None:
+        tensors += (order.gradient_of(index),)  # an empty tensor is in no workspace, so this stands in for its slot
     return TableEntry(
         variant=variant,
-        size=shards.local(param).numel() * (2 if param.is_complex() else 1),
-        scalars_start=step_param.checked.group_spec.scalars_start,
-        tensors=(counter, order.gradient_of(index), order.parameter_of(index), *state),
+        shape=param_rule.memory_shape(param, traits),
+        scalars_start=item.checked.group_spec.scalars_start,
+        tensors=tensors,
         norm_weight=collective.norm_weight(param),
-        noise_offset=noise_offset(param, int(step_param.state[SEED])) if spec.has_seed else 0,
+        noise_offset=noise_offset(param, int(item.state[SEED])) if spec.has_seed else 0,
+        sizes=param_rule.sizes_for(param, traits, variant.size_count),
+        links=links,
     )

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 
-from fusestep.backends.backend import Launcher, Traffic
+from fusestep.backends.backend import TableEntry
+from fusestep.backends.launcher import Launcher
+from fusestep.compiler.passes import Variant
+from fusestep.compiler.program import Extent
+from fusestep.compiler.schedule import BEFORE_CALL, Operand
 from fusestep.optim.guard import Guard
 from fusestep.optim.step.plan import Plan
 
@@ -32,22 +39,44 @@ def _guard(guard: Guard) -> str:
         parts.append(f"loss scale {guard.fixed_scale or 'dynamic'}")
     if guard.max_grad_norm is not None:
         parts.append(f"clip to norm {guard.max_grad_norm:g}")
+    if guard.max_tensor_norm is not None:
+        parts.append(f"clip each tensor to norm {guard.max_tensor_norm:g}")
     return ", ".join(parts)
 
 
 def _device_lines(launcher: Launcher, plan: Plan, measures: bool) -> list[str]:
-    by_label: dict[str, list[Traffic]] = defaultdict(list)
-    for traffic in launcher.traffic():
-        gradient_position = traffic.entry.tensors[1]
-        by_label[plan.checked[gradient_position].label() + traffic.note].append(traffic)
-    lines = [f"{launcher.device}: {launcher.description}; kernels: {'measure, ' * measures}decide, update"]
+    by_label: dict[str, list[TableEntry]] = defaultdict(list)
+    for entry in launcher.backend.entries:
+        if (gradient_position := entry.tensors[1]) < len(plan.checked):  # the others write shared state
+            checked = plan.checked[gradient_position]
+            note = ", around the matrix products" * bool(checked.traits.orthogonalization)
+            by_label[checked.label() + note].append(entry)
+    update = "update" if launcher.launch_count <= 1 else f"update in {launcher.launch_count} launches"
+    lines = [f"{launcher.device}: {launcher.backend.description}; kernels: {'measure, ' * measures}decide, {update}"]
     for label, alike in by_label.items():
-        _, gradient, stored, extra, _ = alike[0]
-        elements = sum(traffic.entry.size for traffic in alike)
-        # The norm reads the gradient a second time.
-        held, moved = gradient + stored, gradient * (1 + measures) + 2 * stored + extra
+        elements = sum(entry.size for entry in alike)
+        weights = [max(entry.size, 1) for entry in alike]
+        traffic = [_bytes_per_element(entry.variant, measures) for entry in alike]
+        held, moved = (round(statistics.fmean(column, weights), 4) for column in zip(*traffic, strict=True))
         lines.append(
             f"  {label}: {len(alike):,} tensors, {elements:,} elements; "
             f"{held:g} bytes held and {moved:g} moved for each, {moved * elements / 1e6:,.1f} MB a step"
         )
-    return [*lines, *(f"  {line}" for line in launcher.notes())]
+    if scratch := sum(buffer.nbytes for buffer in launcher.scratch):
+        lines.append(f"  reductions: {scratch / 1e6:,.2f} MB of scratch memory")
+    notes = [line for workspace in launcher.workspaces for line in workspace.describe()]
+    return [*lines, *(f"  {line}" for line in notes + ([launcher.exchange.describe()] if launcher.exchange else []))]
+
+
+def _bytes_per_element(variant: Variant, measures: bool) -> tuple[float, float]:
+    """Return the bytes that one element holds, and that a step moves for it. Rows and columns are not counted."""
+
+    def full_size(operands: Iterable[Operand]) -> float:
+        tensors = (o for o in operands if o.kind == "tensor" and (o.cell[0] if o.cell else o.extent) == Extent.ELEMENT)
+        return sum(operand.dtype.itemsize / operand.span for operand in tensors)
+
+    has_slot = any(step.phase.stage == BEFORE_CALL for step in variant.passes)
+    sweeps = (step for step in variant.passes if step.extent == Extent.ELEMENT)
+    moved = sum(full_size((*step.inputs, *step.outputs)) for step in sweeps) / math.prod(variant.unrolled or ())
+    held = full_size(variant.stored[:-1] if has_slot else variant.stored)
+    return held, moved + measures * full_size(variant.stored[:1])  # the norm reads the gradient once more

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from fusestep.backends import selection
-from fusestep.backends.backend import Backend, Operands, Scalars, TableEntry, float64_device
+from fusestep.backends.backend import Backend, Operands, Scalars, TableEntry
+from fusestep.backends.memory_shape import MemoryShape
+from fusestep.backends.scratch import float64_device
 from fusestep.compiler.passes import CONTROL, SETTINGS, measuring_variant
 
 
@@ -53,7 +55,10 @@ def _measuring_backend(
     A back end has scratch memory, so each ``owner``, which is a thread on a stream, gets its own.
     """
     # The measure pass never reads an entry's step counter, so the gradient stands in for it.
-    entries = [TableEntry(measuring_variant(dtype), size, 0, (i, i)) for i, (size, dtype) in enumerate(sizes)]
+    entries = [
+        TableEntry(measuring_variant(dtype), MemoryShape(minor=size), 0, (i, i))
+        for i, (size, dtype) in enumerate(sizes)
+    ]
     with torch.inference_mode(False):
         control = torch.ones(len(CONTROL), dtype=torch.float64, device=float64_device(device))
         return backend_class(device, entries, len(SETTINGS)), control

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from fusestep.compiler.formats import Storage
 from fusestep.compiler.passes import Variant
-from fusestep.compiler.variants import compile_rule
+from fusestep.compiler.variants import Traits
 from fusestep.errors import InvalidState, InvalidTensor
 from fusestep.optim.checks import Problems, check_param_and_grad, overlaps, storage_problem
 from fusestep.optim.groups import Groups, distinct_parameters, positions
-from fusestep.optim.matrices import check_matrix
 from fusestep.optim.options import GroupSpec
+from fusestep.optim.param_rule import check_rule_fits, traits_for, variant_for
 from fusestep.optim.state import packing
 from fusestep.optim.state.counters import is_counter, place_counters, read_count
 from fusestep.optim.state.spec import StateSpec
@@ -44,8 +44,11 @@ class CheckedParam:
     @functools.cached_property
     def variant(self) -> Variant:
         """The programs that update this parameter."""
-        rule, specialization = self.group_spec.rule, self.group_spec.specialization
-        return compile_rule(rule, specialization, self.storage, self.grad_dtype.to_real())
+        return variant_for(self.state_spec.param, self.group_spec, self.storage, self.grad_dtype)
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return traits_for(self.state_spec.param, self.group_spec)
 
     def label(self) -> str:
         """Describe its rule, dtypes and state for ``explain``."""
@@ -101,11 +104,8 @@ def find_params(
     left_out = _overlapping(params, problems)
     problems.raise_any()
     new = [item for item in new if id(item) not in left_out]
-    # Compile now, so that a bad rule is refused before its state is allocated. Muon's rule, the only one with
-    # ``rule_options``, is compiled by ``MatrixPlan``.
-    for item in new:
-        if item.checked.group_spec.rule_options is None:
-            _ = item.checked.variant
+    for item in new:  # compile now, so that a bad rule is refused before its state is allocated
+        _ = item.checked.variant
     with torch.inference_mode(False), torch.no_grad():
         seeds = positions(groups)
         for item in new:
@@ -121,7 +121,8 @@ def _check(
     check_param_and_grad(name, param, param.grad, problems)
     if name not in problems and not isinstance(entry, Mapping):
         problems.add(InvalidState, name, f"state for '{name}' is a {type(entry).__name__}, not a dict")
-    check_matrix(name, param, group_spec, problems)
+    if name not in problems:
+        check_rule_fits(name, param, group_spec, problems)
     if name in problems:
         return None
 

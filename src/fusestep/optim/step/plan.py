@@ -15,6 +15,7 @@ from fusestep.optim.step.build import build_launchers
 from fusestep.optim.step.dense_copies import DenseCopies
 from fusestep.optim.step.matrix_plan import MatrixPlan
 from fusestep.optim.step.params import CheckedParam, StepParam
+from fusestep.optim.step.shared_plan import SharedPlan
 from fusestep.rules.state_keys import SEED
 from fusestep.tensor_check.check import TensorCheck
 from fusestep.tensor_check.order import TensorOrder
@@ -55,10 +56,12 @@ class Plan:
         self.dense_copies = DenseCopies(order)
         self.tensor_check = TensorCheck(order, {item.param: item.state for item in params}, _immovable(order, params))
         self._matrices = MatrixPlan(groups, group_specs)
+        self.shared = SharedPlan(groups, group_specs, self.collective)
         with torch.inference_mode(False):
-            self.launchers = build_launchers(groups, params, order, scalar_count, self.collective, self._matrices)
+            parts = self.collective, self._matrices, self.shared
+            self.launchers = build_launchers(groups, group_specs, params, order, scalar_count, parts)
 
-        one_device = len(self.launchers) == 1 and self.launchers[0].launches_repeat
+        one_device = len(self.launchers) == 1 and self.launchers[0].backend.launches_repeat
         #: Whether a step is nothing but kernel launches on one device.
         self.only_launches = one_device and not self.dense_copies and not self.collective
 

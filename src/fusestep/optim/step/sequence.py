@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusestep.backends.backend import Operands, Scalars, float64_device
+from fusestep.backends.backend import Operands, Scalars
+from fusestep.backends.scratch import float64_device
 from fusestep.compiler.passes import SETTINGS
 from fusestep.errors import NonFiniteGradient
 from fusestep.optim.guard import Guard
@@ -24,7 +25,7 @@ def checked_step(
     With ``start_early``, a GPU starts on the gradient norm while the host is still scanning the state. That writes
     only scratch memory, so nothing has changed if the state then turns out not to fit.
     """
-    if guard.measures:
+    if guard.measures or plan.shared.stages:
         plan.collective.require_whole_norm()
     check = plan.tensor_check
     overlap = start_early and guard.measures and plan.only_launches and not check.is_sharded
@@ -86,7 +87,7 @@ class Step:
             self._bind()
 
     def launch(self) -> None:
-        """Launch the kernels: measure the norm, add it up over devices and ranks, decide, and update."""
+        """Launch the kernels: measure the norm, add it up over devices and ranks, decide, and run the rules."""
         plan, control = self._plan, self._control
         control_before = None if self._updated else control.clone()
         # Each device decides for itself. They agree, because they start from the same fields and the same total.
@@ -100,7 +101,15 @@ class Step:
             sums = [total, *(total.to(other.device) for other in controls[1:])]
 
         for launcher, own_control, own_sums in zip(plan.launchers, controls, sums, strict=True):
-            launcher.apply(self._operands, own_control, own_sums)
+            launcher.decide(self._operands, own_control, own_sums)
+        if plan.shared:
+            plan.shared.start()
+        for stage in range(plan.shared.stages):
+            for launcher in plan.launchers:
+                launcher.run_stage(self._operands, stage)
+            plan.shared.add_up()
+        for launcher in plan.launchers:
+            launcher.update(self._operands, plan.shared.stages)
         if control_before is not None:  # this rank had no gradients, so the step counts only if another one had
             if all_reduces:
                 control_before = torch.where(plan.collective.active != 0, control, control_before)
@@ -109,7 +118,7 @@ class Step:
     def finish(self) -> None:
         """Do the host's work that could wait until the kernels were launched."""
         for launcher in self._plan.launchers:
-            launcher.finish()
+            launcher.backend.finish()
         if not self._control.is_cpu:
             self._increment_versions()
         for param, copy in self._to_write_back:
@@ -124,7 +133,7 @@ class Step:
     def abandon(self) -> None:
         """Clean up after ``start_norm``, if its upload will not be used."""
         if self._early_sums is not None:
-            self._plan.launchers[0].finish()
+            self._plan.launchers[0].backend.finish()
 
     def launch_key(self) -> Hashable:
         """Return a key that is equal for steps whose ``launch`` is the same, or ``None`` if no graph can hold it."""
@@ -152,7 +161,7 @@ class Step:
         if self._has_scaler:
             sums = _with_scaler_flag(sums, self._operands.scalars)
         message = collective.message_on(sums.device)
-        self._plan.launchers[0].total(sums, message)
+        self._plan.launchers[0].backend.total(sums, message)
         if not self._updated:
             message[1] = 0  # this rank does not count among those with gradients
         collective.reduce()

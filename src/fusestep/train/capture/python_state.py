@@ -264,9 +264,9 @@ class Snapshot:
                 for key in sorted(group.keys() - {"params", "param_names"}):
                     self._walk(f"{label}.param_groups[{index}][{key!r}]", self._watch_item(group, key), _MAX_DEPTH - 1)
         if fused:
-            limit = self._watch_item(vars(vars(optimizer)["_guard"]), "max_grad_norm")
-            is_read = self._thorough or "max_grad_norm" in self.names.read
-            self.entries[f"{label}.max_grad_norm"] = limit if is_read else limit is None
+            for name in ("max_grad_norm", "max_tensor_norm"):
+                limit = self._watch_item(vars(vars(optimizer)["_guard"]), name)
+                self.entries[f"{label}.{name}"] = limit if self._thorough or name in self.names.read else limit is None
 
     def _walk_hooks(self, label: str, tables: list[dict[int, Any]]) -> None:
         self._containers += [table.values() for table in tables]
