@@ -127,11 +127,11 @@ class _TritonSweeps(KernelEmitter):
     ) -> None:
         fields = [self.name(f"tl.load(job + {i})") for i in range(job_table.ROW_BLOCKS, job_table.BUFFERS)]
         block = Rectangle(*self.run(rectangle_program(sweep, blocking), ["number", *fields]))
-        if blocking.vector == 1:
-            return self._rectangle(sweep, blocking, block, addresses, values)
         streamed = [operand for operand in sweep.streamed if operand.span == 1]
-        misaligned = " | ".join(f"({addresses[o]} & {_alignment(o, blocking.vector) - 1})" for o in streamed) or "0"
-        with self.block(f"if ({misaligned} | (number & 0)) == 0"):
+        if blocking.vector == 1 or not streamed:
+            return self._rectangle(sweep, blocking, block, addresses, values)
+        misaligned = " | ".join(f"({addresses[o]} & {_alignment(o, blocking.vector) - 1})" for o in streamed)
+        with self.block(f"if ({misaligned}) == 0"):
             self._rectangle(sweep, blocking, block, addresses, values)
         # With few elements at a time, this rare branch does not set the register count of both.
         with self.block("else"):
@@ -151,11 +151,8 @@ class _TritonSweeps(KernelEmitter):
         """
         width, vector = blocking.columns, max(blocking.vector, 1)
         height = max(self.tiling.warps * 32 * vector // width, 1)
-        depth = (
-            min(max(self.tiling.in_flight(sweep) // max(vector, 2), 1), max(blocking.rows // height, 1))
-            if blocking.vector
-            else 1
-        )
+        in_flight = self.tiling.in_flight(sweep) if blocking.vector else 8
+        depth = max(min(in_flight // max(vector, 2), blocking.rows // height), 1)
 
         def whole_vectors(count: str) -> str:
             return self.name(f"{count} // {vector} * {vector}")  # this tells the compiler that it is a multiple

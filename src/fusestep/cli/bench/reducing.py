@@ -49,8 +49,9 @@ class RuleStudy:
     accesses: tuple[int, int, int]
     #: How many such state tensors it keeps.
     state_count: int
-    #: Options of the reference alone. ``None`` drops one of ``options``.
+    #: Options of the reference alone: for any device, and those that make it fastest on one type.
     reference_options: Mapping[str, Any] = field(default_factory=dict)
+    device_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: Other libraries' versions, for a GPU. Their mathematics differ a little, so they are timed but not checked.
     others: Sequence[str] = ()
 
@@ -87,9 +88,8 @@ class RuleStudy:
 
     def _contenders(self, dtype: torch.dtype, device: torch.device) -> list[Contender]:
         """Return the reference, whose result is the one to match, then fusestep, then the peers that are only timed."""
-        options = {key: value for key, value in {**self.options, **self.reference_options}.items() if value is not None}
-        options |= {"foreach": True} if self.reference.startswith("torch.") and device.type == "cuda" else {}
-        options |= {"max_grad_norm": None} if self.reference.endswith("Lamb") else {}  # it is clipped like the others
+        options = {**self.options, **self.reference_options, **self.device_options.get(device.type, {})}
+        options |= {"caution": options.pop("cautious")} if "cautious" in options else {}  # timm's name for it
         name, reference = self.reference.partition(".")[0], functools.partial(_peer, self.reference, options)
         result = [Contender(name, reference), Contender("fusestep", self._fusestep, _TOLERANCE)]
         if dtype != torch.float32:  # 16-bit weights lose most of an update, so only masters give a result to match
@@ -110,10 +110,17 @@ def _peer(path: str, options: Mapping[str, Any], params: Sequence[Tensor], clip:
 
 
 _DECAY = {"lr": 1e-3, "weight_decay": 0.1}
-_CAUTIOUS = {"cautious": None, "caution": True}
 #: LARS and Prodigy get larger steps than by default, or at the benchmark's rates float32 would hardly show them.
 STUDIES = {
-    "adafactor": RuleStudy("Adafactor", "fusestep.Adafactor", "torch.optim.Adafactor", _DECAY, (4, 3, 0), 0),
+    "adafactor": RuleStudy(
+        "Adafactor",
+        "fusestep.Adafactor",
+        "torch.optim.Adafactor",
+        _DECAY,
+        (4, 3, 0),
+        0,
+        device_options={"cuda": {"foreach": True}},
+    ),
     "transformers-adafactor": RuleStudy(
         "transformers' Adafactor, as its Trainer builds it",
         "fusestep.integrations.transformers.Adafactor",
@@ -124,23 +131,32 @@ STUDIES = {
     ),
     "came": RuleStudy("CAME", "fusestep.CAME", "came_pytorch.CAME", _DECAY, (5, 2, 3), 1),
     "lamb": RuleStudy(
-        "LAMB", "fusestep.LAMB", "timm.optim.lamb.Lamb", _DECAY, (3, 3, 6), 2, others=["bitsandbytes.optim.LAMB"]
+        "LAMB",
+        "fusestep.LAMB",
+        "timm.optim.lamb.Lamb",
+        _DECAY,
+        (3, 3, 6),
+        2,
+        {"max_grad_norm": None},
+        others=["bitsandbytes.optim.LAMB"],
     ),
     "lars": RuleStudy(
         "LARS", "fusestep.LARS", "timm.optim.lars.Lars", {**_DECAY, "momentum": 0.9, "trust_coeff": 1.0}, (3, 3, 2), 1
     ),
-    "stable-adamw": RuleStudy("StableAdamW", "fusestep.StableAdamW", "optimi.StableAdamW", _DECAY, (3, 2, 5), 2),
-    "prodigy": RuleStudy("Prodigy", "fusestep.Prodigy", "prodigyopt.Prodigy", {"d0": 0.1}, (3, 3, 8), 4),
-    "cautious-adamw": RuleStudy(
-        "Cautious AdamW",
-        "fusestep.AdamW",
-        "timm.optim.adamw.AdamWLegacy",
-        {**_DECAY, "cautious": True},
+    "stable-adamw": RuleStudy(
+        "StableAdamW",
+        "fusestep.StableAdamW",
+        "optimi.StableAdamW",
+        _DECAY,
         (3, 2, 5),
         2,
-        _CAUTIOUS,
+        device_options={"cpu": {"triton": False}},
+    ),
+    "prodigy": RuleStudy("Prodigy", "fusestep.Prodigy", "prodigyopt.Prodigy", {"d0": 0.1}, (3, 3, 8), 4),
+    "cautious-adamw": RuleStudy(
+        "Cautious AdamW", "fusestep.AdamW", "timm.optim.adamw.AdamWLegacy", {**_DECAY, "cautious": True}, (3, 2, 5), 2
     ),
     "cautious-lion": RuleStudy(
-        "Cautious Lion", "fusestep.Lion", "timm.optim.lion.Lion", {**_DECAY, "cautious": True}, (3, 2, 3), 1, _CAUTIOUS
+        "Cautious Lion", "fusestep.Lion", "timm.optim.lion.Lion", {**_DECAY, "cautious": True}, (3, 2, 3), 1
     ),
 }
