@@ -84,6 +84,8 @@ class Blocking(NamedTuple):
     rows: int = 1
     #: How many neighbours in a row the kernel may assume to be aligned and all present or all absent.
     vector: int = 1
+    #: Whether the back end's tiles fit the matrices exactly, so that it needs no masks.
+    is_whole: bool = False
 
     def counts(self, shape: MemoryShape) -> tuple[int, int]:
         """Return the blocks of a tiled sweep along the major and the minor axis. An empty axis gets one too."""

@@ -88,7 +88,7 @@ class CudaBackend(Backend):
         # A kernel has one number of warps, and the registers of its hungriest branch. So unlike sweeps run apart.
         alike: dict[Hashable, list[Job]] = defaultdict(list)
         for job in jobs:
-            alike[job.sweep.kind, self.tiling.updates(job.sweep), bool(job.sweep.unrolled)].append(job)
+            alike[job.sweep.kind, self.tiling.effort(job.sweep), bool(job.sweep.unrolled)].append(job)
         return list(map(self._compile, alike.values()))
 
     def _compile(self, jobs: Sequence[Job]) -> JobLaunch:
@@ -99,7 +99,7 @@ class CudaBackend(Backend):
         arguments = self._scalars, self._entries, records, owners, self._sums, self._sums, 0, 0
         sweeps = [sweep for sweep, _ in table.layout.cases]
         kernel = runtime.load(_sweep_source(table.layout, self.tiling))[kernel_name(table.layout)]
-        warps, options = self.tiling.warps_for(sweeps[0]), _register_limit(sweeps, self.tiling)
+        warps, options = self.tiling.effort(sweeps[0]).warps, _register_limit(sweeps, self.tiling)
         launch = runtime.compile_kernel(kernel, warps, self.device, (*arguments, 0), **options)
 
         def run(operands: Operands, entries: range) -> None:

@@ -86,7 +86,7 @@ class _TritonSweeps(KernelEmitter):
     def _flat(
         self, sweep: Sweep, blocking: Blocking, addresses: Mapping[Operand, str], values: dict[Operand, str]
     ) -> None:
-        threads, block = self.tiling.warps_for(sweep) * 32, blocking.columns
+        threads, block = self.tiling.effort(sweep).threads, blocking.columns
         if self.tiling.updates(sweep):
             split = self.update_split([operand.dtype for operand in sweep.streamed])
         else:
@@ -114,7 +114,7 @@ class _TritonSweeps(KernelEmitter):
             results = self.run(sweep.program, [values[operand] for operand in sweep.inputs])
             for operand, result in zip(sweep.outputs, results, strict=True):
                 if operand.reduction:
-                    terms = self._masked(sweep, operand, result, mask or f"{offsets} >= 0")
+                    terms = self._terms(sweep, operand, result, mask, offsets)
                     self._accumulate(operand, totals[operand], f"tl.{operand.reduction}({terms}).to(tl.float64)")
                 elif operand in streamed:
                     self.add(streamed[operand].store(result))
@@ -135,7 +135,7 @@ class _TritonSweeps(KernelEmitter):
             self._rectangle(sweep, blocking, block, addresses, values)
         # With few elements at a time, this rare branch does not set the register count of both.
         with self.block("else"):
-            self._rectangle(sweep, blocking._replace(vector=0), block, addresses, values)
+            self._rectangle(sweep, blocking._replace(vector=1, is_whole=False), block, addresses, values)
 
     def _rectangle(
         self,
@@ -145,21 +145,20 @@ class _TritonSweeps(KernelEmitter):
         addresses: Mapping[Operand, str],
         values: dict[Operand, str],
     ) -> None:
-        """Emit the loop over a block's rows. A ``vector`` of 0 stands for tensors that turned out not to be aligned.
-
-        A tile has three axes. The threads are spread over the last two, and each has all of the first to itself.
-        """
-        width, vector = blocking.columns, max(blocking.vector, 1)
-        height = max(self.tiling.warps * 32 * vector // width, 1)
-        in_flight = self.tiling.in_flight(sweep) if blocking.vector else 8
-        depth = max(min(in_flight // max(vector, 2), blocking.rows // height), 1)
+        """Emit the loop over the rows of a block, a tile at a time."""
+        width, height, vector = blocking.columns, self.tiling.tile_rows(sweep, blocking), blocking.vector
+        # Several warps could sum down a tile only through shared memory, so each lane then keeps its own total.
+        sums_each_tile = self.tiling.effort(sweep).warps == 1
 
         def whole_vectors(count: str) -> str:
             return self.name(f"{count} // {vector} * {vector}")  # this tells the compiler that it is a multiple
 
+        def within(indices: str, count: str) -> str | None:
+            return None if blocking.is_whole else self.name(f"{indices} < {count}")
+
         row_count, row_stride = self.name(f"{block.rows}.to(tl.int32)"), whole_vectors(block.row_stride)
         columns = self.name(f"tl.arange(0, {width})")
-        has_column = self.name(f"{columns} < {whole_vectors(f'{block.columns}.to(tl.int32)')}")
+        has_column = within(columns, whole_vectors(f"{block.columns}.to(tl.int32)"))
         across = self.name(f"{columns} * {block.column_stride}") if sweep.interleaved and vector == 1 else columns
         bases = {}
         for operand in (operand for operand in sweep.streamed if operand.span == 1):
@@ -167,18 +166,19 @@ class _TritonSweeps(KernelEmitter):
             bases[operand] = self.name(f"tl.multiple_of({base}, {_alignment(operand, vector)})" if vector > 1 else base)
         for operand in (operand for operand in sweep.inputs if operand.extent == Extent.COLUMN):
             value = self._load(f"{_pointer(addresses, operand)} + {block.column} + {across}", has_column)
-            values[operand] = self.name(f"{value}[None, None, :]")
+            values[operand] = self.name(f"{value}[None, :]")
+        total_shape = 1 if sums_each_tile else height, width
         totals = {
-            operand: self.name(f"tl.broadcast_to({self._identity(operand, dtype)}, ({height}, {width}))")
+            operand: self.name(f"tl.broadcast_to({self._identity(operand, dtype)}, {total_shape})")
             for operand, dtype in sweep.result_dtypes.items()
             if operand.reduction and operand.extent != Extent.ROW
         }
 
-        with self.loop(row_count, depth * height) as first:
-            rows = self.name(f"{first} + tl.arange(0, {depth})[:, None] * {height} + tl.arange(0, {height})[None, :]")
-            has_row, down = self.name(f"{rows} < {row_count}"), self.name(f"{rows} * {block.row_step}")
-            mask = self.name(f"{has_row}[:, :, None] & {has_column}[None, None, :]")
-            offsets = self.name(f"({rows} * {row_stride})[:, :, None] + {across}[None, None, :]")
+        with self.loop(row_count, height) as first:
+            rows = self.name(f"{first} + tl.arange(0, {height})")
+            has_row, down = within(rows, row_count), self.name(f"{rows} * {block.row_step}")
+            mask = has_row and self.name(f"{has_row}[:, None] & {has_column}[None, :]")
+            offsets = self.name(f"{rows}[:, None] * {row_stride} + {across}[None, :]")
             for operand in sweep.inputs:
                 if operand.kind == "element_index":
                     values[operand] = self.name(f"(noise_offset + {block.element} + {offsets}).to(tl.int32)")
@@ -189,18 +189,19 @@ class _TritonSweeps(KernelEmitter):
                     values[operand] = self._load(f"{_pointer(addresses, operand)} + {at}", mask)
                 elif operand.extent == Extent.ROW:
                     value = self._load(f"{_pointer(addresses, operand)} + {block.row} + {down}", has_row)
-                    values[operand] = self.name(f"{value}[:, :, None]")
+                    values[operand] = self.name(f"{value}[:, None]")
             results = self.run(sweep.program, [values[operand] for operand in sweep.inputs])
             for operand, result in zip(sweep.outputs, results, strict=True):
                 if not operand.reduction:
                     self.add(f"tl.store({bases[operand]} + {offsets}, {result}, mask={mask})")
                     continue
-                terms = self._masked(sweep, operand, result, mask)
+                terms = self._terms(sweep, operand, result, mask, offsets)
                 if operand in totals:
-                    self._accumulate(operand, totals[operand], f"tl.{operand.reduction}({terms}, 0)")
+                    down_tile = f"tl.{operand.reduction}({terms}, 0, keep_dims=True)"
+                    self._accumulate(operand, totals[operand], down_tile if sums_each_tile else terms)
                 else:
                     target = f"{_pointer(addresses, operand)} + {block.partial_row} + {down}"
-                    self.add(f"tl.store({target}, tl.{operand.reduction}({terms}, 2), mask={has_row})")
+                    self.add(f"tl.store({target}, tl.{operand.reduction}({terms}, 1), mask={has_row})")
 
         for operand, total in totals.items():
             pointer, reduce, dtype = _pointer(addresses, operand), f"tl.{operand.reduction}", TYPES[operand.dtype]
@@ -216,8 +217,10 @@ class _TritonSweeps(KernelEmitter):
     def _identity(self, operand: Operand, dtype: torch.dtype) -> str:
         return self.constant(IDENTITY[str(operand.reduction)], dtype)
 
-    def _masked(self, sweep: Sweep, operand: Operand, result: str, mask: str) -> str:
-        """Emit a reduction's terms, in which the lanes that hold no element count for nothing."""
+    def _terms(self, sweep: Sweep, operand: Operand, result: str, mask: str | None, offsets: str) -> str:
+        """Emit a reduction's term for each of ``offsets``. The lanes that hold no element count for nothing."""
+        if mask is None:
+            return self.name(f"tl.broadcast({result}, {offsets})[0]")
         return self.name(f"tl.where({mask}, {result}, {self._identity(operand, sweep.result_dtypes[operand])})")
 
     def _accumulate(self, operand: Operand, total: str, value: str) -> None:
