@@ -22,21 +22,22 @@ class Effort(NamedTuple):
     bytes_in_flight: int
     #: The elements in a block, unless the sweep is a flat sum, whose block is what its threads load at once.
     block: int
+    most_elements: int = 32
 
     @property
     def threads(self) -> int:
         return self.warps * _WARP
 
     def elements(self, sweep: Sweep) -> int:
-        """Return how many elements of each tensor a thread loads before it computes: a power of two, up to 32."""
+        """Return how many elements of each tensor a thread loads before it computes: a power of two."""
         read = sum(operand.dtype.itemsize for operand in sweep.streamed if operand in sweep.inputs)
-        return min(1 << (max(self.bytes_in_flight // max(read, 1), 1).bit_length() - 1), 32)
+        return min(1 << (max(self.bytes_in_flight // max(read, 1), 1).bit_length() - 1), self.most_elements)
 
 
 _FLAT_SUM = Effort(warps=4, bytes_in_flight=256, block=0)
 #: With one warp, rows and columns are summed without barriers.
 _TILED_SUM = Effort(warps=1, bytes_in_flight=128, block=16384)
-_TILED_UPDATE = Effort(warps=4, bytes_in_flight=64, block=4096)
+_TILED_UPDATE = Effort(warps=4, bytes_in_flight=128, block=4096, most_elements=8)
 _COMBINING = Effort(warps=4, bytes_in_flight=128, block=0)
 
 
