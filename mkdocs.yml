@@ -51,6 +51,7 @@ nav:
       - guides/checkpoints.md
       - guides/distributed.md
       - guides/frameworks.md
+      - guides/optimizers.md
       - guides/muon.md
       - guides/capture.md
       - guides/loop.md

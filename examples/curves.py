@@ -33,6 +33,8 @@ COLORS = ("#444444", "#e69f00", "#005a9e", "#009e73", "#cc79a7")
 class Run:
     build: Callable[[nn.Module, float], Any]
     dtype: torch.dtype = torch.float32
+    #: The peak learning rate, if it is not the demo's.
+    lr: float | None = None
 
 
 def adamw(dtype: torch.dtype, **storage: Any) -> Run:
@@ -68,17 +70,18 @@ def train(run: Run, data: Tensor, steps: int, seed: int) -> dict[int, float]:
 
     torch.manual_seed(seed)
     model = ByteGPT(size).to(data.device, run.dtype)
-    opt, curve = run.build(model, size.lr), {}
+    peak = run.lr or size.lr
+    opt, curve = run.build(model, peak), {}
 
     def step(batch: Tensor) -> None:
         model.loss(batch).backward()
         opt.step()
         model.zero_grad()
 
-    replayed = step if isinstance(opt, TorchOptimizers) else fusestep.capture(model, opt)(step)
+    replayed = fusestep.capture(model, opt)(step) if isinstance(opt, fusestep.FusedOptimizer) else step
     for done in range(steps):
         for group in opt.param_groups:
-            group["lr"] = optimizers.rate(size.lr, done, steps)
+            group["lr"] = optimizers.rate(peak, done, steps)
         replayed(windows[torch.randint(len(windows), (size.batch,), device=data.device)].long())
         if (steps - 1 - done) % max(steps // POINTS, 1) == 0:
             with torch.no_grad():

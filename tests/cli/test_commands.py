@@ -14,7 +14,7 @@ import torch
 from harness import on_real_devices, python
 
 import fusestep as library
-from fusestep.cli.bench import checkpoints, contenders, finetuning, muon, run, steps, workloads
+from fusestep.cli.bench import checkpoints, contenders, finetuning, muon, peers, reducing, run, steps, workloads
 from fusestep.cli.demo import train
 from fusestep.cli.demo.model import GPTConfig
 from fusestep.cli.demo.text import read_text
@@ -96,6 +96,19 @@ def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
     monkeypatch.setitem(muon.CONTENDERS, "fusestep", functools.partial(library.Muon, ns_steps=4))
     code, _, err = fusestep("bench", "-w", "muon", "--steps", 1, "--device", "cpu")
     assert code == 1 and "fusestep on tiny" in err
+
+
+@pytest.mark.parametrize("name", reducing.STUDIES)
+def test_bench_times_an_optimizer_that_reduces_against_a_floor_that_explain_confirms(name, fusestep, monkeypatch):
+    model = workloads.Workload("Tiny", ((40, 64), (64,)), (), dtypes=(torch.bfloat16,))
+    monkeypatch.setitem(reducing.MODELS, "cpu", (model,))
+    code, out, _ = fusestep("bench", "-w", name, "--steps", 1, "--device", "cpu")
+    assert code == 0 and ("over the fastest peer" in out or "skipped, needs" in out) and "WRONG" not in out
+
+    study, (param,) = reducing.STUDIES[name], parameters("cpu", [(40, 64)], torch.bfloat16)
+    opt = peers.load(study.ours)([param], max_grad_norm=1.0, **study.options)
+    opt.step()
+    assert f" {study.bytes_per_element(torch.bfloat16)} moved" in opt.explain()
 
 
 def test_bench_times_dtensors():

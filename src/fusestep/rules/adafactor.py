@@ -83,6 +83,7 @@ def transformers_adafactor(
     relative_step: bool = True,
     warmup_init: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor | None]:
+    """The Adafactor of transformers, which may have momentum and may set its own learning rate."""
     if relative_step or lr is None:
         lr = torch.as_tensor(step**-0.5).clamp(max=1e-6 * step if warmup_init else 1e-2)
     if scale_parameter:

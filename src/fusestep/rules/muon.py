@@ -78,6 +78,7 @@ def normuon(
     other_ranks: str | None = None,
     cautious: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Muon, with each row of the update divided by its running root mean square."""
     options = ns_coefficients, eps, ns_steps, adjust_lr_fn, ns_dtype, eps_mode, other_ranks
     update, momentum_buffer = _orthogonal_momentum(grad, momentum_buffer, momentum, nesterov, *options)
     if param.ndim == 2 or other_ranks != "momentum":

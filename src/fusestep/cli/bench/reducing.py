@@ -60,6 +60,10 @@ class RuleStudy:
         gradient, weight, state = self.accesses
         return gradient * dtype.itemsize + 4 * (weight + state)
 
+    def options_of_reference(self, device: torch.device) -> dict[str, Any]:
+        options = {**self.options, **self.reference_options, **self.device_options.get(device.type, {})}
+        return {"caution" if key == "cautious" else key: value for key, value in options.items()}  # timm's name
+
     def run(self, settings: Settings) -> dict[str, Any]:
         if not peers.is_installed(self.reference):
             return {"skipped": f"needs {self.reference.partition('.')[0]}", "rows": []}
@@ -88,8 +92,7 @@ class RuleStudy:
 
     def _contenders(self, dtype: torch.dtype, device: torch.device) -> list[Contender]:
         """Return the reference, whose result is the one to match, then fusestep, then the peers that are only timed."""
-        options = {**self.options, **self.reference_options, **self.device_options.get(device.type, {})}
-        options |= {"caution": options.pop("cautious")} if "cautious" in options else {}  # timm's name for it
+        options = self.options_of_reference(device)
         name, reference = self.reference.partition(".")[0], functools.partial(_peer, self.reference, options)
         result = [Contender(name, reference), Contender("fusestep", self._fusestep, _TOLERANCE)]
         if dtype != torch.float32:  # 16-bit weights lose most of an update, so only masters give a result to match
