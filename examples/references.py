@@ -1,6 +1,6 @@
 """Train the demo's GPT with each optimizer that reduces, and with its reference, and compare the held-out losses.
 
-python examples/references.py --steps 500
+python examples/references.py --steps 300
 """
 
 from __future__ import annotations
@@ -51,17 +51,23 @@ def theirs(study: RuleStudy, options: dict[str, Any], model: nn.Module, lr: floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(SETTINGS), help=f"any of {', '.join(SETTINGS)}")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=300)
     arguments = parser.parse_args()
     data = torch.frombuffer(bytearray(read_text(None).data), dtype=torch.uint8)
     data = data.to("cuda" if torch.cuda.is_available() else "cpu")
 
     for name in arguments.names:
         study, options = STUDIES[name], SETTINGS[name]
-        runs = (Run(functools.partial(build, study, options), lr=options["lr"]) for build in (ours, theirs))
-        actual, expected = (np.array(list(train(run, data, arguments.steps, seed=0).values())) for run in runs)
-        gap = np.abs(actual / expected - 1).max()
-        print(f"{name}: final loss {actual[-1]:.4f}, reference {expected[-1]:.4f}, largest gap on the way {gap:.3%}")
+        # Some optimizers magnify rounding errors. The third run shows how far that alone moves the reference.
+        rates = (ours, options["lr"]), (theirs, options["lr"]), (theirs, options["lr"] * (1 + 1e-6))
+        runs = (Run(functools.partial(build, study, options), lr=lr) for build, lr in rates)
+        actual, expected, nudged = (np.array(list(train(run, data, arguments.steps, 0).values())) for run in runs)
+        gap, own_gap = (np.abs(losses / expected - 1).max() for losses in (actual, nudged))
+        print(
+            f"{name}: final loss {actual[-1]:.4f}, reference {expected[-1]:.4f}; largest gap {gap:.3%}, "
+            f"and {own_gap:.3%} between the reference and itself at a rate one millionth higher",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import on_real_devices, python
+from harness import on_real_devices, parameters, python
 
 import fusestep as library
 from fusestep.cli.bench import checkpoints, contenders, finetuning, muon, peers, reducing, run, steps, workloads
@@ -149,9 +149,10 @@ def test_bench_times_fine_tuning(fusestep, monkeypatch, warm):
     monkeypatch.setitem(finetuning.SETUPS, "cpu", setup)
     code, out, _ = fusestep("bench", "-w", "finetune", "-w", "gpt2-8bit", "--steps", 1, "--device", "cpu", "--json")
     results = json.loads(out)
-    full, lora = (row["contenders"] for row in results["finetune"]["rows"])
+    full, lora, *prodigy = (row["contenders"] for row in results["finetune"]["rows"])
     assert code == 0 and full["fusestep, 8-bit"]["peak_bytes"] < full["torch"]["peak_bytes"]
     assert lora["fusestep"]["loss"] == pytest.approx(lora["torch"]["loss"], rel=1e-5)
+    assert all(row["fusestep"]["loss"] == pytest.approx(row["prodigyopt"]["loss"], rel=1e-5) for row in prodigy)
     assert results["rows"][0]["contenders"]["fusestep"]["peak_bytes_per_parameter"] < 9
 
 
@@ -238,7 +239,7 @@ def test_bench_gives_json_and_text(fusestep, warm, tmp_path):
 
 def test_bench_fails_if_a_contender_is_wrong(fusestep, tiny, monkeypatch):
     def wrong(params, clip, **storage):
-        return contenders._stepper(torch.optim.SGD(params), params, clip)
+        return contenders.torch_stepper(torch.optim.SGD(params), params, clip)
 
     monkeypatch.setattr(contenders, "fusestep_adamw", wrong)
     code, out, err = fusestep("bench", "-w", "gpt2-unclipped", "--steps", 1)

@@ -53,6 +53,9 @@ def check_training(layout, names, device="cpu"):
         assert opt.step_count == 4, name
         assert_same_weights(model, alone, 5e-5)
         assert_same_state(opt, reference)
+        if name in ("CAME", "Prodigy"):
+            opt.load_state_dict(opt.torch_state_dict())
+            assert_same_state(opt, reference)
 
 
 def assert_same_state(opt, reference):
@@ -121,7 +124,7 @@ def test_any_axis_may_be_sharded_unevenly_or_emptily():
         ((3,), [Shard(0), Shard(0)]),
         ((4, 4), None),
     ]
-    compare(KINDS["Adafactor"], mesh, layouts)
+    compare(KINDS["CAME"], mesh, layouts)
     compare(KINDS["Prodigy"], mesh, layouts)
     extremes = fusestep.rule(lambda p, g: p - g.amax(-1, keepdim=True) * g.amin() + g.mean(-1, keepdim=True))
     compare(lambda params: fusestep.FusedOptimizer(params, extremes), mesh, layouts)

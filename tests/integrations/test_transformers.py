@@ -33,6 +33,7 @@ def logged(trainer, key):
         {"max_grad_norm": 0.3, "gradient_accumulation_steps": 2},
         {"max_grad_norm": 0.0},
         {"optim": "sgd"},
+        {"optim": "adafactor", "learning_rate": 1e-3},
         pytest.param({"fp16": True}, marks=pytest.mark.gpu),
     ],
     ids=str,
@@ -83,17 +84,26 @@ def test_skips_are_logged_and_counted_across_a_resume(tmp_path):
         assert all(param.isfinite().all() for param in trainer.model.parameters())
 
 
-def test_a_checkpoint_of_transformers_trainer_resumes_here(tmp_path):
-    theirs = build(transformers.Trainer, tmp_path, save_strategy="steps", save_steps=3)
-    theirs.train()
-    ours = build(Trainer, tmp_path)
-    ours.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
-    assert logged(ours, "loss") == pytest.approx(logged(theirs, "loss"), rel=1e-5)
+@pytest.mark.parametrize(
+    ("first", "second", "optim"),
+    [
+        (transformers.Trainer, Trainer, "adamw_torch"),
+        (transformers.Trainer, Trainer, "adafactor"),
+        (Trainer, transformers.Trainer, "adafactor"),
+    ],
+)
+def test_a_checkpoint_resumes_in_the_other_trainer(first, second, optim, tmp_path):
+    whole = build(first, tmp_path, save_strategy="steps", save_steps=3, optim=optim)
+    whole.train()
+    resumed = build(second, tmp_path, optim=optim)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert logged(resumed, "loss") == pytest.approx(logged(whole, "loss"), rel=1e-5 if optim == "adamw_torch" else 1e-4)
 
 
-def test_an_optimizer_that_would_not_clip_is_refused(tmp_path):
-    with pytest.raises(fusestep.InvalidOption, match="adafactor"):
-        build(Trainer, tmp_path, optim="adafactor").train()
+def test_an_optimizer_that_would_not_clip_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(fusestep.InvalidOption, match="optim='sgd'"):
+        patch.setattr(transformers.Trainer, "get_optimizer_cls_and_kwargs", lambda *_: (torch.optim.LBFGS, {}))
+        build(Trainer, tmp_path, optim="sgd").train()
     with pytest.raises(fusestep.InvalidOption, match="leaves clipping"):
         build(Trainer, tmp_path, trainer=lambda m: {"optimizers": (torch.optim.SGD(m.parameters()), None)}).train()
 

@@ -5,15 +5,18 @@ import inspect
 import io
 import math
 import pickle
+import warnings
 
 import pytest
 import torch
 from harness import assert_follows, bits, gpu_kernels, no_waiting, on_real_devices, oracle, parameters, snapshot, twins
 from references import FIRST, TABLE, rows
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from training import frozen
 
 import fusestep
+from fusestep.checkpoint import conversion
 
 SHAPES = [(), (40,), (33, 20), (3, 5, 7)]
 CONVOLUTIONS = [(6, 4, 3, 3), (6, 4, 1, 1)]
@@ -366,3 +369,48 @@ def test_launches_do_not_grow_with_the_tensors_and_nothing_waits(row):
             opt.step()
         launches.append(len(gpu_kernels(opt.step)))
     assert launches[0] == launches[1] < 32
+
+
+@rows(FIRST)
+def test_a_checkpoint_continues_in_the_reference_and_convert_warns_where_its_file_would_not(row, tmp_path):
+    model = nn.ParameterList(parameters("cpu", SHAPES[1:], torch.float64))
+    opt = train(row.ours(model.parameters()), model, 3)
+    fusestep.save(path := tmp_path / "run.safetensors", model=model, optimizer=opt)
+    loaded, direct = copy.deepcopy(model), copy.deepcopy(model)
+    fusestep.load(path, model=loaded, optimizer=(reference := row.theirs(loaded.parameters())))
+    train(opt, model, 2, seed=1)
+    train(reference, loaded, 2, seed=1)
+    torch.testing.assert_close(list(loaded), list(model))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        conversion.convert(path, tmp_path / "run.pt", False, False)
+    if not any("would misread" in str(warning.message) for warning in caught):
+        (reference := row.theirs(direct.parameters())).load_state_dict(torch.load(tmp_path / "run.pt")["optimizer"])
+        train(reference, direct, 2, seed=1)
+        torch.testing.assert_close(list(direct), list(model))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [(FIRST[0].ours, FIRST[1].theirs), (FIRST[1].ours, FIRST[0].theirs), (FIRST[-2].ours, torch.optim.AdamW)],
+)
+def test_a_checkpoint_is_refused_by_a_namesake_with_other_mathematics(source, target, tmp_path):
+    params = parameters("cpu")
+    fusestep.save(tmp_path / "run.safetensors", optimizer=train(source(params), params, 1))
+    with pytest.raises(fusestep.GroupMismatch):
+        fusestep.load(tmp_path / "run.safetensors", optimizer=target(params))
+
+
+@rows(FIRST)
+def test_torchs_flattened_state_dict_comes_back(row):
+    model, options = nn.Linear(5, 6), StateDictOptions(flatten_optimizer_state_dict=True)
+    params = list(model.parameters())
+    before = snapshot(opt := train(row.ours(params), params, 2))
+    set_optimizer_state_dict(model, opt, get_optimizer_state_dict(model, opt, options=options), options=options)
+    assert snapshot(opt) == before
+
+
+def test_a_group_may_spell_cautious_as_timm_does():
+    (group,) = fusestep.AdamW([{"params": parameters("cpu"), "caution": True}]).param_groups
+    assert group["cautious"] and "caution" not in group

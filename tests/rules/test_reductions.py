@@ -124,14 +124,16 @@ def test_empty_tensors_count_their_steps_and_keep_finite_state(device):
 
 
 SPELLINGS = {
-    "no keepdim": lambda p, g: g.mean(-1).unsqueeze(-1) + g.sum(-2)[..., None, :],
+    "no keepdim": lambda p, g: g.mean(-1, True).squeeze(-1).unsqueeze(-1) + g.sum(-2)[..., None, :],
     "outer product": lambda p, g: g.mean(-1, keepdim=True) @ p.mean(-2, keepdim=True),
     "norms": lambda p, g: g.norm(1) / 99 + g.norm(math.inf) + torch.linalg.vector_norm(g, 3, dim=-1, keepdim=True),
     "moments": lambda p, g: (g - g.mean()) / g.std() + g.var(-2, keepdim=True, correction=0),
     "counts": lambda p, g: (g > 0).sum() / g.numel() + (g > 9).any() + (g < 9).all() + g.count_nonzero() / 99,
     "extremes": lambda p, g: g.max() + g.abs().min() + g.amin((-1, -2), keepdim=True),
     "flat": lambda p, g: torch.dot(p.flatten(), g.flatten()) * g + (g.flatten() * 2).view_as(p),
-    "sizes": lambda p, g: g * p.shape[0] / p.size(-1) ** 0.5 + p.shape[1:].numel() / 9 + len(p.shape) + p.dim(),
+    "sizes": lambda p, g: (
+        g * p.shape[0] / p.size(-1) ** 0.5 + p.shape[1:].numel() / 9 + len(p.shape) + (p.shape == g.shape)
+    ),
     "constants": lambda p, g: torch.ones_like(g).sum() / 99 + g.mean(-1, keepdim=True).expand_as(g).sum() / 9,
     "whole optimizer": lambda p, g: g / global_sum(g.abs()) * global_sum(p / global_sum(p.square())),
 }
@@ -210,7 +212,11 @@ REFUSED = {
     "cannot index, transpose": (ROWS, (4, 3), lambda p, g, s: (p - g @ g.T @ g, s)),
     "uses `cumsum`": (ROWS, (4, 3), lambda p, g, s: (p - g.cumsum(-1), s)),
     "uses `median`": (ROWS, (4, 3), lambda p, g, s: (p - g.median(), s)),
-    "uses `max`": (ROWS, (4, 3), lambda p, g, s: (p - g.max(-1, keepdim=True)[0], s)),
+    "squeezes axes": (ROWS, (4, 1), lambda p, g, s: (p - g.squeeze().amax(-1).mean(), s)),
+    "Use view_as": (ROWS, (4, 3), lambda p, g, s: (g.reshape(p.shape), s)),
+    "zeros_like or keepdim": (ROWS, (4, 3), lambda p, g, s: (torch.zeros(p.shape), s)),
+    "Python ints": (ROWS, (4, 3), lambda p, g, s: (g.view(g.shape[0], -1), s)),
+    "use amax": (ROWS, (4, 3), lambda p, g, s: (p - g.max(-1, keepdim=True)[0], s)),
     "uses `sum`.*last two axes": (ROWS, (2, 4, 3), lambda p, g, s: (p - g.sum(0), s)),
     "ndim=1 does not have. Test `param.ndim`": (ROWS, (4,), lambda p, g, s: (p - g.mean(-2, keepdim=True), s)),
     "ndim=1 does not have": (ROWS, (4,), lambda p, g, s: (p - g / p.shape[1], s)),
@@ -258,3 +264,16 @@ def test_branches_with_different_global_sums_are_refused():
 def test_a_bad_declaration_of_state_is_refused(state, message):
     with pytest.raises(fusestep.InvalidRule, match=message):
         fusestep.rule(state=[state])(lambda p, g, s, *, lr: (p, s))
+
+
+@pytest.mark.parametrize("name", ["prodigy", "lamb", "lars", "came"])
+def test_a_rule_with_a_built_in_name_keeps_its_own_form_of_state_dict(name):
+    def function(param, grad, s, *, lr, step):
+        return param - lr * s, s + grad / step
+
+    function.__name__ = name
+    opt = FusedOptimizer(parameters("cpu", [(3, 2)]), fusestep.rule(state=["s"])(function), lr=0.1)
+    opt.step()
+    saved = opt.torch_state_dict()
+    assert saved["state"][0]["step"] == 1 and saved["state"][0]["s"].shape == (3, 2)
+    opt.load_state_dict(saved)

@@ -41,12 +41,20 @@ def wrap_like(template: Any, shard: torch.Tensor) -> torch.Tensor:
     return cast(torch.Tensor, dtensor_class()(shard, spec, requires_grad=False))
 
 
-def wrap_replicated(template: Any, shard: torch.Tensor, whole: torch.Tensor, replicated: list[bool]) -> torch.Tensor:
-    """Like ``wrap_like``, for the shape and strides of ``whole``, and replicated along the flagged mesh dimensions."""
+def wrap_with_axes(template: Any, shard: torch.Tensor, whole: torch.Tensor, axes: list[int | None]) -> torch.Tensor:
+    """Like ``wrap_like``, for the shape and strides of ``whole``.
+
+    ``axes`` has the axis that each dimension of the mesh now splits, or ``None`` where the result is replicated.
+    """
     from torch.distributed.tensor import Replicate
 
+    def moved(old: Any, axis: int) -> Any:
+        # FSDP2 over tensor parallelism uses a strided kind of shard.
+        return type(old)(axis, split_factor=old.split_factor) if hasattr(old, "split_factor") else type(old)(axis)
+
     spec = template._spec
-    placements = tuple(Replicate() if flag else old for old, flag in zip(spec.placements, replicated, strict=True))
+    pairs = zip(spec.placements, axes, strict=True)
+    placements = tuple(Replicate() if axis is None else moved(old, axis) for old, axis in pairs)
     meta = spec.tensor_meta._replace(shape=whole.shape, stride=whole.stride(), dtype=shard.dtype)
     return cast(torch.Tensor, dtensor_class()(shard, type(spec)(spec.mesh, placements, meta), requires_grad=False))
 

@@ -10,6 +10,7 @@ from fusestep.checkpoint.api import has_dynamic_scale
 from fusestep.checkpoint.contents import Contents
 from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedFormat
 from fusestep.rules.state_keys import CODES
+from fusestep.rules.torch_format import format_of_saved
 
 
 def convert(source: Path, target: Path, weights_only: bool, positional: bool) -> tuple[tuple[str, ...], list[str]]:
@@ -42,7 +43,22 @@ def convert(source: Path, target: Path, weights_only: bool, positional: bool) ->
             FusestepWarning,
             stacklevel=2,
         )
+    elif formats.format_of(target) == "torch" and _needs_converting(contents):
+        warnings.warn(
+            "its optimizer's state stays in fusestep's form, which the package that it replaces would misread; "
+            "give that one the state with fusestep.load",
+            FusestepWarning,
+            stacklevel=2,
+        )
     return contents.parts, left_out
+
+
+def _needs_converting(contents: Contents) -> bool:
+    """Return whether a rule's reference could not continue from our state dict as it is."""
+    groups = contents.optimizer["param_groups"] if contents.optimizer else ()
+    return any(
+        g.get("cautious") is True or format_of_saved(g).step == "group" or format_of_saved(g).flattened for g in groups
+    )
 
 
 def _has_8bit_state(contents: Contents) -> bool:

@@ -161,6 +161,8 @@ class Lowering:
             masks = [(index.dtype, index.shape) for index in arguments["indices"] if index is not None]
             is_mask = masks == [(torch.bool, arguments["self"].shape)]
             supported = is_mask and not arguments["values"].shape and not arguments["accumulate"]
+        elif name in ("max", "min") and not supported:
+            raise rule_error(operation.location, f"uses `{name}` along an axis, which also finds indices; use a{name}")
         elif name == _CALL and extents[0] != Extent.ELEMENT:
             raise rule_error(operation.location, "gives orthogonalize a tensor that is not shaped like the parameter")
         elif arguments.get("size"):

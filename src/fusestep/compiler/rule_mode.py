@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -64,6 +64,12 @@ class RuleMode(TorchFunctionMode):
             raise rule_error(calling_line(), f"reads `{name}`, but one kernel serves tensors of every layout")
         if name == "__len__":
             raise rule_error(calling_line(), "takes `len`, which must be a Python int; use shape[0] or numel()")
+        if name.removesuffix("_") == "squeeze" and _squeezes_own_axis(*args, **kwargs):
+            raise rule_error(
+                calling_line(),
+                "squeezes axes of the parameter, but one kernel serves tensors of every size. Name the axis that a "
+                "reduction kept, as in squeeze(-1)",
+            )
         if name in _RANK_READS or name in _SIZE_READS:
             return self._read_shape(name, *args, **kwargs)
         if func is global_sum:
@@ -92,7 +98,8 @@ class RuleMode(TorchFunctionMode):
             return len(shape)
         if name in ("numel", "nelement"):
             return self._size_of([axis for axes in self._axes(tensor.shape) for axis in axes])
-        return _Sizes(self._size_of(axes) for axes in self._axes(shape))[slice(None) if dim is None else dim]
+        sizes = _Sizes(map(self._size_of, self._axes(shape)), shape)
+        return sizes if dim is None else sizes[dim]
 
     def _axes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         if (axes := self._shape.axes(shape)) is None:
@@ -107,11 +114,26 @@ class RuleMode(TorchFunctionMode):
 
 
 class _Sizes(tuple[Tensor, ...]):
-    """Stands in for a ``torch.Size``."""
+    """Stands in for a ``torch.Size``. Two are equal if the samples' sizes are, which means the same axes."""
+
+    _sample: tuple[int, ...]
+
+    def __new__(cls, sizes: Iterable[Tensor], sample: Sequence[int]) -> Self:
+        self = super().__new__(cls, sizes)
+        self._sample = tuple(sample)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self._sample == other._sample if isinstance(other, _Sizes) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return _Sizes(super().__getitem__(index))
+            return _Sizes(super().__getitem__(index), self._sample[index])
         if not -len(self) <= index < len(self):
             raise rule_error(calling_line(), too_few_axes(len(self)))
         return super().__getitem__(index)
@@ -163,6 +185,12 @@ def _call_with_tensors(func: Any, name: str, args: list[Any], kwargs: dict[str, 
     elif name in ("matmul", "mm", "bmm") and len(args) == 2 and args[0].shape[-1:] == args[1].shape[-2:-1] == (1,):
         return args[0] * args[1]  # an outer product
     return func(*args, **kwargs)
+
+
+def _squeezes_own_axis(tensor: Tensor, dim: int | Sequence[int] | None = None) -> bool:
+    """Return whether ``squeeze`` names an axis of the parameter. It would go for a parameter where its size is 1."""
+    dims = range(tensor.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return any(tensor.shape[axis] != 1 for axis in dims if -tensor.ndim <= axis < tensor.ndim)
 
 
 def _same_memory(tensor: Tensor, value: Any) -> bool:

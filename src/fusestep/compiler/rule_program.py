@@ -181,7 +181,10 @@ class _Body:
         except FusestepError:
             raise
         except Exception as error:
-            raise rule_error(_failing_line(rule, error), f"failed on sample tensors with {error!r}") from error
+            problem = f"failed on sample tensors with {error!r}"
+            if isinstance(error, TypeError) and "tuple of ints" in str(error):
+                problem = "gives sizes to torch, which needs Python ints. Use view_as, expand_as, zeros_like or keepdim"
+            raise rule_error(_failing_line(rule, error), problem) from error
 
         results = list(results) if isinstance(results, tuple | list) else [results]
         if len(results) != len(names):

@@ -33,6 +33,7 @@ from fusestep.optim.step.plan import Plan
 from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep
 from fusestep.optim.step.sequence import Step, checked_step
 from fusestep.rules.rule import REQUIRED, Rule
+from fusestep.rules.torch_format import format_of
 from fusestep.validation import invalid
 
 if TYPE_CHECKING:
@@ -317,6 +318,7 @@ class FusedOptimizer(BaseOptimizer):
             if not self._guard.option_equals(option, param_group[option]):
                 raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
         group: dict[str, Any] = self._storage | plain_options(param_group, rule)
+        format_of(rule).read_group(group)
         if rule is not self._rule:
             group = with_own_rule(group, rule, self._given)
         self._check_group(self.defaults | group, index)
@@ -327,6 +329,7 @@ class FusedOptimizer(BaseOptimizer):
         check_rule(group, index, self._rule)
         group |= values_for_new_group(group, self.param_groups, self._rule)
         # As in torch, the caller's dict becomes the group.
+        param_group.clear()
         param_group.update(group)
         self.param_groups.append(param_group)
 

@@ -16,7 +16,8 @@ class LAMB(FusedOptimizer):
     """LAMB: Adam, with each tensor's step scaled to the norm of that tensor. A drop-in for timm's ``Lamb``.
 
     From You and others (2020), "Large Batch Optimization for Deep Learning". The *trust ratio* is the weight's norm
-    over the update's. Unlike timm's, this does not clip unless you pass ``max_grad_norm``.
+    over the update's. Unlike timm's, this does not clip unless you pass ``max_grad_norm``, and counts steps for each
+    parameter rather than for its group.
 
     Args:
         params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
@@ -141,6 +142,7 @@ class StableAdamW(FusedOptimizer):
 
     From Wortsman and others (2023), "Stable and Low-Precision Training for Large-Scale Vision-Language Models". Each
     tensor's learning rate is divided by the root mean square of ``grad / sqrt(exp_avg_sq)``, where that is above 1.
+    Unlike optimi's, it counts steps for each parameter rather than for its group.
 
     Args:
         params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.

@@ -73,7 +73,7 @@ def reduced_axes(param: Tensor, traits: Traits, extent: Extent) -> tuple[int, ..
 
 
 def state_axes(param: Tensor, group_spec: GroupSpec, state: State) -> tuple[int, ...]:
-    """Return the parameter's axes along which a state has size 1, or which it lacks if it is a scalar."""
+    """Return the parameter's axes that a state has one value for."""
     return reduced_axes(param, traits_for(param, group_spec), extent_of(state, param.ndim)) if state.shape else ()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Unpack
+from typing import Unpack
 
 from fusestep.optim.builtin import CommonExtras, Number, constructor_keywords
 from fusestep.optim.fused import FusedOptimizer, Params
@@ -70,7 +70,3 @@ class Prodigy(FusedOptimizer):
     ) -> None:
         check_slice_p(slice_p)
         super().__init__(rule=prodigy, **constructor_keywords(locals(), "fsdp_in_use", "slice_p"))
-
-    def _check_group(self, group: dict[str, Any], index: int) -> None:
-        super()._check_group(group, index)
-        check_slice_p(group.get("slice_p", 1))

@@ -46,7 +46,7 @@ def adafactor(
     return param * (1 - lr * weight_decay) - step_size * update, row_var, col_var, variance
 
 
-@torch_format(step="int", squeezed=True, their_state={"RMS": lambda group: 0})
+@torch_format(class_name="adafactor", step="int", squeezed=True, their_state={"RMS": lambda group: 0})
 @rule(
     state=[
         State("exp_avg", when="beta1"),

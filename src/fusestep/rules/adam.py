@@ -11,7 +11,7 @@ from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
 from fusestep.rules.torch_format import torch_format
 
 
-@torch_format(**CAUTIOUS_FORMAT)
+@torch_format(class_name="adamwlegacy", **CAUTIOUS_FORMAT)
 @rule(
     state=[
         "exp_avg",

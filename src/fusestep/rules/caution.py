@@ -21,6 +21,8 @@ def _read_timm(group: dict[str, Any]) -> None:
 def _write_timm(group: dict[str, Any]) -> None:
     if group.get("cautious"):
         group["caution"] = True
+    elif "caution" in group:  # it came from the defaults of a LAMB that this group is part of
+        group["caution"] = False
 
 
 #: The arguments of ``torch_format`` for a rule with the keyword ``cautious``, which timm calls ``caution``.

@@ -14,7 +14,7 @@ from fusestep.rules.torch_format import torch_format
 
 
 def _read_timm(group: dict[str, Any]) -> None:
-    if not group.get("corrected_weight_decay"):
+    if not group.get("corrected_weight_decay", True):
         group["max_lr_snapshot"] = None  # timm keeps one in any case, and it may be 0
 
 

@@ -12,7 +12,7 @@ from fusestep.rules.torch_format import torch_format
 
 
 def _read_optimi(group: dict[str, Any]) -> None:
-    if "beta1" in group and "beta2" in group:
+    if group.keys() >= {"beta1", "beta2"}:
         group["betas"] = group.pop("beta1"), group.pop("beta2")
     group.pop("setup", None)
 
@@ -24,6 +24,7 @@ def _write_optimi(group: dict[str, Any]) -> None:
 
 
 @torch_format(
+    class_name="stableadamw",
     step="group",
     their_state={
         "eps_sq": lambda group: torch.tensor(float(group["eps"]) ** 2, device="cpu"),

@@ -1,19 +1,20 @@
 """Record how the state dict of a rule's *reference* differs from ours, and convert between the two.
 
 The reference is torch's optimizer of the same name, or else the package that the optimizer is known from. A rule that
-differs says so with the decorator ``torch_format``. Rules are looked up by name, because a state dict may be converted
-where there is no live optimizer.
+differs says so with the decorator ``torch_format``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from fusestep.errors import FusestepError, InvalidState
 from fusestep.rules.rule import Rule, State
 
 #: The options that torch's optimizers lack, each with the value at which it changes nothing. One dict serves all
@@ -28,7 +29,17 @@ OPTIMIZER_STATE = frozenset(
 )
 
 _Dict = dict[str, Any]
-_REDUCED_AXIS = {"rows": -1, "columns": -2}
+
+
+@contextlib.contextmanager
+def _refusing_odd_options() -> Iterator[None]:
+    """Turn the errors that a damaged group causes during a conversion into ``InvalidState``."""
+    try:
+        yield
+    except FusestepError:
+        raise
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidState(f"a saved group has an option that no optimizer would save: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -37,19 +48,23 @@ class TorchFormat:
 
     #: The rule's declared state.
     state: Sequence[State] = ()
+    #: The name of the reference's class in lower case, where it is not the rule's name.
+    class_name: str | None = None
     #: How it keeps the count of steps: in each parameter's state as a ``"tensor"`` or an ``"int"``, once in each
     #: ``"group"``, or not at all. With ``"optional"`` it keeps none, but ours is written for it anyway.
     step: Literal["tensor", "int", "group", "optional"] | None = "tensor"
-    #: Whether its row and column state lacks the axis that was reduced.
+    #: Whether its row and column state lacks the axis that was reduced. Ours then does too.
     squeezed: bool = False
     #: The state that it keeps flat, or as one number for all elements.
     flattened: Sequence[str] = ()
     #: State that it needs and that ours may lack, with a function from the group to a value that will do.
     their_state: Mapping[str, Callable[[_Dict], Any]] = field(default_factory=dict)
-    #: Functions that change a group's options in place, from its form to ours and back.
+    #: Functions that change a group's options in place, from its form to ours and back. The first also reads the
+    #: groups that a user writes.
     read_group: Callable[[_Dict], None] = lambda group: None
     write_group: Callable[[_Dict], None] = lambda group: None
 
+    @_refusing_odd_options()
     def read(self, group: _Dict, entries: Sequence[_Dict]) -> None:
         """Convert a group of the reference, and the state of its parameters, to our form, in place.
 
@@ -63,17 +78,12 @@ class TorchFormat:
                 entry.setdefault("step", count)
             for key in self.their_state.keys() - scalars:
                 entry.pop(key, None)
-            for key, axis in self._squeezed_axes(entry).items():
-                entry[key] = entry[key].unsqueeze(axis) if entry[key].ndim else entry[key]
             template = entry.get("exp_avg_sq")
             for key, value in ((key, entry.get(key)) for key in self.flattened):
-                if (
-                    isinstance(template, Tensor)
-                    and isinstance(value, Tensor)
-                    and value.numel() in (1, template.numel())
-                ):
-                    entry[key] = value.flatten().expand(template.numel()).reshape(template.shape)
+                if isinstance(template, Tensor) and isinstance(value, Tensor) and _is_flat_form(value, template):
+                    entry[key] = value.expand(template.numel()).reshape(template.shape)
 
+    @_refusing_odd_options()
     def write(self, group: _Dict, entries: Sequence[_Dict]) -> None:
         """Undo ``read``. Each entry's ``step`` is a number."""
         counts = [entry.pop("step") for entry in entries]
@@ -86,31 +96,39 @@ class TorchFormat:
                 entry.clear()  # so that the count comes first, as in torch
                 entry.update(step=int(count) if self.step == "int" else _count_tensor(count), **rest)
             entry |= {key: make(group) for key, make in self.their_state.items() if key not in entry}
-            entry |= {key: entry[key].squeeze(axis) for key, axis in self._squeezed_axes(entry).items()}
-            entry |= {key: entry[key].flatten() for key in self.flattened if key in entry}
-
-    def _squeezed_axes(self, entry: _Dict) -> dict[str, int]:
-        reduced = (state for state in self.state if self.squeezed and state.shape in _REDUCED_AXIS)
-        return {s.name: _REDUCED_AXIS[str(s.shape)] for s in reduced if isinstance(entry.get(s.name), Tensor)}
+            # A DTensor keeps its shape, since its shards are no parts of the flat tensor.
+            entry |= {key: entry[key].flatten() for key in self.flattened if type(entry.get(key)) is Tensor}
 
 
-_FORMATS: dict[str, TorchFormat] = {}
+_FORMATS: dict[Rule, TorchFormat] = {}
 
 
 def torch_format(*, extra_options: Mapping[str, Any] | None = None, **differences: Any) -> Callable[[Rule], Rule]:
     """Return a decorator that records a rule's ``TorchFormat``, and adds to ``EXTRA_OPTIONS``."""
 
     def record(rule: Rule) -> Rule:
-        _FORMATS[rule.name] = TorchFormat(rule.state, **differences)
+        _FORMATS[rule] = TorchFormat(rule.state, **differences)
         EXTRA_OPTIONS.update(extra_options or {})
         return rule
 
     return record
 
 
-def format_of(rule_name: Any) -> TorchFormat:
-    """Return the form in which the reference of the rule with this name saves."""
-    return _FORMATS.get(rule_name) or TorchFormat()
+def format_of(rule: Rule) -> TorchFormat:
+    """Return the form in which a rule's reference saves."""
+    return _FORMATS.get(rule) or TorchFormat()
+
+
+def format_of_saved(group: Mapping[str, Any]) -> TorchFormat:
+    """Return ``format_of`` the rule that saved a group. A user's rule may have a built-in's name, so options count."""
+    for rule, found in _FORMATS.items():
+        if rule.name == group.get("rule") and all(k.name in group or k.name in EXTRA_OPTIONS for k in rule.keywords):
+            return found
+    return TorchFormat()
+
+
+def _is_flat_form(value: Tensor, template: Tensor) -> bool:
+    return value.shape != template.shape and value.shape in ((), (template.numel(),))
 
 
 def _count_tensor(count: float) -> Tensor:

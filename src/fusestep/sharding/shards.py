@@ -46,22 +46,24 @@ def like(template: Tensor, shard: Tensor) -> Tensor:
     return dtensor.wrap_like(template, shard) if is_dtensor(template) else shard
 
 
-def reduced_like(tensor: Tensor, axes: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """Return an empty tensor like the result of reducing ``tensor`` over ``axes``, which are kept with size 1.
+def reduced_like(tensor: Tensor, axes: Sequence[int], keepdim: bool, strides: Sequence[int]) -> Tensor:
+    """Return an empty tensor like the result of reducing ``tensor`` over ``axes``.
 
     Its axes lie in memory in the order of ``strides``. Where a ``DTensor`` is split along one of ``axes``, the result
-    is replicated.
+    is replicated. A result with no axes is a plain tensor.
     """
     order = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
 
     def empty(shape: Sequence[int], device: torch.device | str) -> Tensor:
-        return torch.empty_permuted([1 if axis in axes else n for axis, n in enumerate(shape)], order, device=device)
+        result = torch.empty_permuted([1 if axis in axes else n for axis, n in enumerate(shape)], order, device=device)
+        return result if keepdim else result.squeeze(tuple(axes))
 
     shard = empty(local(tensor).shape, local(tensor).device)
-    if not is_dtensor(tensor):
+    if not is_dtensor(tensor) or not shard.ndim:
         return shard
-    replicated = [axis in axes for axis in split_axes(tensor)]
-    return dtensor.wrap_replicated(tensor, shard, empty(tensor.shape, "meta"), replicated)
+    kept = [axis for axis in range(tensor.ndim) if keepdim or axis not in axes]
+    split = [None if axis is None or axis in axes else kept.index(axis) for axis in split_axes(tensor)]
+    return dtensor.wrap_with_axes(tensor, shard, empty(tensor.shape, "meta"), split)
 
 
 def placed_alike(a: Tensor, b: Tensor) -> bool:

@@ -33,7 +33,7 @@ from fusestep.optim.state.saved_values import check_values, has_underflowed, war
 from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.tensor_spec import StateTensorSpec, copied_beside, start_value
 from fusestep.rules.state_keys import MASTER_KEYS
-from fusestep.rules.torch_format import OPTIMIZER_STATE
+from fusestep.rules.torch_format import OPTIMIZER_STATE, format_of_saved
 
 #: Group keys that keep their live values: the parameters, and the choice of implementation.
 _LIVE_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -121,7 +121,12 @@ class TorchOptimizerLoad:
         elif saved_by is not None and len(self._live.layers) > 1:
             missing = []  # wrappers add their options to the core's defaults
         if "rule" in saved:
-            wrong = str(saved["rule"]) not in class_names and f"the rule {saved['rule']!r}"
+            is_reference = not class_names.isdisjoint({str(saved["rule"]), format_of_saved(saved).class_name})
+            is_reference &= not (missing and "adafactor" in class_names)  # torch and transformers each have one
+            wrong = not is_reference and f"the rule {saved['rule']!r}"
+            wrong = wrong or (
+                not _same(saved.get("cautious", False), False) and "caution" not in live and "a cautious optimizer"
+            )
             wrong = wrong or (not _same(saved.get("shrink", 0), 0) and "SGD with `shrink`, which torch lacks")
         elif saved_by is not None and saved_by.lower() not in class_names:
             wrong = saved_by

@@ -22,7 +22,7 @@ from fusestep.optim.state.shared import saved_values
 from fusestep.optim.state.spec import StateSpec
 from fusestep.rules.rule import Rule
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
-from fusestep.rules.torch_format import EXTRA_OPTIONS, OPTIMIZER_STATE, format_of
+from fusestep.rules.torch_format import EXTRA_OPTIONS, OPTIMIZER_STATE, format_of_saved
 from fusestep.sharding import shards
 
 _templates = ContextVar("templates", default=True)
@@ -101,7 +101,7 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
     groups = []
     problems, names = Problems(), names_by_id(saved["param_groups"])
     for group in saved["param_groups"]:
-        their_format, own = format_of(group.get("rule")), {}
+        their_format, own = format_of_saved(group), {}
         known = {"step", *OPTIMIZER_STATE, *(state.name for state in their_format.state)}
         for key in group["params"]:
             entry = plain_state(names.get(key, str(key)), saved["state"].get(key, {}), problems)

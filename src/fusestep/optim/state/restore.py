@@ -236,7 +236,7 @@ def _count(name: str, entry: Mapping[str, Any], rule: Rule, problems: Problems) 
     if "step" not in entry:
         return int(any(entry.get(state.name) is not None for state in rule._per_param))
     count = read_count(name, entry["step"], problems)
-    if not count and format_of(rule.name).step is None:
+    if not count and format_of(rule).step is None:
         # torch's optimizer may have loaded our count of 0, and then trained on without advancing it.
         return int(_any_nonzero(entry, [state.name for state in rule._per_param]))
     return count
@@ -255,7 +255,7 @@ def _any_nonzero(entry: Mapping[str, Any], keys: Iterable[str]) -> bool:
 def _check_entry(checked: _SavedState, group_spec: GroupSpec, group: Mapping[str, Any], problems: Problems) -> None:
     """Add to ``problems`` what a parameter's saved state lacks, and what in it cannot be used."""
     name = checked.name
-    if checked.count and "step" not in checked.entry and format_of(group_spec.rule.name).step is not None:
+    if checked.count and "step" not in checked.entry and format_of(group_spec.rule).step is not None:
         problems.add(InvalidState, name, f"state for '{name}' has no 'step'")
     for state in group_spec.specialization.state_for(checked.spec.param.ndim):
         lack = f"state for '{name}' has no '{state.name}'"

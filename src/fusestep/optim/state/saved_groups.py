@@ -34,7 +34,7 @@ def in_our_form(
     for group, rule in zip(groups, rules, strict=True):
         if "rule" not in group:
             own = {key: dict(entries[key]) for key in group["params"] if isinstance(entries.get(key), Mapping)}
-            format_of(rule.name).read(group, list(own.values()))
+            format_of(rule).read(group, list(own.values()))
             new_entries |= own
     return new_entries, groups
 

@@ -59,19 +59,23 @@ class StateSpec:
         weight = storage.weight
         tensors = [StateTensorSpec(weight.master_key, held(weight.dtypes[1]))] if weight.master_key else []
         for state, stored in zip(group_spec.specialization.state_for(param.ndim), storage.state, strict=True):
-            start, shape = (
-                group_spec.rule._start(group, state),
-                (state_axes(param, group_spec, state), state.shape == "scalar"),
-            )
+            start, axes = group_spec.rule._start(group, state), state_axes(param, group_spec, state)
+            keeps_axes = state.shape != "scalar" and not format_of(group_spec.rule).squeezed
             dtype = stored.compute_dtype if stored.packed else stored.dtypes[0]
             packing = stored if stored.packed else None
             tensors.append(
                 StateTensorSpec(
-                    state.name, dtype if state.shape else held(dtype), start, state.nonnegative, packing, *shape
+                    state.name,
+                    dtype if state.shape else held(dtype),
+                    start,
+                    state.nonnegative,
+                    packing,
+                    axes,
+                    keeps_axes,
                 )
             )
         rule = group_spec.rule
-        marks = rule.takes_step and format_of(rule.name).step is None and bool(storage.state)
+        marks = rule.takes_step and format_of(rule).step is None and bool(storage.state)
         return cls(param, tensors, storage.stochastic, marks)
 
     @functools.cached_property

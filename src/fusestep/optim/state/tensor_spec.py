@@ -34,15 +34,15 @@ class StateTensorSpec:
     nonnegative: bool = False
     #: The 8-bit format, if it has one. It is then stored as two tensors, the codes and their scales.
     packing: Format | None = None
-    #: The parameter's axes along which it has size 1, and whether it has no axes at all.
+    #: The parameter's axes that it has one value for, and whether it keeps those with size 1.
     reduced_axes: tuple[int, ...] = ()
-    is_scalar: bool = False
+    keeps_axes: bool = True
 
     def template(self, param: Tensor) -> Tensor:
         """Return a tensor with the shape, the device, the order of axes and the placements that this state needs."""
-        if self.is_scalar:
-            return torch.empty((), device=shards.local(param).device)
-        return shards.reduced_like(param, self.reduced_axes, axis_strides(param)) if self.reduced_axes else param
+        if not self.reduced_axes:
+            return param
+        return shards.reduced_like(param, self.reduced_axes, self.keeps_axes, axis_strides(param))
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -134,7 +134,7 @@ def check_tensor(name: str, value: Any, param: Tensor, spec: StateTensorSpec, pr
     elif problem := storage_problem(shards.local(value)):
         problems.add(InvalidTensor, name, f"{subject} {problem}")
     elif value.shape != param.shape:
-        owner = "this parameter needs" if spec.reduced_axes or spec.is_scalar else "the parameter has"
+        owner = "this parameter needs" if spec.reduced_axes else "the parameter has"
         transposed = value.shape[::-1] == param.shape
         problems.add(
             ShapeMismatch if value.ndim == param.ndim else ParameterRank,
