@@ -43,7 +43,7 @@ class Sweep:
     interleaved: bool = False
     #: The major and the minor size of each matrix, if the program is unrolled over those.
     unrolled: tuple[int, int] | None = None
-    #: Whether it combines partial results. Each of its blocks must then take ``ALL_ROWS``.
+    #: Whether it combines partial results. Each of its blocks must then take all of the rows.
     combines: bool = False
 
     @functools.cached_property

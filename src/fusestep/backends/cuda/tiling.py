@@ -12,6 +12,7 @@ from fusestep.compiler.program import Extent
 _WARP = 32
 #: The fewest rows in a block that sums its columns. Its partial results are this much smaller than the tensor.
 _COLUMN_SUM_ROWS = 128
+_FEW_PARTIALS = 8
 
 
 class Effort(NamedTuple):
@@ -38,7 +39,7 @@ _FLAT_SUM = Effort(warps=4, bytes_in_flight=256, block=0)
 #: With one warp, rows and columns are summed without barriers.
 _TILED_SUM = Effort(warps=1, bytes_in_flight=128, block=16384)
 _TILED_UPDATE = Effort(warps=4, bytes_in_flight=128, block=4096, most_elements=8)
-_COMBINING = Effort(warps=4, bytes_in_flight=128, block=0)
+_COMBINING = Effort(warps=4, bytes_in_flight=128, block=0, most_elements=16)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class Tiling:
         columns = min(1 << max(shape.minor - 1, 0).bit_length(), widest)
         rows = effort.block // columns
         if any(operand.extent == Extent.COLUMN for operand in sweep.reductions):
-            rows = ALL_ROWS if sweep.combines else max(rows, _COLUMN_SUM_ROWS)
+            rows = max(rows, _COLUMN_SUM_ROWS)
+        if sweep.combines:  # most sums have few partial results, and a tall tile would be nearly all idle lanes
+            rows = _FEW_PARTIALS if shape.major <= _FEW_PARTIALS and columns >= _WARP else ALL_ROWS
         blocking = Blocking(columns, rows, vector)
         is_whole = vector > 1 and not shape.minor % columns and not shape.major % self.tile_rows(sweep, blocking)
         return blocking._replace(is_whole=is_whole and not sweep.combines and shape.minor > 0)
