@@ -141,11 +141,13 @@ class Launcher:
     def update(self, operands: Operands, stage: int) -> None:
         """Run the last of those stages, which is ``stage``, and then all that write."""
         operands = self._extended(operands)
-        self._run(operands, stage, self._all_entries)
+        if stage in self._stages:
+            self._run(operands, stage, self._all_entries)
         self._run(operands, WRITE, self._all_entries)
         if BEFORE_CALL in self._stages or self.workspaces:
             self._run_rounds(operands)
-        self._run(operands, WRITE_SHARED, self._all_entries)
+        if WRITE_SHARED in self._stages:
+            self._run(operands, WRITE_SHARED, self._all_entries)
 
     def _run_rounds(self, operands: Operands) -> None:
         for stage in (BEFORE_CALL, AFTER_CALL):  # an empty matrix has these passes, but is in no workspace

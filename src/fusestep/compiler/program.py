@@ -116,7 +116,7 @@ class Program:
     def _hash(self) -> int:
         return hash((self.instructions, self.outputs))
 
-    @property
+    @functools.cached_property
     def inputs(self) -> tuple[Instruction, ...]:
         return tuple(instruction for instruction in self.instructions if instruction.op == "input")
 

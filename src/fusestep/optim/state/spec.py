@@ -149,7 +149,9 @@ class StateSpec:
         result = dict(state)
         for spec in self.tensors:
             if result.get(spec.key) is None and spec.start is None:
-                result[spec.key] = placed(master(self.param, result), self.param, spec.dtype)
+                # A master that starts now adds nothing to the weight, and joining the two takes large temporaries.
+                weight = self.param if MASTER_KEYS.isdisjoint(state) else master(self.param, state)
+                result[spec.key] = placed(weight, self.param, spec.dtype)
             elif result.get(spec.key) is None:
                 result[spec.key] = start_value(spec.template(self.param), spec)
         if self.has_seed and result.get(SEED) is None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fusestep.backends import selection
 from fusestep.backends.matrix.task import Task
 from fusestep.backends.matrix.workspace import LocalWorkspace, Workspace, budget
+from fusestep.compiler.variants import Traits
 from fusestep.optim import matrices
 from fusestep.optim.checks import is_lazy_or_meta
 from fusestep.optim.distributed.exchange import ShardedWorkspace
@@ -30,12 +31,13 @@ class MatrixPlan:
 
     def __init__(self, groups: Groups, group_specs: Sequence[GroupSpec]) -> None:
         #: Every such parameter, with a gradient or not.
-        self._traits = {
-            param: traits
-            for group, group_spec in zip(groups, group_specs, strict=True)
-            for param in group["params"]
-            if not is_lazy_or_meta(param) and (traits := traits_for(param, group_spec)).orthogonalization
-        }
+        self._traits: dict[Tensor, Traits] = {}
+        for group, spec in zip(groups, group_specs, strict=True):
+            by_rank = {p.ndim: p for p in group["params"] if not torch.nn.parameter.is_lazy(p)}
+            traits = {rank: traits_for(param, spec) for rank, param in by_rank.items()}
+            if any(found.orthogonalization for found in traits.values()):
+                real = (param for param in group["params"] if not is_lazy_or_meta(param))
+                self._traits |= {param: traits[param.ndim] for param in real if traits[param.ndim].orthogonalization}
         #: Those that the ranks must orthogonalise together, and whether each is being trained.
         self._split = [param for param, traits in self._traits.items() if matrices.is_split(param, traits)]
         self._trained = self._trained_now()
