@@ -1,6 +1,6 @@
 """Train the demo's GPT with each optimizer that reduces, and with its reference, and compare the held-out losses.
 
-python examples/references.py --steps 300
+python examples/references.py --steps 500
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def theirs(study: RuleStudy, options: dict[str, Any], model: nn.Module, lr: floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(SETTINGS), help=f"any of {', '.join(SETTINGS)}")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=500)
     arguments = parser.parse_args()
     data = torch.frombuffer(bytearray(read_text(None).data), dtype=torch.uint8)
     data = data.to("cuda" if torch.cuda.is_available() else "cpu")

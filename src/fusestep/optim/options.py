@@ -69,8 +69,13 @@ def read_group(
     for keyword in rule.keywords:
         value = group.get(keyword.name, keyword.default)
         if type(value) is float and keyword.is_number and keyword.low < value < keyword.high:
-            values.append(value)  # the fast path for the usual case
+            values.append(value)  # the first three branches are fast paths for the usual cases
             keyword_specs.append(float)
+        elif type(value) is bool and keyword.is_flag:
+            keyword_specs.append(value)
+        elif type(value) is tuple and _are_plain_numbers(keyword, value):
+            values += value
+            keyword_specs.append((float,) * len(value))
         elif keyword.static and value is not REQUIRED:
             keyword_specs.append(_read_static(keyword.name, value, index))
         else:
@@ -164,6 +169,13 @@ def _read_keyword(keyword: Keyword, value: Any, index: int | None, scalars: Scal
     for item in itertools.compress(value, specs):
         _read_number(keyword, item, value, index, scalars)
     return specs
+
+
+def _are_plain_numbers(keyword: Keyword, value: tuple[Any, ...]) -> bool:
+    """Return whether a tuple has the floats that a keyword such as ``betas`` needs, each well within its limits."""
+    if keyword.static or type(keyword.default) is not tuple or len(value) != len(keyword.default):
+        return False
+    return all([type(item) is float and keyword.low < item < keyword.high for item in value])  # noqa: C419
 
 
 def _read_static(option: str, value: Any, index: int | None) -> Static:

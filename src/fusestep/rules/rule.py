@@ -82,6 +82,11 @@ class Keyword:
     static: bool = False
 
     @functools.cached_property
+    def is_flag(self) -> bool:
+        """Whether the value must be a bool."""
+        return not self.static and isinstance(self.default, bool) and (self.low, self.high) == _FINITE
+
+    @functools.cached_property
     def is_number(self) -> bool:
         """Whether the default allows the value to be a single number."""
         return not self.static and not isinstance(self.default, bool | str | tuple | list)
