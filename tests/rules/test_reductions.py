@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import random
 
 import pytest
@@ -62,10 +63,9 @@ def check(rule, params, steps=2, tolerance=2e-5, **options):
 def start_of(state, weight):
     if state.start == "param":
         return weight
-    reduced = (
-        weight.sum({"rows": -1, "columns": -2}[state.shape], keepdim=True) if state.shape != "scalar" else weight.sum()
-    )
-    return torch.full_like(reduced, state.start)
+    axis = {"rows": -1, "columns": -2}.get(state.shape)
+    like = weight.sum(axis, keepdim=True) if axis else weight.sum() if state.shape else weight
+    return torch.full_like(like, state.start)
 
 
 def permuted(param, order):
@@ -107,6 +107,36 @@ def test_random_shapes_with_gaps_and_odd_addresses(place):
         elif index % 8 == 3:
             param.data = param.data.repeat_interleave(2, -1)[..., ::2]
     check(everything, params, tolerance=1e-4)
+
+
+def random_rule(seed):
+    """Return a rule that mixes its inputs and reduces them at random, always in the same way."""
+    shapes = {"s0": None, "s1": "rows", "s2": "columns", "s3": "scalar"}
+    axes = {"rows": -1, "columns": -2}
+
+    @fusestep.rule(state=[State(name, shape=shape, start=0.5) for name, shape in shapes.items()])
+    def mixed(param, grad, s0, s1, s2, s3, *, lr, step):
+        draw, values = random.Random(seed), [param, grad, s0, s1, s2, s3, lr * step * torch.ones_like(s3)]
+        for _ in range(12):
+            a, b = draw.choice(values[-4:]), draw.choice(values)
+            reduce = getattr(torch, draw.choice(["mean", "amax", "amin"]))
+            over = draw.choice([None, None, -1, -2, (-2, -1), ()]) if a.ndim else None
+            a = a if over is None else reduce(a, over, keepdim=True) if over else reduce(a)
+            values.append(draw.choice([0.5 * (a + b), a - 0.5 * b, a * b / (1 + (a * b).abs())]))
+        results = []
+        for old, shape in zip(values[2:6], shapes.values(), strict=True):
+            new = old + draw.choice(values[7:])
+            results.append(new if shape is None else new.mean() if shape == "scalar" else new.mean(axes[shape], True))
+        return param - values[-1], *results
+
+    return mixed
+
+
+@on_real_devices
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUSESTEP_FUZZ", 4))))
+def test_random_rules(seed, place):
+    params = parameters(place, [(20, 33), (3, 2, 5, 4), (6, 2, 2)], torch.float64)
+    check(random_rule(seed), [permuted(p, random.Random(seed).sample(range(p.ndim), p.ndim)) for p in params], 2, 1e-11)
 
 
 def test_plain_torch_takes_large_tensors_in_pieces(monkeypatch):
