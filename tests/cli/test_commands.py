@@ -246,9 +246,10 @@ def test_bench_fails_if_a_contender_is_wrong(fusestep, tiny, monkeypatch):
     assert code == 1 and "WRONG" in out and "fusestep on gpt2-unclipped" in err
 
 
-def test_bench_skips_what_does_not_fit(fusestep, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "adafactor"])
+def test_bench_skips_what_does_not_fit(name, fusestep, monkeypatch):
     monkeypatch.setattr(run.machine, "free_memory", lambda device: 10**9)
-    code, out, _ = fusestep("bench", "-w", "llama")
+    code, out, _ = fusestep("bench", "-w", name)
     assert code == 0 and "skipped" in out and "1 GB are free" in out
 
 

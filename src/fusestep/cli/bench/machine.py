@@ -70,6 +70,13 @@ def free_memory(device: torch.device) -> int | None:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
+def lack_of_memory(device: torch.device, needed: float) -> str | None:
+    """Return why a benchmark that needs this many bytes must be skipped, or ``None`` if it fits."""
+    if (free := free_memory(device)) is not None and needed > free:
+        return f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
+    return None
+
+
 def resident_memory() -> int:
     """Return this process's resident memory in bytes, or 0 on a system without ``/proc``."""
     status = Path("/proc/self/statm")

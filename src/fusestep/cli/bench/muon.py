@@ -111,9 +111,8 @@ def _compare(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
     device, size = settings.device, sum(map(math.prod, shapes))
     row: dict[str, Any] = {"title": title, "matrices": len(shapes)}
     gc.collect()
-    needed, free = size * (20 + 8 * len(CONTENDERS)), machine.free_memory(device)
-    if free is not None and needed > free:
-        return row | {"skipped": f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free", "contenders": {}}
+    if reason := machine.lack_of_memory(device, size * (20 + 8 * len(CONTENDERS))):
+        return row | {"skipped": reason, "contenders": {}}
 
     grads = [torch.empty(shape, device=device) for shape in shapes]
     optimizers = {name: _build_and_step(build, grads) for name, build in CONTENDERS.items()}

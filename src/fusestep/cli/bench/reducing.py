@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +12,9 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from fusestep.cli.bench import contenders, machine, peers, report
+from fusestep.cli.bench import contenders, peers, report
 from fusestep.cli.bench.contenders import MAX_NORM, Contender, Stepper
-from fusestep.cli.bench.run import WorkloadComparison
+from fusestep.cli.bench.run import measure
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS, Workload, resnet50
 
@@ -81,14 +80,9 @@ class RuleStudy:
         device, entrants = settings.device, self._contenders(dtype, settings.device)
         row = report.new_row(model, dtype)
         settings.log.print(f"{model.title}, {row['dtype']} ...")
-        gc.collect()
-        meter = machine.BandwidthMeter(device)
         needed = model.size * (8 + len(entrants) * (4 + (2 + dtype.itemsize / 2) * self.state_count) + 4)
-        if (free := machine.free_memory(device)) is not None and needed > free:
-            return row | {"skipped": f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"}
-        row["contenders"] = WorkloadComparison(model, dtype, device).run(entrants, steps, meter)
-        floor = model.size * self.bytes_per_element(dtype) / meter.rate()
-        return row | {"bandwidth_gb_s": meter.rate() / 1e9, "floor_ms": 1e3 * floor}
+        moved = model.size * self.bytes_per_element(dtype)
+        return row | measure(model, dtype, device, entrants, steps, needed=needed, moved=moved)
 
     def _contenders(self, dtype: torch.dtype, device: torch.device) -> list[Contender]:
         """Return the reference, whose result is the one to match, then fusestep, then the peers that are only timed."""

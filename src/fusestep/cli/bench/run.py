@@ -33,20 +33,31 @@ def run_benchmark(workloads: Mapping[str, Workload], device: torch.device, steps
             row = {"workload": name, **report.new_row(workload, dtype)}
             log.print(f"{workload.title}, {row['dtype']} ...")
             contenders = contenders_for(workload, device)
-            gc.collect()
-            meter = machine.BandwidthMeter(device)
-            needed, free = workload.size * (14 + 13 * len(contenders)), machine.free_memory(device)
-            if free is not None and needed > free:
-                row["skipped"] = f"needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free"
-            else:
-                row["contenders"] = WorkloadComparison(workload, dtype, device).run(contenders, steps, meter)
-                row["bandwidth_gb_s"] = meter.rate() / 1e9
-                row["floor_ms"] = 1e3 * workload.bytes_moved(dtype) / meter.rate()
-            rows.append(row)
+            needed, moved = workload.size * (14 + 13 * len(contenders)), workload.bytes_moved(dtype)
+            rows.append(row | measure(workload, dtype, device, contenders, steps, needed=needed, moved=moved))
     return {**machine.describe(device), "steps": steps, "rows": rows}
 
 
-class WorkloadComparison:
+def measure(
+    workload: Workload,
+    dtype: torch.dtype,
+    device: torch.device,
+    contenders: Sequence[Contender],
+    steps: int,
+    *,
+    needed: float,
+    moved: float,
+) -> dict[str, Any]:
+    """Return the contenders' results and the floor for ``moved`` bytes, or skip if ``needed`` bytes are not free."""
+    gc.collect()
+    meter = machine.BandwidthMeter(device)
+    if reason := machine.lack_of_memory(device, needed):
+        return {"skipped": reason}
+    results = _WorkloadComparison(workload, dtype, device).run(contenders, steps, meter)
+    return {"contenders": results, "bandwidth_gb_s": meter.rate() / 1e9, "floor_ms": 1e3 * moved / meter.rate()}
+
+
+class _WorkloadComparison:
     """All contenders on one workload and dtype. Each has its own weights and state; to save memory they share grads."""
 
     def __init__(self, workload: Workload, dtype: torch.dtype, device: torch.device) -> None:
