@@ -1,19 +1,18 @@
 """Optimizers that wrap another one, as other libraries and users write them."""
 
 import collections
-import importlib.util
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
 
+from fusestep.cli.bench import peers
+
 
 def lookahead(optimizer, **options):
-    """timm's ``Lookahead``. Its file is run alone, because importing timm needs torchvision."""
-    if (timm := importlib.util.find_spec("timm")) is None:
+    """timm's ``Lookahead``."""
+    if not peers.is_installed("timm"):
         pytest.skip("needs timm")
-    return runpy.run_path(str(Path(timm.origin).parent / "optim" / "lookahead.py"))["Lookahead"](optimizer, **options)
+    return peers.load("timm.optim.lookahead.Lookahead")(optimizer, **options)
 
 
 class Forwarding(torch.optim.Optimizer):
