@@ -53,7 +53,7 @@ class Table:
     """The host's copy of the table, with the owners array of the measure pass."""
 
     def __init__(self, entries: Sequence[TableEntry], scalar_count: int, measure_block: int) -> None:
-        # Hashing a variant walks its programs, so tell them apart by identity.
+        # Hashing a variant walks its passes, so tell them apart by identity.
         variants = {id(entry.variant): entry.variant for entry in entries}
         variant_indices = {key: index for index, key in enumerate(variants)}
         self.layout = TableLayout(tuple(variants.values()))

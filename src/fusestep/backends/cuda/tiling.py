@@ -1,4 +1,4 @@
-"""Choose how many elements and warps each Triton program gets. The figures were tuned on an H100."""
+"""Choose how many elements and warps each Triton program gets. The figures were tuned on an H100 and an H200."""
 
 from __future__ import annotations
 
