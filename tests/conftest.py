@@ -17,7 +17,7 @@ os.environ["FUSESTEP_CACHE_DIR"] = _cache.name
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-from harness import BACKENDS, use_backend  # noqa: E402
+from harness import BACKENDS, use_backend, use_small_rounds  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -51,3 +51,9 @@ def fresh_accelerate():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture
+def small_rounds(monkeypatch):
+    """Cut a test's model into many rounds and buckets, and let CPU parameters be offloaded as if they were on a GPU."""
+    use_small_rounds(monkeypatch.setattr)

@@ -12,8 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from fusestep.backends import selection
+from fusestep.backends import rounds, selection
 from fusestep.backends.plain_torch import TorchBackend
+from fusestep.optim import memory_plan
+from fusestep.optim.backward import buckets
+from fusestep.optim.state import storage
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -38,6 +41,13 @@ def use_backend(name, monkeypatch):
     return torch.device("cuda:0" if name.startswith("cuda") else "cpu")
 
 
+def use_small_rounds(assign=setattr):
+    assign(memory_plan, "has_own_memory", lambda tensor: True)
+    assign(rounds, "UNIT", 256)
+    assign(buckets, "_FEWEST", 200)
+    assign(storage, "FEWEST_NARROW", 8)
+
+
 def _interpreted_backend(monkeypatch):
     """Return the CUDA back end, patched to run its own source and table on CPU tensors, in Triton's interpreter."""
     import triton.language as tl
@@ -58,7 +68,8 @@ def _interpreted_backend(monkeypatch):
 
     class TableUploader:
         def __init__(self, words, head, target, scratch):
-            self.send = lambda whole: target[: None if whole else head].copy_(words[: None if whole else head])
+            self.copy_head = target[:head].copy_
+            self.send = lambda whole: target.copy_(words) if whole else self.copy_head(words[:head])
             self.finish = self.hold = lambda *_: None
 
     def compile_kernel(kernel, warps, device, examples, **options):

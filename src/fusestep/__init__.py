@@ -2,7 +2,8 @@
 
 Start with ``AdamW`` or another named optimizer. ``FusedOptimizer`` explains the keywords that they share, and runs
 update rules that you write with ``rule``. ``save``, ``load`` and ``CheckpointManager`` handle checkpoints, ``capture``
-replays a training step as a CUDA graph, and ``Loop`` drives a training loop.
+replays a training step as a CUDA graph, ``Loop`` drives a training loop, and ``estimate_memory`` compares the ways to
+train with less GPU memory.
 """
 
 from fusestep import _old_names, callbacks, functional, graph, rules
@@ -28,10 +29,12 @@ from fusestep.errors import (
     InvalidState,
     InvalidTensor,
     NonFiniteGradient,
+    OutOfHostMemory,
     ParameterRank,
     RecordingError,
     ShapeMismatch,
     StepOverflow,
+    UnfinishedStep,
     UnknownGraph,
     UnknownParameter,
     UnsupportedContent,
@@ -39,6 +42,7 @@ from fusestep.errors import (
 )
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.builtin import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
+from fusestep.optim.estimate.plans import MemoryEstimate, PlanEstimate, estimate_memory
 from fusestep.optim.factored import CAME, Adafactor
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.layerwise import LAMB, LARS, StableAdamW
@@ -88,11 +92,14 @@ __all__ = [
     "InvalidTensor",
     "Lion",
     "Loop",
+    "MemoryEstimate",
     "Muon",
     "NoOpOptimizer",
     "NonFiniteGradient",
     "NorMuon",
+    "OutOfHostMemory",
     "ParameterRank",
+    "PlanEstimate",
     "Prodigy",
     "RMSprop",
     "RecordingError",
@@ -101,12 +108,14 @@ __all__ = [
     "StableAdamW",
     "State",
     "StepOverflow",
+    "UnfinishedStep",
     "UnknownGraph",
     "UnknownParameter",
     "UnsupportedContent",
     "UnsupportedFormat",
     "callbacks",
     "capture",
+    "estimate_memory",
     "functional",
     "graph",
     "load",

@@ -99,6 +99,23 @@ class NonFiniteGradient(FusestepError, RuntimeError):
         )
 
 
+class UnfinishedStep(FusestepError, RuntimeError):
+    """Under ``in_backward`` or ``offload="all"``, a backward pass began a step that cannot go on as asked.
+
+    That pass stopped half way, or another came before ``step()``. ``parameters`` names those already updated.
+    """
+
+
+class OutOfHostMemory(FusestepError, MemoryError):
+    """The pinned host memory that ``offload`` needs could not be had.
+
+    Attributes:
+        needed: The number of bytes that were asked for.
+    """
+
+    needed: int
+
+
 class StepOverflow(FusestepError, OverflowError, ValueError):
     """A step count would pass ``2**63 - 1``."""
 

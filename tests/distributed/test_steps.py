@@ -264,7 +264,7 @@ def test_placements_are_checked_on_every_step(native):
         before = param.grad.placements, bits(local_shard(param.grad))
         opt.step()
         reference.step()
-        plans.append(opt._plan)
+        plans.append(opt._plans.plan)
         assert (
             torch.equal(local_shard(param), plain[0])
             and (param.grad.placements, bits(local_shard(param.grad))) == before

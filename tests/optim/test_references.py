@@ -319,7 +319,7 @@ def test_explain_counts_the_bytes_of_every_pass_and_scratch_is_small():
     for shape in shapes:
         opt = fusestep.CAME(params := parameters("cpu", [shape]), lr=0.1)
         opt.step()
-        assert sum(buffer.nbytes for buffer in opt._plan.launchers[0].scratch) < 0.03 * params[0].nbytes
+        assert sum(buffer.nbytes for buffer in opt._plans.plan.launchers[0].scratch) < 0.03 * params[0].nbytes
 
 
 @rows(FIRST)

@@ -25,11 +25,11 @@ def test_a_moved_parameter_or_moment_needs_no_new_plan(device):
     params = parameters(device)
     opt = fusestep.AdamW(params, max_grad_norm=1.0)
     opt.step()
-    plan, old = opt._plan, [params[1].data, opt.state[params[2]]["exp_avg"]]
+    plan, old = opt._plans.plan, [params[1].data, opt.state[params[2]]["exp_avg"]]
     params[1].data, opt.state[params[2]]["exp_avg"] = kept = [tensor.clone() for tensor in old]
     before = [tensor.tolist() for tensor in old]
     opt.step()
-    assert opt._plan is plan and [tensor.tolist() for tensor in old] == before
+    assert opt._plans.plan is plan and [tensor.tolist() for tensor in old] == before
     assert all(tensor.tolist() != values for tensor, values in zip(kept, before, strict=True))
 
 
@@ -117,7 +117,7 @@ def test_random_changes_give_what_a_fresh_plan_would(name, options, device):
                 change(draw.choice(params), opt)
             opt.zero_grad()
             new_gradients([param for param in params if param.requires_grad and draw.random() < 0.8])
-            opt._plan = opt._plan if reuse else None
+            opt._plans.plan = opt._plans.plan if reuse else None
             opt.step()
             yield snapshot(opt)
 

@@ -151,7 +151,7 @@ def test_gradients_over_eight_decades_in_one_block_move_no_weight_too_far(build)
 def test_only_what_the_update_is_divided_by_is_kept_from_zero():
     def kinds(opt):
         opt.step()
-        return list(storage.storage_of(opt.param_groups[0]["params"][0], opt._plan._group_specs[0]).state)
+        return list(storage.storage_of(opt.param_groups[0]["params"][0], opt._plans.plan._group_specs[0]).state)
 
     params = parameters("cpu", [4096])
     custom = fusestep.FusedOptimizer(params, undeclared, lr=0.1, state_dtype=torch.int8)

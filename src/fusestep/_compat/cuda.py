@@ -1,10 +1,14 @@
-"""Private access to CUDA streams and to the caching allocator."""
+"""Private access to CUDA streams, to the caching allocator, and to the pinning of host memory."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
+from typing import Any
 
 import torch
+
+_PORTABLE = 1  # cudaHostRegisterPortable
 
 
 def current_stream(device_index: int) -> int:
@@ -16,3 +20,22 @@ def stop_allocating_to(pool: tuple[int, int], device_index: int) -> None:
     """Stop sending a GPU's allocations to a CUDA graph's memory pool. Do nothing if torch has already stopped."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def pin(address: int, size: int, device: torch.device) -> None:
+    """Pin a range of host memory for all GPUs, or raise ``OSError``."""
+    runtime: Any = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        status = runtime.cudaHostRegister(address, size, _PORTABLE)
+        if int(status):
+            # CUDA keeps the error for whoever checks next, and torch checks after each kernel. Use it up.
+            with contextlib.suppress(RuntimeError):
+                torch.zeros(1, device=device)
+            raise OSError(f"CUDA: {runtime.cudaGetErrorString(status)}")
+
+
+def unpin(address: int, device: torch.device) -> None:
+    """Undo ``pin``, once the GPU has done all copies that may use the memory."""
+    if not sys.is_finalizing():
+        torch.cuda.synchronize(device)
+        torch.cuda.cudart().cudaHostUnregister(address)

@@ -41,6 +41,13 @@ def prepare_dispatch_modes() -> None:
     importlib.import_module("torch._dynamo")
 
 
+def fake_mode() -> Any:
+    """Return a context in which new tensors have a shape, a dtype and a device, but no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def dispatch_modes() -> list[Any]:
     """Return the dispatch modes active in this thread. A backward pass inherits those of the thread that began it."""
     return _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []

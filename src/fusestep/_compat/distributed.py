@@ -13,40 +13,22 @@ from typing import Any
 
 import torch
 
+from fusestep._compat.stack import callers, imported, with_subclasses
 from fusestep.errors import InvalidOption, UnsupportedContent
 
 _DCP = "torch.distributed.checkpoint"
 
 
-def _imported(module: str, name: str) -> Any:
-    """Return a public class of torch, or ``None`` if its module is not imported, so that it can have no instance."""
-    return getattr(sys.modules.get(module), name, None)
-
-
-def _callers() -> Iterator[FrameType]:
-    """Yield the frames on the stack, the nearest first.
-
-    Read ``f_locals`` only of a frame that matters. Doing so makes a copy, which keeps the values alive.
-    """
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def is_zero_redundancy(optimizer: Any) -> bool:
-    return isinstance(optimizer, _imported("torch.distributed.optim", "ZeroRedundancyOptimizer") or ())
+    return isinstance(optimizer, imported("torch.distributed.optim", "ZeroRedundancyOptimizer") or ())
 
 
 def _zero_redundancy_calls() -> Iterator[tuple[Any, bool]]:
     """Yield each ``ZeroRedundancyOptimizer`` whose method is on the stack, and whether that is torch's constructor."""
-    if (base := _imported("torch.distributed.optim", "ZeroRedundancyOptimizer")) is None:
+    if (base := imported("torch.distributed.optim", "ZeroRedundancyOptimizer")) is None:
         return
-    classes = [base]
-    for known in classes:
-        classes += known.__subclasses__()
-    class_names = {known.__qualname__ for known in classes}
-    for frame in _callers():
+    class_names = {known.__qualname__ for known in with_subclasses(base)}
+    for frame in callers():
         code = frame.f_code
         is_method = code.co_qualname.rpartition(".")[0] in class_names and code.co_argcount
         if is_method and isinstance(zero := frame.f_locals.get(code.co_varnames[0]), base):
@@ -80,7 +62,7 @@ def stepping_zero_redundancy_group(params: Sequence[torch.Tensor]) -> Any:
 
 def are_fsdp1_shards(params: Sequence[torch.Tensor]) -> bool:
     """Return whether some of ``params`` are this rank's slices of an FSDP1 model, which are plain tensors."""
-    if (flat_class := _imported("torch.distributed.fsdp", "FlatParameter")) is None:
+    if (flat_class := imported("torch.distributed.fsdp", "FlatParameter")) is None:
         return False
     if flat := [param for param in params if isinstance(param, flat_class)]:
         return any(param.shape != getattr(param, "_unpadded_unsharded_size", None) for param in flat)
@@ -91,7 +73,7 @@ def are_fsdp1_shards(params: Sequence[torch.Tensor]) -> bool:
 
 def is_fully_sharded(module: torch.nn.Module) -> bool:
     """Return whether FSDP2's ``fully_shard`` has been applied to this module."""
-    return isinstance(module, _imported("torch.distributed.fsdp", "FSDPModule") or ())
+    return isinstance(module, imported("torch.distributed.fsdp", "FSDPModule") or ())
 
 
 def holds_unreduced_gradients(module: Any) -> bool:
@@ -132,7 +114,7 @@ def _is_in_dcp(frame: FrameType) -> bool:
 
 def unflattening_optimizer(state: object) -> Any:
     """Return the optimizer whose ``state`` this is, if DCP is reading it, as it does to unflatten a state dict."""
-    for frame in _callers() if _DCP in sys.modules else ():
+    for frame in callers() if _DCP in sys.modules else ():
         if frame.f_code.co_name in ("step", "state_dict", "load_state_dict"):  # DCP called these, and they are reading
             break
         for value in list(frame.f_locals.values()) if _is_in_dcp(frame) else ():
@@ -144,7 +126,7 @@ def unflattening_optimizer(state: object) -> Any:
 
 def is_flattening() -> bool:
     """Return whether this call comes from DCP asking for an optimizer's state dict that it will flatten."""
-    if (options_class := _imported(f"{_DCP}.state_dict", "StateDictOptions")) is None:
+    if (options_class := imported(f"{_DCP}.state_dict", "StateDictOptions")) is None:
         return False
-    values = [value for frame in _callers() if _is_in_dcp(frame) for value in frame.f_locals.values()]
+    values = [value for frame in callers() if _is_in_dcp(frame) for value in frame.f_locals.values()]
     return any(isinstance(value, options_class) and value.flatten_optimizer_state_dict for value in values)

@@ -64,6 +64,8 @@ class TableEntry:
     #: The ``size_count`` sizes that the variant's coefficients need. They are those of the whole tensor, not a shard's.
     sizes: tuple[float, ...] = ()
     links: EntryLinks = field(default_factory=EntryLinks)
+    #: The index of the parameter in the plan, or ``None`` for an entry that writes the state of the whole optimizer.
+    param: int | None = None
 
     @property
     def size(self) -> int:
@@ -117,6 +119,9 @@ class Backend(ABC):
     description: str
     #: Whether a step only launches kernels, with the same arguments every time. A CUDA graph can then hold them.
     launches_repeat = False
+    #: The measure pass's float64 partial sums, and where those of each entry start. The last start is their number.
+    sums: Tensor
+    sum_starts: Sequence[int]
 
     def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
         self.device = device
@@ -147,13 +152,20 @@ class Backend(ABC):
     def hold(self, buffer: Tensor) -> None:  # noqa: B027
         """Keep ``buffer`` alive, like the back end's own scratch memory, for as long as queued kernels may use it."""
 
+    def avoid_copy_engines(self) -> None:  # noqa: B027
+        """Make ``bind`` send its values another way than large copies go, where it would have to wait behind those."""
+
     @abstractmethod
     def bind(self, operands: Operands) -> None:
         """Send this step's addresses and scalars to where the kernels read them."""
 
     @abstractmethod
-    def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        """Return float64 partial sums of the squares of the unscaled gradients. Write only scratch memory."""
+    def measure(self, operands: Operands, control: Tensor, entries: range) -> None:
+        """Write the squares of these entries' unscaled gradients, in partial sums, to their places in ``sums``."""
+
+    @abstractmethod
+    def keep_only(self, flags: Tensor) -> None:
+        """Until the next ``bind``, treat each entry whose flag is false as if it had no gradient, without waiting."""
 
     def total(self, sums: Tensor, message: Tensor) -> None:
         """Write this rank's sum of squares and a count of 1 to ``message``, ready for the all-reduce."""

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.backend import Backend, JobLaunch, Operands, TableEntry
-from fusestep.backends.matrix.workspace import Arrangement, Workspace
+from fusestep.backends.matrix.workspace import Round, Workspace
 from fusestep.backends.planner import PhaseJobs, plan_jobs
 from fusestep.compiler.schedule import AFTER_CALL, BEFORE_CALL, WRITE, WRITE_SHARED, Phase
 from fusestep.tensor_check.markers import ABSENT
@@ -53,7 +53,7 @@ class _PhaseLaunches(NamedTuple):
 class Launcher:
     """Launches the kernels of a step on one device.
 
-    A step calls ``bind``, the back end's ``measure`` if it takes a norm, ``decide``, ``run_stage`` for each stage that
+    A step calls ``bind``, ``measure`` if it takes a norm, ``decide``, ``run_stage`` for each stage that
     ends with a sum over the whole optimizer, ``update``, and the back end's ``finish``.
 
     All kernels are compiled here, so that a step cannot fail half way on a compilation. No reference to the operands is
@@ -102,7 +102,8 @@ class Launcher:
         #: Which matrices had gradients when the back end's table was last filled, and when ``_arrange`` last ran.
         self._bound_for: bytes | None = None
         self._arranged_for: bytes | None = None
-        self._arrangements: list[Arrangement] = []
+        #: The rounds of all workspaces, with the indices of their entries.
+        self._workspace_rounds: list[Round] = []
         if self._extends_operands:
             self._arrange(np.ones(len(matrices), dtype=bool))  # this compiles the products' kernels
 
@@ -125,7 +126,9 @@ class Launcher:
         self._bound_for = self._arranged_for
 
     def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        return self.backend.measure(self._extended(operands), control)
+        """Return the partial sums of the squares of the unscaled gradients. Write only scratch memory."""
+        self.backend.measure(self._extended(operands), control, self._all_entries)
+        return self.backend.sums
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         if self.workspaces:
@@ -152,13 +155,11 @@ class Launcher:
     def _run_rounds(self, operands: Operands) -> None:
         for stage in (BEFORE_CALL, AFTER_CALL):  # an empty matrix has these passes, but is in no workspace
             self._run(operands, stage, range(self._starts[0]))
-        for start, arrangement in zip(self._starts, self._arrangements, strict=False):
-            for indices, actions, key in arrangement.rounds:
-                entries = range(start + indices.start, start + indices.stop)
-                self._run(operands, BEFORE_CALL, entries, key)
-                for action in actions:
-                    action()
-                self._run(operands, AFTER_CALL, entries, key)
+        for entries, actions, key in self._workspace_rounds:
+            self._run(operands, BEFORE_CALL, entries, key)
+            for action in actions:
+                action()
+            self._run(operands, AFTER_CALL, entries, key)
 
     def _run(self, operands: Operands, stage: int, entries: range, round_key: Hashable = None) -> None:
         for phase, before, after in self._stages.get(stage, ()):
@@ -180,8 +181,13 @@ class Launcher:
         self._arranged_for = None
         with torch.inference_mode(False):
             parts = np.split(present, [start - self._starts[0] for start in self._starts[1:-1]])
-            self._arrangements = [w.arrange(part.tolist()) for w, part in zip(self.workspaces, parts, strict=False)]
-        self._slots = [self._placeholder, *(slot for arrangement in self._arrangements for slot in arrangement.slots)]
+            arrangements = [w.arrange(part.tolist()) for w, part in zip(self.workspaces, parts, strict=False)]
+        self._workspace_rounds = [
+            Round(range(start + indices.start, start + indices.stop), actions, key)
+            for start, arrangement in zip(self._starts, arrangements, strict=False)
+            for indices, actions, key in arrangement.rounds
+        ]
+        self._slots = [self._placeholder, *(slot for arrangement in arrangements for slot in arrangement.slots)]
         self._slot_addresses = np.array(
             [ABSENT if slot is None else slot.data_ptr() for slot in self._slots], dtype=np.int64
         )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Backend, Elementwise, JobLaunch, Operands
+from fusestep.backends.backend import Backend, Elementwise, JobLaunch, Operands, TableEntry
 from fusestep.backends.indexing import gather_program
 from fusestep.backends.memory_shape import MemoryShape
 from fusestep.backends.scratch import float64_device
@@ -55,7 +56,7 @@ def evaluate(program: Program, inputs: Sequence[Tensor], default_device: torch.d
 
 
 def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a 1D view of a dense tensor's real elements, in memory order, as a ``dtype`` of the same width."""
+    """Return a 1D view of a dense tensor's real elements, in memory order, with its bits read as ``dtype``."""
     real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     return real.as_strided((real.numel(),), (1,)).view(dtype)
 
@@ -64,6 +65,11 @@ class TorchBackend(Backend):
     """Interprets the programs with torch operations, one parameter after another."""
 
     description = "plain torch (not fused)"
+
+    def __init__(self, device: torch.device, entries: Sequence[TableEntry], scalar_count: int) -> None:
+        super().__init__(device, entries, scalar_count)
+        self.sum_starts = [0, *itertools.accumulate(-(-entry.size // PIECE) for entry in entries)]
+        self.sums = torch.empty(self.sum_starts[-1], dtype=torch.float64, device=float64_device(device))
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
@@ -93,23 +99,28 @@ class TorchBackend(Backend):
         self._scalars = values.pin_memory() if self.device.type == "cuda" else values  # so that the copy does not wait
         self._scalars = self._scalars.to(float64_device(self.device), non_blocking=self.device.type == "cuda")
         operands.scalars.write_device_values(self._scalars)
+        self._kept: Tensor | None = None
 
-    def measure(self, operands: Operands, control: Tensor) -> Tensor:
+    def measure(self, operands: Operands, control: Tensor, entries: range) -> None:
         scales = self._scalars[SETTINGS.index("fixed_scale")], control[CONTROL.index("dynamic_scale")]
-        sums = [torch.zeros_like(scales[0])]
-        for index, entry in enumerate(self.entries):
-            if entry.norm_weight and (tensors := self._tensors(operands, index)):
-                for piece in flat(tensors[1], entry.variant.stored[0].dtype).split(PIECE):
+        self.sums[self.sum_starts[entries.start] : self.sum_starts[entries.stop]] = 0
+        for index in entries:
+            entry = self.entries[index]
+            if entry.norm_weight and entry.size and (tensors := self._tensors(operands, index)):
+                pieces = flat(tensors[1], entry.variant.stored[0].dtype).split(PIECE)
+                for place, piece in enumerate(pieces, self.sum_starts[index]):
                     (squares,) = evaluate(entry.variant.square, [piece.to(control.device), *scales])
-                    sums.append(squares.sum() * entry.norm_weight)
-        return torch.stack(sums)
+                    self.sums[place] = squares.sum() * entry.norm_weight
+
+    def keep_only(self, flags: Tensor) -> None:
+        self._kept = flags
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         squares = control.new_zeros(()) if sums is None else sums.sum()
         decision = decide(evaluate, squares, self._scalars[: len(SETTINGS)].unbind(), control.unbind())
-        self._not_skipped = (decision.skipped == 0).to(self.device)
-        #: The new step count and the coefficients of each entry that has a gradient, by the entry's index.
-        self._decided: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        not_skipped = (decision.skipped == 0).to(self.device)
+        #: For each entry that has a gradient, by index: whether to write it, its new step count, and its coefficients.
+        self._decided: dict[int, tuple[Tensor, Tensor, list[Tensor]]] = {}
         for index, entry in enumerate(self.entries):
             if tensors := self._tensors(operands, index):
                 step = (tensors[0] + 1).to(control.device).to(torch.float64)
@@ -117,11 +128,12 @@ class TorchBackend(Backend):
                 sizes = [step.new_full((), size) for size in entry.sizes]
                 inputs = [step, decision.unscale, decision.clip, *scalars, *sizes]
                 coefficients = evaluate(entry.variant.coefficients, inputs)
-                self._decided[index] = tensors[0] + self._not_skipped, coefficients
+                writes = not_skipped if self._kept is None else not_skipped & self._kept[index].to(self.device)
+                self._decided[index] = writes, tensors[0] + writes, coefficients
         control.copy_(torch.stack(list(decision.control)))
 
     def _run(self, job: Job, tensors: Sequence[Tensor]) -> None:
-        sweep, (count, coefficients) = job.sweep, self._decided[job.entry]
+        sweep, (_, count, coefficients) = job.sweep, self._decided[job.entry]
         places = {o: flat(tensors[1 + o.index], o.dtype) for o in (*sweep.inputs, *sweep.outputs) if o.kind == "tensor"}
         places |= {operand: buffer.view() for operand, buffer in zip(sweep.buffers, job.buffers, strict=True)}
         places |= {operand: coefficients[operand.index] for operand in sweep.inputs if operand.kind == "coefficient"}
@@ -133,7 +145,7 @@ class TorchBackend(Backend):
             tensors[0].copy_(count)
 
     def _run_piece(self, job: Job, places: dict[Operand, Tensor], piece: range) -> None:
-        sweep = job.sweep
+        sweep, writes = job.sweep, self._decided[job.entry][0]
         elements = functools.partial(torch.arange, piece.start, piece.stop, device=self.device)
         sizes = [torch.full((), size, device=self.device) for size in job.shape[:5] if sweep.gathered]
         indices = evaluate(gather_program(sweep), [elements(), *sizes]) if sizes else []
@@ -162,7 +174,7 @@ class TorchBackend(Backend):
                 _reduce(result.expand(len(piece)), operand, job.shape, piece, place)
             else:
                 new = result if operand.extent.uniform else result.expand(len(piece))[:: operand.span]
-                stores.append((operand, torch.where(self._not_skipped.to(place.device), new, place[where(operand)])))
+                stores.append((operand, torch.where(writes.to(place.device), new, place[where(operand)])))
         # A result may alias an input, so nothing is written until every new value has been computed.
         for operand, value in stores:
             places[operand][where(operand)] = value

@@ -19,6 +19,7 @@ import torch
 
 from fusestep.backends.backend import Operands, TableEntry
 from fusestep.compiler.passes import Variant
+from fusestep.tensor_check.markers import ABSENT
 
 # The fields of an entry, one word each. MEASURE_START is the entry's first block in the measure pass. COUNTER and
 # GRADIENT are addresses; those of the other tensors follow, then the coefficients, and then the parameter's sizes as
@@ -78,6 +79,7 @@ class Table:
         self.measure_owners, fields[:, MEASURE_START] = assign_blocks(
             -(-fields[:, SIZE] // measure_block) * (norm_weights != 0)
         )
+        self.measure_starts: list[int] = [*fields[:, MEASURE_START].tolist(), len(self.measure_owners)]
 
         first_address = self.first_entry + COUNTER
         self._address_fields = np.array(
@@ -99,6 +101,10 @@ class Table:
         self.array[self._address_fields] = operands.addresses[self._address_sources]
         self._filled = True
         return True
+
+    def keep_only(self, words: torch.Tensor, flags: torch.Tensor) -> None:
+        """In ``words``, the copy that the kernels read, mark the gradient of each entry with a false flag as absent."""
+        words[self.first_entry - len(flags) : self.first_entry].masked_fill_(~flags.flip(0), ABSENT)
 
 
 def assign_blocks(counts: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.guard import LossScale, NonFinite
+from fusestep.optim.memory_plan import Offload
 from fusestep.rules.adagrad import adagrad
 from fusestep.rules.adam import adam
 from fusestep.rules.adan import adan
@@ -35,6 +36,8 @@ class ExtrasButClipping(TypedDict, total=False):
     master_weights: str
     state_dtype: torch.dtype
     process_group: ProcessGroup | None
+    in_backward: bool
+    offload: Offload
 
 
 class Extras(ExtrasButClipping, total=False):

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
 
+from fusestep._compat import accelerate
 from fusestep._compat.distributed import zero_redundancy_group
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
 from fusestep._signals import deferred_signals
 from fusestep.backends.backend import Scalars
 from fusestep.errors import InvalidParameter
 from fusestep.graph.recorder import is_recording
+from fusestep.optim.backward.hooks import release
+from fusestep.optim.backward.taker import GradientTaker
 from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.distributed.collective import check_process_group
 from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
+from fusestep.optim.memory_plan import MemoryPlan, Offload
 from fusestep.optim.new_group import check_rule, complete_as_torch, plain_options, with_own_rule
 from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, guard_options, read_group, rule_of
 from fusestep.optim.scaler import UnscalesUnlessWrapped
@@ -26,12 +32,11 @@ from fusestep.optim.state.export import export_state, listed_keys, torch_form, w
 from fusestep.optim.state.restore import StateDictLoad
 from fusestep.optim.state.shared import values_for_new_group
 from fusestep.optim.state.spec import StateSpec
-from fusestep.optim.state.state_map import StateMap
+from fusestep.optim.state.state_map import SettledState, StateMap
 from fusestep.optim.step.explain import explain
-from fusestep.optim.step.params import find_params
-from fusestep.optim.step.plan import Plan
+from fusestep.optim.step.plan_cache import PlanCache, StepInputs
 from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep
-from fusestep.optim.step.sequence import Step, checked_step
+from fusestep.optim.step.sequence import Step
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.rules.torch_format import format_of
 from fusestep.validation import invalid
@@ -55,8 +60,8 @@ class FusedOptimizer(BaseOptimizer):
     ``max_grad_norm``, ``max_tensor_norm``, ``loss_scale`` or ``nonfinite`` is set.
 
     A group may have its own ``rule``, keywords of that rule, ``maximize``, ``master_weights`` and ``state_dtype``.
-    Groups are read on every step, and a numeric option may be a one-element tensor. The seven keywords from
-    ``max_grad_norm`` to ``process_group`` are not saved in a state dict: the constructor decides them. As in torch,
+    Groups are read on every step, and a numeric option may be a one-element tensor. The keywords from
+    ``max_grad_norm`` to ``offload`` are not saved in a state dict: the constructor decides them. As in torch,
     an unknown key in a group is kept and ignored.
 
     Args:
@@ -85,6 +90,14 @@ class FusedOptimizer(BaseOptimizer):
         process_group: Ranks that hold other parameters, such as the stages of a pipeline, with which to share the
             gradient norm and the decision to skip. DDP, ``DTensor`` parameters and ``ZeroRedundancyOptimizer`` need
             none.
+        in_backward: Update each parameter during the backward pass, and free its gradient at once. ``step()`` must
+            still be called, and counts the step. Nothing that needs all gradients first can be used: clip with
+            ``max_tensor_norm``. A tensor whose gradient is not finite is then skipped alone. See ``accumulating``.
+        offload: ``"state"`` keeps the state and the masters in pinned host memory, and streams them through the GPU,
+            which still does the arithmetic. ``"all"`` sends the gradients there too, during backward, so ``.grad`` is
+            ``None`` afterwards; clipping, skipping and accumulation work as usual. For CPU parameters it changes
+            nothing. Like ``in_backward``, it gives the same bits as the ordinary step. ``estimate_memory`` compares
+            these *memory plans*.
         **options: The rule's keywords, such as ``lr``, and ``maximize``. torch's ``foreach``, ``fused`` and
             ``capturable`` are accepted and ignored, and ``differentiable`` must be ``False``.
 
@@ -108,6 +121,7 @@ class FusedOptimizer(BaseOptimizer):
 
     #: Tells ``GradScaler`` to leave unscaling and skipping to the step.
     _step_supports_amp_scaling = UnscalesUnlessWrapped()
+    state = SettledState()
 
     def __init__(
         self,
@@ -121,12 +135,16 @@ class FusedOptimizer(BaseOptimizer):
         master_weights: str = "exact",
         state_dtype: torch.dtype = torch.float32,
         process_group: ProcessGroup | None = None,
+        in_backward: bool | None = None,
+        offload: Offload = None,
         **options: Any,
     ) -> None:
         if not isinstance(rule, Rule):
             raise invalid("rule", rule, "decorate a function with @fusestep.rule")
-        if max_tensor_norm is not None and "max_tensor_norm" not in guard_options(rule):
-            options["max_tensor_norm"], max_tensor_norm = max_tensor_norm, None
+        newer: dict[str, Any] = {"max_tensor_norm": max_tensor_norm, "in_backward": in_backward, "offload": offload}
+        for keyword in (keyword for keyword in rule.keywords if keyword.name in newer):  # the rule had the name first
+            value, newer[keyword.name] = newer[keyword.name], None
+            options |= {} if value is None else {keyword.name: value}
         known = [*(keyword.name for keyword in rule.keywords), *_COMMON_OPTIONS]
         for option in options.keys() - known:
             raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
@@ -140,9 +158,10 @@ class FusedOptimizer(BaseOptimizer):
         self._rule = rule
         self._given = frozenset(options)  # the options that were passed, as opposed to the rule's defaults
         self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
-        self._guard = Guard(max_grad_norm, loss_scale, nonfinite, max_tensor_norm)
-        self._plan: Plan | None = None
-        self._address = id(self)  # which tells this object from a wrapper of the same class
+        self._guard = Guard(max_grad_norm, loss_scale, nonfinite, newer["max_tensor_norm"])
+        self._memory = MemoryPlan.of(newer["in_backward"], newer["offload"])
+        self._memory.check_guard(self._guard.max_grad_norm, self._guard.dynamic)
+        self._start_afresh()
 
         if isinstance(params, Tensor | torch.nn.Module) or not isinstance(params, Iterable):
             raise InvalidParameter(f"params is one {type(params).__name__}; pass a list, or model.parameters()")
@@ -150,6 +169,12 @@ class FusedOptimizer(BaseOptimizer):
         if not param_list:
             raise InvalidParameter("optimizer got an empty parameter list; was a generator already used up?")
         super().__init__(param_list, defaults)
+
+    def _start_afresh(self) -> None:
+        """Set the attributes that a copy of the optimizer does not share."""
+        self._plans = PlanCache(self._memory)
+        self._address = id(self)  # which tells this object from a wrapper of the same class
+        self._taker = GradientTaker(self, self._memory, self._plans) if self._memory.takes_gradients else None
 
     # The step
 
@@ -163,8 +188,9 @@ class FusedOptimizer(BaseOptimizer):
     def step(self, closure: Callable[[], _T] | None = None) -> _T | None:
         """Unscale, check and clip the gradients, and update every parameter that has one.
 
-        ``.grad`` is only read. Options and tensors are checked first, so a step that refuses one changes nothing.
-        Ctrl-C and other signals are held back until the step is done, so their handlers may save a checkpoint.
+        ``.grad`` is only read, except under ``in_backward`` and ``offload="all"``, which use it up. Options and tensors
+        are checked first, so a step that refuses one changes nothing. Ctrl-C and other signals are held back until the
+        step is done, so their handlers may save a checkpoint.
 
         Args:
             closure: A function that recomputes the loss and the gradients. It is called first, with autograd on.
@@ -174,6 +200,8 @@ class FusedOptimizer(BaseOptimizer):
 
         Raises:
             NonFiniteGradient: A gradient holds NaN or infinity, and ``nonfinite`` is ``"raise"``.
+            UnfinishedStep: The last backward pass had begun the step, and then stopped half way.
+            OutOfHostMemory: There is too little host memory for ``offload``.
         """
         loss = run_closure(closure)
         if is_recording():
@@ -186,7 +214,8 @@ class FusedOptimizer(BaseOptimizer):
     def _take_step(self) -> None:
         try:
             with deferred_signals():
-                self._prepare(start_early=True).run()
+                if not (self._taker and self._taker.step()):
+                    self._plans.step(self._step_inputs(), start_early=True).run()
         except BaseException:
             # GradScaler removes its attributes only if the step returns. It would multiply a leftover scale into the
             # next one.
@@ -194,38 +223,16 @@ class FusedOptimizer(BaseOptimizer):
                 self.__dict__.pop(name, None)
             raise
 
-    def _prepare(self, start_early: bool = False) -> Step:
-        """Check the options and the tensors, and return a step that is ready to run.
+    def _prepare(self) -> Step:
+        """Check the options and the tensors, and return a step that is ready to run."""
+        return self._plans.step(self._step_inputs(), start_early=False)
 
-        The last plan is used again if it still fits. If anything is refused, nothing that the user can see changes.
-        """
-        attributes, groups, guard = self.__dict__, self.param_groups, self._guard
+    def _step_inputs(self) -> StepInputs:
+        """Check all options, and collect what a step needs."""
+        attributes, guard = self.__dict__, self._guard
         scalars = guard.step_scalars(attributes.get("grad_scale"), attributes.get("found_inf"))
-        group_specs = self._read_groups(scalars)
-        has_scaler = "found_inf" in attributes
-        step = None
-        if self._plan is not None and self._plan.fits_groups(groups, group_specs):
-            step = checked_step(self._plan, guard, self.state, scalars, has_scaler, start_early)
-        if step is None:
-            self._plan = self._new_plan(group_specs, len(scalars.values))
-            step = checked_step(self._plan, guard, self.state, scalars, has_scaler, start_early=False)
-        assert step is not None and self._plan is not None
-        if self._plan.shared:
-            self._plan.shared.adopt(groups)
-        return step
-
-    def _new_plan(self, group_specs: list[GroupSpec], scalar_count: int) -> Plan:
-        """Check what has changed since the last plan, compile the kernels, and only then store the new state."""
-        still_checked = {} if self._plan is None else self._plan.still_checked(self.state)
-        params = find_params(self.param_groups, group_specs, self.state, still_checked)
-        plan = Plan(self.param_groups, group_specs, params, scalar_count, self._process_group)
-        for item in params:
-            # In place, since the user or a wrapper may hold on to the dict.
-            if (entry := self.state.setdefault(item.param, {})) is not item.state:
-                entry.update(item.state)
-                for key in entry.keys() - item.state.keys():
-                    del entry[key]
-        return plan
+        specs, state, has_scaler = self._read_groups(scalars), attributes["state"], "found_inf" in attributes
+        return StepInputs(self.param_groups, specs, scalars, state, guard, self._process_group, has_scaler)
 
     def _read_groups(self, scalars: Scalars | None = None) -> list[GroupSpec]:
         """Check each group's options and return its spec. The group's scalars are appended to ``scalars``."""
@@ -245,6 +252,38 @@ class FusedOptimizer(BaseOptimizer):
             factor = self._guard.dynamic_scale()
             return loss * (factor if factor.is_cpu else factor.to(loss.device))
         return loss if self._guard.fixed_scale is None else loss * self._guard.fixed_scale
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Return a context in which backward passes only add up their gradients.
+
+        Under ``in_backward``, put each pass of a step in it but the last. The sums stay in ``.grad``, or on the host
+        with ``offload="all"``. Without ``in_backward`` it changes nothing, so one loop serves every memory plan.
+        accelerate's ``accumulate`` and transformers' ``Trainer`` need no such context.
+
+        Examples:
+            >>> import fusestep
+            >>> weight = torch.nn.Parameter(torch.zeros(1))
+            >>> opt = fusestep.SGD([weight], lr=1.0, in_backward=True)
+            >>> with opt.accumulating():
+            ...     (2 * weight).backward()
+            >>> (3 * weight).backward()
+            >>> opt.step()
+            >>> weight.item(), weight.grad
+            (-5.0, None)
+        """
+        with self._taker.accumulating() if self._taker else contextlib.nullcontext():
+            yield
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, as in torch. Unlike ``model.zero_grad()``, this also drops those that are on the host.
+
+        Args:
+            set_to_none: Whether to set each ``.grad`` to ``None``, rather than fill it with zeros.
+        """
+        super().zero_grad(set_to_none)
+        if self._taker:
+            self._taker.zero_grad()
 
     # The guard's results and settings
 
@@ -280,7 +319,8 @@ class FusedOptimizer(BaseOptimizer):
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
-        self._guard.max_grad_norm = check_max_grad_norm(value)
+        self._memory.check_guard(limit := check_max_grad_norm(value), self._guard.dynamic)
+        self._guard.max_grad_norm = limit
 
     @property
     def max_tensor_norm(self) -> float | None:
@@ -293,7 +333,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def explain(self) -> str:
         """Return a description of the last step: its back end, kernels, bytes moved, and tensors it had to copy."""
-        return explain(self._plan, self._guard)
+        return explain(self._plans.plan, self._guard)
 
     # Groups
 
@@ -317,6 +357,7 @@ class FusedOptimizer(BaseOptimizer):
         for option in param_group.keys() & guard_options(rule):
             if not self._guard.option_equals(option, param_group[option]):
                 raise invalid(option, param_group[option], "one guard serves all groups; give it to the constructor")
+        self._memory.check_group(param_group, rule, index)
         group: dict[str, Any] = self._storage | plain_options(param_group, rule)
         format_of(rule).read_group(group)
         if rule is not self._rule:
@@ -332,6 +373,7 @@ class FusedOptimizer(BaseOptimizer):
         param_group.clear()
         param_group.update(group)
         self.param_groups.append(param_group)
+        self._taker.add_group(group["params"]) if self._taker else release(group["params"])
 
     def _check_group(self, group: dict[str, Any], index: int) -> None:
         """Raise if a new group's options are bad. Subclasses may add checks."""
@@ -348,17 +390,28 @@ class FusedOptimizer(BaseOptimizer):
         """
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
-        saved = export_state(self.param_groups, self._rule, self.state, self._guard.saved_fields(), portable=True)
+        if self._memory.offload and accelerate.is_preparing():
+            # It would move every tensor that it finds in a dict or a list to the GPU.
+            with without_templates():
+                saved = self._export(self._guard.saved_fields(), portable=False)
+            saved["state"] = types.MappingProxyType(saved["state"])
+        else:
+            saved = self._export(self._guard.saved_fields(), portable=True)
         for hook in state_dict_hooks(self, "state_dict_post"):
             saved = _or_else(hook(self, saved), saved)
         return saved
+
+    def _export(self, guard_fields: Mapping[str, float], portable: bool) -> dict[str, Any]:
+        if self._taker:
+            self._taker.require_whole()
+        return export_state(self.param_groups, self._rule, self._memory, self.state, guard_fields, portable)
 
     def _state_spec(self, param: Tensor) -> StateSpec:
         """Return the description of the state that one of the parameters needs."""
         index = self._param_index.group_of(param, self.param_groups)
         assert index is not None
         group = self.param_groups[index]
-        return StateSpec.of(param, read_group(group, None, self._rule, Scalars([])), group)
+        return StateSpec.of(param, read_group(group, None, self._rule, Scalars([])), group, self._memory)
 
     def _state_keys(self, param: Tensor) -> list[str]:
         """Return the keys that ``state_dict`` lists for a parameter. ``StateMap`` explains who needs them."""
@@ -371,7 +424,7 @@ class FusedOptimizer(BaseOptimizer):
         have not stepped are left out.
         """
         with without_templates():
-            saved = export_state(self.param_groups, self._rule, self.state, {}, portable=False)
+            saved = self._export({}, portable=False)
         return copy.deepcopy(torch_form(saved))
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -380,7 +433,7 @@ class FusedOptimizer(BaseOptimizer):
         Args:
             state_dict: The state dict to check.
         """
-        StateDictLoad(state_dict, self.param_groups, self._rule)
+        StateDictLoad(state_dict, self.param_groups, self._rule, self._memory)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict. All of it is checked first, so one that is refused changes nothing.
@@ -402,21 +455,26 @@ class FusedOptimizer(BaseOptimizer):
         saved = state_dict.copy() if isinstance(state_dict, dict) else state_dict
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             saved = _or_else(hook(self, saved), saved)
-        load = StateDictLoad(saved, self.param_groups, self._rule)
+        self._plans.wait()  # ``saved`` may share the offloaded state
+        load = StateDictLoad(saved, self.param_groups, self._rule, self._memory)
         states = load.states()
 
         with deferred_signals():
+            if self._taker:
+                self._taker.reset()
             self._guard.restore(load.guard_fields)
             for group, restored in zip(self.param_groups, load.groups, strict=True):
                 group.update(restored)
             self.state = StateMap(dict, states)
-            self._plan = None  # the plan holds the old rounding seeds
+            self._plans.plan = None  # the plan holds the old rounding seeds
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = {key: self.__dict__[key] for key in ("_rule", "_given", "_storage", "_guard", "_process_group")}
-        return {**super().__getstate__(), **attributes}
+        if self._taker:
+            self._taker.require_whole()
+        keys = "_rule", "_given", "_storage", "_guard", "_process_group", "_memory"
+        return {**super().__getstate__(), **{key: self.__dict__[key] for key in keys}}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy everything but the process group, which cannot be copied and is shared."""
@@ -428,7 +486,10 @@ class FusedOptimizer(BaseOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_process_group", None)
-        self._plan, self._address = None, id(self)
+        self.__dict__.setdefault("_memory", MemoryPlan())
+        self._start_afresh()
+        if self._taker:
+            self._taker.follow_groups(warn=False)
 
 
 def _or_else(result: _T | None, otherwise: _T) -> _T:

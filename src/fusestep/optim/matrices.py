@@ -58,6 +58,8 @@ def matrix_ops_for(param: Tensor, split: bool) -> MatrixOps:
     If the parameter is ``split`` among ranks, that is the device on which the ranks exchange their shards.
     """
     device = shards.local(param).device
+    if device.type == "meta":  # for an estimate of a GPU's memory
+        return MatrixOps(torch.float16)
     if split and shards.is_dtensor(param):
         device = meshes.communication_device(meshes.spanning_group(param.device_mesh), device)
         if device.type == "cpu":  # ranks must agree on the precision, though their CPUs may differ

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusestep.errors import DeviceMismatch, InvalidTensor, ShapeMismatch
+from fusestep.optim.backward.gradients import set_gradient
 from fusestep.optim.checks import overlaps, storage_problem
 from fusestep.sharding import shards
 
@@ -29,7 +30,7 @@ def set_requires_grad(param: Tensor, flag: bool) -> None:
         raise InvalidTensor(f"a tensor of {param.dtype} cannot have a gradient; convert it to floating point")
     param.requires_grad_(bool(flag))
     if not flag:
-        param.grad = None
+        set_gradient(param, None)
 
 
 def replace_data(param: Tensor, value: Tensor) -> None:

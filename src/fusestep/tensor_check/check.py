@@ -27,12 +27,17 @@ class TensorCheck:
         state: The optimizer's state, as it will be on the first step.
         immovable: The positions of the tensors that need a full check if they move, because the plan depends on their
             values.
+        ignores_gradients: Whether any gradient fits, because the caller checks each one as backward produces it.
     """
 
-    def __init__(self, order: TensorOrder, state: Mapping[Tensor, Any], immovable: Sequence[int]) -> None:
-        self.order = order
+    def __init__(
+        self, order: TensorOrder, state: Mapping[Tensor, Any], immovable: Sequence[int], ignores_gradients: bool = False
+    ) -> None:
+        self.order, self._ignores_gradients = order, ignores_gradients
         self.scanner = scanner = Scanner(order)
         scanner.first_scan(state)
+        if ignores_gradients:
+            scanner.fingerprints[order.gradients] = NONE
         #: Whether any parameter is a ``DTensor``. If so, call ``fits``, not its two halves.
         self.is_sharded = any(map(shards.is_dtensor, order.params))
         self._placements = Placements(scanner, state) if self.is_sharded else None
@@ -52,7 +57,7 @@ class TensorCheck:
 
     def fits(self, state: Mapping[Tensor, Any]) -> bool:
         """Scan every tensor, and return whether all still match the plan."""
-        self.scanner.scan(state)
+        self._scan(state)
         return self._matches() and (self._placements is None or not self._placements.mismatches(state))
 
     def gradients_fit(self, state: Mapping[Tensor, Any]) -> bool:
@@ -83,11 +88,16 @@ class TensorCheck:
     def unchanged(self, state: Mapping[Tensor, Any]) -> list[int]:
         """Scan, and return the indices of the parameters that, with their gradients and state, are just as planned."""
         order, scanner = self.order, self.scanner
-        scanner.scan(state)
+        self._scan(state)
         changed = _with_absent_gradients(scanner.fingerprints, order) != self._expected
         changed[order.written] |= scanner.addresses[order.written] != np.frombuffer(self._expected_addresses, np.int64)
         changed[self._placements.mismatches(state) if self._placements else []] = True
         return list(np.setdiff1d(np.arange(len(order.params)), order.owners()[changed]).tolist())
+
+    def _scan(self, state: Mapping[Tensor, Any]) -> None:
+        self.scanner.scan(state)
+        if self._ignores_gradients:
+            self.scanner.fingerprints[self.order.gradients] = NONE
 
     def _matches(self) -> bool:
         self._some_absent = self._expected_fingerprints != self._scanned_fingerprints

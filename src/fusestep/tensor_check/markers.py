@@ -2,6 +2,8 @@
 
 #: The address of a gradient that is ``None``. Zero cannot serve, because an empty tensor has that address.
 ABSENT = -1
+#: The address of a gradient that ``offload="all"`` has sent to the host.
+ON_HOST = -2
 
 # The fingerprint of a usable tensor is odd, so none can equal these.
 #: The object is ``None``.

@@ -32,7 +32,8 @@ LANES = 16
 _MEASURE_AHEAD = 1024
 
 # The fields of the context. NEXT_BLOCK, the counter that threads contend for, has a cache line to itself.
-SCALARS, ENTRIES, ENTRY_COUNT, OWNERS, BLOCK_COUNT, CONTROL_TENSOR, SUMS, SUM_COUNT, JOBS = range(9)
+# MIRROR is the first block plus the last, so that subtracting a block from it goes through them backwards.
+SCALARS, ENTRIES, ENTRY_COUNT, OWNERS, BLOCK_COUNT, CONTROL_TENSOR, SUMS, SUM_COUNT, JOBS, MIRROR = range(10)
 NEXT_BLOCK = 16
 CONTEXT_WORDS = 24
 
@@ -104,7 +105,7 @@ class FunctionEmitter(LoopEmitter):
         self.add(f"  br label %{label}.take", f"{label}.take:")
         taken = self.name(f"atomicrmw add ptr {counter}, i64 1 monotonic")
         with self._if(f"icmp slt i64 {taken}, {count.name}"):
-            yield self.name(f"sub i64 {self.name(f'sub {count}, 1')}, {taken}") if backwards else taken
+            yield self.name(f"sub {self.load('%context', MIRROR, _I64)}, {taken}") if backwards else taken
             self.add(f"  br label %{label}.take", f"{label}.none:")
 
 

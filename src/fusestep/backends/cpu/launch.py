@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,8 +41,9 @@ class CpuBackend(Backend):
         self._table = table = Table(entries, scalar_count, codegen.BLOCK)
         library = _library(table.layout, target)
         self._kernels = {name: library.address(name) for name in ("measure", "decide")}
-        self._elements = sum(entry.size for entry in entries)
-        self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
+        self._elements_before = [0, *itertools.accumulate(entry.size for entry in entries)]
+        self.sum_starts = table.measure_starts
+        self.sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
 
         self._context = context = np.zeros(codegen.CONTEXT_WORDS, dtype=np.int64)
         self._context_address = context.ctypes.data
@@ -81,10 +83,14 @@ class CpuBackend(Backend):
         if operands.scalars.on_device:
             operands.scalars.write_device_values(self._table.words.view(torch.float64))
 
-    def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        self._point_at(control, self._sums)
-        self._launch(self._kernels["measure"], self._table.measure_owners, range(len(self._sums)), self._elements)
-        return self._sums
+    def measure(self, operands: Operands, control: Tensor, entries: range) -> None:
+        self._point_at(control, self.sums)
+        blocks = range(self.sum_starts[entries.start], self.sum_starts[entries.stop])
+        elements = self._elements_before[entries.stop] - self._elements_before[entries.start]
+        self._launch(self._kernels["measure"], self._table.measure_owners, blocks, elements)
+
+    def keep_only(self, flags: Tensor) -> None:
+        self._table.keep_only(self._table.words, flags)
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
         self._point_at(control, sums)
@@ -100,4 +106,5 @@ class CpuBackend(Backend):
         context = self._context
         context[codegen.OWNERS] = owners.data_ptr()
         context[codegen.NEXT_BLOCK], context[codegen.BLOCK_COUNT] = blocks.start, blocks.stop
+        context[codegen.MIRROR] = blocks.start + blocks.stop - 1
         threads.launch(kernel, self._context_address, elements)

@@ -28,10 +28,11 @@ _ARGUMENTS = "scalars, entries, jobs, owners, control, sums, sum_count, entry_co
 
 
 def guard_source(layout: table.TableLayout, tiling: Tiling) -> str:
-    """Return the source of ``fusestep_measure``, ``fusestep_total`` and ``fusestep_decide``."""
+    """Return the source of ``fusestep_measure``, ``fusestep_total``, ``fusestep_fetch`` and ``fusestep_decide``."""
     source = _TritonKernels(tiling)
     source.measure(layout)
     source.total()
+    source.fetch()
     source.decide(layout)
     return source.text()
 
@@ -85,7 +86,7 @@ class _TritonKernels(KernelEmitter):
         size = self.tiling.measure_block
         with self.kernel("fusestep_measure"):
             # Go backwards, so that the gradients which the update reads first are still in cache.
-            self.add("block = tl.num_programs(0) - 1 - tl.program_id(0)")
+            self.add("block = first_block + tl.num_programs(0) - 1 - tl.program_id(0)")
             self.add(
                 "owner = tl.load(owners + block).to(tl.int64)",
                 f"entry = entries + owner * {layout.width}",
@@ -113,6 +114,11 @@ class _TritonKernels(KernelEmitter):
         """Emit the kernel that writes the sum of ``sums``, and 1, to the all-reduce message passed as ``control``."""
         with self.kernel("fusestep_total"):
             self.add(f"tl.store(control, {self._total()})", "tl.store(control + 1, tl.full((), 1, tl.float64))")
+
+    def fetch(self) -> None:
+        """Emit the kernel that copies the head of the table from pinned host memory, which is passed as ``jobs``."""
+        with self.kernel("fusestep_fetch"), self._strided("sum_count", self.tiling.decide_warps * 32) as (index, mask):
+            self.add(f"tl.store(entries + {index}, tl.load(jobs + {index}, mask={mask}, volatile=True), mask={mask})")
 
     def _total(self) -> str:
         """Emit the addition of all the partial sums, and return the name of the result."""

@@ -49,13 +49,12 @@ class CudaBackend(Backend):
         self._table = table = Table(entries, scalar_count, Tiling.measure_block)
         inputs = (operand for variant in table.layout.variants for step in variant.passes for operand in step.inputs)
         self.tiling = ROUNDING_TILING if any(operand.kind == "element_index" for operand in inputs) else Tiling()
-        words = torch.empty_like(table.words, device=device)
+        self._words = words = torch.empty_like(table.words, device=device)
+        self.sum_starts = table.measure_starts
         self._scalars, self._entries = words.view(torch.float64), words[table.first_entry :]
         self._measure_owners = runtime.upload(table.measure_owners, device)
-        self._sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
-        self._uploader = runtime.TableUploader(
-            table.words, table.first_entry, words, [self._measure_owners, self._sums]
-        )
+        self.sums = torch.empty(len(table.measure_owners), dtype=torch.float64, device=device)
+        self._uploader = runtime.TableUploader(table.words, table.first_entry, words, [self._measure_owners, self.sums])
 
         # Tracked here rather than in the table, because Ctrl-C can come between filling the table and sending it.
         self._entries_sent = False
@@ -96,7 +95,7 @@ class CudaBackend(Backend):
         records, owners = (runtime.upload(tensor, self.device) for tensor in (table.records, table.owners))
         self.hold(records)
         self.hold(owners)
-        arguments = self._scalars, self._entries, records, owners, self._sums, self._sums, 0, 0
+        arguments = self._scalars, self._entries, records, owners, self.sums, self.sums, 0, 0
         sweeps = [sweep for sweep, _ in table.layout.cases]
         kernel = runtime.load(_sweep_source(table.layout, self.tiling))[kernel_name(table.layout)]
         warps, options = self.tiling.effort(sweeps[0]).warps, _register_limit(sweeps, self.tiling)
@@ -111,15 +110,23 @@ class CudaBackend(Backend):
     def hold(self, buffer: Tensor) -> None:
         self._uploader.hold(buffer)
 
+    def avoid_copy_engines(self) -> None:
+        fetch = self._guard_kernel("fusestep_fetch", self.tiling.decide_warps)
+        scalars, words, owners, sums = self._scalars, self._words, self._measure_owners, self.sums
+        self._uploader.copy_head = lambda head: fetch(1, scalars, words, head, owners, sums, sums, len(head), 0, 0)
+
     def bind(self, operands: Operands) -> None:
         self._uploader.send(whole=self._table.fill(operands) or not self._entries_sent)
         self._entries_sent = True
         operands.scalars.write_device_values(self._scalars)
 
-    def measure(self, operands: Operands, control: Tensor) -> Tensor:
-        if blocks := self._sums.numel():
-            self._measure(blocks, *self._arguments(control, self._sums))
-        return self._sums
+    def measure(self, operands: Operands, control: Tensor, entries: range) -> None:
+        first = self.sum_starts[entries.start]
+        if blocks := self.sum_starts[entries.stop] - first:
+            self._measure(blocks, *self._arguments(control, self.sums, first))
+
+    def keep_only(self, flags: Tensor) -> None:
+        self._table.keep_only(self._words, flags)
 
     def total(self, sums: Tensor, message: Tensor) -> None:
         # One Triton launch costs the host far less than the two torch operations of the default.
@@ -135,10 +142,19 @@ class CudaBackend(Backend):
 
     def _guard_kernel(self, name: str, warps: int) -> runtime.Launch:
         kernel = runtime.load(_guard_source(self._table.layout, self.tiling))[name]
-        return runtime.compile_kernel(kernel, warps, self.device, self._arguments(self._sums, self._sums))
+        return runtime.compile_kernel(kernel, warps, self.device, self._arguments(self.sums, self.sums))
 
-    def _arguments(self, control: Tensor, sums: Tensor | None) -> tuple[Tensor | int, ...]:
+    def _arguments(self, control: Tensor, sums: Tensor | None, first: int = 0) -> tuple[Tensor | int, ...]:
         """Return the arguments of the guard's kernels, for the signature that all kernels share."""
-        sums_and_count = (self._sums, 0) if sums is None else (sums, sums.numel())
+        sums_and_count = (self.sums, 0) if sums is None else (sums, sums.numel())
         entries = self._entries
-        return (self._scalars, entries, entries, self._measure_owners, control, *sums_and_count, len(self.entries), 0)
+        return (
+            self._scalars,
+            entries,
+            entries,
+            self._measure_owners,
+            control,
+            *sums_and_count,
+            len(self.entries),
+            first,
+        )

@@ -81,7 +81,9 @@ class TableUploader:
 
     def __init__(self, words: Tensor, head: int, target: Tensor, scratch: Sequence[Tensor]) -> None:
         self._whole, self._whole_target = words, target
-        self._head, self._head_target, self._index = words[:head].numpy(), target[:head], target.device.index
+        self._head, self._index = words[:head].numpy(), target.device.index
+        #: Queues the copy of a pinned buffer to the head of ``target``.
+        self.copy_head: Callable[[Tensor], object] = functools.partial(target[:head].copy_, non_blocking=True)
         self._scratch = [target, *scratch]
         self._stream_handle = current_stream(self._index)
         self._stream = torch.cuda.current_stream(self._index)
@@ -106,7 +108,7 @@ class TableUploader:
                 _kept_for_graphs.append((pinned, self._scratch))
         buffer, self._free = self._free or self._new_buffer(), None
         buffer.array[:] = self._head
-        self._head_target.copy_(buffer.tensor, non_blocking=True)
+        self.copy_head(buffer.tensor)
         self._sent = buffer
 
     def finish(self) -> None:

@@ -23,6 +23,7 @@ from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
 from fusestep.errors import FusestepWarning, InvalidOption, UnsupportedContent
+from fusestep.optim.backward.gradients import gradient_of
 from fusestep.optim.checks import is_lazy_or_meta
 from fusestep.optim.distributed.collective import check_process_group
 from fusestep.sharding import shards
@@ -103,7 +104,8 @@ class Run:
                 raise UnsupportedContent(
                     "FSDP holds gradients that it has not reduced yet; save after a backward pass with their sync on"
                 )
-            parts["gradients"] = {name: param.grad for name, param in parameters.items() if param.grad is not None}
+            found = {name: gradient_of(param) for name, param in parameters.items()}
+            parts["gradients"] = {name: grad for name, grad in found.items() if grad is not None}
         return Contents(
             **parts,
             scaler=None if self.scaler is None else objects.state_of(self.scaler),

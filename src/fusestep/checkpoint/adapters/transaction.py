@@ -22,10 +22,12 @@ from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks
 from fusestep.compiler.formats import EXACT
 from fusestep.errors import CheckpointMismatch, FusestepError, FusestepWarning
+from fusestep.optim.backward.gradients import is_kept_on_host, set_gradient
 from fusestep.optim.checks import Problems, is_lazy_or_meta
+from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.state.matching import match, saved_names
 from fusestep.optim.state.restore import unpack
-from fusestep.optim.state.tensor_spec import placed
+from fusestep.optim.state.tensor_spec import host_template, placed
 from fusestep.rules.state_keys import MASTER_KEYS
 
 
@@ -115,7 +117,7 @@ class Transaction:
             assert self._optimizer is not None
             self._optimizer.core.state[param].update(extras)
         for param, grad in self._gradients.items():
-            param.grad = grad
+            set_gradient(param, grad)
         if self._random:  # again, since restoring a data loader or a model may draw numbers
             randomness.restore(self._contents.random or {})
 
@@ -192,14 +194,12 @@ class Transaction:
             if param not in trained or not (param.requires_grad or entry):
                 continue
             kept_dtype = param.dtype
-            if (
-                self._optimizer
-                and self._optimizer.is_fused
-                and trained[param].get("master_weights", "exact") == "exact"
-            ):
+            core = self._optimizer and self._optimizer.core
+            if isinstance(core, FusedOptimizer) and trained[param].get("master_weights", "exact") == "exact":
                 values[name], extras = masters.split(value, param.dtype)
                 with torch.inference_mode(False):
-                    result[param] = {k: placed(v, param, v.dtype) for k, v in extras.items()}
+                    place = host_template(param) if core._memory.offloads(param) else param
+                    result[param] = {k: placed(v, place, v.dtype) for k, v in extras.items()}
                 kept_dtype = EXACT[param.dtype].compute_dtype
             if torch.promote_types(value.dtype, kept_dtype) != kept_dtype:
                 rounded.append(name)
@@ -240,7 +240,7 @@ class Transaction:
             if name not in problems:
                 dtype = (param.grad_dtype or value.dtype) if param.is_leaf else param.dtype
                 with torch.inference_mode(False):
-                    gradients[param] = placed(value, param, dtype)
+                    gradients[param] = placed(value, host_template(param) if is_kept_on_host(param) else param, dtype)
         problems.raise_any()
         return gradients
 

@@ -78,18 +78,23 @@ def _add_lora(model: Any) -> None:
                 setattr(parent, name, _LoRALinear(child))
 
 
-def run(settings: Settings) -> dict[str, Any]:
-    if not importlib.util.find_spec("transformers"):
-        return {"skipped": "needs transformers", "rows": []}
+def new_model(setup: Setup, device: torch.device) -> Any:
+    """Return a Llama with random weights, the same each time."""
     import transformers
 
-    setup, device = SETUPS[settings.device.type], settings.device
-    if device.type == "cuda" and (machine.free_memory(device) or 0) < 70e9:
-        return {"skipped": "needs 70 GB", "rows": []}
     torch.manual_seed(0)
     with device:
         config: Any = transformers.LlamaConfig.from_dict({"use_cache": False, **setup.sizes})
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    if not importlib.util.find_spec("transformers"):
+        return {"skipped": "needs transformers", "rows": []}
+    setup, device = SETUPS[settings.device.type], settings.device
+    if device.type == "cuda" and (machine.free_memory(device) or 0) < 70e9:
+        return {"skipped": "needs 70 GB", "rows": []}
+    model = new_model(setup, device)
     builders: dict[str, contenders.Build] = {"torch": contenders.torch_adamw, "fusestep": contenders.fusestep_adamw}
     eight_bit = functools.partial(contenders.fusestep_adamw, state_dtype=torch.int8, master_weights="stochastic")
     rows = [_compare("full", model, builders | {_STOCHASTIC: eight_bit}, batch, settings) for batch in setup.batches]

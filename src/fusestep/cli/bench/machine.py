@@ -14,6 +14,7 @@ import torch
 import fusestep
 from fusestep._compat.profiler import cpu_allocations
 from fusestep._llvm import jit
+from fusestep.backends.pinned import available_bytes
 from fusestep.cli.support import wall_time
 
 
@@ -65,8 +66,8 @@ def free_memory(device: torch.device) -> int | None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    if (info := Path("/proc/meminfo")).exists():
-        return 1024 * int(info.read_text().partition("MemAvailable:")[2].split()[0])
+    if (available := available_bytes()) is not None:
+        return available
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 

@@ -123,8 +123,8 @@ def _compare(title: str, shapes: Shapes, settings: Settings) -> dict[str, Any]:
     seconds = {name: statistics.median(sample[name] for sample in times[1:]) for name in actions}
 
     ours = optimizers["fusestep"]
-    assert isinstance(ours, fusestep.Muon) and ours._plan
-    (workspace,) = ours._plan.launchers[0].workspaces
+    assert isinstance(ours, fusestep.Muon) and ours._plans.plan
+    (workspace,) = ours._plans.plan.launchers[0].workspaces
     full_operations = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes)
     for name, result in results.items():
         done = workspace.operations if name.startswith("fusestep") else full_operations

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from rich.console import Console
 
-from fusestep.cli.bench import checkpoints, finetuning, muon, reducing, report, sharded, steps
+from fusestep.cli.bench import checkpoints, finetuning, memory, muon, reducing, report, sharded, steps
 from fusestep.cli.bench.run import run_benchmark
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
@@ -30,6 +30,7 @@ STUDIES: dict[str, Study] = {
     "capture": steps,
     "finetune": finetuning,
     "checkpoint": checkpoints,
+    "memory": memory,
 }
 NAMES = (*WORKLOADS, *STUDIES)
 

@@ -121,6 +121,16 @@ class Collective:
         if self._ranks > 1:
             values /= self._ranks
 
+    def add_up_shards(self, values: Tensor) -> None:
+        """Add up, in place, values over the ranks that hold shards of the same parameters: those of the meshes."""
+        for group in self._route[: len(self._meshes)]:
+            meshes.all_reduce(values, group)
+
+    def add_up_others(self, values: Tensor) -> None:
+        """Add up, in place, values over the ranks that hold other parameters."""
+        for group in self._other_ranks:
+            meshes.all_reduce(values, group)
+
     @functools.cached_property
     def _route(self) -> list[ProcessGroup]:
         """The process groups to sum over in turn. Finding them may create one, so all ranks must ask together."""

@@ -41,11 +41,16 @@ class ReductionExchange:
     Args:
         params: Each sharded parameter, in the order of the groups, with its traits and its variant.
         rounds: For a matrix that the ranks orthogonalise together, the key of its round.
+        keys: Under a memory plan, the key of every parameter's round. Each round then has messages of its own.
         device: The device of the shards.
     """
 
     def __init__(
-        self, params: Sequence[tuple[Any, Traits, Variant]], rounds: Mapping[Tensor, Hashable], device: torch.device
+        self,
+        params: Sequence[tuple[Any, Traits, Variant]],
+        rounds: Mapping[Tensor, Hashable],
+        keys: Mapping[Tensor, Hashable] | None,
+        device: torch.device,
     ) -> None:
         contents: dict[_MessageKey, list[tuple[Tensor, int, int]]] = defaultdict(list)
         for param, traits, variant in params:
@@ -57,6 +62,7 @@ class ReductionExchange:
                     if groups := _groups_across(param, set(gone) - set(reduced_axes(param, traits, step.extent))):
                         size = math.prod(n for axis, n in enumerate(shards.local(param).shape) if axis not in gone)
                         round_key = rounds[param] if step.phase.stage == AFTER_CALL else None
+                        round_key = round_key if keys is None else keys[param]
                         key = _MessageKey(step.phase, round_key, groups, str(result.reduction))
                         contents[key].append((param, result.index, size))
 

@@ -15,6 +15,7 @@ from fusestep.backends.backend import Scalars
 from fusestep.optim.checks import Problems, can_have_state, is_dense
 from fusestep.optim.groups import Groups, distinct_parameters, positions
 from fusestep.optim.guard import SAVED_FIELDS
+from fusestep.optim.memory_plan import MemoryPlan
 from fusestep.optim.options import STORAGE_OPTIONS, guard_options, read_group
 from fusestep.optim.state import packing
 from fusestep.optim.state.matching import names_by_id
@@ -43,7 +44,12 @@ def without_templates() -> Iterator[None]:
 
 
 def export_state(
-    groups: Groups, default_rule: Rule, state: Mapping[Tensor, Any], guard_fields: Mapping[str, float], portable: bool
+    groups: Groups,
+    default_rule: Rule,
+    memory: MemoryPlan,
+    state: Mapping[Tensor, Any],
+    guard_fields: Mapping[str, float],
+    portable: bool,
 ) -> dict[str, Any]:
     """Return a state dict in torch's layout. It shares the live state tensors; step counts are float64 copies.
 
@@ -56,7 +62,7 @@ def export_state(
         entry = packing.gathered(state.get(param) or {})
         # Distributed checkpointing loads only into tensors that are already listed.
         if (entry or (param.requires_grad and _templates.get())) and can_have_state(param):
-            spec = StateSpec.of(param, group_specs[index], groups[index])
+            spec = StateSpec.of(param, group_specs[index], groups[index], memory)
             has_stepped = "step" in entry
             entry = {"step": 0} | spec.following_edits(entry)
             if has_stepped or _templates.get():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep.backends import pinned
 from fusestep.backends.backend import Scalars
 from fusestep.errors import (
     AliasPlacement,
@@ -23,6 +24,7 @@ from fusestep.errors import (
 )
 from fusestep.optim.checks import Problems, can_have_state, storage_problem
 from fusestep.optim.groups import Groups, distinct_parameters
+from fusestep.optim.memory_plan import MemoryPlan
 from fusestep.optim.options import GroupSpec, read_group, rule_of
 from fusestep.optim.param_rule import check_rule_fits, traits_for
 from fusestep.optim.state import packing
@@ -66,7 +68,8 @@ class StateDictLoad:
     values.
     """
 
-    def __init__(self, saved: Any, groups: Groups, default_rule: Rule) -> None:
+    def __init__(self, saved: Any, groups: Groups, default_rule: Rule, memory: MemoryPlan) -> None:
+        self._memory = memory
         rules = [rule_of(group, default_rule, index) for index, group in enumerate(groups)]
         entries, saved_groups = in_our_form(*unpack(saved, len(groups)), rules)
         self.groups = [
@@ -148,7 +151,7 @@ class StateDictLoad:
         elif not can_have_state(param):
             problems.add(InvalidTensor, name, f"'{name}' is lazy, meta or not floating-point; make it real first")
         else:
-            spec = StateSpec.of(param, group_spec, self.groups[index])
+            spec = StateSpec.of(param, group_spec, self.groups[index], self._memory)
             kept = spec.following_edits(entry)
             divisors = [state.name for state in traits_for(param, group_spec).divisors if state.nonnegative]
             checked = _SavedState(name, spec, count, kept, divisors, lost_master=not entry.keys() <= kept.keys())
@@ -162,12 +165,13 @@ class StateDictLoad:
         """Return the new ``optimizer.state``, in which everything is a copy. Warn of whatever will not be as it was."""
         result: dict[Tensor, dict[str, Any]] = {}
         narrowed = []
-        with torch.inference_mode(False), torch.no_grad():
+        on_host = sum(checked.spec.nbytes for checked in self._saved.values() if checked.spec.offloaded)
+        with torch.inference_mode(False), torch.no_grad(), pinned.allocating(on_host):
             for checked in self._saved.values():
                 entry = checked.spec.fitted({**checked.entry, "step": checked.count}, share=False)
                 if checked.lost_master or loses_precision(checked.entry, entry, checked.spec):
                     narrowed.append(checked.name)
-                result[checked.spec.param] = packing.spread(entry)
+                result[checked.spec.param] = checked.spec.pinned(packing.spread(entry))
             place_counters(result.items())
             warn_of_underflow([checked.name for checked in self._saved.values() if _has_underflowed(checked)])
         if narrowed:

@@ -7,16 +7,20 @@ checkpoint brings it for one of torch's optimizers. Each of them calls ``StateSp
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusestep.backends import pinned
 from fusestep.optim.checks import Problems
+from fusestep.optim.memory_plan import MemoryPlan
 from fusestep.optim.options import GroupSpec
 from fusestep.optim.param_rule import state_axes
+from fusestep.optim.state import packing
 from fusestep.optim.state.counters import is_counter, new_seed, read_count
 from fusestep.optim.state.masters import holds, master
 from fusestep.optim.state.storage import storage_of
@@ -31,6 +35,7 @@ from fusestep.optim.state.tensor_spec import (
 )
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
 from fusestep.rules.torch_format import format_of
+from fusestep.sharding import shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +52,13 @@ class StateSpec:
     has_seed: bool = False
     #: Whether ``step`` is there only to tell the rule that its state is new. torch's SGD tells by the missing buffer.
     step_marks_new_state: bool = False
+    #: Whether ``tensors`` are kept on the host.
+    offloaded: bool = False
 
     @classmethod
-    def of(cls, param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any]) -> StateSpec:
+    def of(cls, param: Tensor, group_spec: GroupSpec, group: Mapping[str, Any], memory: MemoryPlan) -> StateSpec:
         """Return the spec of a parameter of ``group``."""
-        storage = storage_of(param, group_spec)
+        storage, offloaded = storage_of(param, group_spec), memory.offloads(param)
 
         def held(dtype: torch.dtype) -> torch.dtype:
             return dtype.to_complex() if param.is_complex() else dtype
@@ -62,21 +69,22 @@ class StateSpec:
             start, axes = group_spec.rule._start(group, state), state_axes(param, group_spec, state)
             keeps_axes = state.shape != "scalar" and not format_of(group_spec.rule).squeezed
             dtype = stored.compute_dtype if stored.packed else stored.dtypes[0]
-            packing = stored if stored.packed else None
+            packed_as = stored if stored.packed else None
             tensors.append(
                 StateTensorSpec(
                     state.name,
                     dtype if state.shape else held(dtype),
                     start,
                     state.nonnegative,
-                    packing,
+                    packed_as,
                     axes,
                     keeps_axes,
                 )
             )
         rule = group_spec.rule
         marks = rule.takes_step and format_of(rule).step is None and bool(storage.state)
-        return cls(param, tensors, storage.stochastic, marks)
+        tensors = [replace(tensor, offloaded=True) for tensor in tensors] if offloaded else tensors
+        return cls(param, tensors, storage.stochastic, marks, offloaded)
 
     @functools.cached_property
     def kernel_keys(self) -> tuple[str, ...]:
@@ -88,6 +96,15 @@ class StateSpec:
         """``kernel_keys``, then the other keys under which a step must notice that the user has put a new value."""
         unpacked = (spec.key for spec in self.tensors if spec.packing)
         return (*self.kernel_keys, *unpacked, *[SEED] * self.has_seed)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """The size of this rank's ``tensors``."""
+        shape, total = shards.local(self.param).shape, 0
+        for spec in self.tensors:
+            size = math.prod(length for axis, length in enumerate(shape) if axis not in spec.reduced_axes)
+            total += size + packing.scale_count(size) * 2 if spec.packing else size * spec.dtype.itemsize
+        return total
 
     def following_edits(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Return ``state`` with the entries that torch does not have brought in line with those that it has.
@@ -144,6 +161,19 @@ class StateSpec:
                 result[key] = value if share else copied_beside(value, self.param)
         return result
 
+    def unpinned(self, state: Mapping[str, Any]) -> list[str]:
+        """Return the keys of the offloaded tensors that are missing or not in pinned memory. Codes are not gathered."""
+        device = shards.local(self.param).device
+        tensors = {key: shards.local(state.get(key)) for key in self.kernel_keys[1:] if self.offloaded}
+        return [key for key, t in tensors.items() if not (isinstance(t, Tensor) and pinned.is_pinned_for(t, device))]
+
+    def pinned(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return fitted state, with its codes not gathered, after moving what is offloaded into pinned memory."""
+        keys = [key for key in self.unpinned(state) if key in state]
+        sources = [shards.local(state[key]) for key in keys]
+        copies = map(Tensor.copy_, pinned.empty_like(sources, shards.local(self.param).device), sources)
+        return state | {key: shards.like(state[key], copy) for key, copy in zip(keys, copies, strict=True)}
+
     def completed(self, state: Mapping[str, Any], default_seed: int) -> dict[str, Any]:
         """Return ``state`` with each missing tensor at its starting value, and with a seed if it needs one."""
         result = dict(state)
@@ -151,7 +181,7 @@ class StateSpec:
             if result.get(spec.key) is None and spec.start is None:
                 # A master that starts now adds nothing to the weight, and joining the two takes large temporaries.
                 weight = self.param if MASTER_KEYS.isdisjoint(state) else master(self.param, state)
-                result[spec.key] = placed(weight, self.param, spec.dtype)
+                result[spec.key] = placed(weight, spec.template(self.param), spec.dtype)
             elif result.get(spec.key) is None:
                 result[spec.key] = start_value(spec.template(self.param), spec)
         if self.has_seed and result.get(SEED) is None:

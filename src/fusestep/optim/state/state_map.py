@@ -1,4 +1,4 @@
-"""The class of ``optimizer.state``."""
+"""The attribute ``optimizer.state``, and its class."""
 
 from __future__ import annotations
 
@@ -24,3 +24,18 @@ class StateMap(defaultdict[Tensor, dict[str, Any]]):
         if (optimizer := unflattening_optimizer(self)) is not None:
             return dict.fromkeys(unwrap(optimizer).core._state_keys(param))
         return super().__getitem__(param)
+
+
+class SettledState:
+    """The attribute ``optimizer.state``. Reading it waits until the GPU has copied all offloaded state back."""
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        attributes = {} if optimizer is None else vars(optimizer)
+        if "state" not in attributes:  # as in a wrapper that subclasses the optimizer, and forwards what it lacks
+            raise AttributeError("state")
+        if "_plans" in attributes:
+            attributes["_plans"].wait()
+        return attributes["state"]
+
+    def __set__(self, optimizer: Any, state: Any) -> None:
+        vars(optimizer)["state"] = state

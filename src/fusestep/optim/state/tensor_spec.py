@@ -37,17 +37,25 @@ class StateTensorSpec:
     #: The parameter's axes that it has one value for, and whether it keeps those with size 1.
     reduced_axes: tuple[int, ...] = ()
     keeps_axes: bool = True
+    #: Whether it is kept on the host, and not on the parameter's device.
+    offloaded: bool = False
 
     def template(self, param: Tensor) -> Tensor:
         """Return a tensor with the shape, the device, the order of axes and the placements that this state needs."""
-        if not self.reduced_axes:
-            return param
-        return shards.reduced_like(param, self.reduced_axes, self.keeps_axes, axis_strides(param))
+        if self.reduced_axes:
+            param = shards.reduced_like(param, self.reduced_axes, self.keeps_axes, axis_strides(param))
+        return host_template(param) if self.offloaded else param
 
     @property
     def keys(self) -> tuple[str, ...]:
         """The keys under which ``optimizer.state[param]`` holds it."""
         return (self.key + CODES, self.key + SCALES) if self.packing else (self.key,)
+
+
+def host_template(param: Tensor) -> Tensor:
+    """Return a tensor like ``param`` on the host. It is never written, so the system gives it no real memory."""
+    shard = shards.local(param)
+    return shards.like(param, torch.empty_strided(shard.shape, dense_strides(shard), dtype=shard.dtype, device="cpu"))
 
 
 def start_value(param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:

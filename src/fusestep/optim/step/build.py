@@ -13,6 +13,7 @@ from fusestep.backends import selection
 from fusestep.backends.backend import EntryLinks, TableEntry
 from fusestep.backends.launcher import Launcher
 from fusestep.backends.plain_torch import TorchBackend
+from fusestep.backends.round_launcher import RoundLauncher
 from fusestep.optim import matrices, param_rule
 from fusestep.optim.checks import can_have_state, is_lazy_or_meta
 from fusestep.optim.distributed.collective import Collective
@@ -22,6 +23,7 @@ from fusestep.optim.options import GroupSpec
 from fusestep.optim.state.storage import noise_offset, storage_of
 from fusestep.optim.step.matrix_plan import MatrixPlan
 from fusestep.optim.step.params import StepParam
+from fusestep.optim.step.round_plan import RoundPlan
 from fusestep.optim.step.shared_plan import SharedPlan
 from fusestep.rules.state_keys import SEED
 from fusestep.sharding import shards
@@ -34,16 +36,17 @@ def build_launchers(
     params: Sequence[StepParam],
     order: TensorOrder,
     scalar_count: int,
-    parts: tuple[Collective, MatrixPlan, SharedPlan],
+    parts: tuple[Collective, MatrixPlan, SharedPlan, RoundPlan | None],
 ) -> list[Launcher]:
     """Compile the kernels for ``params``, and return their launchers.
 
     Accelerators come first. The first launcher's device holds the norm and the skip flag, and a GPU can use those
     without a wait only if they are its own.
     """
-    collective, matrix_plan, shared = parts
+    collective, matrix_plan, shared, round_plan = parts
     workspaces = matrix_plan.workspaces([item.param for item in params])
-    exchanges = _exchanges(groups, group_specs, matrix_plan.rounds) if collective else {}
+    keys = round_plan.round_keys(workspaces) if round_plan else None
+    exchanges = _exchanges(groups, group_specs, matrix_plan.rounds, keys) if collective else {}
     devices = list(dict.fromkeys([*(shards.local(item.param).device for item in params), *workspaces, *exchanges]))
     if not devices and collective:  # a rank with nothing to update must still join the all-reduce
         real = (
@@ -61,7 +64,7 @@ def build_launchers(
             links = links._replace(messages=exchanges[device].places[id(item.param)])
         entries[device][id(item.param)] = _table_entry(item, index, order, collective, links)
 
-    launchers = []
+    launchers: list[Launcher] = []
     for device, own in entries.items():
         in_workspaces = [(workspace, [own.pop(id(p)) for p in held]) for workspace, held in workspaces.get(device, ())]
         others = [*own.values(), *(shared.entries(device, order.count) if device == devices[0] else ())]
@@ -69,24 +72,28 @@ def build_launchers(
         backend = functools.partial(
             selection.backend_for(device) if has_work else TorchBackend, device, scalar_count=scalar_count
         )
-        launchers.append(Launcher(backend, others, in_workspaces, order.count, exchanges.get(device)))
+        arguments = backend, others, in_workspaces, order.count, exchanges.get(device)
+        launchers.append(RoundLauncher(*arguments, round_plan.layout(device)) if round_plan else Launcher(*arguments))
         for buffer in shared.buffers(device):
             launchers[-1].backend.hold(buffer)
     return launchers
 
 
 def _exchanges(
-    groups: Groups, group_specs: Sequence[GroupSpec], rounds: Mapping[Tensor, Hashable]
+    groups: Groups,
+    group_specs: Sequence[GroupSpec],
+    rounds: Mapping[Tensor, Hashable],
+    keys: Mapping[Tensor, Hashable] | None,
 ) -> dict[torch.device, ReductionExchange]:
     """Return the all-reduces of each device that needs any. They are planned from all parameters, on every rank."""
     sharded = defaultdict(list)
     for _, param, index in distinct_parameters(groups):
         if shards.is_dtensor(param) and can_have_state(param) and param.device_mesh.get_coordinate() is not None:
             spec = group_specs[index]
-            if (traits := param_rule.traits_for(param, spec)).reduces:
+            if (traits := param_rule.traits_for(param, spec)).reduces and (keys is None or param in keys):
                 variant = param_rule.variant_for(param, spec, storage_of(param, spec), param.dtype)
                 sharded[shards.local(param).device].append((param, traits, variant))
-    exchanges = {device: ReductionExchange(params, rounds, device) for device, params in sharded.items()}
+    exchanges = {device: ReductionExchange(params, rounds, keys, device) for device, params in sharded.items()}
     return {device: exchange for device, exchange in exchanges.items() if exchange}
 
 
@@ -107,4 +114,5 @@ def _table_entry(
         noise_offset=noise_offset(param, int(item.state[SEED])) if spec.has_seed else 0,
         sizes=param_rule.sizes_for(param, traits, variant.size_count),
         links=links,
+        param=index,
     )

@@ -25,20 +25,23 @@ class _Copy(NamedTuple):
 
 
 class DenseCopies:
-    """Knows which tensors of a plan need a copy on each step. It is false if none does, which is the usual case."""
+    """Knows which tensors of a plan need a copy on each step. It is false if none does, which is the usual case.
 
-    def __init__(self, order: TensorOrder) -> None:
+    Without ``with_gradients``, the gradients are left to the caller.
+    """
+
+    def __init__(self, order: TensorOrder, with_gradients: bool) -> None:
         self._order = order
         self._copies: list[_Copy] = []
         #: The indices of the parameters whose gradients must first be redistributed, with a collective each.
         self.redistributed: list[int] = []
         for index, param in enumerate(order.params):
-            shard, grad = shards.local(param), param if param.grad is None else param.grad
+            shard, grad = shards.local(param), param.grad if with_gradients and param.grad is not None else param
             strides = dense_strides(shard)
             misplaced = not shards.placed_alike(param, grad)
             if misplaced:
                 self.redistributed.append(index)
-            if misplaced or not has_layout(shards.local(grad), strides):
+            if with_gradients and (misplaced or not has_layout(shards.local(grad), strides)):
                 self._copies.append(_Copy(index, order.gradient_of(index), strides))
             if not is_dense(shard):
                 self._copies.append(_Copy(index, order.parameter_of(index), strides))

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from fusestep.backends.backend import TableEntry
 from fusestep.backends.launcher import Launcher
+from fusestep.backends.round_launcher import RoundLauncher
 from fusestep.compiler.passes import Variant
 from fusestep.compiler.program import Extent
 from fusestep.compiler.schedule import BEFORE_CALL, Operand
@@ -18,7 +19,7 @@ from fusestep.optim.step.plan import Plan
 
 def explain(plan: Plan | None, guard: Guard) -> str:
     """Describe the guard, and the kernels and memory traffic of the last step."""
-    lines = [f"guard: {_guard(guard)}"]
+    lines = [f"guard: {_guard(guard, bool(plan and plan.memory.in_backward))}"]
     if plan is None or not plan.launchers:
         return "\n".join([*lines, "no kernels yet: they are chosen at the first step that has gradients"])
     lines += plan.collective.describe() if guard.measures else []
@@ -31,10 +32,10 @@ def explain(plan: Plan | None, guard: Guard) -> str:
     return "\n".join(lines)
 
 
-def _guard(guard: Guard) -> str:
+def _guard(guard: Guard, in_backward: bool) -> str:
     if not guard.measures:
         return "none"
-    parts = [f"{guard.nonfinite or 'skip'} on non-finite gradients"]
+    parts = [f"{guard.nonfinite or 'skip'} on non-finite gradients{', tensor by tensor' * in_backward}"]
     if guard.scales:
         parts.append(f"loss scale {guard.fixed_scale or 'dynamic'}")
     if guard.max_grad_norm is not None:
@@ -47,8 +48,8 @@ def _guard(guard: Guard) -> str:
 def _device_lines(launcher: Launcher, plan: Plan, measures: bool) -> list[str]:
     by_label: dict[str, list[TableEntry]] = defaultdict(list)
     for entry in launcher.backend.entries:
-        if (gradient_position := entry.tensors[1]) < len(plan.checked):  # the others write shared state
-            checked = plan.checked[gradient_position]
+        if entry.param is not None:
+            checked = plan.checked[entry.param]
             note = ", around the matrix products" * bool(checked.traits.orthogonalization)
             by_label[checked.label() + note].append(entry)
     update = "update" if launcher.launch_count <= 1 else f"update in {launcher.launch_count} launches"
@@ -59,11 +60,16 @@ def _device_lines(launcher: Launcher, plan: Plan, measures: bool) -> list[str]:
         traffic = [_bytes_per_element(entry.variant, measures) for entry in alike]
         held, moved = (round(statistics.fmean(column, weights), 4) for column in zip(*traffic, strict=True))
         lines.append(
-            f"  {label}: {len(alike):,} tensors, {elements:,} elements; "
+            f"  {label}: {len({entry.param for entry in alike}):,} tensors, {elements:,} elements; "
             f"{held:g} bytes held and {moved:g} moved for each, {moved * elements / 1e6:,.1f} MB a step"
         )
     if scratch := sum(buffer.nbytes for buffer in launcher.scratch):
         lines.append(f"  reductions: {scratch / 1e6:,.2f} MB of scratch memory")
+    if isinstance(launcher, RoundLauncher):
+        lines.append(f"  {plan.memory}: {len(launcher.rounds):,} rounds")
+        if staging := launcher.staging:
+            sizes = staging.host_bytes / 1e6, staging.ring.buffer.nbytes / 1e6
+            lines[-1] += "; {:,.1f} MB in pinned host memory pass through a ring of {:,.1f} MB".format(*sizes)
     notes = [line for workspace in launcher.workspaces for line in workspace.describe()]
     return [*lines, *(f"  {line}" for line in notes + ([launcher.exchange.describe()] if launcher.exchange else []))]
 

@@ -41,7 +41,8 @@ def _on_device(device: torch.device, grads: list[Tensor], scale: float) -> Tenso
     scalars = Scalars([scale if name == "fixed_scale" else 0.0 for name in SETTINGS])
     operands = Operands(np.array([grad.data_ptr() for grad in grads], dtype=np.int64), scalars, lambda: list(grads))
     backend.bind(operands)
-    total = backend.measure(operands, control).sum()
+    backend.measure(operands, control, range(len(grads)))
+    total = backend.sums.sum()
     backend.finish()
     return total
 

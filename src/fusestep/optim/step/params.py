@@ -15,16 +15,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep.backends import pinned
 from fusestep.compiler.formats import Storage
 from fusestep.compiler.passes import Variant
 from fusestep.compiler.variants import Traits
 from fusestep.errors import InvalidState, InvalidTensor
 from fusestep.optim.checks import Problems, check_param_and_grad, overlaps, storage_problem
 from fusestep.optim.groups import Groups, distinct_parameters, positions
+from fusestep.optim.memory_plan import MemoryPlan
 from fusestep.optim.options import GroupSpec
 from fusestep.optim.param_rule import check_rule_fits, traits_for, variant_for
 from fusestep.optim.state import packing
 from fusestep.optim.state.counters import is_counter, place_counters, read_count
+from fusestep.optim.state.host_gradients import HostGradients
 from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.storage import storage_of
 from fusestep.rules.state_keys import MASTER_KEYS
@@ -76,11 +79,14 @@ def find_params(
     group_specs: Sequence[GroupSpec],
     state: Mapping[Tensor, Any],
     still_checked: Mapping[int, CheckedParam],
+    memory: MemoryPlan,
+    host_gradients: HostGradients,
 ) -> list[StepParam]:
     """Check every parameter that has a gradient, and prepare its state. Store nothing in the optimizer.
 
     A trainable parameter that has no gradient just now is included too, if its state is ready as it is. That way,
-    gradients that come and go do not cost a new plan each time.
+    gradients that come and go do not cost a new plan each time. Under a memory plan, every trainable parameter is
+    included and gets its state, since the plan is made before backward has shown which will have gradients.
 
     ``still_checked`` has the parameters, by ``id``, whose tensors are as the last plan found them.
     """
@@ -88,13 +94,13 @@ def find_params(
     params, new = [], []
     for name, param, index in list(distinct_parameters(groups)):
         entry, has_gradient = state.get(param, {}), param.grad is not None
-        if not has_gradient and not (entry and param.requires_grad):
+        if not has_gradient and not ((entry or memory) and param.requires_grad):
             continue
         if (checked := still_checked.get(id(param))) and checked.group_spec == group_specs[index]:
             params.append(StepParam(name, param, checked, entry))
         # Without a gradient, a problem only keeps the parameter out of the plan.
         elif item := _check(
-            name, param, entry, groups[index], group_specs[index], problems if has_gradient else Problems()
+            name, param, entry, groups[index], group_specs[index], memory, problems if has_gradient else Problems()
         ):
             params.append(item)
             new.append(item)
@@ -106,16 +112,27 @@ def find_params(
     new = [item for item in new if id(item) not in left_out]
     for item in new:  # compile now, so that a bad rule is refused before its state is allocated
         _ = item.checked.variant
-    with torch.inference_mode(False), torch.no_grad():
+    params = [item for item in params if id(item) not in left_out]
+    sent = {item.param: item.checked.grad_dtype for item in params if memory.offloads_gradient(item.param)}
+    unpinned = (item.checked.state_spec for item in new if item.checked.state_spec.unpinned(item.state))
+    needed = sum(spec.nbytes for spec in unpinned) + host_gradients.missing_bytes(sent)
+    with torch.inference_mode(False), torch.no_grad(), pinned.allocating(needed):
         seeds = positions(groups)
         for item in new:
             _complete(item, seeds[id(item.param)])
         place_counters((item.param, item.state) for item in new)
-    return [item for item in params if id(item) not in left_out]
+        host_gradients.allocate(sent)
+    return params
 
 
 def _check(
-    name: str, param: Tensor, entry: Any, group: Mapping[str, Any], group_spec: GroupSpec, problems: Problems
+    name: str,
+    param: Tensor,
+    entry: Any,
+    group: Mapping[str, Any],
+    group_spec: GroupSpec,
+    memory: MemoryPlan,
+    problems: Problems,
 ) -> StepParam | None:
     """Check a parameter, its gradient and its state. If anything is wrong, add to ``problems`` and return ``None``."""
     check_param_and_grad(name, param, param.grad, problems)
@@ -126,17 +143,19 @@ def _check(
     if name in problems:
         return None
 
-    spec = StateSpec.of(param, group_spec, group)
+    spec, is_needed = StateSpec.of(param, group_spec, group, memory), param.grad is not None or bool(memory)
     state = spec.following_edits(packing.gathered(entry))
     spec.check(name, state, problems)
     step = state.get("step")
     if isinstance(step, Tensor) and (problem := storage_problem(step)):
         problems.add(InvalidTensor, name, f"state 'step' for '{name}' {problem}")
-    elif step is not None and not is_counter(step, param) and param.grad is not None:
+    elif step is not None and not is_counter(step, param) and is_needed:
         state["step"] = read_count(name, step, problems)
-    if name in problems or (param.grad is None and not spec.is_ready(state)):
+    if name in problems or not (is_needed or spec.is_ready(state)):
         return None
     grad_dtype = (param if param.grad is None else param.grad).dtype
+    if param.grad is None and param.is_leaf and memory.takes_gradients:
+        grad_dtype = getattr(param, "grad_dtype", None) or grad_dtype
     checked = CheckedParam(group_spec, storage_of(param, group_spec), spec, grad_dtype)
     return StepParam(name, param, checked, packing.spread(state))
 
@@ -149,7 +168,7 @@ def _complete(item: StepParam, default_seed: int) -> None:
         # A skipped first step leaves a count of 0 and zeros. If the user has since given values, they are not new.
         for value in (state[tensor.key] for tensor in spec.tensors if tensor.key not in MASTER_KEYS):
             counter.clamp_(min=shards.local(value.codes if isinstance(value, packing.Packed) else value).any())
-    item.state = packing.spread(spec.completed(state, default_seed))
+    item.state = spec.pinned(packing.spread(spec.completed(state, default_seed)))
 
 
 def _separate_counters(params: Sequence[StepParam], new: Sequence[StepParam]) -> None:

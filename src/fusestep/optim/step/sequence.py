@@ -32,7 +32,7 @@ def checked_step(
     if not (check.gradients_fit(state) if overlap else check.fits(state)):
         return None
     operands = Operands(check.scanner.addresses, scalars, lambda: check.scanner.tensors(state))
-    step = Step(plan, guard, operands, has_scaler)
+    step = Step(plan, guard, operands, check.params_with_gradients(), has_scaler, guard.measures)
     if overlap:
         step.start_norm()
         if not check.state_fits(state):
@@ -46,11 +46,15 @@ class Step:
 
     ``run`` does all three. ``capture`` puts ``launch`` in a CUDA graph, and calls the other two around each replay.
     Nothing here waits for a device, unless parameters on the CPU need a GPU's share of the norm.
+
+    ``updated`` are the parameters that have a gradient. ``measures`` says whether to take the norm.
     """
 
-    def __init__(self, plan: Plan, guard: Guard, operands: Operands, has_scaler: bool) -> None:
+    def __init__(
+        self, plan: Plan, guard: Guard, operands: Operands, updated: list[Tensor], has_scaler: bool, measures: bool
+    ) -> None:
         self._plan, self._guard, self._operands, self._has_scaler = plan, guard, operands, has_scaler
-        self._updated = plan.tensor_check.params_with_gradients()
+        self._updated, self._measures = updated, measures
         self._control = guard.control_on(plan.launchers[0].device) if plan.launchers else guard.control
         #: Each device's partial sums of squares, if ``start_norm`` has launched them.
         self._early_sums: list[Tensor | None] | None = None
@@ -70,7 +74,7 @@ class Step:
 
     def upload(self) -> None:
         """Do the host's work before the kernels: send each device its addresses and scalars."""
-        self._guard.measured = self._guard.measures
+        self._guard.measured = self._measures
         if not self._updated:
             self._guard.clear_skip_flag()
             if not self._plan.collective:
@@ -94,8 +98,8 @@ class Step:
         controls = [control, *(control.to(float64_device(other.device), copy=True) for other in plan.launchers[1:])]
 
         sums = self._early_sums or self._measure(controls)
-        all_reduces = bool(plan.collective) and (self._guard.measures or self._has_scaler)
-        if all_reduces or (self._guard.measures and len(sums) > 1):
+        all_reduces = bool(plan.collective) and (self._measures or self._has_scaler)
+        if all_reduces or (self._measures and len(sums) > 1):
             partial = _on_first_device(sums, control)
             total = self._all_reduce(partial) if all_reduces else partial.sum(0, keepdim=True)
             sums = [total, *(total.to(other.device) for other in controls[1:])]
@@ -140,7 +144,7 @@ class Step:
         plan, operands = self._plan, self._operands
         if not plan.only_launches or operands.scalars.on_device or not self._updated:
             return None
-        return plan, self._guard.measures, self._control.data_ptr(), plan.launchers[0].launch_key(operands)
+        return plan, self._measures, self._control.data_ptr(), plan.launchers[0].launch_key(operands)
 
     def _bind(self) -> None:
         check = self._plan.tensor_check
@@ -150,7 +154,7 @@ class Step:
         check.moved = False
 
     def _measure(self, controls: Sequence[Tensor]) -> list[Tensor | None]:
-        if not self._guard.measures:
+        if not self._measures:
             return [None] * len(controls)
         pairs = zip(self._plan.launchers, controls, strict=True)
         return [launcher.measure(self._operands, control) for launcher, control in pairs]

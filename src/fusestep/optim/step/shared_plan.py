@@ -57,6 +57,10 @@ class SharedPlan:
     def __bool__(self) -> bool:
         return bool(self._shares)
 
+    @property
+    def rules(self) -> list[Rule]:
+        return list(self._shares)
+
     def _add_rule(self, rule: Rule, groups: Groups) -> None:
         indices = [index for index, spec in enumerate(self._group_specs) if spec.rule is rule]
         ranks = [sorted({p.ndim for p in groups[i]["params"] if not torch.nn.parameter.is_lazy(p)}) for i in indices]

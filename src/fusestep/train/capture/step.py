@@ -24,6 +24,7 @@ from fusestep._compat.dispatch import dispatch_modes
 from fusestep._compat.optimizer import hide_from_compile
 from fusestep.errors import FusestepWarning, InvalidOption, RecordingError
 from fusestep.optim.base import BaseOptimizer
+from fusestep.optim.fused import FusedOptimizer
 from fusestep.train.capture.cache_key import Call, PythonStateWatcher
 from fusestep.train.capture.cuda_player import CudaPlayer, GraphMemory
 from fusestep.train.capture.host_player import HostPlayer
@@ -163,7 +164,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         call = Call(args, kwargs)
         signature = call.signature(self._seen_numbers)
         result: _R
-        if self._refused and (cause := self._refused.get(signature)):
+        if (self._refused and (cause := self._refused.get(signature))) or (cause := self._memory_plan_problem()):
             result = self._run_refused(call, cause)
         elif dispatch_modes() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             result = self._run_eagerly(call, "something else is recording or watching its operators")
@@ -172,6 +173,13 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         else:
             result = self._run(call, signature)
         return result
+
+    def _memory_plan_problem(self) -> str | None:
+        """A replay runs no hook, so it would hold all gradients at once."""
+        optimizer = self._optimizer
+        if isinstance(optimizer, FusedOptimizer) and optimizer._taker and optimizer._taker.takes_gradients():
+            return f"its optimizer has {optimizer._memory}, which works from hooks that a replay would not run"
+        return None
 
     def _run(self, call: Call, signature: Hashable) -> Any:
         """Look the call up in the cache, and then replay, verify or record it."""

@@ -1,0 +1,1 @@
+"""``estimate_memory``: ``plans.py`` adds up each memory plan, from ``activations.py`` and ``buffers.py``."""
