@@ -133,10 +133,10 @@ class RoundLauncher(Launcher):
     def __contains__(self, param: int) -> bool:
         return param in self._rounds_of
 
-    def stack_of(self, param: int) -> list[int]:
-        """Return the parameters that are orthogonalised together with this one, which is always among them."""
-        _, pieces, matrices = self.rounds[self._rounds_of[param][0]]
-        return [param] if matrices is None else [piece.param for piece in pieces]
+    @property
+    def stacks(self) -> list[list[int]]:
+        """The parameters of each round of a workspace."""
+        return [[piece.param for piece in pieces] for _, pieces, matrices in self.rounds if matrices is not None]
 
     def measure_only(self, params: Sequence[int], operands: Operands, control: Tensor) -> None:
         """Bring the partial sums of these parameters up to date. A gradient on the host was measured as it left."""

@@ -114,11 +114,11 @@ def test_odd_layouts_dtypes_and_sizes(plan, place):
         params[-2].grad_dtype, params[-1].grad_dtype = torch.float32, None
         opt, plans = fusestep.AdamW(params, nonfinite="skip", **options), []
         for _ in range(3):
-            sum(param.abs().sqrt().sum() for param in params).backward()
+            sum(param.abs().square().sum() for param in params).backward()
             opt.step()
             opt.zero_grad()
             plans.append(opt._plans.plan)
-        assert plans[0] is plans[2]
+        assert plans[0] is plans[2] and opt.step_count == 3
         return [bits(opt.master(param)) for param in params], bits(opt.grad_norm)
 
     assert story(**plan) == story()

@@ -12,8 +12,9 @@ from fusestep.optim.step.open_step import OpenStep
 from fusestep.optim.step.round_plan import even_size
 from fusestep.sharding import shards
 
-#: A bucket has this share of all elements, within the two bounds. Each bucket costs the host a few launches.
-_SHARE, _FEWEST, _MOST = 1 / 32, 1 << 16, 1 << 27
+#: A bucket has this share of all elements, within the two bounds. Each bucket costs the host a few launches,
+#: but the copies of offloaded state keep pace with backward only if buckets are small beside the ring.
+_SHARE, _FEWEST, _MOST = 1 / 32, 1 << 16, 1 << 25
 
 
 def bucket_size(elements: int) -> int:
@@ -95,8 +96,9 @@ class Buckets:
 
     def _whole_stack(self, param: Tensor) -> list[Tensor]:
         """Return the parameter with the matrices that share its products, once all have arrived, and else nothing."""
+        if (stack := self._step.plan.stacks.get(param)) is None:
+            return [param]
         self._waiting[param] = None
-        stack = self._step.plan.stack_of(param)
         if not all(other in self._waiting and other not in self._repeats.repeated for other in stack):
             return []
         for other in stack:

@@ -143,11 +143,13 @@ class OpenStep:
         """Check the gradients of these parameters, and return this rank's dense shard of each, by index in the plan."""
         if changed := [param for param in params if not self._is_as_planned(param)]:
             self.check(changed)
-        indices, problems = [self.plan.index[param] for param in params], Problems()
-        for index, param in zip(indices, params, strict=True):
+        gradients: dict[int, Any] = {self.plan.index[param]: param.grad for param in params}
+        odd = {index: param for index, param in zip(gradients, params, strict=True) if not _has_plain_gradient(param)}
+        problems = Problems()
+        for index, param in odd.items():
             check_param_and_grad(self.plan.names[index], param, param.grad, problems)
         problems.raise_any()
-        return {index: _dense_gradient(param) for index, param in zip(indices, params, strict=True)}
+        return gradients | {index: _dense_gradient(param) for index, param in odd.items()}
 
     def _is_as_planned(self, param: Any) -> bool:
         if (index := self.plan.index.get(param)) is None or param.grad.dtype != self.plan.checked[index].grad_dtype:
@@ -176,6 +178,15 @@ class OpenStep:
     def _control(self, launcher: RoundLauncher, copy: bool = False) -> Tensor:
         control = self._guard.control_on(self.plan.launchers[0].device)
         return control.to(float64_device(launcher.device), copy=copy)
+
+
+def _has_plain_gradient(param: Any) -> bool:
+    """Return true for the usual gradient, which needs no slower check: contiguous, and with its parameter's shape."""
+    grad = param.grad
+    if type(grad) is not Tensor or grad.layout != torch.strided or grad.is_conj() or grad.is_neg():
+        return False
+    alike = grad.shape == param.shape and grad.device == param.device and grad.is_contiguous() and param.is_contiguous()
+    return alike and grad.untyped_storage().nbytes() >= grad.storage_offset() * grad.itemsize + grad.nbytes
 
 
 def _dense_gradient(param: Any) -> Tensor:

@@ -109,11 +109,11 @@ class Plan:
         """The number of elements on one rank, as if all shards were equal."""
         return sum(map(even_size, self.params))
 
-    def stack_of(self, param: Tensor) -> list[Tensor]:
-        """Under a memory plan: return the parameter, with any matrices that are orthogonalised together with it."""
-        index = self.index.get(param, -1)
-        launcher = next((launcher for launcher in self.round_launchers if index in launcher), None)
-        return [param] if launcher is None else [self.params[other] for other in launcher.stack_of(index)]
+    @functools.cached_property
+    def stacks(self) -> dict[Tensor, list[Tensor]]:
+        """Under a memory plan: for each matrix, all those that are orthogonalised together with it."""
+        stacks = [[self.params[i] for i in stack] for launcher in self.round_launchers for stack in launcher.stacks]
+        return {param: stack for stack in stacks for param in stack}
 
     def still_checked(self, state: Mapping[Tensor, Any]) -> dict[int, CheckedParam]:
         """Return, by ``id``, the parameters that have not changed, and so need no full check for the next plan."""
