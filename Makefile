@@ -24,6 +24,7 @@ docs: .venv/.dev
 
 example: .venv/.dev
 	$(BIN)/python examples/finetune.py $(ARGS)
+	$(BIN)/python examples/memory.py $(ARGS)
 
 package-check: .venv/.dev
 	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/package-check

@@ -72,6 +72,7 @@ nav:
       - reference/differences.md
       - reference/state-dicts.md
       - reference/storage.md
+      - reference/memory-plans.md
       - reference/muon.md
       - reference/rules.md
       - reference/checkpoints.md
@@ -86,5 +87,6 @@ nav:
       - One step, file by file: internals/step.md
       - Add a rule, a back end or a file format: internals/extending.md
       - Kernels: internals/kernels.md
+      - How memory plans work: internals/memory-plans.md
       - How capture works: internals/capture.md
       - Tests and CI: internals/testing.md

@@ -14,7 +14,7 @@ import torch
 from harness import on_real_devices, parameters, python
 
 import fusestep as library
-from fusestep.cli.bench import checkpoints, contenders, finetuning, muon, peers, reducing, run, steps, workloads
+from fusestep.cli.bench import checkpoints, contenders, finetuning, memory, muon, peers, reducing, run, steps, workloads
 from fusestep.cli.demo import train
 from fusestep.cli.demo.model import GPTConfig
 from fusestep.cli.demo.text import read_text
@@ -154,6 +154,19 @@ def test_bench_times_fine_tuning(fusestep, monkeypatch, warm):
     assert lora["fusestep"]["loss"] == pytest.approx(lora["torch"]["loss"], rel=1e-5)
     assert all(row["fusestep"]["loss"] == pytest.approx(row["prodigyopt"]["loss"], rel=1e-5) for row in prodigy)
     assert results["rows"][0]["contenders"]["fusestep"]["peak_bytes_per_parameter"] < 9
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_bench_compares_the_memory_plans(works, fusestep, monkeypatch):
+    pytest.importorskip("transformers")
+    setup = finetuning.Setup("A small Llama", finetuning._sizes(1, 64, 96, 100), torch.float32, ((2, 8),))
+    monkeypatch.setitem(memory.SETUPS, "cpu", (setup, setup))
+    monkeypatch.setattr(memory, "ENTRANTS", [memory.ENTRANTS[1], memory.ENTRANTS[-1]])
+    if not works:
+        monkeypatch.setattr("fusestep.backends.round_launcher.RoundLauncher.update", lambda *_: None)
+    code, out, err = fusestep("bench", "-w", "memory", "--steps", 1, "--device", "cpu")
+    assert "the limit" in out and "AdamW, in_backward" in out
+    assert (code, "in_backward on A small Llama" in err) == ((0, False) if works else (1, True))
 
 
 def test_bench_fails_a_fine_tune_that_learns_nothing(fusestep, monkeypatch):

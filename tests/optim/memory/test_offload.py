@@ -17,30 +17,19 @@ from fusestep.backends import pinned
 offloading = over([STATE, ALL])
 
 
-@pytest.fixture
-def allocations(monkeypatch):
-    """Treat a stand-in device as a GPU, for which memory must be pinned. Returns the bytes allocated since."""
-    monkeypatch.setattr(pinned, "is_pinned_for", lambda tensor, device: device.type == "cuda" and tensor.is_pinned())
-    gc.collect()
-    before = pinned.pinned_bytes()
-    return lambda: pinned.pinned_bytes() - before
-
-
 @offloading
-def test_for_cpu_parameters_offload_changes_nothing(plan, allocations):
+def test_for_cpu_parameters_offload_changes_nothing(plan, pinning):
     run = Run(max_grad_norm=0.05, **plan)
     run.backward()
     assert run.model.head.weight.grad is not None
     run.finish()
     ordinary = Run(max_grad_norm=0.05).train(1)
-    assert run.result() == ordinary.result() and run.opt.explain() == ordinary.opt.explain() and not allocations()
+    assert run.result() == ordinary.result() and run.opt.explain() == ordinary.opt.explain() and not pinning()
 
 
 @on_real_devices
 @offloading
-def test_pinned_memory_is_no_larger_than_what_it_holds_and_goes_with_the_optimizer(
-    plan, place, allocations, small_rounds
-):
+def test_pinned_memory_is_no_larger_than_what_it_holds_and_goes_with_the_optimizer(plan, place, pinning, small_rounds):
     model = nn.Sequential(nn.Linear(300, 700), nn.Linear(700, 500)).to(place, torch.bfloat16)
     opt = fusestep.AdamW(model.parameters(), state_dtype=torch.int8, **plan)
     for _ in range(2):
@@ -49,15 +38,15 @@ def test_pinned_memory_is_no_larger_than_what_it_holds_and_goes_with_the_optimiz
     state = [value for entry in opt.state.values() for key, value in entry.items() if value.ndim]
     assert all(value.is_cpu and (place == "cpu" or value.is_pinned()) for value in state)
     needed = sum(value.nbytes for value in state) + (plan == ALL) * sum(p.nbytes for p in model.parameters())
-    assert needed <= allocations() < 1.01 * needed
+    assert needed <= pinning() < 1.01 * needed
     assert f"{needed / 1e6:.1f} MB in pinned host memory" in opt.explain()
     del opt, state
-    assert not allocations()
+    assert not pinning()
 
 
 @offloading
 @pytest.mark.parametrize("cause", ["too little", "refused"])
-def test_host_memory_that_cannot_be_had_is_reported_with_its_size(plan, cause, monkeypatch, allocations, small_rounds):
+def test_host_memory_that_cannot_be_had_is_reported_with_its_size(plan, cause, monkeypatch, pinning, small_rounds):
     def refuse(*_):
         raise OSError(12, "Cannot allocate memory")
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fusestep._compat.dispatch import TorchDispatchMode, fake_mode
 from fusestep.graph.recorder import tensors_in
+from fusestep.validation import invalid
 
 
 class Arrival(NamedTuple):
@@ -37,8 +38,14 @@ def trace(model: nn.Module, loss: Callable[[Any], Tensor]) -> list[Arrival]:
                 twins[id(tensor)].register_post_accumulate_grad_hook(functools.partial(meter.arrive, tensor))
     fake_model = copy.deepcopy(model, twins)
     with mode, meter, torch.enable_grad(), torch.random.fork_rng([]):
-        with device:
-            result = loss(fake_model)
+        try:
+            with device:
+                result = loss(fake_model)
+        except RuntimeError as error:
+            advice = f"its tensors have no values, and are on '{device}', but it raised {error!r}"
+            raise invalid("loss", loss, advice) from error
+        if not isinstance(result, Tensor) or result.numel() != 1 or not result.requires_grad:
+            raise invalid("loss", loss, "return a tensor of one number, computed with the model that it is given")
         torch.autograd.backward(result)
     return [*meter.arrivals, Arrival(meter.peak, None)]
 
