@@ -108,7 +108,8 @@ def signature(function):
     """Without annotations, which are no promise."""
     found = inspect.signature(function)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()]
-    return re.sub(r" at 0x\w+", "", str(found.replace(parameters=bare, return_annotation=found.empty)))
+    text = re.sub(r" at 0x\w+", "", str(found.replace(parameters=bare, return_annotation=found.empty)))
+    return re.sub(r"<class 'fusestep[\w.]*\.(\w+)'>", r"\1", text)
 
 
 def describe(path, value):

@@ -10,7 +10,6 @@ import torch
 from harness import assert_follows, bits, new_gradients, oracle, parameters, snapshot
 
 import fusestep
-from fusestep.optim import fused
 
 
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.3})])
@@ -52,7 +51,7 @@ def test_new_scalars_and_new_gradient_tensors_need_no_new_plan(device, monkeypat
     reference = oracle(torch.optim.Adam, params, max_grad_norm=1.0)
     opt.step()
     reference.step()
-    monkeypatch.setattr(fused, "Plan", None)
+    monkeypatch.setattr("fusestep.optim.step.plan_cache.Plan", None)
     for change in ({"lr": 0.1}, {"betas": [0.5, 0.6]}, {"weight_decay": 1}, {"eps": 0.1}, {"maximize": True}):
         for optimizer in (opt, reference.optimizer):
             optimizer.param_groups[0].update(change)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from types import FrameType
+
 from fusestep._compat.stack import callers, imported
 
 
-def is_accumulating() -> bool:
-    """Return whether ``accelerator.accumulate``, or transformers' ``Trainer``, is on a batch that ends with no step."""
+def is_accumulating(frame: FrameType | None) -> bool:
+    """Return whether ``frame`` runs under ``accelerator.backward``, for a batch that is followed by no step."""
     shared = getattr(imported("accelerate.state", "GradientState"), "_shared_state", {})
-    return shared.get("sync_gradients") is False
+    if shared.get("sync_gradients") is not False:
+        return False
+    # That flag is global, and stays as it is when a loop ends.
+    return any(caller.f_globals.get("__name__") == "accelerate.accelerator" for caller in callers(frame))
 
 
 def is_preparing() -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import Variable
 from torch.autograd.graph import Node, _engine_run_backward
 
-from fusestep._compat.stack import callers
+from fusestep._compat.stack import callers, imported
 
 #: The result of ``graph_task`` outside any backward pass.
 NO_TASK = -1
@@ -27,6 +28,11 @@ def after_graph_task(callback: Callable[[], None]) -> None:
     Variable._execution_engine.queue_callback(callback)
 
 
+def is_compiled() -> bool:
+    """Return whether compiled autograd runs the pass. It does not call ``after_graph_task``'s callbacks."""
+    return bool(imported("torch._dynamo.compiled_autograd", "in_compiled_autograd_region"))
+
+
 class BackwardCall(NamedTuple):
     """The outermost running call of ``backward``."""
 
@@ -34,6 +40,8 @@ class BackwardCall(NamedTuple):
     roots: list[Node]
     #: Whether another call is running inside it.
     has_nested: bool
+    #: Its frame, on the user's thread. Do not keep it, since it holds the callers' variables.
+    frame: FrameType | None
 
 
 def running_backward() -> BackwardCall:
@@ -50,4 +58,9 @@ def running_backward() -> BackwardCall:
         frames.clear()  # it holds this very frame
     outputs = found[-1].f_locals["t_outputs"] if found else ()
     roots = (output.grad_fn if isinstance(output, torch.Tensor) else output.node for output in outputs)
-    return BackwardCall([root for root in roots if root is not None], len(found) > 1)
+    return BackwardCall([root for root in roots if root is not None], len(found) > 1, found[-1] if found else None)
+
+
+def reinstall_gradient_hooks(param: torch.Tensor) -> None:
+    """Have autograd call a parameter's post-accumulate hooks again. ``swap_tensors`` leaves them only listed."""
+    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def imported(module: str, name: str) -> Any:
-    """Return a library's class, or ``None`` if its module is not imported, so that it can have no instance."""
+    """Return a name from a library, or ``None`` if its module is not imported, and so cannot be in use."""
     return getattr(sys.modules.get(module), name, None)
 
 

@@ -72,8 +72,12 @@ def is_pinned_for(tensor: Tensor, device: torch.device) -> bool:
 
 def available_bytes() -> int | None:
     """Return how much host memory can be had without swapping, or ``None`` on a system without ``/proc``."""
-    info = Path("/proc/meminfo")
-    return 1024 * int(info.read_text().partition("MemAvailable:")[2].split()[0]) if info.exists() else None
+    info, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
+    if not info.exists():
+        return None
+    available = 1024 * int(info.read_text().partition("MemAvailable:")[2].split()[0])
+    limit = container.read_text().strip() if container.exists() else "max"
+    return available if limit == "max" else min(available, int(limit))
 
 
 @contextlib.contextmanager

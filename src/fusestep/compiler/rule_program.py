@@ -13,7 +13,7 @@ from fusestep.compiler import noise
 from fusestep.compiler.formats import Format, Storage
 from fusestep.compiler.lowering import program_dtype, rule_error
 from fusestep.compiler.passes import clip_factor
-from fusestep.compiler.program import Extent, Program, ProgramBuilder
+from fusestep.compiler.program import Extent, Program
 from fusestep.compiler.rule_mode import with_shape_of
 from fusestep.compiler.schedule import Operand
 from fusestep.compiler.tracing import SCALAR, Input, trace_with_rank
@@ -94,7 +94,7 @@ def trace_rule(
         (position, place) for position, place in zip(results, stored[1:], strict=True) if position != place.index
     ]
     changed = [*(changed or [(results[0], stored[1])]), *zip(shared_results, shared, strict=True)]
-    update = _with_outputs(program, [position for position, _ in changed])
+    update = Program(program.instructions, tuple(position for position, _ in changed)).with_constants({})  # pruned
     has_call = bool(update.depending_on("call"))
     slot = [Operand("tensor", len(stored), program_dtype(slot_dtypes.argument), Extent.ELEMENT)] * has_call
     return RuleProgram(
@@ -106,12 +106,6 @@ def trace_rule(
         body.orthogonalization if has_call else None,
         uses_rank or any(state.shape in ("rows", "columns") or state.only for state in specialization.state),
     )
-
-
-def _with_outputs(program: Program, outputs: Sequence[int]) -> Program:
-    builder = ProgramBuilder()
-    inputs = [builder.input(spec.dtype, spec.extent) for spec in program.inputs]
-    return builder.finish(Program(program.instructions, tuple(outputs)).run(inputs, builder.copy))
 
 
 class _Body:

@@ -231,7 +231,8 @@ class FusedOptimizer(BaseOptimizer):
         """Check all options, and collect what a step needs."""
         attributes, guard = self.__dict__, self._guard
         scalars = guard.step_scalars(attributes.get("grad_scale"), attributes.get("found_inf"))
-        specs, state, has_scaler = self._read_groups(scalars), attributes["state"], "found_inf" in attributes
+        specs, has_scaler = self._read_groups(scalars), "found_inf" in attributes
+        state = attributes["state"] if self._memory.offload else self.state  # a step need not wait for the copies
         return StepInputs(self.param_groups, specs, scalars, state, guard, self._process_group, has_scaler)
 
     def _read_groups(self, scalars: Scalars | None = None) -> list[GroupSpec]:
@@ -282,8 +283,8 @@ class FusedOptimizer(BaseOptimizer):
             set_to_none: Whether to set each ``.grad`` to ``None``, rather than fill it with zeros.
         """
         super().zero_grad(set_to_none)
-        if self._taker:
-            self._taker.zero_grad()
+        if taker := getattr(self, "_taker", None):  # a wrapper may subclass this, and never call its constructor
+            taker.zero_grad()
 
     # The guard's results and settings
 

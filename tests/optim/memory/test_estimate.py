@@ -82,6 +82,21 @@ def test_a_meta_model_and_a_built_optimizer_give_the_same_and_nothing_changes():
     assert model[0].weight.grad is None  # the optimizer still has its hooks
 
 
+def test_a_loss_that_uses_the_real_model_is_refused_before_it_leaves_gradients():
+    model = new_model("cpu")
+    with pytest.raises(fusestep.InvalidOption, match="the model that it is given"):
+        fusestep.estimate_memory(model, loss=lambda _: loss(model))
+    assert all(param.grad is None for param in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_muon_for_a_model_that_keeps_a_computed_weight():
+    model = new_model("cpu")
+    nn.utils.weight_norm(model[3])
+    estimate = fusestep.estimate_memory(model, fusestep.Muon.for_model, loss=loss)
+    assert estimate == fusestep.estimate_memory(model, fusestep.Muon.for_model(model), loss=loss)
+
+
 def test_the_table_says_what_it_leaves_out():
     estimate = fusestep.estimate_memory(new_model("meta"), fusestep.Prodigy)
     assert [plan.options for plan in estimate.plans] == [{}, {"offload": "state"}, {"offload": "all"}]

@@ -11,6 +11,7 @@ import torch
 from harness import bits, on_real_devices
 from plans import ALL, IN_BACKWARD, STATE, Run, over
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
@@ -227,7 +228,7 @@ def test_a_grad_scaler_is_refused_before_any_update(place):
     run, scaler = Run(device=place, **IN_BACKWARD), torch.amp.GradScaler(place)
     before = run.weights()
     with pytest.raises(InvalidOption, match=r'GradScaler.*offload="all"'):
-        scaler.scale(run.loss()).backward()
+        (scaler.scale(run.loss()) / 2).backward()
     assert run.weights() == before
     run.opt.zero_grad()
     assert run.train(1).opt.step_count == 1  # a scaler that is not used does no harm
@@ -324,3 +325,71 @@ def test_a_copy_keeps_the_plan(plan, duplicate):
     assert run.model.head.weight.grad is None
     run.finish()
     assert run.result() == Run().train(2).result()
+
+
+@on_real_devices
+@taking
+def test_clipping_from_outside_is_refused_and_measuring_is_not(plan, place):
+    helper = torch.nn.utils.clip_grad._clip_grads_with_norm_
+    run, other = Run(device=place, **plan), Run()
+    for each in (run, other):
+        each.backward()
+    with pytest.raises(InvalidOption, match="clip_grad_norm_ finds no gradients"):
+        clip_grad_norm_(run.model.parameters(), 1.0)
+    clip_grad_norm_(run.model.parameters(), math.inf)
+    assert clip_grad_norm_(other.model.parameters(), 0.5) > 0.5 >= clip_grad_norm_(other.model.parameters(), 1.0)
+    other.finish()
+    assert run.finish() is None and torch.nn.utils.clip_grad._clip_grads_with_norm_ is helper
+    run.backward()
+    del run, each
+    gc.collect()
+    assert torch.nn.utils.clip_grad._clip_grads_with_norm_ is helper
+
+
+@taking
+@pytest.mark.parametrize("kind", [torch.optim.SGD, fusestep.SGD])
+def test_an_optimizer_whose_gradients_another_has_taken_says_so(plan, kind):
+    model = nn.Linear(16, 16)
+    opt, _taker = kind(model.parameters()), fusestep.SGD(model.parameters(), **plan)
+    model(torch.ones(16)).sum().backward()
+    with pytest.warns(FusestepWarning, match="this SGD finds no gradients"):
+        opt.step()
+    _taker.step()
+
+
+@taking
+def test_hooks_come_back_after_the_tensors_were_swapped(plan):
+    run = Run(**plan)
+    for param in run.model.parameters():
+        torch.utils.swap_tensors(param, nn.Parameter(param.detach().clone(), param.requires_grad))
+    run.opt.zero_grad()
+    run.loss().backward()
+    assert run.model.head.weight.grad is None
+    run.finish()
+    assert run.result() == Run().train(1).result()
+
+
+def test_compiled_autograd_gives_the_same_with_a_warning():
+    def story(**options):
+        torch.manual_seed(0)
+        model = nn.Linear(16, 16)
+        opt = fusestep.AdamW(model.parameters(), **options)
+        for _ in range(2):
+            loss = model(torch.ones(16)).square().sum()
+            with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+                loss.backward()
+            opt.step()
+            opt.zero_grad()
+        return bits(model.weight)
+
+    with pytest.warns(FusestepWarning, match="compiled autograd"):
+        assert story(**IN_BACKWARD) == story()
+
+
+def test_accelerate_in_mid_accumulation_does_not_hold_back_another_loop():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=2)
+    run = Run(**IN_BACKWARD)
+    with accelerator.accumulate():
+        run.backward()
+    assert run.model.head.weight.grad is None
+    run.finish()

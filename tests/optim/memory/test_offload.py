@@ -200,3 +200,25 @@ def test_capture_replays_or_says_why_not(plan, place, small_rounds):
         assert replays == 3 and not messages
     else:
         assert replays == 0 and len(messages) == 1 and "runs eagerly, because its optimizer has" in messages[0]
+
+
+def test_lightning_leaves_offloaded_state_where_it_is(small_rounds):
+    to_device = pytest.importorskip("lightning.fabric.utilities.optimizer")._optimizer_to_device
+    run = Run(**STATE).train(1)
+    to_device(run.opt, "meta")
+    assert run.train(1).result() == Run().train(2).result()
+
+
+def test_subclasses_of_earlier_releases_still_work():
+    class Wrapper(fusestep.SGD):
+        def __init__(self, inner):
+            self.param_groups, self.defaults = inner.param_groups, inner.defaults
+
+    class OwnState(fusestep.SGD):
+        state = property(lambda self: self.kept, lambda self, value: setattr(self, "kept", value))
+
+    opt = OwnState([weight := nn.Parameter(torch.ones(1))], lr=1.0, momentum=0.5)
+    weight.sum().backward()
+    opt.step()
+    Wrapper(opt).zero_grad()
+    assert weight.item() == 0 and weight.grad is None and "momentum_buffer" in opt.kept[weight]

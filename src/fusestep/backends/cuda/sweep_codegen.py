@@ -9,7 +9,7 @@ import torch
 from fusestep.backends import job_table, table
 from fusestep.backends.cuda.codegen import KernelEmitter
 from fusestep.backends.cuda.ops import TYPES
-from fusestep.backends.cuda.tiles import BlockSplit
+from fusestep.backends.cuda.tiles import BlockSplit, alignment
 from fusestep.backends.cuda.tiling import Tiling, widest_vector
 from fusestep.backends.indexing import Rectangle, gather_program, rectangle_program
 from fusestep.backends.job_table import KernelLayout
@@ -130,7 +130,7 @@ class _TritonSweeps(KernelEmitter):
         streamed = [operand for operand in sweep.streamed if operand.span == 1]
         if blocking.vector == 1 or not streamed:
             return self._rectangle(sweep, blocking, block, addresses, values)
-        misaligned = " | ".join(f"({addresses[o]} & {_alignment(o, blocking.vector) - 1})" for o in streamed)
+        misaligned = " | ".join(f"({addresses[o]} & {alignment(o.dtype, blocking.vector) - 1})" for o in streamed)
         with self.block(f"if ({misaligned}) == 0"):
             self._rectangle(sweep, blocking, block, addresses, values)
         # With few elements at a time, this rare branch does not set the register count of both.
@@ -163,7 +163,9 @@ class _TritonSweeps(KernelEmitter):
         bases = {}
         for operand in (operand for operand in sweep.streamed if operand.span == 1):
             base = f"{_pointer(addresses, operand)} + {block.element}"
-            bases[operand] = self.name(f"tl.multiple_of({base}, {_alignment(operand, vector)})" if vector > 1 else base)
+            bases[operand] = self.name(
+                f"tl.multiple_of({base}, {alignment(operand.dtype, vector)})" if vector > 1 else base
+            )
         for operand in (operand for operand in sweep.inputs if operand.extent == Extent.COLUMN):
             value = self._load(f"{_pointer(addresses, operand)} + {block.column} + {across}", has_column)
             values[operand] = self.name(f"{value}[None, :]")
@@ -229,7 +231,3 @@ class _TritonSweeps(KernelEmitter):
 
 def _pointer(addresses: Mapping[Operand, str], operand: Operand) -> str:
     return f"{addresses[operand]}.to(tl.pointer_type({TYPES[operand.dtype]}))"
-
-
-def _alignment(operand: Operand, vector: int) -> int:
-    return min(16, vector * operand.dtype.itemsize)

@@ -68,7 +68,7 @@ class TileEmitter(TritonEmitter):
         that loop were unrolled, its many addresses would set the register count, and so the occupancy, of both.
         """
         spans = [span for _, _, span in tensors]
-        alignments = [min(16, (split.vector if span == 1 else 1) * dtype.itemsize) for _, dtype, span in tensors]
+        alignments = [alignment(dtype, split.vector if span == 1 else 1) for _, dtype, span in tensors]
         misaligned = " | ".join(f"({a} & {n - 1})" for (a, _, _), n in zip(tensors, alignments, strict=True))
         typed = [f"{address}.to(tl.pointer_type({TYPES[dtype]}))" for address, dtype, _ in tensors]
         aligned = [f"tl.multiple_of({base}, {n})" for base, n in zip(typed, alignments, strict=True)]
@@ -121,3 +121,8 @@ class TileEmitter(TritonEmitter):
         with self.block(f"while {first} < {count}"):
             yield first
             self.add(f"{first} += {stride}")
+
+
+def alignment(dtype: torch.dtype, vector: int) -> int:
+    """Return the bytes to which an address must be aligned for a thread to load ``vector`` elements at once."""
+    return min(16, vector * dtype.itemsize)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from fusestep._compat.autograd import reinstall_gradient_hooks
 from fusestep._compat.optimizer import hide_from_compile
-from fusestep.tensor_check.scanner import same_items
+from fusestep._compat.tensors import implementation_address
 
 _live: weakref.WeakSet[GradientHooks] = weakref.WeakSet()
 
@@ -31,7 +32,10 @@ class GradientHooks:
                 live(param)
 
         self._hook, self._handles = hook, dict[Tensor, RemovableHandle]()
-        self._listed: list[Tensor] = []
+        #: For each hooked parameter, the address of its C++ tensor, which holds the hook. ``swap_tensors`` changes it.
+        self._addresses: dict[Tensor, int] = {}
+        #: Those addresses for the parameters that ``follow`` last saw.
+        self._listed: list[int] = []
         weakref.finalize(self, _remove, self._handles.values()).atexit = False
         _live.add(self)
 
@@ -44,22 +48,28 @@ class GradientHooks:
             was_trainable = param.requires_grad
             param.requires_grad_()
             self._handles[param] = param.register_post_accumulate_grad_hook(self._hook)
+            reinstall_gradient_hooks(param)
+            self._addresses[param] = implementation_address(param)
             param.requires_grad_(was_trainable)
         return new
 
     def follow(self, params: list[Tensor]) -> list[Tensor]:
         """Hook just ``params``, since the groups may have been edited by hand. Return those that had no hook."""
-        if same_items(params, self._listed):
+        tensors = [param for param in params if isinstance(param, Tensor)]
+        if (addresses := list(map(implementation_address, tensors))) == self._listed:
             return []
-        self.remove(self._handles.keys() - set(params))
+        current = dict(zip(tensors, addresses, strict=True))
+        self.remove([param for param, address in self._addresses.items() if current.get(param) != address])
         new = self.add(params)
-        self._listed = [] if any(map(torch.nn.parameter.is_lazy, params)) else params
+        self._listed = [] if any(map(torch.nn.parameter.is_lazy, params)) else addresses
         return new
 
     def remove(self, params: Iterable[Tensor]) -> None:
-        if handles := [self._handles.pop(param) for param in params if param in self._handles]:
-            _remove(handles)
-            self._listed = []
+        for param in params:
+            if param in self._handles:
+                self._handles.pop(param).remove()
+                del self._addresses[param]
+                self._listed = []
 
 
 def owner_of(param: Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from fusestep._compat.distributed import are_fsdp1_shards
 from fusestep._compat.scaler import some_scaler_has_scaled
 from fusestep._compat.stack import instances
 from fusestep.errors import InvalidOption
+from fusestep.optim.backward.passes import nodes
 from fusestep.optim.memory_plan import MemoryPlan, needs_all_gradients
 from fusestep.sharding import shards
 
@@ -49,9 +51,10 @@ def refuse_unaveraged(memory: MemoryPlan, names: Mapping[Tensor, str], has_proce
 
 def refuse_scaled_loss(call: BackwardCall) -> None:
     """Raise if the loss looks scaled by a ``GradScaler``. That tells the optimizer nothing until it is too late."""
-    if any(root.name() == "MulBackward0" for root in call.roots) and some_scaler_has_scaled():
-        raise scaler_error()
+    last_operations = itertools.islice(nodes(call.roots), len(call.roots) + 2)  # the loss may be divided afterwards
+    if any(node.name() == "MulBackward0" for node in last_operations) and some_scaler_has_scaled():
+        raise scaler_error(". If this loss is not scaled, delete the GradScaler")
 
 
-def scaler_error() -> InvalidOption:
-    return needs_all_gradients("a GradScaler", ", or train in bfloat16, which needs no loss scale")
+def scaler_error(more: str = "") -> InvalidOption:
+    return needs_all_gradients("a GradScaler", f", or train in bfloat16, which needs no loss scale{more}")

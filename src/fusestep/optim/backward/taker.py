@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fusestep._compat import accelerate
-from fusestep._compat.autograd import NO_TASK, BackwardCall, graph_task, running_backward
+from fusestep._compat.autograd import NO_TASK, BackwardCall, graph_task, is_compiled, running_backward
 from fusestep._compat.cuda import current_stream
 from fusestep._signals import deferred_signals
 from fusestep.errors import FusestepWarning, InvalidOption, RecordingError, UnfinishedStep
 from fusestep.graph.recorder import is_recording
-from fusestep.optim.backward import refusals
+from fusestep.optim.backward import outsiders, refusals
 from fusestep.optim.backward.buckets import Buckets, Repeats
 from fusestep.optim.backward.hooks import GradientHooks
 from fusestep.optim.backward.passes import BackwardPass, may_reenter
@@ -51,6 +51,7 @@ class GradientTaker:
         self._step: OpenStep | None = None
         self._repeats = Repeats()
         self._is_vetted = False
+        weakref.finalize(self, outsiders.stop_if_idle).atexit = False
         #: The stream on which each GPU's gradients were last produced or taken.
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
@@ -88,20 +89,24 @@ class GradientTaker:
                 param.grad = None
             raise UnfinishedStep(
                 "a second backward pass came before step(), but under in_backward=True the first has already updated "
-                "the weights. To add up gradients, put every pass but the last inside `with opt.accumulating():`",
+                "the weights. Put every pass but the last inside `with opt.accumulating():`, also one that zero_grad() "
+                'is to discard. If you cannot change the loop, use offload="all" in place of in_backward',
                 parameters=self._step.updated.values(),
             )
-        applies = self.memory.in_backward and not self._accumulating and not accelerate.is_accumulating()
+        applies = self.memory.in_backward and not self._accumulating and not accelerate.is_accumulating(call.frame)
         step = self._begin_taking(call) if applies or self.memory.offload == "all" else None
         self._pass = BackwardPass(call, self._end_pass)
         if step is not None:
+            outsiders.watch(self)
             self._step, self._applies = step, applies
             self._buckets = Buckets(step, self._repeats, applies, self._host)
 
     def _begin_taking(self, call: BackwardCall) -> OpenStep | None:
         """Check everything, and open the step. Return ``None`` if this pass must leave the gradients where they are."""
-        if is_recording():
-            message = f"{self.memory} saves no memory in a recorded step, whose gradients all wait for step()"
+        if is_recording() or is_compiled():
+            message = (
+                f"{self.memory} saves no memory in a recorded step or under compiled autograd, where gradients wait"
+            )
             warnings.warn(message, FusestepWarning, stacklevel=2)
             return None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -181,8 +186,9 @@ class GradientTaker:
         """Apply all gradients that are left, and count the step. Return ``False`` if the ordinary step should run."""
         optimizer = self._optimizer()
         self.require_whole()
+        outsiders.unwatch(self)
         params = self.follow_groups(warn=True)
-        if not self.takes_gradients():
+        if not self.is_active():
             return False
         inputs: StepInputs = optimizer._step_inputs()
         if inputs.has_scaler and self.memory.in_backward:
@@ -240,6 +246,7 @@ class GradientTaker:
 
     def reset(self) -> None:
         """Forget any step that has begun. If its pass failed, drop that pass's gradients too."""
+        outsiders.unwatch(self)
         params = self.follow_groups(warn=False)
         if self._pass is not None and self._failure():
             self._host.held.clear()
@@ -247,7 +254,11 @@ class GradientTaker:
                 param.grad = None
         self._forget_pass()
 
-    def takes_gradients(self) -> bool:
+    def has_taken(self, param: Tensor) -> bool:
+        """Return whether this parameter's gradient for the coming ``step`` has left ``.grad``."""
+        return param in self._host.held or (self._step is not None and param in self._step.updated)
+
+    def is_active(self) -> bool:
         """Return false if there is nothing to take after all, as under ``offload="all"`` with all on the CPU."""
         params = (param for group in self._optimizer().param_groups for param in group["params"])
         return self.memory.applied_to(params).takes_gradients
@@ -260,7 +271,7 @@ class GradientTaker:
             if warn and self.memory.applied_to(new).takes_gradients and any(p.grad is not None for p in new):
                 warnings.warn(
                     f"{self.memory} did not see the last backward pass of {len(new)} parameters, so their gradients "
-                    "stayed in memory. They were put in the groups by hand, or another optimizer had claimed them. "
+                    "stayed in memory. They were replaced since the last step, or another optimizer had claimed them. "
                     "After such a change, call opt.zero_grad() before the next backward pass",
                     FusestepWarning,
                     stacklevel=2,

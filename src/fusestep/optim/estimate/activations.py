@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import weakref
@@ -13,10 +14,12 @@ from torch import Tensor, nn
 
 from fusestep._compat.dispatch import TorchDispatchMode, fake_mode
 from fusestep.graph.recorder import tensors_in
+from fusestep.optim.backward.passes import nodes
+from fusestep.sharding import shards
 from fusestep.validation import invalid
 
 
-class Arrival(NamedTuple):
+class Stretch(NamedTuple):
     """A stretch of the pass, which ends when a parameter gets its gradient, or with the pass itself."""
 
     #: The most bytes that were alive during it, without the model and without finished gradients.
@@ -24,30 +27,42 @@ class Arrival(NamedTuple):
     param: Tensor | None
 
 
-def trace(model: nn.Module, loss: Callable[[Any], Tensor]) -> list[Arrival]:
+def without_values(
+    model: nn.Module, device: torch.device, mode: contextlib.AbstractContextManager[Any]
+) -> tuple[nn.Module, dict[Tensor, Tensor]]:
+    """Return a copy of the model whose tensors are made on ``device`` inside ``mode``, and the twin of each tensor."""
+    others = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    twins: dict[Tensor, Tensor] = {}
+    with mode:
+        for tensor in (*model.parameters(), *model.buffers(), *others):
+            shard = shards.local(tensor)
+            twin = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device=device)
+            twins[tensor] = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+    return copy.deepcopy(model, {id(tensor): twin for tensor, twin in twins.items()}), twins
+
+
+def trace(model: nn.Module, loss: Callable[[Any], Tensor]) -> list[Stretch]:
     """Run ``loss`` and its backward pass on fake tensors. They are on a GPU if there is one, to choose its kernels."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     meter, mode = _AllocationMeter(), fake_mode()
-    twins: dict[int, Any] = {}
-    with mode:
-        for tensor in (*model.parameters(), *model.buffers()):
-            twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-            twins[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
-            meter.ignore(twins[id(tensor)])
-            if tensor.requires_grad:
-                twins[id(tensor)].register_post_accumulate_grad_hook(functools.partial(meter.arrive, tensor))
-    fake_model = copy.deepcopy(model, twins)
+    fake_model, twins = without_values(model, device, mode)
+    for tensor, twin in twins.items():
+        meter.ignore(twin)
+        if twin.requires_grad:
+            twin.register_post_accumulate_grad_hook(functools.partial(meter.arrive, tensor))
     with mode, meter, torch.enable_grad(), torch.random.fork_rng([]):
         try:
             with device:
-                result = loss(fake_model)
+                result: Any = loss(fake_model)
         except RuntimeError as error:
             advice = f"its tensors have no values, and are on '{device}', but it raised {error!r}"
             raise invalid("loss", loss, advice) from error
-        if not isinstance(result, Tensor) or result.numel() != 1 or not result.requires_grad:
+        is_loss = isinstance(result, Tensor) and result.numel() == 1 and result.grad_fn is not None
+        # Backward would leave fake gradients in any real parameter.
+        if not is_loss or any(getattr(node, "variable", None) in twins for node in nodes([result.grad_fn])):
             raise invalid("loss", loss, "return a tensor of one number, computed with the model that it is given")
         torch.autograd.backward(result)
-    return [*meter.arrivals, Arrival(meter.peak, None)]
+    return [*meter.stretches, Stretch(meter.peak, None)]
 
 
 class _AllocationMeter(TorchDispatchMode):
@@ -55,7 +70,7 @@ class _AllocationMeter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.arrivals: list[Arrival] = []
+        self.stretches: list[Stretch] = []
         self.peak = self._alive = 0
         self._sizes: dict[int, int] = {}
 
@@ -74,7 +89,7 @@ class _AllocationMeter(TorchDispatchMode):
     def arrive(self, param: Tensor, twin: Any) -> None:
         if twin.grad.layout == torch.strided:
             self.ignore(twin.grad)
-        self.arrivals.append(Arrival(self.peak, param))
+        self.stretches.append(Stretch(self.peak, param))
         self.peak = self._alive
 
     def _watch(self, storage: torch.UntypedStorage, size: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from fusestep.errors import InvalidParameter
 from fusestep.optim.backward.buckets import bucket_size
 from fusestep.optim.builtin import AdamW
 from fusestep.optim.checks import Problems
-from fusestep.optim.estimate.activations import Arrival, trace
+from fusestep.optim.estimate.activations import Stretch, trace, without_values
 from fusestep.optim.estimate.buffers import StepBuffers
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.optim.groups import distinct_parameters
@@ -93,8 +94,8 @@ def estimate_memory(
 
     Args:
         model: The model, in the dtype that it will train in. Parameters that need no gradient count only as weights.
-        optimizer: One of fusestep's optimizer classes. Or an optimizer of the model's parameters that is already
-            built, such as one from ``Muon.for_model``.
+        optimizer: One of fusestep's optimizer classes, or ``Muon.for_model``, or an optimizer of the model's
+            parameters that is already built.
         loss: A function that takes the model, makes a batch and returns its loss, so that activations are counted too.
             It gets a copy whose tensors have no values, so it cannot read any. Make the batch inside it, on the
             default device. Without it, the figures are those of the model and the optimizer alone.
@@ -133,19 +134,19 @@ def estimate_memory(
     weights, state = sum(shards.local(t).nbytes for t in tensors), sum(c.state_spec.nbytes for c in checked.values())
     gradients = sum(shards.local(param).nbytes for param in checked)
 
-    arrivals = [Arrival(0, param) for param in reversed(checked)] if loss is None else trace(model, loss)
+    stretches = [Stretch(0, param) for param in reversed(checked)] if loss is None else trace(model, loss)
     params = list(checked)
     stacks = {params[index]: {params[other] for other in stack} for stack in buffers.stacks for index in stack}
     plans = []
     for memory in (plan for plan in _PLANS if not (plan.in_backward and has_shared_state)):
         ring = buffers.ring(memory.offload == "all") if memory.offload else None
-        passes = _peak(arrivals, params if memory.takes_gradients else (), stacks if memory.in_backward else {})
+        passes = _peak(stretches, params if memory.takes_gradients else (), stacks if memory.in_backward else {})
         host = 0 if ring is None else state + gradients * (memory.offload == "all")
         keywords = {key: value for key, value in vars(memory).items() if value}
         plans.append(
             PlanEstimate(keywords, weights + buffers.scratch + passes + (state if ring is None else ring), host)
         )
-    activations = None if loss is None else max(arrival.peak for arrival in arrivals)
+    activations = None if loss is None else max(stretch.peak for stretch in stretches)
     return MemoryEstimate(tuple(plans), weights, gradients, state, activations)
 
 
@@ -153,12 +154,14 @@ def _describe(model: nn.Module, optimizer: Any, options: dict[str, Any]) -> tupl
     """Describe a twin on the meta device of each trainable parameter, and say whether any rule has shared state."""
     originals: dict[Tensor, Tensor] = {}
     if not isinstance(optimizer, torch.optim.Optimizer) and callable(optimizer):
-        trainable = {name: param for name, param in model.named_parameters() if param.requires_grad}
-        if not trainable:
+        if not any(param.requires_grad for param in model.parameters()):
             raise InvalidParameter("none of the model's parameters requires a gradient")
-        twins = [(name, _meta_twin(param)) for name, param in trainable.items()]
-        originals = {twin: trainable[name] for name, twin in twins}
-        optimizer = optimizer(twins, **{k: v for k, v in options.items() if k not in ("in_backward", "offload")})
+        # An optimizer of the real parameters would take them away from one that has hooks on them.
+        shapes_only, twins = without_values(model, torch.device("meta"), contextlib.nullcontext())
+        originals = {twin: tensor for tensor, twin in twins.items()}
+        trainable = [(name, param) for name, param in shapes_only.named_parameters() if param.requires_grad]
+        subject = shapes_only if getattr(optimizer, "__name__", "") == "for_model" else trainable
+        optimizer = optimizer(subject, **{k: v for k, v in options.items() if k not in ("in_backward", "offload")})
     else:
         for option, value in options.items():
             raise invalid(option, value, "the optimizer is already built; give it the option, or pass its class")
@@ -168,7 +171,7 @@ def _describe(model: nn.Module, optimizer: Any, options: dict[str, Any]) -> tupl
     specs, problems, checked = optimizer._read_groups(), Problems(), {}
     for name, param, index in distinct_parameters(optimizer.param_groups):
         if param.requires_grad:
-            twin, spec = _meta_twin(param), specs[index]
+            twin, spec = torch.empty_like(shards.local(param), device="meta"), specs[index]
             check_rule_fits(name, twin, spec, problems)
             state_spec = StateSpec.of(twin, spec, optimizer.param_groups[index], MemoryPlan())
             checked[originals.get(param, param)] = CheckedParam(spec, storage_of(twin, spec), state_spec, twin.dtype)
@@ -176,18 +179,14 @@ def _describe(model: nn.Module, optimizer: Any, options: dict[str, Any]) -> tupl
     return checked, any(item.group_spec.rule._shared or item.traits.global_sums for item in checked.values())
 
 
-def _meta_twin(param: Tensor) -> Tensor:
-    return torch.empty_like(shards.local(param), device="meta").requires_grad_()
-
-
-def _peak(arrivals: Sequence[Arrival], taken: Sequence[Tensor], stacks: Mapping[Tensor, set[Tensor]]) -> int:
+def _peak(stretches: Sequence[Stretch], taken: Sequence[Tensor], stacks: Mapping[Tensor, set[Tensor]]) -> int:
     """Return the peak bytes of activations and gradients, if the gradients of ``taken`` are freed bucket by bucket."""
-    limit, parts_left = bucket_size(sum(map(even_size, taken))), Counter(param for _, param in arrivals)
+    limit, parts_left = bucket_size(sum(map(even_size, taken))), Counter(param for _, param in stretches)
     is_taken = set(taken).__contains__
     alive: set[Tensor] = set()
     bucket: set[Tensor] = set()
     held = peak = 0
-    for activations, param in arrivals:
+    for activations, param in stretches:
         peak = max(peak, held + activations)
         if param is None:
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -33,7 +34,9 @@ class SettledState:
         attributes = {} if optimizer is None else vars(optimizer)
         if "state" not in attributes:  # as in a wrapper that subclasses the optimizer, and forwards what it lacks
             raise AttributeError("state")
-        if "_plans" in attributes:
+        if "_plans" in attributes and attributes["_memory"].offload:
+            if sys._getframe(1).f_code.co_name == "_optimizer_to_device":  # Lightning would move it all to the GPU
+                return {}
             attributes["_plans"].wait()
         return attributes["state"]
 

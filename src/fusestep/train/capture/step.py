@@ -177,7 +177,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
     def _memory_plan_problem(self) -> str | None:
         """A replay runs no hook, so it would hold all gradients at once."""
         optimizer = self._optimizer
-        if isinstance(optimizer, FusedOptimizer) and optimizer._taker and optimizer._taker.takes_gradients():
+        if isinstance(optimizer, FusedOptimizer) and optimizer._taker and optimizer._taker.is_active():
             return f"its optimizer has {optimizer._memory}, which works from hooks that a replay would not run"
         return None
 
