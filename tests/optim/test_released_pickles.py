@@ -67,6 +67,13 @@ def test_a_released_optimizer_trains_on(release, case):
     torch.testing.assert_close(model.state_dict(), stored["weights"], rtol=0, atol=tolerance)
 
 
+def test_a_pickled_memory_plan_still_applies():
+    weight, opt = pickle.loads((Path(__file__).parent / "fixtures" / "memory-plan.pickle").read_bytes())
+    weight.sum().backward()
+    assert weight.tolist() == [0.5, 0.5] and weight.grad is None
+    opt.step()
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_other_released_objects_load_and_work(release):
     loaded, fresh = pickle.loads((release / "others.pickle").read_bytes()), other_objects()

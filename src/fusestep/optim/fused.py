@@ -232,7 +232,8 @@ class FusedOptimizer(BaseOptimizer):
         attributes, guard = self.__dict__, self._guard
         scalars = guard.step_scalars(attributes.get("grad_scale"), attributes.get("found_inf"))
         specs, has_scaler = self._read_groups(scalars), "found_inf" in attributes
-        state = attributes["state"] if self._memory.offload else self.state  # a step need not wait for the copies
+        # Reading ``self.state`` would wait for the copies of offloaded state, which a step need not do.
+        state = attributes["state"] if self._memory.offload and "state" in attributes else self.state
         return StepInputs(self.param_groups, specs, scalars, state, guard, self._process_group, has_scaler)
 
     def _read_groups(self, scalars: Scalars | None = None) -> list[GroupSpec]:

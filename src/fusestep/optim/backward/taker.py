@@ -70,6 +70,7 @@ class GradientTaker:
             self._follow_stream(shards.local(param).device)
             if param in self._step.updated:
                 self._repeats.watched.clear()
+                self._repeats.are_possible = True
                 raise UnfinishedStep(
                     f"'{self._step.updated[param]}' got another gradient after backward had updated it, as when a "
                     "weight is newly shared between reentrant checkpoints. The next pass will look for such weights "
@@ -104,9 +105,7 @@ class GradientTaker:
     def _begin_taking(self, call: BackwardCall) -> OpenStep | None:
         """Check everything, and open the step. Return ``None`` if this pass must leave the gradients where they are."""
         if is_recording() or is_compiled():
-            message = (
-                f"{self.memory} saves no memory in a recorded step or under compiled autograd, where gradients wait"
-            )
+            message = f"{self.memory} saves no memory in a recorded step or under compiled autograd"
             warnings.warn(message, FusestepWarning, stacklevel=2)
             return None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
