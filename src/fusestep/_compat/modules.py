@@ -33,3 +33,10 @@ def loads_by_copying(module: torch.nn.Module) -> bool:
     methods = (module_class._load_from_state_dict, module_class.load_state_dict)
     hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
     return not hooks and all(method.__module__.startswith("torch.nn.modules.") for method in methods)
+
+
+def scripted_attributes(module: Any) -> list[str]:
+    """Return the names of a scripted module's attributes, parameters and buffers, without its submodules."""
+    compiled = getattr(module, "_actual_script_module", module)._c
+    pairs = torch._C._jit_debug_module_iterators(compiled)["named_attributes"]  # type: ignore[attr-defined]
+    return [name for name, value in pairs if not isinstance(value, torch.ScriptObject)]

@@ -35,7 +35,7 @@ from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.state_map import SettledState, StateMap
 from fusestep.optim.step.explain import explain
 from fusestep.optim.step.plan_cache import PlanCache, StepInputs
-from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep
+from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep, step_observer
 from fusestep.optim.step.sequence import Step
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.rules.torch_format import format_of
@@ -207,8 +207,10 @@ class FusedOptimizer(BaseOptimizer):
         if is_recording():
             reads_skip_flag = self._guard.nonfinite == "raise"
             RecordedStep(self, self._read_groups, self._prepare, self._take_step, reads_skip_flag).record()
-        else:
-            self._take_step()
+            return loss
+        if (observer := step_observer.get()) is not None:
+            observer([param.grad for group in self.param_groups for param in group["params"]])
+        self._take_step()
         return loss
 
     def _take_step(self) -> None:

@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import gc
-import itertools
 import math
 import random
 import types
@@ -224,14 +223,14 @@ def test_gradient_accumulation(inside, set_to_none, place):
 
     def drive(bench, step):
         results = []
-        for index in range(23):
+        for index in range(35):
             results.append(step(bench.x(4 + index % 2), last=inside and index % 3 == 2))
             if not inside and index % 3 == 2:
                 bench.opt.step()
                 bench.opt.zero_grad(set_to_none)
         return results
 
-    assert compare(place, define, drive).replays >= 10
+    assert compare(place, define, drive).replays >= 15
 
 
 def test_new_shapes_share_a_bounded_cache(place):
@@ -438,7 +437,7 @@ def test_a_counter_that_shares_a_method_s_name_is_no_change(place):
 
 
 def _counter(bench):
-    calls = itertools.count(1)
+    calls = (n for n in range(1, 99))  # nothing shows the state of a generator
     return lambda out: out.sum() * next(calls)
 
 

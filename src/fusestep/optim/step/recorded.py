@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,24 @@ from fusestep.tensor_check.scanner import same_items
 
 #: The attributes that a ``GradScaler`` sets on an optimizer for the length of a step.
 SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+
+#: Called with the gradients just before this thread's next fused step, if ``before_next_step`` has set it.
+step_observer: ContextVar[Callable[[Sequence[Tensor | None]], None] | None] = ContextVar("step_observer", default=None)
+
+
+@contextlib.contextmanager
+def before_next_step(observer: Callable[[Sequence[Tensor | None]], None]) -> Iterator[None]:
+    """A context in which the first fused step shows ``observer`` its gradients, after any closure has made them."""
+
+    def once(gradients: Sequence[Tensor | None]) -> None:
+        step_observer.set(None)
+        observer(gradients)
+
+    token = step_observer.set(once)
+    try:
+        yield
+    finally:
+        step_observer.reset(token)
 
 
 @dataclass(frozen=True)

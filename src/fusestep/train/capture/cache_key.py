@@ -87,16 +87,27 @@ class PythonStateWatcher:
         assert self._snapshot is not None
         return self._snapshot.parameters
 
-    def key(self) -> Hashable:
+    def key(self, call: Call) -> Hashable:
         """Return the Python state's half of the cache key.
 
-        It has four parts: the snapshot's entries, the fingerprints (dtype, device, sizes and strides) of the parameters
-        and gradients, the parameters' addresses if any is on a GPU, and torch's global switches.
+        It has five parts: the snapshot's entries, the fingerprints (dtype, device, sizes and strides) of the parameters
+        and gradients, the parameters' addresses if any is on a GPU, torch's global switches, and what the code may read
+        of the attributes that the user has set on tensor arguments.
         """
         if self._snapshot is None or not self._snapshot.is_current():
             self._refresh()
         self._scanner.scan(self._no_state)
-        return self._entries_key, self._scanner.fingerprints.tobytes(), self._addresses.tobytes(), global_settings()
+        tensors = self._scanner.fingerprints.tobytes(), self._addresses.tobytes()
+        return self._entries_key, *tensors, global_settings(), self._argument_attributes(call)
+
+    def _argument_attributes(self, call: Call) -> Hashable:
+        tensors = {
+            f"argument {i}": leaf for i, leaf in enumerate(call.leaves) if isinstance(leaf, Tensor) and vars(leaf)
+        }
+        named = {
+            f"{label}.{n}": v for label, t in tensors.items() for n, v in vars(t).items() if self._names.mentions(n, v)
+        }
+        return tuple(Snapshot(None, named, self._names).entries.items()) if named else ()
 
     def thorough_snapshot(self) -> Snapshot:
         """Return a new snapshot that also has attributes which the code never names, for finding side effects."""

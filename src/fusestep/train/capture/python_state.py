@@ -5,7 +5,7 @@ a label, such as ``model.0.p``, and the place that holds it. Later calls check o
 same objects, which is much cheaper than walking again.
 
 The walk cannot be complete: it has a limited depth, skips the code of libraries, and sees only names that are
-written out in the code. A change that it misses leaves a replay stale.
+written out in the code. A change that it misses leaves a replay stale until ``audit.py`` notices.
 """
 
 from __future__ import annotations
@@ -17,11 +17,13 @@ import functools
 import itertools
 import operator
 import os
+import pickle
+import random
 import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,15 +32,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fusestep import errors
-from fusestep._compat.modules import MODULE_HOOKS, MODULE_TABLES, TENSOR_HOOKS, global_module_hooks
+from fusestep._compat.modules import MODULE_HOOKS, MODULE_TABLES, TENSOR_HOOKS, global_module_hooks, scripted_attributes
 from fusestep._compat.optimizer import step_hooks
 from fusestep.graph.recorder import tensor_id
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.tensor_check.scanner import same_items
+from fusestep.train.capture import pytree
 from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
 
-#: How many attributes or items deep a walk goes from a variable. From a module's plain attribute it goes two fewer.
-_MAX_DEPTH = 4
+#: How many attributes or items deep a walk goes from a variable or a module.
+_MAX_DEPTH = 8
+#: The depth at which a module's plain attributes count, and that to which a thorough walk takes in all attributes.
+_MODULE_DEPTH, _THOROUGH_DEPTH = 2, 4
+_WITH_CACHES = (Tensor, types.FunctionType, types.ModuleType)
 #: The longest container or NumPy array whose contents are watched.
 _MAX_LENGTH = 256
 _LIBRARY_PATHS = (
@@ -82,15 +88,16 @@ class Snapshot:
     """The Python state that one walk found.
 
     Args:
-        function: The step function. Its closure, defaults and globals are walked.
+        function: The step function, if any. Its closure, defaults and globals are walked.
         roots: Other objects to start from, by label.
         names: The names that earlier walks met. If this walk adds to them, it may have skipped attributes, and
             must be repeated.
-        thorough: Whether to include attributes that the code never mentions.
+        thorough: Whether to include attributes that the code never mentions, and the state of random generators and
+            iterators.
     """
 
     def __init__(
-        self, function: Callable[..., Any], roots: Mapping[str, Any], names: CodeNames, thorough: bool = False
+        self, function: Callable[..., Any] | None, roots: Mapping[str, Any], names: CodeNames, thorough: bool = False
     ) -> None:
         #: A key for each value that was found, by label.
         self.entries: dict[str, Hashable] = {}
@@ -101,8 +108,13 @@ class Snapshot:
         self._thorough = thorough
         self._in_module = False
         self._seen: set[int] = set()
+        #: The least depth at which each object was walked, inside a module or not. A shorter way to it sees more.
+        self._depths: dict[tuple[int, bool], int] = {}
+        #: Those objects, so that no other takes their ``id``, and the first label of each container.
+        self._walked: list[Any] = []
+        self._labels: dict[int, str] = {}
         # The places that ``is_current`` reads again. Their contents are compared by identity.
-        self._containers: list[Iterable[Any]] = []
+        self._containers: list[Collection[Any]] = []
         self._item_dicts: list[dict[Any, Any]] = []
         self._item_keys: list[Any] = []
         self._object_getters: list[Callable[[], Any]] = []
@@ -111,10 +123,15 @@ class Snapshot:
 
         for label, root in roots.items():
             self._walk(label, root, 0)
-        if not isinstance(function, types.FunctionType | types.MethodType | functools.partial):
-            self._walk("self", function, 0)
-        self._walk_function(function, is_step=True)
-        self._walk_hooks("the global module hooks", global_module_hooks())
+        if function is not None:
+            if not isinstance(function, types.FunctionType | types.MethodType | functools.partial):
+                self._walk("self", function, 0)
+            self._walk_function(function, is_step=True)
+            self._walk_hooks("the global module hooks", global_module_hooks())
+        if thorough:
+            self.entries["the state of Python's random numbers"] = random.getstate()
+            self.entries["the state of NumPy's random numbers"] = pickle.dumps(np.random.get_state(legacy=False))
+        self._expected_lengths = list(map(len, self._containers))
         self._expected_objects = self._current_objects()
         self._expected_values = list(map(operator.call, self._value_getters))
 
@@ -122,7 +139,8 @@ class Snapshot:
         """Return whether every place that the walk noted still holds what it held then."""
         try:
             return (
-                same_items(self._current_objects(), self._expected_objects)
+                list(map(len, self._containers)) == self._expected_lengths  # an item may have moved to the next one
+                and same_items(self._current_objects(), self._expected_objects)
                 and list(map(operator.call, self._value_getters)) == self._expected_values
             )
         except ValueError:  # a variable was deleted
@@ -156,7 +174,8 @@ class Snapshot:
                 return self._walk_function(getattr(function, "__wrapped__", None))
             names = names_in(function.__code__)
             self.names = self.names.union(names)
-            self._walk(f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__), 0)
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._walk(f"{function.__name__}.{name}", self._watch_attribute(function, name), 0)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 if not _is_empty(cell):
                     self._walk(name, self._watch_attribute(cell, "cell_contents"), 0)
@@ -170,26 +189,40 @@ class Snapshot:
         if (key := value_key(value)) is not None:
             self.entries[label] = key
         elif isinstance(value, Tensor):
-            self._walk_tensor(label, value)
+            self._walk_tensor(label, value, depth)
         elif isinstance(value, np.ndarray) and value.size <= _MAX_LENGTH:
             self.entries[label] = value.shape, value.dtype, value.tobytes()
             self._value_getters.append(value.tobytes)
-        elif isinstance(value, list | tuple | set | frozenset | deque | dict):
+        elif isinstance(value, list | tuple | set | frozenset | deque | dict | bytearray):
             self.entries[label] = type(value), len(value)
-            if depth < _MAX_DEPTH and len(value) <= _MAX_LENGTH:
-                self._walk_container(label, value, depth + 1)
-            else:
+            if len(value) > _MAX_LENGTH or depth >= _MAX_DEPTH:
                 self._value_getters.append(value.__len__)
+            elif self._goes_into(value, depth):
+                self._labels.setdefault(id(value), label)
+                self._walk_container(label, value, depth + 1)
+            elif value:
+                self.entries[label] = self._labels[id(value)]  # it is the very container that has that label
         else:
             self.entries[label] = ByIdentity(value)
+            if isinstance(value, types.BuiltinMethodType):  # such as ``rng.random`` or ``table.get``
+                self._walk(f"the owner of {label}", value.__self__, depth + 1)
             if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
                 self._walk_function(value)
-            elif id(value) not in self._seen and (depth < _MAX_DEPTH or isinstance(value, nn.Module)):
-                self._seen.add(id(value))
+                self._walk_attributes(label, value, depth)
+            elif self._goes_into(value, depth := 0 if isinstance(value, nn.Module) else depth):
                 self._walk_object(label, value, depth + 1)
 
-    def _walk_tensor(self, label: str, tensor: Tensor) -> None:
+    def _goes_into(self, value: Any, depth: int) -> bool:
+        """Return whether to walk what ``value`` holds: unless that is too deep, or was done from no deeper."""
+        key = id(value), self._in_module and not isinstance(value, nn.Module | Optimizer)
+        if is_new := depth < self._depths.get(key, _MAX_DEPTH):
+            self._depths[key] = depth
+            self._walked.append(value)
+        return is_new
+
+    def _walk_tensor(self, label: str, tensor: Tensor, depth: int = 0) -> None:
         self.entries[label] = tensor_id(tensor)
+        self._walk_attributes(label, tensor, depth)
         trainable = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
         if trainable and id(tensor) not in self._seen:
             self._seen.add(id(tensor))
@@ -200,7 +233,7 @@ class Snapshot:
 
     def _walk_container(self, label: str, value: Any, depth: int) -> None:
         if not isinstance(value, tuple | frozenset):
-            self._containers.append(value.values() if isinstance(value, dict) else value)
+            self._containers += [value.keys(), value.values()] if isinstance(value, dict) else [value]
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             self._walk(f"{label}[{key!r}]" if value_key(key) else f"{label}[...]", item, depth)
 
@@ -209,6 +242,8 @@ class Snapshot:
         if isinstance(obj, Optimizer):
             return self._walk_optimizer(label, obj)
         library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
+        if self._thorough and (state := _hidden_state(obj)) is not None:
+            self.entries[f"the state of {label}"] = state
         if library_module or isinstance(obj, Unwatched) or (isinstance(obj, type) and not _is_user_class(obj)):
             return None
         cls, names = obj if isinstance(obj, type) else type(obj), self.names
@@ -217,20 +252,48 @@ class Snapshot:
             methods, names = methods_reached(cls, names)
             for method in methods:
                 self._walk_function(method)
-        attributes = getattr(obj, "__dict__", None)
-        all_attributes = self._thorough or (self._in_module and _is_configuration(obj))
-        if isinstance(obj, nn.Module):
+        if isinstance(obj, torch.jit.ScriptModule):
+            self._walk_scripted(label, obj)
+        elif isinstance(obj, nn.Module):
             self._walk_module(label, vars(obj))
-        elif type(attributes) is dict:
-            self._value_getters.append(attributes.__len__)
-            all_attributes &= not isinstance(obj, types.ModuleType)
-            for name in [name for name, value in attributes.items() if all_attributes or names.mentions(name, value)]:
-                self._walk(f"{label}.{name}", self._watch_item(attributes, name), depth)
+        else:
+            self._walk_named(label, obj, depth, names)
+        for base in (base for base in user_classes if id(base) not in self._seen):  # a method may be replaced
+            self._seen.add(id(base))
+            self._containers.append(vars(base).values())
+            self.entries[f"a method of {base.__qualname__} ({id(base):#x})"] = tuple(
+                ByIdentity(member) for member in vars(base).values() if hasattr(member, "__get__")
+            )
         # Slots and class attributes are not in the instance's ``__dict__``.
         for name, member in [pair for base in user_classes for pair in vars(base).items() if pair[0] in names.read]:
             if isinstance(member, types.MemberDescriptorType) or not (hasattr(member, "__get__") or name[:2] == "__"):
                 self._walk(f"{label}.{name}", self._watch_attribute(obj, name), depth)
         return None
+
+    def _walk_attributes(self, label: str, obj: Any, depth: int) -> None:
+        """Walk what the user has set on a tensor or a function."""
+        if self._goes_into(obj, depth) and not isinstance(obj, types.MethodType):
+            self._walk_named(label, obj, depth + 1, self.names)
+
+    def _walk_named(self, label: str, obj: Any, depth: int, names: CodeNames) -> None:
+        """Walk those of an object's own attributes that the code may use."""
+        if type(attributes := getattr(obj, "__dict__", None)) is not dict:
+            return
+        # Libraries keep caches on tensors, functions and their own modules, and the deeper the more of them.
+        takes_all = self._thorough and depth <= _THOROUGH_DEPTH and not isinstance(obj, _WITH_CACHES)
+        takes_all |= self._in_module and _is_configuration(obj)
+        self._value_getters.append(attributes.__len__)
+        for name in [name for name, value in attributes.items() if takes_all or names.mentions(name, value)]:
+            self._walk(f"{label}.{name}", self._watch_item(attributes, name), depth)
+
+    def _walk_scripted(self, label: str, module: torch.jit.ScriptModule) -> None:
+        """Walk a scripted module, whose attributes are in C++. Each read of one makes a new Python object."""
+        for name in scripted_attributes(module):
+            self._walk(f"{label}.{name}", getattr(module, name), 0)
+            self._value_getters.append(lambda name=name: _by_value(getattr(module, name)))  # type: ignore[misc]
+        for name, child in module.named_children():
+            self._walk(f"{label}.{name}", child, 0)
+        self._walk_hooks(f"the hooks of {label}", [getattr(module, name) for name in MODULE_HOOKS])
 
     def _walk_module(self, label: str, attributes: dict[str, Any]) -> None:
         """Walk all of a module's attributes, parameters, buffers, children and hooks, whether or not they are named."""
@@ -238,7 +301,7 @@ class Snapshot:
         outer, self._in_module = self._in_module, True
         for name, value in attributes.items():
             if name not in _MODULE_KEYS:
-                self._walk(f"{label}.{name}", value, _MAX_DEPTH - 2)
+                self._walk(f"{label}.{name}", value, _MODULE_DEPTH)
         for table in MODULE_TABLES:
             self._containers.append(attributes[table].values())
             for name, value in attributes[table].items():
@@ -285,6 +348,24 @@ class Snapshot:
         self._item_dicts.append(table)
         self._item_keys.append(key)
         return table[key]
+
+
+def _hidden_state(obj: Any) -> Hashable:
+    """Return the state that a random generator or an iterator keeps outside its attributes, or else ``None``."""
+    if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
+        return obj.getstate()
+    if isinstance(obj, np.random.Generator | np.random.RandomState):
+        return pickle.dumps(obj)
+    if isinstance(obj, itertools.count):
+        return repr(obj)
+    return operator.length_hint(obj) if isinstance(obj, Iterator) and type(obj).__module__ == "builtins" else None
+
+
+def _by_value(value: Any) -> Any:
+    """Return something that is equal for equal attributes of a scripted module."""
+    leaves: list[Any] = []
+    structure = pytree.flatten(value, leaves)
+    return structure, [tensor_id(leaf) if isinstance(leaf, Tensor) else value_key(leaf) for leaf in leaves]
 
 
 def _is_user_file(file: str | None) -> bool:

@@ -2,13 +2,13 @@
 
 The first call runs eagerly. After that, each call looks up its cache key. A miss is recorded, a hit on an unverified
 recording verifies it, and a hit on a verified one is replayed. A case that cannot be replayed is *refused*: it runs
-eagerly from then on, with one warning.
+eagerly from then on, with one warning. ``payoff.py`` may put off the recording of a miss, and ``audit.py`` takes the
+place of a replay now and then.
 """
 
 from __future__ import annotations
 
 import functools
-import random
 import types
 import warnings
 from collections import Counter, OrderedDict
@@ -16,7 +16,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,10 +24,12 @@ from fusestep._compat.optimizer import hide_from_compile
 from fusestep.errors import FusestepWarning, InvalidOption, RecordingError
 from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.fused import FusedOptimizer
+from fusestep.train.capture import audit
 from fusestep.train.capture.cache_key import Call, PythonStateWatcher
 from fusestep.train.capture.cuda_player import CudaPlayer, GraphMemory
 from fusestep.train.capture.host_player import HostPlayer
 from fusestep.train.capture.numbers import unwrap_escaped
+from fusestep.train.capture.payoff import Payoff
 from fusestep.train.capture.python_state import Unwatched
 from fusestep.train.capture.segments import SegmentedRecording, Values
 from fusestep.train.capture.side_effects import OptionsSnapshot
@@ -55,7 +56,7 @@ class CaptureStats:
     Attributes:
         replays: Calls that were replayed, without running the function's Python.
         recordings: Calls that ran the function while recording it. A new case normally takes two.
-        eager: Calls that ran the function without recording it. The first call always does.
+        eager: Calls that ran the function without recording it. The first call does, and most periodic checks.
         reasons: The number of recorded and eager calls for each cause, which is given in plain words.
         graphs: The number of recordings in the cache, at most ``max_graphs``.
     """
@@ -80,6 +81,8 @@ class _CacheEntry:
     #: How often a second recording has disagreed with the entry's, and replaced it.
     mismatches: int = 0
     player: HostPlayer | CudaPlayer | None = None
+    #: The calls that it has served since it was verified: replays, and periodic checks.
+    uses: int = 0
 
 
 class CapturedStep(Unwatched, Generic[_P, _R]):
@@ -101,6 +104,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict, self._max_graphs = function, strict, max_graphs
         self._model, self._optimizer = model, optimizer
+        self._name = getattr(function, "__name__", "the step")
         self._replays = self._recordings = self._eager = 0
         self._reasons: Counter[str] = Counter()
         self._warned: set[str] = set()
@@ -139,8 +143,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._refused: dict[Hashable, str] = {}
         self._side_effect_counts: Counter[Hashable] = Counter()
         self._last_key: Any = None
-        #: Each recording adds 1, and each replay takes off 1/16. While the debt is high, misses run eagerly.
-        self._recording_debt = 0.0
+        self._payoff = Payoff(self._max_graphs)
 
     @hide_from_compile
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -183,11 +186,12 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
 
     def _run(self, call: Call, signature: Hashable) -> Any:
         """Look the call up in the cache, and then replay, verify or record it."""
-        key = signature, self._watcher.key()
+        key = signature, self._watcher.key(call)
         parameters = self._watcher.parameters
         previous_key, self._last_key = self._last_key, key
         if self._refused and (cause := self._refused.get(key)):
             return self._run_refused(call, cause)
+        self._payoff.note_call(key)
         cause = None
         for entry in tuple(self._cache.get(key, ())):
             if (values := entry.segmented.gather_inputs(call.leaves, parameters)) is None:
@@ -195,10 +199,12 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
                 cause = "a tensor that it uses was replaced"
             elif (scalars := entry.segmented.scalars_if_valid(call.leaves, values)) is None:
                 cause = f"it depends on the value of an argument (at {entry.segmented.last_condition_line})"
-            elif entry.verified:
-                return self._replay(call, entry, values, scalars, parameters)
-            else:
+            elif not entry.verified:
                 return self._verify(call, entry, values, scalars, parameters)
+            elif audit.due(entry.uses):
+                return self._audit(call, entry, values, scalars, parameters)
+            else:
+                return self._replay(call, entry, values, scalars, parameters)
 
         if call.unsupported_arg or any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in call.leaves):
             problem = f"is a {call.unsupported_arg.__name__}" if call.unsupported_arg else "requires gradients"
@@ -206,9 +212,13 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             self._remember_refusal(signature, cause)
             return self._run_refused(call, cause)
         cause = cause or self._describe_miss(previous_key, key)
-        if self._recording_debt >= 4 * self._max_graphs:
-            self._recording_debt -= 1 / 256  # so that recording is tried again eventually
-            return self._run_refused(call, f"it needs new recordings too often: {cause}")
+        if not self._payoff.admits_last_call():
+            if not self._payoff.has_too_many_cases:
+                return self._run_eagerly(call, f"a new case must recur before it is recorded: {cause}")
+            remedy = (
+                f"Pad batches to a multiple, so that few shapes remain, or raise max_graphs from {self._max_graphs}"
+            )
+            return self._run_refused(call, f"it needs new recordings too often: {cause}. {remedy}")
         result, segmented = self._record(call, key, cause, None)
         if segmented is not None:
             self._add(_CacheEntry(key, segmented))
@@ -232,7 +242,8 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             self._lru.move_to_end(entry)
             self._replays += 1
             self._side_effect_counts.clear()
-            self._recording_debt = max(self._recording_debt - 1 / 16, 0)
+            self._payoff.note_replay()
+            entry.uses += 1
             return result
         self._evict(entry)
         self._remember_refusal(entry.key, cause)
@@ -263,6 +274,38 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
                 self._refuse(entry.key, verifier.failure)
         return result
 
+    def _audit(
+        self, call: Call, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
+    ) -> Any:
+        """Take the real step in place of a replay. If the two differ, drop all recordings, and warn."""
+        if audit.lacks_room(entry.segmented.device):
+            for other in self._lru:
+                other.player = None  # it is captured again on its next replay
+        verifier, reason = ReplayVerifier(entry.segmented, values, scalars, parameters), "a periodic check"
+        values.clear()
+        difference = None
+        if audit.due(entry.uses) == "values":
+            result = audit.check_values(verifier, lambda: self._run_eagerly(call, reason))
+        else:
+            result, segmented = self._record(call, entry.key, reason, verifier, entry)
+            if segmented is entry.segmented:
+                verifier.check_at_end(result)
+            elif segmented is None:
+                difference = "the step can no longer be recorded as it was"
+            else:
+                difference = first_mismatch(entry.segmented.recording, segmented.recording)
+        entry.uses += 1
+        if difference := difference or (verifier.failure and f"its {verifier.differing or 'operators'} differ"):
+            self._cache.clear()
+            self._lru.clear()
+            message = (
+                f"a periodic check found that {self._name} no longer does what was recorded ({difference}), so earlier "
+                "replays may have been stale. It is recorded again. Pass whatever changes as an argument, or call "
+                "reset() after a change"
+            )
+            warnings.warn(message, FusestepWarning, stacklevel=5)
+        return result
+
     def _record(
         self, call: Call, key: Any, reason: str, verifier: ReplayVerifier | None, unverified: _CacheEntry | None = None
     ) -> tuple[Any, SegmentedRecording | None]:
@@ -274,8 +317,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         """
         self._recordings += 1
         self._count(reason)
-        self._recording_debt += 1
-        before, random_state = self._watcher.thorough_snapshot(), _python_random_state()
+        before = self._watcher.thorough_snapshot()
         tracer = Tracer(
             self._watcher.parameters, OptionsSnapshot(before.optimizers), verifier.check_at_step if verifier else None
         )
@@ -293,10 +335,8 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         finally:
             unwrap_escaped(tracer)
 
-        if changed := self._watcher.thorough_snapshot().first_difference(before):
-            side_effect = f"it changes {changed}, which a replay would not; do that outside the step"
-        else:
-            side_effect = "it draws from Python's or NumPy's random numbers" * (random_state != _python_random_state())
+        changed = self._watcher.thorough_snapshot().first_difference(before)
+        side_effect = changed and f"it changes {changed}, which a replay would not; do that outside the step"
         del before
         if tracer.untracked_params:
             self._watcher.add_parameters(tracer.untracked_params)
@@ -334,11 +374,11 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         if len(self._refused) >= _MAX_REMEMBERED:
             del self._refused[next(iter(self._refused))]
         self._refused[key] = cause
-        self._recording_debt = max(self._recording_debt - 1, 0)
+        self._payoff.forgive()
 
     def _report(self, cause: str) -> None:
         """Warn once for each cause, or raise under ``strict``."""
-        name = getattr(self._function, "__name__", "the step")
+        name = self._name
         if self._strict:
             raise RecordingError(f"{name} cannot be replayed, because {cause}", cause=cause)
         if cause not in self._warned:
@@ -359,6 +399,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             return "the shapes or kinds of its arguments are new"
         labels = [f"{self._watcher.last_change} changed", "a parameter or a gradient appeared or changed its layout"]
         labels += ["a parameter moved in memory", "autocast, the grad mode or one of torch's switches changed"]
+        labels += ["an attribute of a tensor argument changed"]
         return next(label for label, a, b in zip(labels, previous_key[1], key[1], strict=True) if a != b)
 
     def _add(self, entry: _CacheEntry) -> None:
@@ -388,8 +429,9 @@ def capture(
 
     Pass whatever changes between calls as an argument. ``capture`` watches the Python state that it can find, and
     records again when that changes, but it cannot find everything. If it misses a change, the step replays its old
-    behaviour with no warning, until you call ``reset()`` on it. A new learning rate or a loaded optimizer state is
-    safe, because each replay reads them afresh.
+    behaviour until you call ``reset()``, or until the check against the real function that takes the place of every
+    1,000th replay notices, and warns. A new learning rate or a loaded optimizer state is safe, because each replay
+    reads them afresh.
 
     Put autocast inside the function. Keep schedulers, logging and data loading outside.
 
@@ -440,11 +482,3 @@ def capture(
         return CapturedStep(function, model, optimizer, strict, max_graphs)
 
     return decorate
-
-
-def _python_random_state() -> Hashable:
-    """Return the state of Python's and NumPy's global generators, in a form that ``==`` can compare."""
-    state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), repr(
-        {key: getattr(value, "tobytes", lambda v=value: v)() for key, value in state["state"].items()}
-    )

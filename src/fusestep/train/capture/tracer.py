@@ -272,6 +272,7 @@ class Tracer(Recorder):
                 result[index] = SymNumber(leaf, Formula(None, (index,)), self)
             elif isinstance(leaf, Tensor):
                 result[index] = aliases.setdefault(id(leaf), leaf.detach())
+                vars(result[index]).update(vars(leaf))  # the attributes that the user has set on it
                 self._sources.setdefault(tensor_id(result[index]), InputSource("argument", index))
         return result
 

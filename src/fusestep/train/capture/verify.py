@@ -43,6 +43,8 @@ class ReplayVerifier:
     ) -> None:
         #: The reason why the recording must not be replayed, if one has been found.
         self.failure: str | None = None
+        #: What came out differently, if that is the reason.
+        self.differing: str | None = None
         #: False if a gradient was not finite. The comparison then shows nothing, and the next call verifies again.
         self.conclusive = True
         self._segmented, self._parameters = segmented, parameters
@@ -70,7 +72,7 @@ class ReplayVerifier:
             self.conclusive = all(bool(grad.isfinite().all()) for grad in grads if grad is not None)
             states = [generator.get_state() for generator in self._generators]
             if not all(map(torch.equal, states, self._rng_states)):
-                self.failure = RNG_CHANGED
+                self.failure, self.differing = RNG_CHANGED, "random draws"
             self._compare("gradients", self._gradients, grads)
             self._compare("buffers", self._written_values, self._written)
         self._gradients = self._written_values = []
@@ -129,7 +131,7 @@ class ReplayVerifier:
 
     def _compare(self, what: str, replayed: Sequence[Tensor | None], eager: Sequence[Any]) -> None:
         if self.failure is None and self.conclusive and not _close(replayed, eager):
-            self.failure = f"a trial replay gave other {what}: {_UNRECORDED}"
+            self.failure, self.differing = f"a trial replay gave other {what}: {_UNRECORDED}", what
 
 
 def first_mismatch(first: Recording, second: Recording) -> str | None:
