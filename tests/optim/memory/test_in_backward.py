@@ -272,14 +272,17 @@ def test_a_sparse_gradient_is_refused_by_name(plan):
         table(torch.tensor([1])).sum().backward()
 
 
+@on_real_devices
 @taking
 @pytest.mark.parametrize("mid_step", [False, True])
-def test_hooks_do_not_keep_the_optimizer_alive_and_go_with_it(plan, mid_step):
-    model = nn.Linear(16, 16)
+def test_hooks_do_not_keep_the_optimizer_alive_and_go_with_it(plan, mid_step, place):
+    model, x = nn.Linear(16, 16, device=place), torch.ones(16, device=place)
+    fusestep.AdamW(model.parameters(), max_tensor_norm=1.0, **plan).step(model(x).sum().backward)  # Triton compiles
+    gc.collect()
     gc.disable()
     try:
-        opt = fusestep.AdamW(model.parameters(), **plan)
-        model(torch.ones(16)).sum().backward()
+        opt = fusestep.AdamW(model.parameters(), max_tensor_norm=1.0, **plan)
+        model(x).sum().backward()
         if not mid_step:
             opt.step()
         alive, state = weakref.ref(opt), weakref.ref(opt.state[model.weight]["exp_avg"])
@@ -288,7 +291,7 @@ def test_hooks_do_not_keep_the_optimizer_alive_and_go_with_it(plan, mid_step):
     finally:
         gc.enable()
     before = bits(model.weight)
-    model(torch.ones(16)).sum().backward()
+    model(x).sum().backward()
     assert bits(model.weight) == before and model.weight.grad is not None
 
 

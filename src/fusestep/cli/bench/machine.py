@@ -90,6 +90,8 @@ def peak_memory(action: Callable[[], object], device: torch.device) -> int:
     The allocator's rounding is left out, since it depends on earlier allocations.
     """
     if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()  # memory that another stream has used counts as allocated until this
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
         action()

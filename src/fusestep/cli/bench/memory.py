@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from rich.console import Console
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
@@ -26,6 +27,7 @@ from fusestep.cli.support import wall_time
 _GIB = 2**30
 _CAP = 23 * _GIB
 _LOSS_PIECES = 8
+_EXACT_LENGTH = 128
 _CHECKED_STEPS, _STEPS_PER_RUN, _MAX_RUNS = 4, 3, 3
 _TOLERANCE = 0.05
 _TORCHAO = "torchao.optim.CPUOffloadOptimizer"
@@ -42,11 +44,15 @@ SETUPS = {
 
 
 class Entrant(NamedTuple):
-    """A fusestep optimizer under a memory plan. Its loss is checked against that of the ordinary step."""
+    """A fusestep optimizer under a memory plan. Its weights must have the bits of the ordinary step's."""
 
     kind: str
     plan: Mapping[str, Any]
     guard: Mapping[str, float]
+
+    def build(self, model: nn.Module) -> Any:
+        kind, options = _KINDS[self.kind]
+        return kind(model.named_parameters(), **options, **self.guard, **self.plan)
 
     @property
     def title(self) -> str:
@@ -86,29 +92,28 @@ def run(settings: Settings) -> dict[str, Any]:
 
 
 def _under_the_cap(setup: finetuning.Setup, settings: Settings) -> dict[str, Any]:
-    device, results, seen = settings.device, {}, {}
+    device, results = settings.device, {}
     tokens = torch.randint(setup.sizes["vocab_size"], setup.batches[0], device=device)
 
-    def measure(title: str, build: Callable[[nn.Module], Any], is_capped: bool, resumes: bool = False) -> losses.Losses:
+    def measure(title: str, build: Callable[[nn.Module], Any], is_capped: bool, resumes: bool = False) -> None:
         settings.log.print(f"{setup.title}, {title} ...")
         with _capped(device) if is_capped else contextlib.nullcontext():
-            results[title], seen = _measure(setup, build, tokens, settings, resumes)
-        return seen
+            results[title] = _measure(setup, build, tokens, settings, resumes)
 
     measure("the limit: no optimizer", _NoOptimizer, is_capped=True)
     for entrant in ENTRANTS:
-        kind, options = _KINDS[entrant.kind]
-        options = {**options, **entrant.guard}
-        build = functools.partial(_ours, kind, {**options, **entrant.plan})
-        seen[entrant.title] = measure(entrant.title, build, bool(entrant.plan), resumes=bool(entrant.plan))
-        loss = functools.partial(_loss_in_pieces, batch=setup.batches[0])
-        estimate = fusestep.estimate_memory(_model(setup, torch.device("meta"), True), kind, loss=loss, **options)
-        own = next(plan for plan in estimate.plans if plan.options == entrant.plan)
-        results[entrant.title] |= {"estimated_bytes": own.gpu_bytes, "estimated_host_bytes": own.host_bytes}
+        measure(entrant.title, entrant.build, is_capped=bool(entrant.plan), resumes=bool(entrant.plan))
     for entrant in ENTRANTS:
-        ordinary = next(other for other in ENTRANTS if other.kind == entrant.kind and not other.plan)
-        comparison = seen[entrant.title].compare_with(seen[ordinary.title], _TOLERANCE)
-        results[entrant.title] |= comparison | {"agrees": comparison["agrees"] and results[entrant.title]["agrees"]}
+        result, (kind, options) = results[entrant.title], _KINDS[entrant.kind]
+        if entrant.plan:
+            model = _model(setup, device, checkpointing=True)
+            result["agrees"] &= result["digest"] == _exact_steps(model, entrant._replace(plan={}).build(model), tokens)
+            del model
+        loss = functools.partial(_loss_in_pieces, batch=setup.batches[0])
+        shapes_only = _model(setup, torch.device("meta"), checkpointing=True)
+        estimate = fusestep.estimate_memory(shapes_only, kind, loss=loss, **options, **entrant.guard)
+        own = next(plan for plan in estimate.plans if plan.options == entrant.plan)
+        result |= {"estimated_bytes": own.gpu_bytes, "estimated_host_bytes": own.host_bytes}
     if peers.is_installed(_TORCHAO) and device.type == "cuda":  # last, since torch never gives its pinned memory back
         offloader = functools.partial(peers.load(_TORCHAO), offload_gradients=True, lr=2e-5)
         measure("torchao's offload of AdamW", lambda model: offloader(model.parameters()), is_capped=True)
@@ -117,28 +122,39 @@ def _under_the_cap(setup: finetuning.Setup, settings: Settings) -> dict[str, Any
 
 def _measure(
     setup: finetuning.Setup, build: Callable[[nn.Module], Any], tokens: Tensor, settings: Settings, resumes: bool
-) -> tuple[dict[str, Any], losses.Losses]:
+) -> dict[str, Any]:
     """Train a new model. The peak covers all of that: the first step, and with ``resumes`` a save and a load."""
     result: dict[str, Any] = {"agrees": True}
-    seen = []
 
     def train() -> None:
         model = _model(setup, settings.device, checkpointing=True)
         opt = build(model)
-        step = functools.partial(_step, opt, functools.partial(_loss_in_pieces, model, tokens=tokens))
-        seen.append(losses.train(step, _CHECKED_STEPS))
-        runs = [_time(step, settings.device) for _ in range(min(settings.steps, _MAX_RUNS))]
+        result["digest"] = _exact_steps(model, opt, tokens)
+        step = functools.partial(_step, opt, functools.partial(_loss_in_pieces, model, tokens))
+        _, *runs = (_time(step, settings.device) for _ in range(1 + min(settings.steps, _MAX_RUNS)))
         result.update(ms=1e3 * statistics.median(runs), host_bytes=pinned.pinned_bytes())
         if resumes:
             with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
                 fusestep.save(path := Path(folder, "run.safetensors"), model=model, optimizer=opt)
-                before = float(step())
+                unbroken = _exact_steps(model, opt, tokens)
                 fusestep.load(path, model=model, optimizer=opt)
-                result["agrees"] = float(step()) == before
+                result["agrees"] = _exact_steps(model, opt, tokens) == unbroken
+                step()
 
     gc.collect()
     result["peak_bytes"] = machine.peak_memory(train, settings.device)
-    return result, seen[0]
+    return result
+
+
+def _exact_steps(model: nn.Module, opt: Any, tokens: Tensor) -> int:
+    """Take two steps that give the same bits on every run, and return a digest of the weights.
+
+    The fast kernels for attention add up gradients in no fixed order. The plain ones need short rows to fit.
+    """
+    with sdpa_kernel(SDPBackend.MATH):
+        for rows in tokens[:, : 2 * _EXACT_LENGTH].chunk(2, dim=1):
+            _step(opt, functools.partial(_loss_in_pieces, model, rows))
+    return hash(tuple(int(param.detach().flatten().view(torch.int64).sum()) for param in model.parameters()))
 
 
 def _cost_of_in_backward(setup: finetuning.Setup, settings: Settings) -> Iterator[dict[str, Any]]:
@@ -152,7 +168,7 @@ def _cost_of_in_backward(setup: finetuning.Setup, settings: Settings) -> Iterato
 
         def add(name: str, options: Mapping[str, Any], steps: Any = steps, seen: Any = seen) -> None:
             model = _model(setup, device)
-            opt = _ours(fusestep.AdamW, {"lr": 2e-5, **options}, model)
+            opt = fusestep.AdamW(model.named_parameters(), lr=2e-5, **options)
             steps[name] = functools.partial(_step, opt, lambda: model(input_ids=tokens, labels=tokens).loss)
             seen[name] = losses.train(steps[name], _CHECKED_STEPS)
 
@@ -176,10 +192,6 @@ class _NoOptimizer:
         for param in model.parameters():
             param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
         self.step = self.zero_grad = lambda: None
-
-
-def _ours(kind: Any, options: Mapping[str, Any], model: nn.Module) -> Any:
-    return kind(model.named_parameters(), **options)
 
 
 def _model(setup: finetuning.Setup, device: torch.device, checkpointing: bool = False) -> Any:
