@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,8 +37,9 @@ def loads_by_copying(module: torch.nn.Module) -> bool:
     return not hooks and all(method.__module__.startswith("torch.nn.modules.") for method in methods)
 
 
-def scripted_attributes(module: Any) -> list[str]:
-    """Return the names of a scripted module's attributes, parameters and buffers, without its submodules."""
+def scripted_attributes(module: Any) -> dict[str, Callable[[], Any]]:
+    """Return a getter for each of a scripted module's attributes, parameters and buffers, but not its submodules."""
     compiled = getattr(module, "_actual_script_module", module)._c
     pairs = torch._C._jit_debug_module_iterators(compiled)["named_attributes"]  # type: ignore[attr-defined]
-    return [name for name, value in pairs if not isinstance(value, torch.ScriptObject)]
+    names = (name for name, value in pairs if not isinstance(value, torch.ScriptObject))
+    return {name: functools.partial(compiled.getattr, name) for name in names}

@@ -1,5 +1,6 @@
 """A change between calls gives the eager result at once, or is found by the periodic check."""
 
+import collections
 import itertools
 import os
 import random
@@ -98,6 +99,24 @@ def owner_of_a_builtin_method(model):
     return lambda y, x: y * get("gain"), lambda: table.update(gain=3.0)
 
 
+def key_that_is_a_tuple(model):
+    table = {(0, 1): 3.0}
+    return lambda y, x: y * table.get((0, 1), 1.0), lambda: table.update({(0, 2): table.pop((0, 1))})
+
+
+def attribute_takes_the_place_of_another(model):
+    holder = Space(spare=0)
+    return lambda y, x: y * getattr(holder, "gain", 1.0), lambda: vars(holder).update(
+        gain=vars(holder).popitem()[1] + 3
+    )
+
+
+def attribute_of_a_container(model):
+    table = collections.OrderedDict()
+    table.gain = 1.0
+    return lambda y, x: y * table.gain, lambda: setattr(table, "gain", 3.0)
+
+
 def bytes_in_place(model):
     flags = bytearray(b"\1")
     return lambda y, x: y * flags[0], lambda: flags.__setitem__(0, 3)
@@ -136,6 +155,9 @@ CAUGHT = {
             method_of_a_class,
             owner_of_a_builtin_method,
             bytes_in_place,
+            key_that_is_a_tuple,
+            attribute_takes_the_place_of_another,
+            attribute_of_a_container,
         )
     },
     "scripted eval": scripted(lambda part: part.eval()),
@@ -174,7 +196,9 @@ def story(case, place, captured, before=6, after=6, argument=lambda x, changed: 
         for index in range(before + after):
             if index == before:
                 change()
-            losses.append(bits(step(argument(torch.randn(5, 4, device=place), index >= before))))
+            loss = step(argument(torch.randn(5, 4, device=place), index >= before))
+            assert not (captured and step.stats.replays and loss.requires_grad)
+            losses.append(bits(loss))
     messages = [str(warning.message) for warning in caught if warning.category is fusestep.FusestepWarning]
     return losses, getattr(step, "stats", None), messages
 
@@ -205,6 +229,36 @@ def test_attributes_of_a_tensor_argument_count_if_the_code_names_them(place):
 
     losses, stats, messages = story(case, place, True, argument=tagged)
     assert losses == story(case, place, False, argument=tagged)[0] and (stats.replays, messages) == (7, [])
+
+
+def test_what_the_code_never_names_may_change_freely(place):
+    def case(model):
+        model.stats, model.emit = {"train": {"loss": {"last": 0}}}, [].append
+        model.config = Space(run=Space(state=Space(count=0)))
+        holder = Space(gain=2.0, config=model.config, prefetcher=random.Random(0))
+
+        def change():
+            model.stats["train"]["loss"]["last"] = model.config.run.state.count = 1
+            model.emit(1)
+
+        return lambda y, x: y * holder.gain, change
+
+    assert story(case, place, True)[1].replays == 9
+
+
+def test_an_attribute_of_the_optimizer_is_watched_and_a_returned_number_is_checked(place, short_period):
+    model = nn.Linear(4, 1).to(place)
+    opt = fusestep.SGD(model.parameters())
+
+    @fusestep.capture(model, opt)
+    def step():
+        return model.bias.detach() * opt.gain, os.getenv("GAIN")
+
+    for opt.gain in [1.0] * 4 + [0.0] * 4:
+        assert bool(step()[0]) == bool(opt.gain)
+    os.environ["GAIN"] = "2"
+    with pytest.warns(fusestep.FusestepWarning, match="its results differ"):
+        assert [step()[1] for _ in range(6)] == ["1", "1", "2", "2", "2", "2"]
 
 
 def hidden(value):
@@ -259,8 +313,14 @@ def lengths_story(lengths, place, **options):
 
 def test_ever_new_lengths_stop_being_recorded_and_a_later_fixed_one_is(place):
     with pytest.warns(fusestep.FusestepWarning, match="too often.*Pad batches to a multiple.*max_graphs") as caught:
-        stats = lengths_story([*range(2, 200), *[1] * 10], place)
-    assert len(caught) == 1 and (stats.recordings, stats.replays) == (5, 7)
+        stats = lengths_story([*range(2, 200), *[1] * 25], place)
+    assert len(caught) == 1 and (stats.recordings, stats.replays) == (5, 22)
+
+
+@pytest.mark.parametrize("length_at", [lambda i: i * i % 101, lambda i: i % 9, lambda i: i // 10], ids=range(3))
+def test_more_lengths_than_the_cache_holds_cost_few_recordings(length_at, place):
+    with pytest.warns(fusestep.FusestepWarning, match="max_graphs"):
+        assert lengths_story([1 + length_at(i) for i in range(300)], place).recordings <= 20
 
 
 def test_as_many_lengths_as_the_cache_holds_all_replay_in_the_end(place):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from fusestep.optim.step.recorded import before_next_step
+from fusestep.train.capture import pytree
 from fusestep.train.capture.verify import ReplayVerifier
 
 #: A recording's values are checked after this many replays. That takes as long as about two eager steps.
@@ -23,11 +24,11 @@ def due(replays: int) -> Literal["values", "full"] | None:
 
 
 def check_values(verifier: ReplayVerifier, body: Callable[[], Any]) -> Any:
-    """Take the real step, compare it with the trial replay of ``verifier``, and return its result."""
+    """Take the real step, compare it with the trial replay of ``verifier``, and return its result as a replay would."""
     with before_next_step(verifier.check_at_step):
         result = body()
     verifier.check_at_end(result)
-    return result
+    return pytree.replace_leaves(result, lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf)
 
 
 def lacks_room(device: torch.device | None) -> bool:

@@ -36,11 +36,14 @@ class Payoff:
     def admits_last_call(self) -> bool:
         """Return whether to record the last call, for which there is no recording. If so, it counts as unpaid."""
         recent, code = self._recent, self._recent[-1]
+        excess = int(self._unpaid) - _FREE_CASES + 1
         # However much is unpaid, a case that makes up half of the calls is recorded.
-        most = _CALLS_PER_GRAPH * self._max_graphs // 2
-        if recent.count(code) < min(2 ** ((int(self._unpaid) - _FREE_CASES + 1) / 2), most):
+        needed = min(2 ** min(excess / 2, 32), _CALLS_PER_GRAPH * self._max_graphs / 2)
+        if excess > 1 and self.has_too_many_cases:  # only one with a full share of the calls would stay in the cache
+            needed = max(needed, min(_CALLS_PER_GRAPH, len(recent)))
+        if recent.count(code) < needed:
             return False
-        self._unpaid = min(self._unpaid + 1, _FREE_CASES + self._max_graphs + 2 * most.bit_length())
+        self._unpaid += 1
         # These calls are now a case of their own. One with the same key, but another branch, must recur afresh.
         recorded = object()
         self._recent = deque((recorded if other == code else other for other in recent), recent.maxlen)

@@ -42,8 +42,11 @@ from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
 
 #: How many attributes or items deep a walk goes from a variable or a module.
 _MAX_DEPTH = 8
-#: The depth at which a module's plain attributes count, and that to which a thorough walk takes in all attributes.
-_MODULE_DEPTH, _THOROUGH_DEPTH = 2, 4
+#: Below an attribute that the code never names, it goes this many fewer. A value there is seldom read, and may be bulk.
+_UNNAMED_PENALTY = 4
+#: The depth at which a module's plain attributes start.
+_MODULE_DEPTH = 2
+#: Libraries keep caches on these, so only the attributes that the code names are walked.
 _WITH_CACHES = (Tensor, types.FunctionType, types.ModuleType)
 #: The longest container or NumPy array whose contents are watched.
 _MAX_LENGTH = 256
@@ -53,6 +56,8 @@ _LIBRARY_PATHS = (
 )
 #: The attributes that ``nn.Module`` keeps for its own bookkeeping.
 _MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
+#: An optimizer's own attributes. A scheduler puts its wrapper of ``step`` among them.
+_OPTIMIZER_KEYS = frozenset({"state", "param_groups", "defaults", "step"})
 _TENSOR_FLAGS = operator.attrgetter("requires_grad", *TENSOR_HOOKS)
 _IMMUTABLE_TYPES = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 
@@ -204,7 +209,9 @@ class Snapshot:
                 self.entries[label] = self._labels[id(value)]  # it is the very container that has that label
         else:
             self.entries[label] = ByIdentity(value)
-            if isinstance(value, types.BuiltinMethodType):  # such as ``rng.random`` or ``table.get``
+            if (
+                isinstance(value, types.BuiltinMethodType) and depth <= _UNNAMED_PENALTY
+            ):  # such as ``rng.random`` or ``table.get``
                 self._walk(f"the owner of {label}", value.__self__, depth + 1)
             if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
                 self._walk_function(value)
@@ -236,13 +243,16 @@ class Snapshot:
             self._containers += [value.keys(), value.values()] if isinstance(value, dict) else [value]
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             self._walk(f"{label}[{key!r}]" if value_key(key) else f"{label}[...]", item, depth)
+            if not value_key(key):
+                self._walk(f"a key of {label}", key, _MAX_DEPTH - 1)
+        self._walk_named(label, value, depth, self.names)  # a subclass may have attributes too
 
     def _walk_object(self, label: str, obj: Any, depth: int) -> None:
         """Walk the methods and attributes of ``obj`` that the code may use."""
         if isinstance(obj, Optimizer):
             return self._walk_optimizer(label, obj)
         library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
-        if self._thorough and (state := _hidden_state(obj)) is not None:
+        if self._thorough and depth <= _UNNAMED_PENALTY and (state := _hidden_state(obj)) is not None:
             self.entries[f"the state of {label}"] = state
         if library_module or isinstance(obj, Unwatched) or (isinstance(obj, type) and not _is_user_class(obj)):
             return None
@@ -279,18 +289,18 @@ class Snapshot:
         """Walk those of an object's own attributes that the code may use."""
         if type(attributes := getattr(obj, "__dict__", None)) is not dict:
             return
-        # Libraries keep caches on tensors, functions and their own modules, and the deeper the more of them.
-        takes_all = self._thorough and depth <= _THOROUGH_DEPTH and not isinstance(obj, _WITH_CACHES)
+        takes_all = self._thorough and not isinstance(obj, _WITH_CACHES)
         takes_all |= self._in_module and _is_configuration(obj)
-        self._value_getters.append(attributes.__len__)
-        for name in [name for name, value in attributes.items() if takes_all or names.mentions(name, value)]:
-            self._walk(f"{label}.{name}", self._watch_item(attributes, name), depth)
+        self._containers.append(attributes.keys())
+        for name, value in list(attributes.items()):
+            if (is_named := names.mentions(name, value)) or takes_all:
+                self._walk(f"{label}.{name}", self._watch_item(attributes, name), _depth_for(is_named, depth))
 
     def _walk_scripted(self, label: str, module: torch.jit.ScriptModule) -> None:
         """Walk a scripted module, whose attributes are in C++. Each read of one makes a new Python object."""
-        for name in scripted_attributes(module):
-            self._walk(f"{label}.{name}", getattr(module, name), 0)
-            self._value_getters.append(lambda name=name: _by_value(getattr(module, name)))  # type: ignore[misc]
+        for name, getter in scripted_attributes(module).items():
+            self._walk(f"{label}.{name}", getter(), 0)
+            self._value_getters.append(functools.partial(_by_value, getter))
         for name, child in module.named_children():
             self._walk(f"{label}.{name}", child, 0)
         self._walk_hooks(f"the hooks of {label}", [getattr(module, name) for name in MODULE_HOOKS])
@@ -301,7 +311,8 @@ class Snapshot:
         outer, self._in_module = self._in_module, True
         for name, value in attributes.items():
             if name not in _MODULE_KEYS:
-                self._walk(f"{label}.{name}", value, _MODULE_DEPTH)
+                self._walk(f"{label}.{name}", value, _depth_for(self.names.mentions(name, value), _MODULE_DEPTH))
+        self._containers.append(attributes["_modules"].keys())
         for table in MODULE_TABLES:
             self._containers.append(attributes[table].values())
             for name, value in attributes[table].items():
@@ -317,7 +328,10 @@ class Snapshot:
         self.optimizers.append(optimizer)
         fused = isinstance(optimizer, FusedOptimizer)
         groups = self._watch_item(vars(optimizer), "param_groups")
-        self._containers.append(groups)
+        self._containers += [groups, vars(optimizer).keys()]
+        for name in sorted((self.names.read & vars(optimizer).keys()) - _OPTIMIZER_KEYS):  # what the user has set on it
+            if not name.startswith("_"):
+                self._walk(f"{label}.{name}", self._watch_item(vars(optimizer), name), _MODULE_DEPTH)
         self._walk_hooks(f"the hooks of {label}", step_hooks(optimizer))
         for index, group in enumerate(groups):
             self._containers.append(params := self._watch_item(group, "params"))
@@ -350,6 +364,11 @@ class Snapshot:
         return table[key]
 
 
+def _depth_for(is_named: bool, depth: int) -> int:
+    """Return the depth at which to walk an attribute. Past the first unnamed one, there is no further penalty."""
+    return depth if is_named or depth > _UNNAMED_PENALTY else depth + _UNNAMED_PENALTY
+
+
 def _hidden_state(obj: Any) -> Hashable:
     """Return the state that a random generator or an iterator keeps outside its attributes, or else ``None``."""
     if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
@@ -361,8 +380,10 @@ def _hidden_state(obj: Any) -> Hashable:
     return operator.length_hint(obj) if isinstance(obj, Iterator) and type(obj).__module__ == "builtins" else None
 
 
-def _by_value(value: Any) -> Any:
-    """Return something that is equal for equal attributes of a scripted module."""
+def _by_value(getter: Callable[[], Any]) -> Any:
+    """Read an attribute of a scripted module, and return something that is equal as long as that stays the same."""
+    if (key := value_key(value := getter())) is not None:
+        return key
     leaves: list[Any] = []
     structure = pytree.flatten(value, leaves)
     return structure, [tensor_id(leaf) if isinstance(leaf, Tensor) else value_key(leaf) for leaf in leaves]

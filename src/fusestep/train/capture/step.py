@@ -45,6 +45,7 @@ _R = TypeVar("_R")
 _MAX_ATTEMPTS = 2
 #: The limit on each table that could otherwise grow without end: refusals, reasons and seen numbers.
 _MAX_REMEMBERED = 256
+_NEW_SHAPES = "the shapes or kinds of its arguments are new"
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._side_effect_counts: Counter[Hashable] = Counter()
         self._last_key: Any = None
         self._payoff = Payoff(self._max_graphs)
+        self._put_off: dict[Hashable, str] = {}
 
     @hide_from_compile
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -211,13 +213,15 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             cause = f"an argument {problem}; pass plain tensors, numbers and strings"
             self._remember_refusal(signature, cause)
             return self._run_refused(call, cause)
-        cause = cause or self._describe_miss(previous_key, key)
+        # A case that was put off on the last call is still missing for the same reason.
+        cause = cause or self._put_off.get(key) or self._describe_miss(previous_key, key)
+        self._put_off = {}
         if not self._payoff.admits_last_call():
+            self._put_off = {key: cause}
             if not self._payoff.has_too_many_cases:
                 return self._run_eagerly(call, f"a new case must recur before it is recorded: {cause}")
-            remedy = (
-                f"Pad batches to a multiple, so that few shapes remain, or raise max_graphs from {self._max_graphs}"
-            )
+            remedy = "Pad batches to a multiple" if cause == _NEW_SHAPES else "Pass what changes as a tensor argument"
+            remedy += f", so that few cases remain, or raise max_graphs from {self._max_graphs}"
             return self._run_refused(call, f"it needs new recordings too often: {cause}. {remedy}")
         result, segmented = self._record(call, key, cause, None)
         if segmented is not None:
@@ -396,7 +400,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         if previous_key is None or previous_key == key:
             return "there is no recording yet"
         if previous_key[0] != key[0]:
-            return "the shapes or kinds of its arguments are new"
+            return _NEW_SHAPES
         labels = [f"{self._watcher.last_change} changed", "a parameter or a gradient appeared or changed its layout"]
         labels += ["a parameter moved in memory", "autocast, the grad mode or one of torch's switches changed"]
         labels += ["an attribute of a tensor argument changed"]

@@ -21,7 +21,7 @@ from fusestep.graph.ir import Slot, TensorRef
 from fusestep.train.capture import pytree
 from fusestep.train.capture.cuda_stream import GRAPH_LOCK
 from fusestep.train.capture.python_state import value_key
-from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values
+from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
 from fusestep.train.capture.sync_check import synchronizes
 from fusestep.train.capture.tracer import RNG_CHANGED, Recording
 
@@ -55,6 +55,9 @@ class ReplayVerifier:
         self._written_values: list[Tensor | None] = []
         self._rng_states: list[Tensor] = []
         self._results: dict[int, Tensor] = {}
+        self._other_results = [
+            None if isinstance(ref, TensorRef) else value_key(resolve(ref, {}, scalars)) for ref in segmented.results
+        ]
         self._generators = _generators(segmented)
         self._written = [
             values[key] for key in segmented.dataflow.written_inputs(i for i in segmented.live_indices if i < stop)
@@ -85,6 +88,8 @@ class ReplayVerifier:
         pytree.flatten(result, leaves)
         for index, tensor in self._results.items() if self.failure is None else ():
             self._compare("results", [tensor], leaves[index : index + 1])
+        if self.failure is None and list(map(value_key, leaves)) != self._other_results:
+            self.failure, self.differing = "its result has a Python value that changes from call to call", "results"
 
     def _replay(self, values: Values, scalars: Sequence[Any]) -> None:
         """Run the segments before the first fused step, and keep their values for comparison."""
