@@ -57,3 +57,9 @@ def fresh_accelerate():
 def small_rounds(monkeypatch):
     """Cut a test's model into many rounds and buckets, and let CPU parameters be offloaded as if they were on a GPU."""
     use_small_rounds(monkeypatch.setattr)
+
+
+@pytest.fixture
+def interpreted(request):
+    """Whether ``device`` is Triton's interpreter, which is so slow that a long test should do less there."""
+    return request.node.callspec.params["device"] == "triton-interpreter"

@@ -40,7 +40,9 @@ class Arena:
 
 
 @pytest.mark.parametrize("case", range(16))
-def test_random_layouts(case, device):
+def test_random_layouts(case, device, interpreted):
+    if interpreted and case >= 12:
+        pytest.skip("three cases of each dtype are enough in the interpreter")
     rng = random.Random(case)
     arena = Arena(rng, device)
     params = []

@@ -40,12 +40,12 @@ def take_steps(opt, params, steps, seed=1):
         (torch.float32, "exact", torch.int8),
     ],
 )
-def test_every_back_end_gives_the_same_bits(dtype, master_weights, state_dtype, device, monkeypatch):
+def test_every_back_end_gives_the_same_bits(dtype, master_weights, state_dtype, device, interpreted, monkeypatch):
     def outcome(place):
         torch.manual_seed(0)
         params = parameters(place, SHAPES, dtype)
         opt = fusestep.AdamW(params, amsgrad=True, master_weights=master_weights, state_dtype=state_dtype)
-        take_steps(opt, params, 3)
+        take_steps(opt, params, 2 if interpreted else 3)
         return snapshot(opt)
 
     monkeypatch.setitem(plain_torch.OPS, "sqrt", lambda x: x.double().sqrt().to(x.dtype))  # torch's can be an ulp off

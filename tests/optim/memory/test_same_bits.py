@@ -65,10 +65,14 @@ def test_every_storage_in_pieces(storage, dtype, place):
 
 
 @over([ALL, IN_BACKWARD | STATE])
-def test_every_back_end_with_accumulation(plan, device):
+def test_every_back_end_with_accumulation(plan, device, interpreted):
     options = {"device": device, "dtype": torch.bfloat16, "width": 8, "loss_scale": 8.0, **EIGHT_BIT}
     assert_same(
-        plan, steps=2, parts=2, **options, **({"nonfinite": "skip"} if "in_backward" in plan else clipping(plan))
+        plan,
+        steps=2 - interpreted,
+        parts=2,
+        **options,
+        **({"nonfinite": "skip"} if "in_backward" in plan else clipping(plan)),
     )
 
 
