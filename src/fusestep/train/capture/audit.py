@@ -11,7 +11,7 @@ from fusestep.optim.step.recorded import before_next_step
 from fusestep.train.capture import pytree
 from fusestep.train.capture.verify import ReplayVerifier
 
-#: A recording's values are checked after this many replays. That takes as long as about two eager steps.
+#: A recording's values are checked after this many replays. That takes as long as about three eager steps.
 PERIOD = 1000
 #: Every so many checks also record the step again. That is exact, and covers all of the step, but is far slower.
 FULL_EVERY = 10

@@ -17,7 +17,8 @@ from fusestep.tensor_check.scanner import Scanner
 from fusestep.train.capture import pytree
 from fusestep.train.capture.bytecode import CodeNames
 from fusestep.train.capture.numbers import NUMBER_TYPES
-from fusestep.train.capture.python_state import ByIdentity, Snapshot, value_key
+from fusestep.train.capture.python_state import Snapshot
+from fusestep.train.capture.values import ByIdentity, value_key
 
 _CHANGING = "a number that changes"
 

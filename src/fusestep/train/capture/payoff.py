@@ -52,5 +52,5 @@ class Payoff:
     @property
     def has_too_many_cases(self) -> bool:
         """Whether there are more cases than the cache can hold, so that waiting for one to recur will not help."""
-        recorded = sum(type(code) is object for code in set(self._recent))
-        return max(len(set(self._recent)) - recorded, self._unpaid) > self._max_graphs
+        keys = {code for code in self._recent if isinstance(code, int)}  # without the marks of recorded calls
+        return max(len(keys), self._unpaid) > self._max_graphs

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import enum
 import functools
 import itertools
 import operator
@@ -23,7 +22,7 @@ import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,8 +36,8 @@ from fusestep._compat.optimizer import step_hooks
 from fusestep.graph.recorder import tensor_id
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.tensor_check.scanner import same_items
-from fusestep.train.capture import pytree
 from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
+from fusestep.train.capture.values import ByIdentity, hidden_state, scripted_value, value_key
 
 #: How many attributes or items deep a walk goes from a variable or a module.
 _MAX_DEPTH = 8
@@ -59,34 +58,10 @@ _MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 #: An optimizer's own attributes. A scheduler puts its wrapper of ``step`` among them.
 _OPTIMIZER_KEYS = frozenset({"state", "param_groups", "defaults", "step"})
 _TENSOR_FLAGS = operator.attrgetter("requires_grad", *TENSOR_HOOKS)
-_IMMUTABLE_TYPES = (type(None), int, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 
 
 class Unwatched:
     """A base class for objects that the walk does not look into, because their changes do not affect a step."""
-
-
-class ByIdentity:
-    """A key that compares an object by identity. It keeps the object alive, so that its ``id`` is not reused."""
-
-    def __init__(self, obj: Any) -> None:
-        self._obj = obj
-
-    def __hash__(self) -> int:
-        return id(self._obj)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ByIdentity) and other._obj is self._obj
-
-
-def value_key(value: Any) -> Any:
-    """Return a key that is equal for the same type and value, or ``None`` unless ``value`` is a simple immutable one.
-
-    Floats compare by ``repr``, so NaN equals itself and 0.0 differs from -0.0.
-    """
-    if isinstance(value, float | complex | np.generic):
-        return type(value), repr(value)
-    return (type(value), value) if isinstance(value, _IMMUTABLE_TYPES) else None
 
 
 class Snapshot:
@@ -209,9 +184,8 @@ class Snapshot:
                 self.entries[label] = self._labels[id(value)]  # it is the very container that has that label
         else:
             self.entries[label] = ByIdentity(value)
-            if (
-                isinstance(value, types.BuiltinMethodType) and depth <= _UNNAMED_PENALTY
-            ):  # such as ``rng.random`` or ``table.get``
+            # A built-in method, such as ``rng.random`` or ``table.get``, reads the object that it belongs to.
+            if isinstance(value, types.BuiltinMethodType) and _is_near(depth):
                 self._walk(f"the owner of {label}", value.__self__, depth + 1)
             if isinstance(value, types.FunctionType | types.MethodType | functools.partial):
                 self._walk_function(value)
@@ -252,7 +226,7 @@ class Snapshot:
         if isinstance(obj, Optimizer):
             return self._walk_optimizer(label, obj)
         library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
-        if self._thorough and depth <= _UNNAMED_PENALTY and (state := _hidden_state(obj)) is not None:
+        if self._thorough and _is_near(depth) and (state := hidden_state(obj)) is not None:
             self.entries[f"the state of {label}"] = state
         if library_module or isinstance(obj, Unwatched) or (isinstance(obj, type) and not _is_user_class(obj)):
             return None
@@ -300,7 +274,7 @@ class Snapshot:
         """Walk a scripted module, whose attributes are in C++. Each read of one makes a new Python object."""
         for name, getter in scripted_attributes(module).items():
             self._walk(f"{label}.{name}", getter(), 0)
-            self._value_getters.append(functools.partial(_by_value, getter))
+            self._value_getters.append(functools.partial(scripted_value, getter))
         for name, child in module.named_children():
             self._walk(f"{label}.{name}", child, 0)
         self._walk_hooks(f"the hooks of {label}", [getattr(module, name) for name in MODULE_HOOKS])
@@ -364,29 +338,14 @@ class Snapshot:
         return table[key]
 
 
+def _is_near(depth: int) -> bool:
+    """Return whether a value at this depth is close to a variable, with no unnamed attribute on the way to it."""
+    return depth <= _UNNAMED_PENALTY
+
+
 def _depth_for(is_named: bool, depth: int) -> int:
     """Return the depth at which to walk an attribute. Past the first unnamed one, there is no further penalty."""
-    return depth if is_named or depth > _UNNAMED_PENALTY else depth + _UNNAMED_PENALTY
-
-
-def _hidden_state(obj: Any) -> Hashable:
-    """Return the state that a random generator or an iterator keeps outside its attributes, or else ``None``."""
-    if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
-        return obj.getstate()
-    if isinstance(obj, np.random.Generator | np.random.RandomState):
-        return pickle.dumps(obj)
-    if isinstance(obj, itertools.count):
-        return repr(obj)
-    return operator.length_hint(obj) if isinstance(obj, Iterator) and type(obj).__module__ == "builtins" else None
-
-
-def _by_value(getter: Callable[[], Any]) -> Any:
-    """Read an attribute of a scripted module, and return something that is equal as long as that stays the same."""
-    if (key := value_key(value := getter())) is not None:
-        return key
-    leaves: list[Any] = []
-    structure = pytree.flatten(value, leaves)
-    return structure, [tensor_id(leaf) if isinstance(leaf, Tensor) else value_key(leaf) for leaf in leaves]
+    return depth if is_named or not _is_near(depth) else depth + _UNNAMED_PENALTY
 
 
 def _is_user_file(file: str | None) -> bool:

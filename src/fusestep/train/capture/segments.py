@@ -20,8 +20,8 @@ from fusestep.graph.ir import Init, Opaque, Operation, Slot, TensorRef
 from fusestep.train.capture import pytree
 from fusestep.train.capture.dataflow import Dataflow, Dependence
 from fusestep.train.capture.numbers import Formula
-from fusestep.train.capture.python_state import value_key
 from fusestep.train.capture.tracer import UNTOUCHED, Recording, Unreplayable
+from fusestep.train.capture.values import value_key
 
 #: The tensors of one replay, by their relative ids in the recording.
 Values = dict[int, Tensor]

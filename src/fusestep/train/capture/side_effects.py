@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch.optim import Optimizer
 
-from fusestep.train.capture.python_state import value_key
+from fusestep.train.capture.values import value_key
 
 
 class RngMonitor:

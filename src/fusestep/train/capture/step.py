@@ -382,12 +382,11 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
 
     def _report(self, cause: str) -> None:
         """Warn once for each cause, or raise under ``strict``."""
-        name = self._name
         if self._strict:
-            raise RecordingError(f"{name} cannot be replayed, because {cause}", cause=cause)
+            raise RecordingError(f"{self._name} cannot be replayed, because {cause}", cause=cause)
         if cause not in self._warned:
             self._warned.add(cause)
-            message = f"{name} runs eagerly, because {cause}"
+            message = f"{self._name} runs eagerly, because {cause}"
             code = getattr(self._function, "__code__", None)
             where = (code.co_filename, code.co_firstlineno) if code else (__file__, 0)
             warnings.warn_explicit(message, FusestepWarning, *where)

@@ -25,8 +25,8 @@ from fusestep.tensor_check.python_scan import is_strided
 from fusestep.train.capture import arithmetic, pytree
 from fusestep.train.capture.cache_key import Call
 from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in
-from fusestep.train.capture.python_state import value_key
 from fusestep.train.capture.side_effects import OptionsSnapshot, RngMonitor
+from fusestep.train.capture.values import value_key
 
 #: Two pseudo-operators. ``RETURN`` ends every recording. ``READ`` is a host read that does not go through the
 #: dispatcher, such as ``tolist``. A *host read* is any use of a tensor's values by Python.

@@ -20,10 +20,10 @@ from fusestep._compat.dispatch import below_autograd
 from fusestep.graph.ir import Slot, TensorRef
 from fusestep.train.capture import pytree
 from fusestep.train.capture.cuda_stream import GRAPH_LOCK
-from fusestep.train.capture.python_state import value_key
 from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
 from fusestep.train.capture.sync_check import synchronizes
 from fusestep.train.capture.tracer import RNG_CHANGED, Recording
+from fusestep.train.capture.values import value_key
 
 #: The relative error allowed. Some GPU kernels add in an order that varies, and 16-bit rounding magnifies that.
 _TOLERANCE = {"cpu": 1e-4, "cuda": 3e-2}
