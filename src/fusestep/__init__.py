@@ -50,7 +50,8 @@ from fusestep.optim.muon import Muon, NorMuon
 from fusestep.optim.param_edits import replace_data, set_requires_grad
 from fusestep.optim.prodigy import Prodigy
 from fusestep.rules.rule import Rule, State, rule
-from fusestep.train.capture.step import CapturedStep, CaptureStats, capture
+from fusestep.train.capture.decorator import capture
+from fusestep.train.capture.step import CapturedStep, CaptureStats
 from fusestep.train.loop.loop import Loop
 
 _old_names.register()

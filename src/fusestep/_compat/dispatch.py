@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,7 +68,7 @@ def without_function_modes() -> contextlib.AbstractContextManager[Any]:
 
 def global_settings() -> tuple[Any, ...]:
     """Return the settings of this thread and process that decide which operators and kernels run."""
-    native = torch._C
+    native, dynamo = torch._C, sys.modules.get("torch._dynamo.eval_frame")
     return (
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
         *[torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")],
@@ -75,4 +76,5 @@ def global_settings() -> tuple[Any, ...]:
         *(native._get_fp32_precision_getter("cuda", "matmul"), native._get_fp32_precision_getter("cuda", "conv")),
         *(native._get_flash_sdp_enabled(), native._get_mem_efficient_sdp_enabled(), native._get_cudnn_sdp_enabled()),
         torch.is_anomaly_enabled(),
+        dynamo._stance.stance if dynamo else "default",  # as ``torch.compiler.set_stance`` sets it
     )

@@ -68,6 +68,16 @@ def direct_call(operator: Any) -> Callable[..., Any]:
     return cast(Callable[..., Any], operator._op)
 
 
+def is_higher_order(operator: Any) -> bool:
+    """Return whether an operator takes functions as arguments, as ``cond`` and ``flex_attention`` do."""
+    return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
+def norm_of_each(tensors: Sequence[torch.Tensor], order: float = 2) -> Sequence[torch.Tensor]:
+    """Return the vector norm of each tensor, with torch's multi-tensor kernel."""
+    return torch._foreach_norm(list(tensors), order)
+
+
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """Copy each source into its target, with torch's multi-tensor copy."""
     torch._foreach_copy_(list(targets), list(sources))

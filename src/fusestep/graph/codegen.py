@@ -7,30 +7,30 @@ are looked up in the function's globals. So no text from a graph is ever run as 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from fusestep._compat.operators import SchemaArgument, direct_call, find_operator, result_types, schema_arguments
-from fusestep.graph.ir import Dimension, Drop, Init, Opaque, Operation, Slot, TensorRef
+from fusestep.graph.ir import Dimension, Drop, FunctionCall, Init, Opaque, Operation, Slot, TensorRef
 from fusestep.graph.recorder import tensors_in
 
 #: A generated function. It takes the input tensors, then the shapes, scalars and ranges of the bindings. Call it
 #: inside ``below_autograd()``.
-Function = Callable[[Sequence[Any], Sequence[int], Sequence[Any], Sequence[Any]], tuple[Any, ...]]
+Function = Callable[[Iterable[Any], Sequence[int], Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
 
 def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Sequence[int]) -> Function:
     """Return a function that runs the operations, which must be valid (see ``checks.check_operations``).
 
-    The function returns the outputs, followed by the value of each operation that ``returns_number``. It frees every
-    tensor after its last use, except the inputs and outputs.
+    The function returns the outputs, followed by the value of each operation that ``returns_number``. It lets go of
+    every tensor but the outputs after its last use. That frees an input too, if an iterator handed it over.
     """
     writer = _FunctionWriter()
     last_use = {ref.id: index for index, operation in enumerate(operations) for ref in operation.tensors()}
     freed_after: list[list[int]] = [[] for _ in operations]
-    for key in last_use.keys() - {*inputs, *outputs}:
+    for key in last_use.keys() - set(outputs):
         freed_after[last_use[key]].append(key)
     # Without autograd, ``detach`` can be a plain assignment. The call stays for an output, and everywhere (``None``)
     # if any tensor is reshaped in place, since that would reshape the tensor under both names.
@@ -39,7 +39,15 @@ def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Se
     lines = [f"[{_tensor_names(inputs)}] = inputs"]
     number_names = []
     for index, operation in enumerate(operations):
-        if returns_number(operation):
+        if isinstance(operation, FunctionCall):
+            # The list alone holds the operands that end here, so that a compiled backward pass frees them as it goes.
+            results = [ref.id for ref in operation.results]
+            lines.append(f"operands = {writer.operand(dict(operation.arguments).get('operands', ()))}")
+            if handed_over := sorted(set(freed_after[index]) - set(results)):
+                lines.append(f"del {_tensor_names(handed_over)}")
+            lines.append(f"[{_tensor_names(results)}] = {writer.constant(operation.function)}(operands)")
+            freed_after[index] = [key for key in freed_after[index] if key in results]
+        elif returns_number(operation):
             number_names.append(f"v{index}")
             lines.append(f"v{index} = {writer.call(operation)}")
         elif (
@@ -60,7 +68,7 @@ def generate(operations: Sequence[Operation], inputs: Sequence[int], outputs: Se
 
 
 def operator_of(operation: Operation) -> Any:
-    """Return the torch operator that an operation calls, or ``None`` for ``Init``, ``Drop`` and ``Opaque``."""
+    """Return the torch operator that an operation calls, or ``None`` for a subclass of ``Operation``."""
     return find_operator(operation.operator) if type(operation) is Operation else None
 
 

@@ -7,7 +7,7 @@ and each scalar and slice range is replaced by a ``Slot``.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
@@ -237,6 +237,19 @@ class Opaque(Operation):
     """
 
     hooks: Hooks = field(default_factory=Hooks, repr=False)
+
+
+@dataclass(frozen=True)
+class FunctionCall(Operation):
+    """A call of compiled code, or of another function whose work no operator shows. Only ``capture`` records these.
+
+    Attributes:
+        function: Takes the argument ``operands`` as a list, which it may empty, and returns the results.
+        needs_host: Whether the function computes on the CPU, so that a CUDA graph cannot hold it.
+    """
+
+    function: Callable[[list[Any]], Sequence[torch.Tensor]] = field(default=list, repr=False)
+    needs_host: bool = False
 
 
 def _gather(value: Any, kind: type[_T], matches: list[_T]) -> None:

@@ -40,12 +40,13 @@ _UNRECORDED = ("profiler.", "prim.device.", "aten.record_stream.")
 SLICES = {"aten.slice", "aten.slice_copy", "aten.slice_backward", "aten.slice_scatter"}
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_MACHINERY = ("_compat", "graph", "compiler", "tensor_check", "backends", "optim", "train")
 #: The folders of torch and of fusestep's own machinery, which ``calling_line`` skips to find the user's code.
 _LIBRARY_FOLDERS = tuple(
     folder + os.sep
     for folder in (
         os.path.dirname(torch.__file__),
-        *(os.path.join(_PACKAGE, d) for d in ("graph", "compiler", "tensor_check", "backends", "optim", "train")),
+        *(os.path.join(_PACKAGE, d) for d in _MACHINERY),
     )
 )
 _LIBRARY_FOLDERS += (os.path.join(_PACKAGE, "rules", "functions.py"),)  # a rule's line is the one that calls these

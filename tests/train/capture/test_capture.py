@@ -7,12 +7,12 @@ import gc
 import math
 import random
 import types
-import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from capturing import Bench, compare, plain_step, repeat, train_on
 from harness import gpu_kernels, no_waiting, on_real_devices
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -21,60 +21,6 @@ from training import frozen
 import fusestep
 
 pytestmark = on_real_devices
-
-
-class Bench:
-    """A model and an optimizer. A test defines ``step`` and a ``drive`` that calls it, and both run twice."""
-
-    def __init__(self, place, model=None, optimizer=None, **options):
-        torch.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
-        self.place = place
-        layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 3)
-        self.model = (model() if model else nn.Sequential(*layers)).to(place)
-        options = {"lr": 0.01, "max_grad_norm": 1.0} | options
-        self.opt = optimizer() if optimizer else fusestep.AdamW(self.model.parameters(), **options)
-
-    def x(self, rows=5):
-        return torch.randn(rows, 6, device=self.place)
-
-    def state(self):
-        grads = [param.grad for param in self.model.parameters()]
-        return frozen([self.model.state_dict(), self.opt.state_dict(), grads, self.x(), torch.rand(1)])
-
-
-def train_on(opt, loss):
-    opt.zero_grad()
-    opt.scale(loss).backward()
-    opt.step()
-    return loss
-
-
-def plain_step(bench):
-    model, opt = bench.model, bench.opt
-    return lambda x: train_on(opt, model(x).square().mean())
-
-
-def repeat(bench, step):
-    return [step(bench.x()) for _ in range(8)]
-
-
-def compare(place, define=plain_step, drive=repeat, warns=None, capture=None, **options):
-    """Returns the captured step's statistics."""
-    outcomes = []
-    for captured in (False, True):
-        bench = Bench(place, **options)
-        step = define(bench)
-        step = fusestep.capture(bench.model, bench.opt, **(capture or {}))(step) if captured else step
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", fusestep.FusestepWarning)
-            results = drive(bench, step)
-        outcomes.append((frozen(results), bench.state()))
-    messages = [str(warning.message) for warning in caught if warning.category is fusestep.FusestepWarning]
-    assert len(messages) == bool(warns) and all(warns in message for message in messages), messages
-    assert outcomes[1] == outcomes[0]
-    return step.stats
 
 
 def test_a_replay_has_the_same_values_and_random_stream_and_fresh_results(place):
@@ -467,6 +413,12 @@ def _appends(bench):
     return lambda out: seen.append(1) or out.sum()
 
 
+def _forked_dropout(out):
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        return F.dropout(out).sum()
+
+
 def _unrecorded_write(out):
     """As a raw kernel would."""
     with torch.utils._python_dispatch._disable_current_modes():
@@ -484,8 +436,8 @@ OBSTACLES = {
     "numpy": (lambda bench: lambda out: out.sum() * int(out.detach().cpu().numpy().max() < 9), "by numpy"),
     "printing": (lambda bench: lambda out: out.sum() * bool(str(out)), "reads a tensor on the host"),
     "mask": (lambda bench: lambda out: out[out > -9].sum(), "depends on a tensor's values"),
-    "checkpointing": (lambda bench: lambda out: checkpoint(F.dropout, out, use_reentrant=False).sum(), "random state"),
-    "reentrant": (lambda bench: lambda out: checkpoint(F.dropout, out, use_reentrant=True).sum(), "random state"),
+    "seed": (lambda bench: lambda out: torch.manual_seed(1) and F.dropout(out).sum(), "seeds a random generator"),
+    "fork": (lambda bench: _forked_dropout, "seeds a random generator"),
     "data": (_assigns_data, "assigns to a tensor's .data"),
     "counter": (_counter, "Python number that changes"),
     "attribute": (_attribute_counter, "it changes model.calls"),
@@ -526,7 +478,7 @@ def test_what_is_changed_and_put_back_after_the_first_step(place):
         return train_on(opt, checkpoint(lambda h: F.dropout(h).square(), model(x), use_reentrant=False).mean())
 
     compare(place, with_second_half(halved_rate), warns="optimizer's options")
-    compare(place, with_second_half(recomputed), warns="random state")
+    assert compare(place, with_second_half(recomputed)).replays == 5
 
 
 GLOBAL = 1.0

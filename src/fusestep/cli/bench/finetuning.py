@@ -69,7 +69,7 @@ class _LoRALinear(nn.Module):
         return result
 
 
-def _add_lora(model: Any) -> None:
+def add_lora(model: Any) -> None:
     """Freeze the model, and add adapters to every linear layer in its blocks."""
     model.requires_grad_(False)
     for parent in list(model.model.layers.modules()):
@@ -98,7 +98,7 @@ def run(settings: Settings) -> dict[str, Any]:
     builders: dict[str, contenders.Build] = {"torch": contenders.torch_adamw, "fusestep": contenders.fusestep_adamw}
     eight_bit = functools.partial(contenders.fusestep_adamw, state_dtype=torch.int8, master_weights="stochastic")
     rows = [_compare("full", model, builders | {_STOCHASTIC: eight_bit}, batch, settings) for batch in setup.batches]
-    _add_lora(model)
+    add_lora(model)
     rows += [_compare("LoRA", model, builders, batch, settings) for batch in setup.batches]
     if peers.is_installed("prodigyopt"):
         builders = {name: functools.partial(_prodigy, name) for name in ("prodigyopt", "fusestep")}

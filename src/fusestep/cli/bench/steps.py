@@ -1,4 +1,4 @@
-"""Time whole training steps: eager torch, ``capture``, and on a GPU torch's two ways to use a CUDA graph."""
+"""Time whole training steps: eager torch, ``capture``, and on a GPU each way to run compiled code."""
 
 from __future__ import annotations
 
@@ -10,11 +10,9 @@ import itertools
 import statistics
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from rich.console import Console
 from torch import Tensor, nn
 
@@ -22,11 +20,8 @@ import fusestep
 from fusestep.cli.bench import losses, machine
 from fusestep.cli.bench.report import make_table
 from fusestep.cli.bench.settings import Settings
-from fusestep.cli.demo.model import ByteGPT
-from fusestep.cli.demo.train import CONFIGS
+from fusestep.cli.bench.step_jobs import JOBS, Step, TrainingJob
 from fusestep.cli.support import wall_time
-
-Step = Callable[..., Tensor]
 
 #: The calls that every contender needs to reach its steady state. The last of them is the first fast one.
 _WARM_CALLS = 4
@@ -35,67 +30,17 @@ _CHECKED_CALLS = 9
 _TOLERANCE = 0.02
 #: Steps are timed in runs of this many, with no synchronization between them, as in real training.
 _STEPS_PER_RUN = {"cpu": 5, "cuda": 20}
+#: The first job is also replayed this many times, to show any growth in memory.
 REPLAYS = 10_000
 _LR = 1e-4
-_SMALL_GPT2 = {"n_layer": 4, "n_embd": 256, "n_head": 4}
 
 
-@dataclass(frozen=True)
-class TrainingJob:
-    """A model to train. ``build`` returns the model and one batch, and ``loss(model, *batch)`` returns the loss."""
-
-    title: str
-    build: Callable[[], tuple[nn.Module, tuple[Tensor, ...]]]
-    loss: Step
+def _trainable(model: nn.Module) -> list[Tensor]:
+    return [param for param in model.parameters() if param.requires_grad]
 
 
-def _gpt2(batch: tuple[int, int], **sizes: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
-    import transformers
-
-    config = transformers.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
-    return transformers.GPT2LMHeadModel(config), (torch.randint(config.vocab_size, batch),)
-
-
-def _language_loss(model: nn.Module, tokens: Tensor) -> Tensor:
-    with torch.autocast("cuda", torch.bfloat16):
-        loss: Tensor = model(input_ids=tokens, labels=tokens).loss
-    return loss
-
-
-def _mlp(width: int, batch: int) -> tuple[nn.Module, tuple[Tensor, ...]]:
-    layers = nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
-    return nn.Sequential(*layers), (torch.randn(batch, width), torch.randint(10, (batch,)))
-
-
-def _class_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.cross_entropy(model(x), y)
-
-
-def _demo() -> tuple[nn.Module, tuple[Tensor, ...]]:
-    size = CONFIGS["cpu"]
-    return ByteGPT(size), (torch.randint(256, (size.batch, size.context + 1)),)
-
-
-#: The jobs for each device type. The first one is also replayed ``REPLAYS`` times, to show any growth in memory.
-JOBS = {
-    "cuda": [
-        TrainingJob(
-            "GPT-2 4 x 256, 8,192 tokens", lambda: _gpt2((8, 128), vocab_size=8192, **_SMALL_GPT2), _language_loss
-        ),
-        TrainingJob("GPT-2 4 x 256, 50,257 tokens", lambda: _gpt2((8, 128), **_SMALL_GPT2), _language_loss),
-        TrainingJob("GPT-2 124M", lambda: _gpt2((4, 256)), _language_loss),
-    ],
-    "cpu": [
-        TrainingJob("MLP, 3 x 64, batch 32", lambda: _mlp(64, 32), _class_loss),
-        TrainingJob("The demo's GPT", _demo, ByteGPT.loss),
-        TrainingJob("MLP, 3 x 1,024, batch 1,024", lambda: _mlp(1024, 1024), _class_loss),
-    ],
-}
-
-
-def _torch_step(model: nn.Module, loss_fn: Step, capturable: bool = False) -> Step:
-    params = list(model.parameters())
-    opt = torch.optim.AdamW(params, lr=_LR, fused=True, capturable=capturable)
+def _torch_step(model: nn.Module, loss_fn: Step) -> Step:
+    opt = torch.optim.AdamW(params := _trainable(model), lr=_LR, fused=True)
 
     def step(*batch: Tensor) -> Tensor:
         opt.zero_grad()
@@ -108,7 +53,7 @@ def _torch_step(model: nn.Module, loss_fn: Step, capturable: bool = False) -> St
 
 
 def _fusestep_step(model: nn.Module, loss_fn: Step, captured: bool = False) -> Step:
-    opt = fusestep.AdamW(model.parameters(), lr=_LR, max_grad_norm=1.0)
+    opt = fusestep.AdamW(_trainable(model), lr=_LR, max_grad_norm=1.0)
 
     def step(*batch: Tensor) -> Tensor:
         opt.zero_grad()
@@ -121,7 +66,7 @@ def _fusestep_step(model: nn.Module, loss_fn: Step, captured: bool = False) -> S
 
 def _manual_graph_step(model: nn.Module, loss_fn: Step) -> Step:
     """Return a step that follows torch's CUDA graph recipe: warm up on a side stream, capture, then replay."""
-    eager, calls, stream = _torch_step(model, loss_fn, capturable=True), itertools.count(1), torch.cuda.Stream()
+    eager, calls, stream = _fusestep_step(model, loss_fn), itertools.count(1), torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
     static_tensors: list[Tensor] = []  # the graph's inputs, then its loss
 
@@ -135,7 +80,7 @@ def _manual_graph_step(model: nn.Module, loss_fn: Step) -> Step:
         if not static_tensors:
             static_tensors.extend(tensor.clone() for tensor in batch)
             model.zero_grad()
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=stream):
                 static_tensors.append(eager(*static_tensors))
         for static, tensor in zip(static_tensors, batch, strict=False):
             static.copy_(tensor)
@@ -145,22 +90,23 @@ def _manual_graph_step(model: nn.Module, loss_fn: Step) -> Step:
     return step
 
 
-def _compiled_step(model: nn.Module, loss_fn: Step) -> Step:
-    torch.compiler.reset()
-    return _torch_step(model, torch.compile(loss_fn, mode="reduce-overhead", dynamic=False))
+def _compiled(build: Callable[[nn.Module, Step], Step], mode: str | None = None) -> Callable[[nn.Module, Step], Step]:
+    """Return a contender like ``build``, with the model and the loss under ``torch.compile``."""
+    return lambda model, loss_fn: build(model, torch.compile(loss_fn, mode=mode, dynamic=False))
 
 
-_ON_EVERY_DEVICE = {
-    "torch": _torch_step,
-    "fusestep, eager": _fusestep_step,
-    "fusestep, captured": functools.partial(_fusestep_step, captured=True),
-}
+_captured_step = functools.partial(_fusestep_step, captured=True)
+_ON_EVERY_DEVICE = {"torch": _torch_step, "fusestep, eager": _fusestep_step, "fusestep, captured": _captured_step}
 CONTENDERS: dict[str, dict[str, Any]] = {
     "cpu": _ON_EVERY_DEVICE,
     "cuda": {
         **_ON_EVERY_DEVICE,
-        "torch, CUDA graph by hand": _manual_graph_step,
-        "torch.compile, reduce-overhead": _compiled_step,
+        # Before the graph by hand, since it frees the cuBLAS workspaces that such a graph points to.
+        "torch.compile, reduce-overhead": _compiled(_torch_step, "reduce-overhead"),
+        # This one pays for the compilation that the next two use.
+        "fusestep, compiled": _compiled(_fusestep_step),
+        "fusestep, compiled and captured": _compiled(_captured_step),
+        "fusestep, compiled, CUDA graph by hand": _compiled(_manual_graph_step),
     },
 }
 
@@ -178,6 +124,7 @@ def _compare(job: TrainingJob, settings: Settings, measure_growth: bool) -> dict
     """Check and time each contender on ``job``. With ``measure_growth``, also see if many replays leak memory."""
     settings.log.print(f"{job.title} ...")
     device = settings.device
+    torch.compiler.reset()
     torch.manual_seed(0)
     model, data = job.build()
     batch = [tensor.to(device) for tensor in data]
@@ -185,19 +132,25 @@ def _compare(job: TrainingJob, settings: Settings, measure_growth: bool) -> dict
     def timed(step: Step, calls: int) -> float:
         return wall_time(lambda: [step(*batch) for _ in range(calls)], device)
 
-    def warm(name: str) -> None:
-        seen_losses[name] = losses.train(functools.partial(steps[name], *batch), _WARM_CALLS)
+    def start(name: str, build: Callable[[nn.Module, Step], Step]) -> None:
+        """Build a contender, and take its first steps."""
+        torch.manual_seed(1)
+        steps[name] = build(copy.deepcopy(model).to(device), job.loss)
+        step, runs = functools.partial(steps[name], *batch), []
+        results[name]["ready_s"] = wall_time(lambda: runs.append(losses.train(step, _WARM_CALLS)), device)
+        seen_losses[name] = losses.Losses(runs[0].first, losses.train(step, _CHECKED_CALLS).last)
 
     steps: dict[str, Step] = {}
     seen_losses: dict[str, losses.Losses] = {}
     results: dict[str, dict[str, Any]] = {}
     for name, build in CONTENDERS[device.type].items():
-        torch.manual_seed(1)
-        steps[name] = step = build(copy.deepcopy(model).to(device), job.loss)
-        ready = wall_time(functools.partial(warm, name), device)
-        later = losses.train(functools.partial(step, *batch), _CHECKED_CALLS)
-        seen_losses[name] = losses.Losses(seen_losses[name].first, later.last)
-        results[name] = {"ready_s": ready} | seen_losses[name].compare_with(seen_losses["torch"], _TOLERANCE)
+        results[name] = {}
+        if device.type == "cuda":
+            gc.collect()
+            results[name]["peak_bytes"] = machine.peak_memory(functools.partial(start, name, build), device)
+        else:
+            start(name, build)
+        results[name] |= seen_losses[name].compare_with(seen_losses["torch"], _TOLERANCE)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(settings.steps):
         for name, step in steps.items():
@@ -228,8 +181,9 @@ def show(results: Mapping[str, Any], console: Console) -> None:
         torch_ms = row["contenders"]["torch"]["ms"]
         for name, result in row["contenders"].items():
             title, ms = row["title"] if name == "torch" else "", result["ms"]
-            lines.append([title, name, f"{ms:.2f}", f"{torch_ms / ms:.2f}x", f"{result['ready_s']:.2f}"])
-    console.print(make_table(["model", "step", "ms", "speed-up", "ready, s"], lines, text_columns=2))
+            peak = f"{result['peak_bytes'] / 1e9:.2f}" if "peak_bytes" in result else ""
+            lines.append([title, name, f"{ms:.2f}", f"{torch_ms / ms:.2f}x", f"{result['ready_s']:.2f}", peak])
+    console.print(make_table(["model", "step", "ms", "speed-up", "ready, s", "peak GB"], lines, text_columns=2))
     for growth in (dict(row["growth"]) for row in results["rows"] if "growth" in row):
         replays = growth.pop("replays")
         changes = [f"{value:+,} {key.replace('_', ' ')}" for key, value in growth.items()]

@@ -96,24 +96,14 @@ class Dataflow:
                 wanted.update(ref.id for ref in operation.operands(TensorRef))
         return kept[::-1]
 
-    def direct_casts(self, live: list[int]) -> dict[int, TensorRef]:
-        """Find the casts whose results go unchanged to the only fused step as gradients, as they do under autocast.
-
-        Such a cast can write straight into the gradient's buffer, which saves a copy. Return the gradient for the id of
-        each cast's result.
-        """
-        steps = [self.operations[index] for index in live if isinstance(self.operations[index], Opaque)]
-        if len(steps) != 1 or any(source.kind == "gradient" for source in self._recording.sources.values()):
-            return {}
-        tensor_meta = self._recording.tensor_meta
-        grads = {self.root[ref.id]: ref for ref in steps[0].operands(TensorRef, ["grads"])}
-        casts: dict[int, TensorRef] = {}
-        for operation in map(self.operations.__getitem__, live):
-            if operation.operator == "aten._to_copy.default" and (grad := grads.get((made := operation.results[0]).id)):
-                source = tensor_meta[operation.operands(TensorRef)[0].id]
-                if (made.shape, made.dtype, tensor_meta[made.id]) == (grad.shape, grad.dtype, tensor_meta[grad.id]):
-                    casts |= {made.id: grad} if source.device == tensor_meta[made.id].device else {}
-        return casts
+    def last_uses(self, live: list[int]) -> dict[int, int]:
+        """Return, for each root, the index of the last of the ``live`` operations that uses it, fused steps aside."""
+        return {
+            self.root[ref.id]: index
+            for index in live
+            if not isinstance(self.operations[index], Opaque)
+            for ref in self.operations[index].tensors()
+        }
 
     def written_inputs(self, indices: Iterable[int]) -> list[int]:
         """Return the ids of the inputs whose storage is written by the operations at ``indices``."""

@@ -89,7 +89,7 @@ class SymNumber:
         if any(isinstance(operand, Tensor) for operand in operands):
             return NotImplemented  # Python then calls the tensor's reflected method
         if not all(type(operand) in (SymNumber, bool, *NUMBER_TYPES) for operand in operands):
-            return function(*map(_specialize, operands))
+            return function(*map(specialized, operands))
         result = function(*(o.value if type(o) is SymNumber else o for o in operands))
         formula = Formula(function, tuple(o.formula if type(o) is SymNumber else o for o in operands))
         if function is operator.pow:  # the type of a power depends on the values: ``2 ** -1`` is a float
@@ -116,7 +116,8 @@ def _type_name(value: Any) -> str:
     return type(value).__name__
 
 
-def _specialize(value: Any) -> Any:
+def specialized(value: Any) -> Any:
+    """Return ``value``, or its plain value if it is a ``SymNumber``. A replay must then have the same one."""
     return value.specialize() if type(value) is SymNumber else value
 
 

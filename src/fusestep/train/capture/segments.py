@@ -6,9 +6,10 @@ A *segment* is either a run of operators, generated as one Python function, or a
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from fusestep._compat.dispatch import below_autograd
 from fusestep.graph.codegen import Function, generate, operator_of
-from fusestep.graph.ir import Init, Opaque, Operation, Slot, TensorRef
+from fusestep.graph.ir import FunctionCall, Init, Opaque, Operation, Slot, TensorRef
 from fusestep.train.capture import pytree
 from fusestep.train.capture.dataflow import Dataflow, Dependence
 from fusestep.train.capture.numbers import Formula
@@ -25,6 +26,12 @@ from fusestep.train.capture.values import value_key
 
 #: The tensors of one replay, by their relative ids in the recording.
 Values = dict[int, Tensor]
+Kind = Literal["device", "host"]
+
+#: On a GPU, a segment ends whenever one of this many shares of the gradients is finished, so that it can be put away.
+_GRADIENT_SHARES = 16
+#: Where compiled code is replayed. No function mode can watch it, and on the CPU it could read a tensor unnoticed.
+COMPILED_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,14 @@ class CodeSegment:
     A CUDA graph can hold a ``device`` segment. A ``host`` segment must be run from Python on every call.
     """
 
-    kind: Literal["device", "host"]
+    kind: Kind
     function: Function
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    #: The inputs that an earlier segment made, and that nothing needs after this one.
+    consumed: frozenset[int] = frozenset()
+    #: The ``fresh_gradients`` that no operator uses after this segment.
+    finished: tuple[int, ...] = ()
 
 
 class SegmentedRecording:
@@ -50,6 +61,9 @@ class SegmentedRecording:
             if type(operation) is Operation and "." in operation.operator and operator_of(operation) is None:
                 raise Unreplayable(f"{operation.operator} is no ordinary operator (at {operation.location})")
         self.device = _only_accelerator(recording)
+        devices = {self.device.type if self.device else "cpu", *recording.compiled_devices}
+        if recording.compiled_graphs is not None and not devices.issubset(COMPILED_DEVICES):
+            raise Unreplayable("it gives CPU tensors to code under torch.compile, which is replayed only on a GPU")
         scalars: Sequence[Any] = recording.bindings.scalars
         self._formulas = {i: s for i, s in enumerate(scalars) if isinstance(s, Formula)}
         self._external_keys = {key: _external_key(tensor()) for key, tensor in recording.externals.items()}
@@ -61,7 +75,7 @@ class SegmentedRecording:
             value_key(recording.host_reads[index]) for index in checks if index in recording.host_reads
         ]
         self._read_check = (
-            _generate_segment("host", [dataflow.operations[index] for index in checks], set()) if checks else None
+            self._generate("host", [dataflow.operations[index] for index in checks], set()) if checks else None
         )
         lines = [
             *recording.conditions.values(),
@@ -79,9 +93,12 @@ class SegmentedRecording:
         self.written_inputs = dataflow.written_inputs(
             i for i in self.live_indices if not isinstance(dataflow.operations[i], Opaque)
         )
-        #: The casts that write straight into a gradient's buffer. See ``Dataflow.direct_casts``.
-        self.direct_casts = {} if self.device is None else dataflow.direct_casts(self.live_indices)
-        self.segments = self._cut({ref.id for ref in dataflow.operations[last].tensors()})
+        incoming = {position for kind, position in recording.sources.values() if kind == "gradient"}
+        #: The positions of the parameters whose ``.grad`` the step replaces without reading it.
+        self.overwritten = [position for position in self.gradients if position not in incoming]
+        #: The gradients that the step makes from nothing, each as the only one that its parameter has in the call.
+        self.fresh_gradients = self._find_fresh_gradients(incoming) if self.device else {}
+        self.segments = self._cut(last)
 
     def gather_inputs(self, leaves: Sequence[Any], parameters: Sequence[Tensor]) -> Values | None:
         """Return this call's input tensors, or ``None`` if an external tensor has been freed, moved or reshaped."""
@@ -118,7 +135,8 @@ class SegmentedRecording:
     def run(self, segment: CodeSegment, values: Values, scalars: Sequence[Any]) -> tuple[Any, ...]:
         """Run a segment, add its outputs to ``values``, and return the numbers from its host reads."""
         bindings = self.recording.bindings
-        results = segment.function([values[key] for key in segment.inputs], bindings.shapes, scalars, bindings.ranges)
+        inputs = (values.pop(key) if key in segment.consumed else values[key] for key in segment.inputs)
+        results = segment.function(inputs, bindings.shapes, scalars, bindings.ranges)
         values.update(zip(segment.outputs, results, strict=False))
         return results[len(segment.outputs) :]
 
@@ -133,51 +151,113 @@ class SegmentedRecording:
         shape, meta = [self.recording.bindings.shapes[size] for size in ref.shape], self.recording.tensor_meta[ref.id]
         return torch.empty_strided(shape, meta.strides, dtype=ref.dtype, device=meta.device)
 
-    def _cut(self, needed_later: set[int]) -> list[CodeSegment | Opaque]:
-        """Group the live operations into segments. ``needed_later`` has the ids of the tensors that ``RETURN`` uses."""
-        operations = [self.dataflow.operations[index] for index in self.live_indices]
-        kinds = [
-            (_cast_as_copy(o) if o.results and o.results[0].id in self.direct_casts else o, k)
-            for o, k in self._classify(operations)
-        ]
-        runs = [(kind, [o for o, _ in run]) for kind, run in itertools.groupby(kinds, lambda p: p[1])]
-        segments: list[CodeSegment | Opaque] = []
-        for kind, run in reversed(runs):
-            if kind == "step":
-                segments += [operation for operation in reversed(run) if isinstance(operation, Opaque)]
-            else:
-                segments.append(_generate_segment(kind, run, needed_later))
+    def _find_fresh_gradients(self, incoming: set[int]) -> dict[int, TensorRef]:
+        sources, dataflow = self.recording.sources, self.dataflow
+        by_parameter: dict[Any, dict[int, TensorRef]] = defaultdict(dict)
+        pairs: list[tuple[Any, TensorRef | None]] = list(self.gradients.items())
+        for step in (dict(o.arguments) for o in dataflow.operations if isinstance(o, Opaque)):
+            pairs += [
+                (sources[param.id].position, grad) for param, grad in zip(step["params"], step["grads"], strict=True)
+            ]
+        for position, grad in pairs:
+            if grad is not None:
+                by_parameter[position][grad.id] = grad
+        return {
+            key: grad
+            for position, grads in by_parameter.items()
+            for key, grad in grads.items()
+            if len(grads) == 1 and position not in incoming and dataflow.root[key] not in dataflow.input_roots
+        }
+
+    def _gradient_shares(self) -> dict[int, tuple[int, ...]]:
+        """Group the fresh gradients in the order that they are finished, by the operation that ends each group."""
+        shapes, last_uses = self.recording.bindings.shapes, self.dataflow.last_uses(self.live_indices)
+        sizes = {key: math.prod(shapes[size] for size in ref.shape) for key, ref in self.fresh_gradients.items()}
+        finished_by: dict[int, list[int]] = defaultdict(list)
+        for key in sizes:
+            finished_by[last_uses[self.dataflow.root[key]]].append(key)
+        shares, pending, share_size = {}, [], sum(sizes.values()) / _GRADIENT_SHARES
+        for index in sorted(finished_by):
+            pending += finished_by[index]
+            if sum(map(sizes.__getitem__, pending)) >= share_size:
+                shares[index], pending = tuple(pending), []
+        return shares
+
+    def _cut(self, last: int) -> list[CodeSegment | Opaque]:
+        """Group the live operations into segments. ``last`` is the index of ``RETURN``."""
+        shares = self._gradient_shares()
+        runs: list[tuple[Any, list[Operation], tuple[int, ...]]] = []
+        for index, operation, kind in self._classify(last):
+            if not runs or runs[-1][0] != kind or kind == "step" or runs[-1][2]:
+                runs.append((kind, [], ()))
+            runs[-1][1].append(operation)
+            if index in shares:
+                runs[-1] = kind, runs[-1][1], shares[index]
+        needed_later = {ref.id for ref in self.dataflow.operations[last].tensors()}
+        segments: list[Any] = []
+        for kind, run, finished in reversed(runs):
+            segments.append(run[0] if kind == "step" else self._generate(kind, run, needed_later, finished))
             needed_later = needed_later | {ref.id for operation in run for ref in operation.operands(TensorRef)}
         return segments[::-1]
 
-    def _classify(self, operations: list[Operation]) -> list[tuple[Operation, Any]]:
-        """Pair each operation with the kind of segment that it belongs in: ``step``, ``device`` or ``host``.
+    def _classify(self, last: int) -> Iterator[tuple[int | None, Operation, str]]:
+        """Yield each operation of a replay with its index and its kind of segment: ``step``, ``device`` or ``host``.
 
-        On a GPU, an operation stays out of the CUDA graph if it uses a CPU tensor that is not constant, may copy
-        between the CPU and the GPU, takes a changing number, or is a Fourier transform.
+        The calls that save and restore the random state are among them, with no index.
         """
+        random_use = self.recording.random_use
+        state_calls, seeds = random_use.saves_and_restores(), set[int]()
+        for index in (*self.live_indices, last):
+            for call in state_calls.get(index, ()):
+                yield None, call, "host" if call.needs_host or self.device is None else "device"
+            if isinstance(operation := self.dataflow.operations[index], Opaque):
+                yield index, operation, "step"
+            elif index != last:
+                on_host = self.device is None or (index, torch.default_generator) in random_use.draws
+                on_host = on_host or self._stays_out_of_graph(operation, seeds)
+                if on_host and any((index, generator) in random_use.draws for generator in random_use.advances):
+                    where = operation.location
+                    raise Unreplayable(f"it rewinds the random state, and draws where no CUDA graph can (at {where})")
+                yield index, operation, "host" if on_host else "device"
+
+    def _stays_out_of_graph(self, operation: Operation, seeds: set[int]) -> bool:
+        """Return whether an operation must run between two CUDA graphs.
+
+        It must if it uses a CPU tensor that is not constant, may copy between the CPU and the GPU, takes a changing
+        number, or is a Fourier transform. Attention returns its random seed on the CPU, except while a CUDA graph is
+        being captured, so such results do not count. ``seeds`` collects their roots.
+        """
+        if isinstance(operation, FunctionCall) and operation.needs_host:
+            return True
         tensor_meta, dataflow = self.recording.tensor_meta, self.dataflow
-        # Attention returns its random seed on the CPU, except while a CUDA graph is being captured.
-        seeds: set[int] = set()
-        kinds = []
+        refs = list(operation.tensors())
+        on_host = [r for r in refs if tensor_meta[r.id].device != self.device and dataflow.root[r.id] not in seeds]
+        gpu_results = [ref for ref in operation.results if tensor_meta[ref.id].device == self.device]
+        if gpu_results and on_host and all(ref.status == "new" for ref in on_host):
+            seeds.update(dataflow.root[ref.id] for ref in on_host)
+            on_host = []
+        changing = any(dataflow.dependence[dataflow.root[ref.id]] != Dependence.CONSTANT for ref in on_host)
+        mixed = 0 < len(on_host) < len(refs)
+        copies = any(ref.shape or ref in operation.results for ref in on_host) or _may_copy(operation)
+        return changing or (mixed and copies) or dataflow.has_formula(operation) or _uses_cufft_plan(operation)
+
+    def _generate(
+        self, kind: Kind, operations: list[Operation], needed_later: set[int], finished: tuple[int, ...] = ()
+    ) -> CodeSegment:
+        """Generate a function that runs ``operations`` and returns those of their results that are needed later."""
+        inputs: dict[int, None] = {}
+        made: dict[int, None] = {}
         for operation in operations:
-            kind = "step" if isinstance(operation, Opaque) else "host" if self.device is None else "device"
-            if kind == "device":
-                refs = list(operation.tensors())
-                on_host = [
-                    r for r in refs if tensor_meta[r.id].device != self.device and dataflow.root[r.id] not in seeds
-                ]
-                gpu_results = [ref for ref in operation.results if tensor_meta[ref.id].device == self.device]
-                if gpu_results and on_host and all(ref.status == "new" for ref in on_host):
-                    seeds.update(dataflow.root[ref.id] for ref in on_host)
-                    on_host = []
-                changing = any(dataflow.dependence[dataflow.root[ref.id]] != Dependence.CONSTANT for ref in on_host)
-                mixed = 0 < len(on_host) < len(refs)
-                copies = any(ref.shape or ref in operation.results for ref in on_host) or _may_copy(operation)
-                if changing or (mixed and copies) or dataflow.has_formula(operation) or _uses_cufft_plan(operation):
-                    kind = "host"
-            kinds.append((operation, kind))
-        return kinds
+            for ref in operation.tensors():
+                if ref.id not in made and (ref.status != "new" or isinstance(operation, Init)):
+                    inputs[ref.id] = None
+                if ref.status == "new":
+                    made[ref.id] = None
+        outputs = tuple(key for key in made if key in needed_later)
+        consumed = frozenset(inputs.keys() - needed_later - self.recording.sources.keys())
+        return CodeSegment(
+            kind, generate(operations, tuple(inputs), outputs), tuple(inputs), outputs, consumed, finished
+        )
 
 
 def resolve(operand: Any, values: Values, scalars: Sequence[Any]) -> Any:
@@ -189,31 +269,10 @@ def resolve(operand: Any, values: Values, scalars: Sequence[Any]) -> Any:
     return scalars[operand.index] if type(operand) is Slot else operand
 
 
-def _generate_segment(
-    kind: Literal["device", "host"], operations: list[Operation], needed_later: set[int]
-) -> CodeSegment:
-    """Generate a function that runs ``operations`` and returns those of their results that are needed later."""
-    inputs: dict[int, None] = {}
-    made: dict[int, None] = {}
-    for operation in operations:
-        for ref in operation.tensors():
-            if ref.id not in made and (ref.status != "new" or isinstance(operation, Init)):
-                inputs[ref.id] = None
-            if ref.status == "new":
-                made[ref.id] = None
-    outputs = tuple(key for key in made if key in needed_later)
-    return CodeSegment(kind, generate(operations, tuple(inputs), outputs), tuple(inputs), outputs)
-
-
-def _cast_as_copy(cast: Operation) -> Operation:
-    """Rewrite a cast as a ``copy_`` into its result, which the player must then supply."""
-    target = replace(cast.results[0], status="read")
-    arguments = ("self", target), ("src", dict(cast.arguments)["self"])
-    return Operation("aten.copy_.default", arguments, (target,), ("self",), location=cast.location)
-
-
 def _may_copy(operation: Operation) -> bool:
     """Return whether the operator may copy a 0-dim CPU tensor to the GPU. Arithmetic passes it by value instead."""
+    if isinstance(operation, FunctionCall):  # as compiled code does, or else it has ``needs_host``
+        return False
     return torch.Tag.pointwise not in getattr(operator_of(operation), "tags", ()) or "where" in operation.operator
 
 

@@ -1,4 +1,4 @@
-"""The ``capture`` decorator and its cache of recordings.
+"""A captured step and its cache of recordings.
 
 The first call runs eagerly. After that, each call looks up its cache key. A miss is recorded, a hit on an unverified
 recording verifies it, and a hit on a verified one is replayed. A case that cannot be replayed is *refused*: it runs
@@ -20,22 +20,24 @@ import torch
 from torch import Tensor, nn
 
 from fusestep._compat.dispatch import dispatch_modes
+from fusestep._compat.launches import compiled_graph_count
 from fusestep._compat.optimizer import hide_from_compile
-from fusestep.errors import FusestepWarning, InvalidOption, RecordingError
+from fusestep.errors import FusestepWarning, RecordingError
 from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.train.capture import audit
 from fusestep.train.capture.cache_key import Call, PythonStateWatcher
-from fusestep.train.capture.cuda_player import CudaPlayer, GraphMemory
+from fusestep.train.capture.cuda_graphs import GraphPool
+from fusestep.train.capture.cuda_player import CudaPlayer
+from fusestep.train.capture.grad_buffers import GradBuffers
 from fusestep.train.capture.host_player import HostPlayer
 from fusestep.train.capture.numbers import unwrap_escaped
+from fusestep.train.capture.options_snapshot import OptionsSnapshot
 from fusestep.train.capture.payoff import Payoff
 from fusestep.train.capture.python_state import Unwatched
 from fusestep.train.capture.segments import SegmentedRecording, Values
-from fusestep.train.capture.side_effects import OptionsSnapshot
 from fusestep.train.capture.tracer import Tracer, Unreplayable
 from fusestep.train.capture.verify import ReplayVerifier, first_mismatch
-from fusestep.validation import invalid
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -84,6 +86,13 @@ class _CacheEntry:
     player: HostPlayer | CudaPlayer | None = None
     #: The calls that it has served since it was verified: replays, and periodic checks.
     uses: int = 0
+    #: How many graphs ``torch.compile`` had made at its last recording, if it calls compiled code.
+    compiled_graphs: int | None = None
+
+    def notice_compilation(self) -> None:
+        """Ask for another verification if ``torch.compile`` has made new code, which the step may now call."""
+        if self.compiled_graphs is not None and self.compiled_graphs != compiled_graph_count():
+            self.verified, self.mismatches = False, 0
 
 
 class CapturedStep(Unwatched, Generic[_P, _R]):
@@ -136,7 +145,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         are tried again too. The counts of calls in ``stats`` are kept. On a GPU, cuBLAS's workspaces stay allocated.
         """
         self._watcher = PythonStateWatcher(self._function, {"model": self._model, "optimizer": self._optimizer})
-        self._memory = GraphMemory()
+        self._pool, self._grad_buffers = GraphPool(), GradBuffers()
         self._cache: dict[Hashable, list[_CacheEntry]] = {}
         self._lru: OrderedDict[_CacheEntry, None] = OrderedDict()
         self._seen_numbers: dict[Hashable, dict[int, Any]] = {}
@@ -196,6 +205,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._payoff.note_call(key)
         cause = None
         for entry in tuple(self._cache.get(key, ())):
+            entry.notice_compilation()
             if (values := entry.segmented.gather_inputs(call.leaves, parameters)) is None:
                 self._evict(entry)
                 cause = "a tensor that it uses was replaced"
@@ -225,7 +235,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             return self._run_refused(call, f"it needs new recordings too often: {cause}. {remedy}")
         result, segmented = self._record(call, key, cause, None)
         if segmented is not None:
-            self._add(_CacheEntry(key, segmented))
+            self._add(_CacheEntry(key, segmented, compiled_graphs=segmented.recording.compiled_graphs))
         return result
 
     def _replay(
@@ -237,7 +247,9 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             if entry.player is None:
                 on_gpu = segmented.device is not None
                 entry.player = (
-                    CudaPlayer(segmented, self._memory, values, parameters) if on_gpu else HostPlayer(segmented)
+                    CudaPlayer(segmented, self._pool, self._grad_buffers, values, parameters)
+                    if on_gpu
+                    else HostPlayer(segmented)
                 )
             result = entry.player.play(values, scalars, parameters)
         except Unreplayable as error:  # raised before the replay has changed anything
@@ -257,8 +269,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self, call: Call, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
     ) -> Any:
         """Run a trial replay of ``entry``, then take the real step while recording it again, and compare the two."""
-        verifier = ReplayVerifier(entry.segmented, values, scalars, parameters)
-        values.clear()
+        verifier = self._trial_replay(entry, values, scalars, parameters)
         result, segmented = self._record(
             call, entry.key, "a recording is checked against a second one", verifier, entry
         )
@@ -266,7 +277,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             self._evict(entry)
         elif segmented is not entry.segmented:
             cause = first_mismatch(entry.segmented.recording, segmented.recording)
-            entry.segmented, entry.mismatches = segmented, entry.mismatches + 1
+            entry.segmented, entry.player, entry.mismatches = segmented, None, entry.mismatches + 1
             if entry.mismatches >= _MAX_ATTEMPTS:
                 self._evict(entry)
                 self._refuse(entry.key, str(cause))
@@ -285,8 +296,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         if audit.lacks_room(entry.segmented.device):
             for other in self._lru:
                 other.player = None  # it is captured again on its next replay
-        verifier, reason = ReplayVerifier(entry.segmented, values, scalars, parameters), "a periodic check"
-        values.clear()
+        verifier, reason = self._trial_replay(entry, values, scalars, parameters), "a periodic check"
         difference = None
         if audit.due(entry.uses) == "values":
             result = audit.check_values(verifier, lambda: self._run_eagerly(call, reason))
@@ -309,6 +319,14 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             )
             warnings.warn(message, FusestepWarning, stacklevel=5)
         return result
+
+    def _trial_replay(
+        self, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]
+    ) -> ReplayVerifier:
+        with self._grad_buffers.making_room(parameters[position] for position in entry.segmented.overwritten):
+            verifier = ReplayVerifier(entry.segmented, values, scalars, parameters)
+        values.clear()  # so that the real step can free its old gradients
+        return verifier
 
     def _record(
         self, call: Call, key: Any, reason: str, verifier: ReplayVerifier | None, unverified: _CacheEntry | None = None
@@ -353,6 +371,8 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._side_effect_counts.pop(key[0], None)
         try:
             recording = tracer.recording()
+            if unverified:
+                unverified.compiled_graphs = recording.compiled_graphs
             agrees = unverified is not None and not first_mismatch(unverified.segmented.recording, recording)
             return result, unverified.segmented if unverified and agrees else SegmentedRecording(recording)
         except Unreplayable as error:
@@ -418,70 +438,3 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             self._cache[entry.key].remove(entry)
             if not self._cache[entry.key]:
                 del self._cache[entry.key]
-
-
-def capture(
-    model: nn.Module, optimizer: BaseOptimizer, *, strict: bool = False, max_graphs: int = 8
-) -> Callable[[Callable[_P, _R]], CapturedStep[_P, _R]]:
-    """Return a decorator that records a training step and, after a few calls, replays it without its Python.
-
-    The forward pass, the backward pass and the optimizer's step are replayed as a CUDA graph, or on the CPU as
-    generated code, with the eager step's values and random stream. The first call runs eagerly, the next two record
-    and verify, and later ones replay. A new shape of argument gets a recording of its own. A step that cannot be
-    replayed, for example because it calls ``loss.item()``, runs eagerly with a warning that names the cause.
-
-    Pass whatever changes between calls as an argument. ``capture`` watches the Python state that it can find, and
-    records again when that changes, but it cannot find everything. If it misses a change, the step replays its old
-    behaviour until you call ``reset()``, or until the check against the real function that takes the place of every
-    1,000th replay notices, and warns. A new learning rate or a loaded optimizer state is safe, because each replay
-    reads them afresh.
-
-    Put autocast inside the function. Keep schedulers, logging and data loading outside.
-
-    Args:
-        model: The module that the step trains.
-        optimizer: The optimizer that the step uses. It must be one of fusestep's.
-        strict: If true, raise ``RecordingError`` where the step would otherwise run eagerly with a warning.
-        max_graphs: The most recordings to keep, for different shapes and modes; at least 1. The least recently used
-            is dropped first. On a GPU they share one memory pool.
-
-    Returns:
-        A decorator that turns a function or a method into a ``CapturedStep``.
-
-    Raises:
-        InvalidOption: If ``model`` is not a module, ``optimizer`` is not fusestep's, or ``max_graphs`` is not a
-            positive integer.
-
-    Examples:
-        >>> import torch, fusestep
-        >>> model = torch.nn.Linear(8, 1)
-        >>> opt = fusestep.AdamW(model.parameters())
-        >>> @fusestep.capture(model, opt)
-        ... def train_step(x, y):
-        ...     opt.zero_grad()
-        ...     loss = (model(x) - y).square().mean()
-        ...     loss.backward()
-        ...     opt.step()
-        ...     return loss
-        >>> for _ in range(10):
-        ...     loss = train_step(torch.randn(4, 8), torch.randn(4, 1))
-        >>> train_step.stats.eager, train_step.stats.recordings, train_step.stats.replays
-        (1, 2, 7)
-    """
-    if not isinstance(model, nn.Module):
-        message = f"capture takes the model and the optimizer, not a {type(model).__name__}: @capture(model, opt)"
-        raise InvalidOption(message, option="model", value=model)
-    if not isinstance(optimizer, BaseOptimizer):
-        message = (
-            f"capture needs one of fusestep's optimizers, not a {type(optimizer).__module__}.{type(optimizer).__name__}"
-        )
-        raise InvalidOption(message, option="optimizer", value=optimizer)
-    if type(max_graphs) is not int or max_graphs < 1:
-        raise invalid("max_graphs", max_graphs, "use a whole number, at least 1")
-
-    def decorate(function: Callable[_P, _R]) -> CapturedStep[_P, _R]:
-        if not callable(function):
-            raise invalid("function", function, "capture decorates a function")
-        return CapturedStep(function, model, optimizer, strict, max_graphs)
-
-    return decorate

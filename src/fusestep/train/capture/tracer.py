@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,18 +13,22 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from fusestep._compat.autograd import NO_TASK, graph_task
 from fusestep._compat.dispatch import without_modes
+from fusestep._compat.launches import compiled_graph_count, observing_launches
 from fusestep._compat.optimizer import step_hooks
 from fusestep.graph.codegen import returns_number
 from fusestep.graph.ir import Hooks, Init, Operation, Scalar, Status, TensorRef
-from fusestep.graph.recorder import Recorder, calling_line, tensor_id, tensors_in
+from fusestep.graph.recorder import calling_line, tensor_id, tensors_in
 from fusestep.graph.relative import Bindings, Graph
 from fusestep.optim.step.recorded import RecordedStep
 from fusestep.tensor_check.python_scan import is_strided
 from fusestep.train.capture import arithmetic, pytree
 from fusestep.train.capture.cache_key import Call
+from fusestep.train.capture.launches import COMMUNICATES, LaunchRecorder
 from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in
-from fusestep.train.capture.side_effects import OptionsSnapshot, RngMonitor
+from fusestep.train.capture.options_snapshot import OptionsSnapshot
+from fusestep.train.capture.random_state import RNG_CHANGED, RandomUse
 from fusestep.train.capture.values import value_key
 
 #: Two pseudo-operators. ``RETURN`` ends every recording. ``READ`` is a host read that does not go through the
@@ -33,8 +36,6 @@ from fusestep.train.capture.values import value_key
 RETURN, READ = "return", "read"
 #: Marks, in ``RETURN``, a parameter whose ``.grad`` the step did not replace.
 UNTOUCHED = "untouched"
-
-RNG_CHANGED = "it sets the random state, as activation checkpointing with dropout does, or another thread draws from it"
 
 #: Methods that give Python access to their tensor's values.
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
@@ -89,12 +90,15 @@ class Recording:
     #: Each formula with the value that it must have for a replay to apply, and the user's line that depends on it.
     conditions: dict[tuple[Formula, Hashable], str]
     result_structure: Hashable
+    random_use: RandomUse
+    #: How many graphs ``torch.compile`` had made when the call ended, or ``None`` if the call ran no compiled code.
+    compiled_graphs: int | None
+    #: The kinds of device of the tensors that it passed to such code.
+    compiled_devices: set[str]
 
 
-class Tracer(Recorder):
+class Tracer(LaunchRecorder):
     """A recorder for one call of the step function.
-
-    It never interrupts the step. The first obstacle to a replay is kept in ``refusal``, and raised by ``recording``.
 
     Args:
         parameters: The trainable tensors that the step is known to reach.
@@ -109,10 +113,9 @@ class Tracer(Recorder):
         before_step: Callable[[Sequence[Tensor | None]], None] | None,
     ) -> None:
         super().__init__()
-        self._options, self._rng = options, RngMonitor()
+        self._options = options
         #: The ``SymNumber`` objects that are still alive, by ``id``.
         self.numbers: weakref.WeakValueDictionary[int, SymNumber] = weakref.WeakValueDictionary()
-        self.refusal: str | None = None
         #: Leaf tensors that require gradients and are not among ``parameters``.
         self.untracked_params: list[Tensor] = []
         self._parameters, self._before_step = parameters, before_step
@@ -123,7 +126,7 @@ class Tracer(Recorder):
         self._host_reads: dict[int, Any] = {}
         self._conditions: dict[tuple[Formula, Hashable], str] = {}
         self._result_structure: Hashable = None
-        self._ran_backward = False
+        self._ran_backward = self._has_numbers = False
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """Call ``function`` while recording, and return its result with the tensors detached."""
@@ -142,14 +145,19 @@ class Tracer(Recorder):
         leaves_before: list[Any] = []
         structure = pytree.flatten((args, kwargs), leaves_before)
 
-        with _TracerFunctionMode(self), self:
-            result = function(*args, **kwargs)
+        self.function_mode = _TracerFunctionMode(self)
+        try:
+            with observing_launches(), self.function_mode, self:
+                result = function(*args, **kwargs)
+        finally:
+            self.function_mode = None  # it refers to this tracer, and the cycle would keep the step's tensors alive
 
         leaves_after: list[Any] = []
         same_structure = pytree.flatten((args, kwargs), leaves_after) == structure
         if not same_structure or any(a is not b for a, b in zip(leaves_before, leaves_after, strict=True)):
             self.refuse("it changes a container among its arguments; work on a copy", with_line=False)
-        if not self._rng.is_replayable():
+        self._rng.note_stop(len(self.operations))
+        if not self._rng.is_replayable:
             self.refuse(RNG_CHANGED, with_line=False)
         self._note_return(result, incoming_ids)
         return pytree.replace_leaves(result, _unwrap)
@@ -174,23 +182,12 @@ class Tracer(Recorder):
             self._host_reads,
             self._conditions,
             self._result_structure,
+            self._rng.use,
+            None if self._compiled_devices is None else compiled_graph_count(),
+            self._compiled_devices or set(),
         )
 
-    def refuse(self, cause: str, with_line: bool = True) -> None:
-        """Note a reason why the step cannot be replayed, by default with the user's line. Only the first is kept."""
-        self.refusal = self.refusal or (f"{cause} (at {calling_line()})" if with_line else cause)
-
     # Operators, as the dispatcher shows them
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _may_draw_random(func):
-            return super().__torch_dispatch__(func, types, args, kwargs)
-        with without_modes():
-            before = self._rng.states()
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        with without_modes():
-            self._rng.note_draw(before)
-        return result
 
     def reference(self, tensor: Tensor, status: Status) -> TensorRef:
         key = tensor_id(tensor)
@@ -206,15 +203,20 @@ class Tracer(Recorder):
         return super().reference(tensor, status)
 
     def note(self, operation: Operation, func: Any, result: Any) -> None:
+        self._ran_backward = self._ran_backward or graph_task() != NO_TASK
         if isinstance(operation, Init) and not result.untyped_storage().resizable():
             self.refuse("it takes data from a NumPy array or a buffer; pass a tensor instead")
         elif returns_number(operation):
             self._host_reads[len(self.operations)] = result
         elif func.namespace in ("c10d", "_c10d_functional"):
-            self.refuse("it communicates with other processes")
+            self.refuse(COMMUNICATES)
         elif _has_data_dependent_shape(operation, func):
             self.refuse(f"the shape that {operation.operator} returns depends on a tensor's values")
         self.operations.append(operation)
+        # At a graph break no function mode sees ``tolist`` or ``numpy``, but the copy that they need is an operator.
+        if self.in_compiled_function and self._copies_to_host(operation):
+            with without_modes():
+                self._note_read("a copy to the CPU", [result])
 
     def add_opaque(self, operator: str, hooks: Hooks, writes: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
         if not isinstance(hooks, RecordedStep):
@@ -225,6 +227,7 @@ class Tracer(Recorder):
             self.refuse("it changes the optimizer's options before a step; do that outside, or use a tensor")
         elif any(step_hooks(hooks.optimizer)):
             self.refuse("the optimizer has step hooks, which a replay would not call")
+        self._rng.note_stop(len(self.operations))
         if self._before_step is not None and isinstance(hooks, RecordedStep):
             self._before_step(arguments["grads"])
             self._before_step = None
@@ -239,7 +242,6 @@ class Tracer(Recorder):
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Run a torch function, noting what the dispatcher does not show: host reads and changing numbers."""
         name = getattr(func, "__name__", "")
-        self._ran_backward |= name in ("backward", "grad")
         if name == "__set__" and func.__self__.__name__ == "data" and not args[0].is_set_to(args[1]):
             self.refuse("it assigns to a tensor's .data; use copy_ instead")
         elif name in _HOST_READS and args and isinstance(args[0], Tensor):
@@ -275,6 +277,12 @@ class Tracer(Recorder):
                 vars(result[index]).update(vars(leaf))  # the attributes that the user has set on it
                 self._sources.setdefault(tensor_id(result[index]), InputSource("argument", index))
         return result
+
+    def _copies_to_host(self, operation: Operation) -> bool:
+        if operation.operator not in ("aten._to_copy.default", "aten.copy_.default"):
+            return False
+        *_, source, target = (self._tensor_meta.get(ref.id) for ref in operation.tensors())
+        return source is not None and target is not None and target.device.type == "cpu" != source.device.type
 
     def _note_external(self, tensor: Tensor, key: int, root: int) -> None:
         """Note a tensor that is not an argument, a known parameter, a gradient or the result of a recorded operator."""
@@ -330,12 +338,6 @@ class _TracerFunctionMode(TorchFunctionMode):
 
 def _unwrap(leaf: Any) -> Any:
     return leaf.value if type(leaf) is SymNumber else leaf.detach() if isinstance(leaf, Tensor) else leaf
-
-
-@functools.cache
-def _may_draw_random(func: Any) -> bool:
-    """Return whether an operator may draw random numbers. A custom one may do so without being tagged."""
-    return torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
 
 
 def _has_data_dependent_shape(operation: Operation, func: Any) -> bool:

@@ -20,14 +20,14 @@ from fusestep._compat.dispatch import below_autograd
 from fusestep.graph.ir import Slot, TensorRef
 from fusestep.train.capture import pytree
 from fusestep.train.capture.cuda_stream import GRAPH_LOCK
+from fusestep.train.capture.random_state import RNG_CHANGED
+from fusestep.train.capture.samples import TensorSample, all_finite
 from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
 from fusestep.train.capture.sync_check import synchronizes
-from fusestep.train.capture.tracer import RNG_CHANGED, Recording
+from fusestep.train.capture.tracer import Recording
 from fusestep.train.capture.values import value_key
 
-#: The relative error allowed. Some GPU kernels add in an order that varies, and 16-bit rounding magnifies that.
-_TOLERANCE = {"cpu": 1e-4, "cuda": 3e-2}
-_UNRECORDED = "a recording misses part of it, such as a raw kernel launch"
+_UNRECORDED = "a recording misses part of it, such as a kernel that is launched from C++ or CuPy"
 _SYNCHRONIZES = "one of its operators waits for the GPU"
 
 
@@ -51,10 +51,9 @@ class ReplayVerifier:
         stop = segmented.dataflow.first_step
         self._reached_step = False
         # The trial replay's values, kept until the real step has its own.
-        self._gradients: list[Tensor | None] = []
-        self._written_values: list[Tensor | None] = []
+        self._gradients = self._written_values = TensorSample([])
         self._rng_states: list[Tensor] = []
-        self._results: dict[int, Tensor] = {}
+        self._results: dict[int, TensorSample] = {}
         self._other_results = [
             None if isinstance(ref, TensorRef) else value_key(resolve(ref, {}, scalars)) for ref in segmented.results
         ]
@@ -72,13 +71,13 @@ class ReplayVerifier:
         """Compare the random state, the gradients and the inputs written in place, where the trial replay stopped."""
         self._reached_step = True
         if self.failure is None:
-            self.conclusive = all(bool(grad.isfinite().all()) for grad in grads if grad is not None)
+            self.conclusive = all_finite(grads)
             states = [generator.get_state() for generator in self._generators]
             if not all(map(torch.equal, states, self._rng_states)):
                 self.failure, self.differing = RNG_CHANGED, "random draws"
             self._compare("gradients", self._gradients, grads)
             self._compare("buffers", self._written_values, self._written)
-        self._gradients = self._written_values = []
+        self._gradients = self._written_values = TensorSample([])
 
     def check_at_end(self, result: Any) -> None:
         """Compare the results. If there was no fused step, first make the comparisons of ``check_at_step``."""
@@ -86,15 +85,14 @@ class ReplayVerifier:
             self.check_at_step([self._parameters[index].grad for index in self._segmented.gradients])
         leaves: list[Any] = []
         pytree.flatten(result, leaves)
-        for index, tensor in self._results.items() if self.failure is None else ():
-            self._compare("results", [tensor], leaves[index : index + 1])
+        for index, sample in self._results.items() if self.failure is None else ():
+            self._compare("results", sample, leaves[index : index + 1])
         if self.failure is None and list(map(value_key, leaves)) != self._other_results:
             self.failure, self.differing = "its result has a Python value that changes from call to call", "results"
 
     def _replay(self, values: Values, scalars: Sequence[Any]) -> None:
         """Run the segments before the first fused step, and keep their values for comparison."""
         segmented, dataflow = self._segmented, self._segmented.dataflow
-        values |= {key: segmented.empty_like(grad) for key, grad in segmented.direct_casts.items()}
         grads: Any = tuple(segmented.gradients.values())
         for segment in segmented.segments:
             if not isinstance(segment, CodeSegment):
@@ -106,20 +104,17 @@ class ReplayVerifier:
                 self.failure = _SYNCHRONIZES
                 return
 
-        def keep(ref: TensorRef) -> Tensor:
-            return values[ref.id].clone() if dataflow.root[ref.id] in dataflow.input_roots else values[ref.id]
-
         # A fused step also writes tensors that are not its operands, such as the skip flag, so any input may change.
         changed_later = dataflow.written_from_step | (
             dataflow.input_roots if dataflow.first_step < len(dataflow.uses) - 1 else set()
         )
-        self._gradients = [None if ref is None else keep(ref) for ref in grads]
+        self._gradients = TensorSample([ref and values[ref.id] for ref in grads])
         self._results = {
-            index: keep(ref)
+            index: TensorSample([values[ref.id]])
             for index, ref in enumerate(segmented.results)
             if isinstance(ref, TensorRef) and ref.id in values and dataflow.root[ref.id] not in changed_later
         }
-        self._written_values = [tensor.clone() for tensor in self._written]
+        self._written_values = TensorSample(self._written)
         self._rng_states = [generator.get_state() for generator in self._generators]
 
     @contextlib.contextmanager
@@ -134,8 +129,8 @@ class ReplayVerifier:
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
 
-    def _compare(self, what: str, replayed: Sequence[Tensor | None], eager: Sequence[Any]) -> None:
-        if self.failure is None and self.conclusive and not _close(replayed, eager):
+    def _compare(self, what: str, replayed: TensorSample, eager: Sequence[Any]) -> None:
+        if self.failure is None and self.conclusive and not replayed.is_close_to(TensorSample(eager)):
             self.failure, self.differing = f"a trial replay gave other {what}: {_UNRECORDED}", what
 
 
@@ -162,7 +157,8 @@ def first_mismatch(first: Recording, second: Recording) -> str | None:
             if ref.id in first.constants and not _identical(first.constants[ref.id], second.constants[ref.id]):
                 return f"{where} makes a tensor from Python data that changes; pass it as an argument"
     same = first.bindings.shapes == second.bindings.shapes and first.result_structure == second.result_structure
-    return None if same and first.conditions.keys() == second.conditions.keys() else "it differs from call to call"
+    same &= first.conditions.keys() == second.conditions.keys()
+    return None if same and first.random_use.rewinds == second.random_use.rewinds else "it differs from call to call"
 
 
 def explicit_generators(segmented: SegmentedRecording) -> list[torch.Generator]:
@@ -181,29 +177,3 @@ def _generators(segmented: SegmentedRecording) -> list[torch.Generator]:
 def _identical(a: Tensor, b: Tensor) -> bool:
     """Return whether two tensors are equal, counting NaN as equal to NaN."""
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
-
-
-def _close(replayed: Sequence[Tensor | None], eager: Sequence[Any]) -> bool:
-    """Return whether each replayed tensor is close to its eager counterpart.
-
-    The allowed error is relative to the tensor's own norm plus a little of the norm of all of them, because a gradient
-    that should be zero is all rounding noise.
-    """
-    if [None if t is None else t.shape for t in replayed] != [getattr(t, "shape", None) for t in eager]:
-        return False
-    pairs = [(a.detach(), b.detach()) for a, b in zip(replayed, eager, strict=True) if a is not None and a.numel()]
-    if not pairs:
-        return True
-    device = pairs[0][0].device
-    norms = torch.stack([_norms(a, b).to(device) for a, b in pairs]).cpu()
-    allowed = _TOLERANCE["cpu" if all(a.is_cpu for a, _ in pairs) else "cuda"] * (
-        norms[:, 1] + 1e-3 * norms[:, 1].norm()
-    )
-    return bool((norms[:, 0] <= allowed).all())
-
-
-def _norms(a: Tensor, b: Tensor) -> Tensor:
-    """Return the norms of ``a - b`` and of ``b``, counting NaN and infinities as zero."""
-    wide = torch.complex128 if a.is_complex() else torch.float32 if a.is_cuda and a.itemsize <= 4 else torch.float64
-    a, b = (tensor.to(wide).nan_to_num(0.0, 0.0, 0.0) for tensor in (a, b))
-    return torch.stack([torch.linalg.vector_norm(a - b), torch.linalg.vector_norm(b)]).double()

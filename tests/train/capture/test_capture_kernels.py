@@ -1,0 +1,87 @@
+"""Triton kernels that the step launches itself are replayed. Without a GPU they run in Triton's interpreter."""
+
+import pytest
+import torch
+from capturing import compare, train_on
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+PLACE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.gpu] if PLACE == "cuda" else []
+
+
+@triton.jit
+def scale(source, target, factor, size, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + offsets, tl.load(source + offsets, offsets < size) * factor, offsets < size)
+
+
+def with_fixed_grid(source, target, factor):
+    scale[(triton.cdiv(source.numel(), 8),)](source, target, factor, source.numel(), 8)
+
+
+def with_keywords_and_a_computed_grid(source, target, factor):
+    size = source.numel()
+    kernel = triton.heuristics({"BLOCK": lambda arguments: 4})(scale)
+    kernel = KERNELS.setdefault("heuristic", kernel)
+    kernel[lambda options: (triton.cdiv(size, options["BLOCK"]),)](source, target, size=size, factor=factor)
+    size = 1  # a replay must not ask the grid's function again
+
+
+def with_an_autotuner(source, target, factor):
+    size = source.numel()
+    KERNELS["tuned"][lambda options: (triton.cdiv(size, options["BLOCK"]),)](source, target, factor, size)
+
+
+CONFIGS = [triton.Config({"BLOCK": block}) for block in ((2, 64) if PLACE == "cuda" else (2,))]
+KERNELS = {"tuned": triton.autotune(CONFIGS, key=["size"])(scale)}
+
+
+def scaling_by(launch):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, factor):
+            context.factor = float(factor)
+            launch(x, result := torch.empty_like(x), factor)
+            return result
+
+        @staticmethod
+        def backward(context, grad):
+            launch(grad.contiguous(), result := torch.empty_like(grad), context.factor)
+            return result, None
+
+    return Scale.apply
+
+
+@pytest.mark.parametrize("launch", [with_fixed_grid, with_keywords_and_a_computed_grid, with_an_autotuner])
+def test_kernels_in_forward_and_backward(launch):
+    def define(bench):
+        model, opt, scaled = bench.model, bench.opt, scaling_by(launch)
+        return lambda x: train_on(opt, scaled(model(x), 1.5).square().mean())
+
+    drive = lambda bench, step: [step(bench.x(rows)) for rows in [5] * 4 + [9] * 4]  # noqa: E731
+    assert compare(PLACE, define, drive).replays == 3
+
+
+def test_a_kernel_that_writes_a_buffer_and_an_argument_with_a_changing_number():
+    def define(bench):
+        model, opt = bench.model, bench.opt
+
+        def step(x, factor):
+            with_fixed_grid(x, x, factor)
+            with_fixed_grid(model[1].running_var, model[1].running_var, 0.5)
+            return train_on(opt, model(x).square().mean())
+
+        return step
+
+    drive = lambda bench, step: [(step(x := bench.x(), 1.5 + n % 2), x) for n in range(10)]  # noqa: E731
+    assert compare(PLACE, define, drive).replays == 5
+
+
+def test_a_seed_that_changes_in_python_is_not_replayed():
+    def define(bench):
+        model, opt, seeds = bench.model, bench.opt, (float(n) for n in range(1, 99))
+        return lambda x: with_fixed_grid(x, x, next(seeds)) or train_on(opt, model(x).square().mean())
+
+    compare(PLACE, define, warns="uses a Python number that changes")
