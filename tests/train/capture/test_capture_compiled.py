@@ -1,6 +1,7 @@
 """A replay keeps compiled code and Triton kernels, and gives the bits of the same step without ``capture``."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_inductor_with_accumulation_a_scheduler_skips_and_periodic_checks(place,
     def drive(bench, step):
         schedule, results = torch.optim.lr_scheduler.OneCycleLR(bench.opt, 0.1, total_steps=12), []
         for index in range(22):
-            results.append(step(bench.x(), torch.inf if index == 12 else 1 / (1 + index), last=index % 2 == 1))
+            results.append(step(bench.x(), weight=torch.inf if index == 12 else 1 / (1 + index), last=index % 2 == 1))
             if index % 2:
                 schedule.step()
         assert bench.opt.step_count == 10
@@ -140,21 +141,32 @@ def test_compiling_later_and_switching_the_compiler_off(place, on_cpu_too):
 
 
 @on_real_devices
-@pytest.mark.parametrize("how", ["position", "keyword", "dict"])
+@pytest.mark.parametrize("how", ["position", "keyword", "tuple", "attribute", "closure"])
 def test_each_value_of_a_number_for_compiled_code_is_a_case(how, place, on_cpu_too):
     def define(bench):
         torch.compiler.reset()
-        model, opt = bench.model, bench.opt
-
-        @torch.compile(backend=BACKEND[place], fullgraph=True)
-        def loss(out, weight):
-            return (out * (weight["w"] if how == "dict" else weight)).square().mean()
-
-        if how == "keyword":
-            return lambda x, w: train_on(opt, loss(model(x), weight=w * 2))
-        return lambda x, w: train_on(opt, loss(model(x), {"w": w * 2} if how == "dict" else w * 2))
+        model, opt, compiled = bench.model, bench.opt, torch.compile(backend=BACKEND[place], fullgraph=True)
+        scaled = compiled(lambda out, w: out * (w[0] if how == "tuple" else w.value if how == "attribute" else w))
+        ways = {
+            "position": scaled,
+            "keyword": lambda out, w: scaled(out, w=w),
+            "tuple": lambda out, w: scaled(out, (w,)),
+            "attribute": lambda out, w: scaled(out, types.SimpleNamespace(value=w)),
+            "closure": lambda out, w: compiled(lambda out: out * w)(out),
+        }
+        return lambda x, w: train_on(opt, ways[how](model(x), w * 2).square().mean())
 
     assert compare(place, define, lambda bench, step: [step(bench.x(), 0.5 + n % 2) for n in range(12)]).replays >= 6
+
+
+@on_real_devices
+def test_a_number_that_the_step_sets_on_a_compiled_model(place, on_cpu_too):
+    def define(bench):
+        torch.compiler.reset()
+        step, dropout = whole_model(bench, torch.compile(backend="eager")), bench.model[3]
+        return lambda x, *, p: setattr(dropout, "p", p) or step(x)
+
+    compare(place, define, lambda bench, step: [step(bench.x(), p=n / 9) for n in range(4)], warns="changes model.3.p")
 
 
 @on_real_devices

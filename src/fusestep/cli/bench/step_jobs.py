@@ -25,6 +25,8 @@ class TrainingJob:
     title: str
     build: Callable[[], ModelAndBatch]
     loss: Step
+    #: The relative tolerance on the loss. It allows for compiled code, whose rounding and dropout differ.
+    tolerance: float = 0.02
 
 
 def _gpt2(batch: tuple[int, int], **sizes: int) -> ModelAndBatch:
@@ -82,7 +84,7 @@ JOBS = {
     "cuda": [
         TrainingJob("4-layer GPT-2, 8 x 128", lambda: _small_gpt2((8, 128)), _language_loss),
         TrainingJob("GPT-2 124M, 4 x 256", lambda: _gpt2((4, 256)), _language_loss),
-        TrainingJob("ResNet-50, 64", lambda: _resnet50(64), _image_loss),
+        TrainingJob("ResNet-50, 64", lambda: _resnet50(64), _image_loss, tolerance=0.05),  # its loss falls sevenfold
         TrainingJob("LoRA on Llama 1.1B, 1,024", _llama_with_lora, _language_loss),
     ],
     "cpu": [

@@ -26,8 +26,6 @@ from fusestep.cli.support import wall_time
 #: The calls that every contender needs to reach its steady state. The last of them is the first fast one.
 _WARM_CALLS = 4
 _CHECKED_CALLS = 9
-#: The relative tolerance on the loss. It allows for contenders whose dropout draws other random numbers.
-_TOLERANCE = 0.02
 #: Steps are timed in runs of this many, with no synchronization between them, as in real training.
 _STEPS_PER_RUN = {"cpu": 5, "cuda": 20}
 #: The first job is also replayed this many times, to show any growth in memory.
@@ -150,7 +148,7 @@ def _compare(job: TrainingJob, settings: Settings, measure_growth: bool) -> dict
             results[name]["peak_bytes"] = machine.peak_memory(functools.partial(start, name, build), device)
         else:
             start(name, build)
-        results[name] |= seen_losses[name].compare_with(seen_losses["torch"], _TOLERANCE)
+        results[name] |= seen_losses[name].compare_with(seen_losses["torch"], job.tolerance)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(settings.steps):
         for name, step in steps.items():

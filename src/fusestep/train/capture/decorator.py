@@ -22,9 +22,10 @@ def capture(
     """Return a decorator that records a training step and, after a few calls, replays it without its Python.
 
     The forward pass, the backward pass and the optimizer's step are replayed as a CUDA graph, or on the CPU as
-    generated code, with the eager step's values and random stream. The first call runs eagerly, the next two record
-    and verify, and later ones replay. A new shape of argument gets a recording of its own. A step that cannot be
-    replayed, for example because it calls ``loss.item()``, runs eagerly with a warning that names the cause.
+    generated code, with the eager step's values and random stream. On a GPU, code under ``torch.compile`` stays
+    compiled. The first call runs eagerly, the next two record and verify, and later ones replay. A new shape of
+    argument gets a recording of its own. A step that cannot be replayed, for example because it calls ``loss.item()``,
+    runs eagerly with a warning that names the cause.
 
     Pass whatever changes between calls as an argument. ``capture`` watches the Python state that it can find, and
     records again when that changes, but it cannot find everything. If it misses a change, the step replays its old

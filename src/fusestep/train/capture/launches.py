@@ -21,7 +21,7 @@ from fusestep._compat.operators import is_higher_order
 from fusestep.graph.ir import FunctionCall, Scalar
 from fusestep.graph.recorder import Recorder, calling_line
 from fusestep.train.capture import pytree
-from fusestep.train.capture.numbers import SymNumber, specialized
+from fusestep.train.capture.numbers import specialized
 from fusestep.train.capture.random_state import RngMonitor
 
 COMMUNICATES = "it communicates with other processes"
@@ -40,8 +40,6 @@ class LaunchRecorder(Recorder, LaunchObserver):
         super().__init__()
         self.refusal: str | None = None
         self._rng = RngMonitor()
-        #: The kinds of device of the tensors that are passed to functions under ``torch.compile``, once one is called.
-        self._compiled_devices: set[str] | None = None
 
     def refuse(self, cause: str, with_line: bool = True) -> None:
         """Note a reason why the step cannot be replayed, by default with the user's line. Only the first is kept."""
@@ -55,14 +53,6 @@ class LaunchRecorder(Recorder, LaunchObserver):
             return super().__torch_dispatch__(func, types, args, kwargs)
         with self._noting_draws():
             return super().__torch_dispatch__(func, types, args, kwargs)
-
-    def enter_compiled_function(self, arguments: Any) -> Any:
-        leaves: list[Any] = []
-        pytree.flatten(arguments, leaves)
-        self._compiled_devices = self._compiled_devices or set()
-        self._compiled_devices |= {leaf.device.type for leaf in leaves if isinstance(leaf, Tensor)}
-        # The compiler needs plain numbers, and builds their values into its code.
-        return pytree.replace_leaves(arguments, specialized) if SymNumber in map(type, leaves) else None
 
     def run_inductor_graph(self, graph: InductorGraph, inputs: list[Any]) -> Any:
         with without_modes(), self._noting_draws():

@@ -10,6 +10,7 @@ from __future__ import annotations
 import gc
 import math
 import operator
+import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -100,16 +101,30 @@ class SymNumber:
         return result
 
 
-def unwrap_escaped(tracer: NumberTracer) -> None:
-    """Replace each ``SymNumber`` that the step stored in a list, deque, dict or attribute with its plain value."""
+def unwrap_escaped(
+    tracer: NumberTracer, read: Callable[[SymNumber], Any], spared: dict[str, Any] | None = None
+) -> None:
+    """Replace each ``SymNumber`` in a list, deque, dict, attribute or closure with ``read(number)``.
+
+    ``spared`` and its copies, which calls with ``**`` make, are left as they are. This searches the whole heap, so
+    it takes tens of milliseconds.
+    """
     if not (alive := dict(tracer.numbers)):
         return
     for holder in gc.get_referrers(*alive.values()):
         table = holder if isinstance(holder, list | dict | deque) else getattr(holder, "__dict__", None)
-        if isinstance(table, list | dict | deque) and table is not alive:
+        if isinstance(holder, types.CellType):
+            holder.cell_contents = read(holder.cell_contents)
+        elif isinstance(table, list | dict | deque) and table is not alive and not _is_copy(table, spared):
             for key, item in list(table.items() if isinstance(table, dict) else enumerate(table)):
                 if type(item) is SymNumber:
-                    table[key] = item.value
+                    table[key] = read(item)
+
+
+def _is_copy(table: Any, original: dict[str, Any] | None) -> bool:
+    if original is None or type(table) is not dict or table.keys() != original.keys():
+        return False
+    return all(table[key] is value for key, value in original.items())
 
 
 def _type_name(value: Any) -> str:

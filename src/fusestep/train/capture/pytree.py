@@ -24,6 +24,13 @@ def flatten(value: Any, leaves: list[Any]) -> Any:
     return None
 
 
+def leaves_of(value: Any) -> tuple[Any, ...]:
+    """Return the leaves of ``value``."""
+    found: list[Any] = []
+    flatten(value, found)
+    return tuple(found)
+
+
 def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
     """Build new containers around ``leaves``, undoing ``flatten``.
 

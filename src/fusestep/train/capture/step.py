@@ -31,7 +31,6 @@ from fusestep.train.capture.cuda_graphs import GraphPool
 from fusestep.train.capture.cuda_player import CudaPlayer
 from fusestep.train.capture.grad_buffers import GradBuffers
 from fusestep.train.capture.host_player import HostPlayer
-from fusestep.train.capture.numbers import unwrap_escaped
 from fusestep.train.capture.options_snapshot import OptionsSnapshot
 from fusestep.train.capture.payoff import Payoff
 from fusestep.train.capture.python_state import Unwatched
@@ -173,7 +172,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         Raises:
             RecordingError: If ``strict`` is set and the step cannot be replayed. A call that finds the cause while
                 recording has already taken its step. Also raised, whatever ``strict`` is, if a changing number reaches
-                C code that needs a real ``int`` or ``float``. The step then stopped half way.
+                code that needs a real ``int`` or ``float``. The step then stopped half way.
         """
         call = Call(args, kwargs)
         signature = call.signature(self._seen_numbers)
@@ -345,8 +344,8 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         )
         try:
             result = tracer.run(self._function, call)
-        except (TypeError, RuntimeError) as error:
-            # C code that rejects a ``SymNumber`` names that type in its error.
+        except (TypeError, RuntimeError, AssertionError) as error:
+            # C code or a compiler that rejects a ``SymNumber`` names that type in its error.
             if not (call.changing and "Number" in str(error)):
                 raise
             cause = f"it gives a changing number to code that needs a plain one ({error})"
@@ -354,8 +353,6 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             raise RecordingError(
                 f"the step failed half way, because {cause}; write int(n) or float(n) there"
             ) from error
-        finally:
-            unwrap_escaped(tracer)
 
         changed = self._watcher.thorough_snapshot().first_difference(before)
         side_effect = changed and f"it changes {changed}, which a replay would not; do that outside the step"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from fusestep.tensor_check.python_scan import is_strided
 from fusestep.train.capture import arithmetic, pytree
 from fusestep.train.capture.cache_key import Call
 from fusestep.train.capture.launches import COMMUNICATES, LaunchRecorder
-from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in
+from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in, specialized, unwrap_escaped
 from fusestep.train.capture.options_snapshot import OptionsSnapshot
 from fusestep.train.capture.random_state import RNG_CHANGED, RandomUse
 from fusestep.train.capture.values import value_key
@@ -127,6 +128,11 @@ class Tracer(LaunchRecorder):
         self._conditions: dict[tuple[Formula, Hashable], str] = {}
         self._result_structure: Hashable = None
         self._ran_backward = self._has_numbers = False
+        #: The kinds of device of the tensors that are passed to functions under ``torch.compile``, once one is called.
+        self._compiled_devices: set[str] | None = None
+        #: The keyword arguments of the step function, and the numbers' reference counts at the last search for them.
+        self._kwargs: dict[str, Any] = {}
+        self._number_references: dict[int, int] = {}
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """Call ``function`` while recording, and return its result with the tensors detached."""
@@ -140,27 +146,25 @@ class Tracer(LaunchRecorder):
                 self.refuse("two parameters share one gradient tensor")
         incoming_ids = [None if grad is None else tensor_id(grad) for grad in incoming]
         incoming = grad = None  # type: ignore[assignment]  # so that ``zero_grad`` frees them
-        proxies = iter(self._proxy_arguments(call))
-        args, kwargs = pytree.replace_leaves((call.args, call.kwargs), lambda leaf: next(proxies))
-        leaves_before: list[Any] = []
-        structure = pytree.flatten((args, kwargs), leaves_before)
+        proxies = iter(tuple(self._proxy_arguments(call)))
+        args, self._kwargs = pytree.replace_leaves((call.args, call.kwargs), lambda leaf: next(proxies))
+        structure, leaves = pytree.flatten((args, self._kwargs), []), pytree.leaves_of((args, self._kwargs))
 
         self.function_mode = _TracerFunctionMode(self)
         try:
             with observing_launches(), self.function_mode, self:
-                result = function(*args, **kwargs)
+                result = function(*args, **self._kwargs)
+            same_structure = pytree.flatten((args, self._kwargs), []) == structure
+            if not (same_structure and all(map(_is_same_leaf, leaves, pytree.leaves_of((args, self._kwargs))))):
+                self.refuse("it changes a container among its arguments; work on a copy", with_line=False)
+            self._rng.note_stop(len(self.operations))
+            if not self._rng.is_replayable:
+                self.refuse(RNG_CHANGED, with_line=False)
+            self._note_return(result, incoming_ids)
+            return pytree.replace_leaves(result, _unwrap)
         finally:
             self.function_mode = None  # it refers to this tracer, and the cycle would keep the step's tensors alive
-
-        leaves_after: list[Any] = []
-        same_structure = pytree.flatten((args, kwargs), leaves_after) == structure
-        if not same_structure or any(a is not b for a, b in zip(leaves_before, leaves_after, strict=True)):
-            self.refuse("it changes a container among its arguments; work on a copy", with_line=False)
-        self._rng.note_stop(len(self.operations))
-        if not self._rng.is_replayable:
-            self.refuse(RNG_CHANGED, with_line=False)
-        self._note_return(result, incoming_ids)
-        return pytree.replace_leaves(result, _unwrap)
+            unwrap_escaped(self, _unwrap)
 
     def recording(self) -> Recording:
         """Return what ``run`` recorded, or raise ``Unreplayable``."""
@@ -255,6 +259,20 @@ class Tracer(LaunchRecorder):
             return arithmetic.call(func, args, kwargs, self.operations)
         return func(*args, **kwargs)
 
+    def enter_compiled_function(self, arguments: Any) -> Any:
+        """Give the function plain numbers, since the compiler builds their values into its code."""
+        # It may reach one through an attribute or a closure. Search again only if a number has gained or lost a holder.
+        if self._count_references() != self._number_references:
+            unwrap_escaped(self, specialized, spared=self._kwargs)
+            self._number_references = self._count_references()
+        leaves = pytree.leaves_of(arguments)
+        devices = {leaf.device.type for leaf in leaves if isinstance(leaf, Tensor)}
+        self._compiled_devices = devices | (self._compiled_devices or set())
+        return pytree.replace_leaves(arguments, specialized) if SymNumber in map(type, leaves) else None
+
+    def _count_references(self) -> dict[int, int]:
+        return {key: sys.getrefcount(number) for key, number in self.numbers.items()}
+
     def _note_read(self, name: str, arguments: Any) -> None:
         """Record a ``READ`` of the tensors in ``arguments``, if there are any."""
         if read := tuple(self.reference(tensor, "read") for tensor in tensors_in(arguments)):
@@ -334,6 +352,10 @@ class _TracerFunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._call(func, args, kwargs or {})
+
+
+def _is_same_leaf(before: Any, after: Any) -> bool:
+    return before is after or (type(before) is SymNumber and before.value is after)
 
 
 def _unwrap(leaf: Any) -> Any:

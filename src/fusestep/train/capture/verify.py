@@ -83,8 +83,7 @@ class ReplayVerifier:
         """Compare the results. If there was no fused step, first make the comparisons of ``check_at_step``."""
         if not self._reached_step:
             self.check_at_step([self._parameters[index].grad for index in self._segmented.gradients])
-        leaves: list[Any] = []
-        pytree.flatten(result, leaves)
+        leaves = pytree.leaves_of(result)
         for index, sample in self._results.items() if self.failure is None else ():
             self._compare("results", sample, leaves[index : index + 1])
         if self.failure is None and list(map(value_key, leaves)) != self._other_results:
