@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from capturing import Bench, compare, plain_step, repeat, train_on
 from harness import gpu_kernels, on_real_devices, python
@@ -20,7 +21,10 @@ BACKEND = {"cpu": "aot_eager", "cuda": "inductor"}
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    """Each test compiles twice, and both must come out alike. So Inductor may not choose its kernels by timing."""
     torch.compiler.reset()
+    with torch._inductor.config.patch(deterministic=True):
+        yield
 
 
 @pytest.fixture

@@ -26,7 +26,6 @@ from fusestep.train.capture.grad_buffers import GradBuffers, GradientSlot, owns_
 from fusestep.train.capture.host_player import publish_gradients_and_versions
 from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
 from fusestep.train.capture.tracer import Unreplayable
-from fusestep.train.capture.verify import explicit_generators
 
 #: Each new plan of the optimizer needs a new capture. After this many, the fused step is left outside the graph.
 _MAX_CAPTURES = 8
@@ -166,7 +165,7 @@ class CudaPlayer:
         last_use = {key: index for index, segment in enumerate(segmented.segments) for key in _inputs_of(segment)}
         last_use |= dict.fromkeys(final_grads, len(segmented.segments))
         rewound = next((RewoundGenerator(*item) for item in segmented.recording.random_use.advances.items()), None)
-        builder = GraphBuilder(self._pool, self._device, explicit_generators(segmented), rewound)
+        builder = GraphBuilder(self._pool, self._device, segmented.explicit_generators, rewound)
         with GRAPH_LOCK, below_autograd(), builder:
             for index, segment in enumerate(segmented.segments):
                 if isinstance(segment, Opaque):

@@ -93,6 +93,11 @@ class SegmentedRecording:
         self.written_inputs = dataflow.written_inputs(
             i for i in self.live_indices if not isinstance(dataflow.operations[i], Opaque)
         )
+        self.written_before_step = dataflow.written_inputs(i for i in self.live_indices if i < dataflow.first_step)
+        #: The generators that the operations are passed as arguments.
+        self.explicit_generators = list(
+            dict.fromkeys(g for o in dataflow.operations for g in o.operands(torch.Generator))
+        )
         incoming = {position for kind, position in recording.sources.values() if kind == "gradient"}
         #: The positions of the parameters whose ``.grad`` the step replaces without reading it.
         self.overwritten = [position for position in self.gradients if position not in incoming]

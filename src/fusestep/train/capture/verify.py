@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,6 @@ class ReplayVerifier:
         #: False if a gradient was not finite. The comparison then shows nothing, and the next call verifies again.
         self.conclusive = True
         self._segmented, self._parameters = segmented, parameters
-        stop = segmented.dataflow.first_step
         self._reached_step = False
         # The trial replay's values, kept until the real step has its own.
         self._gradients = self._written_values = TensorSample([])
@@ -58,9 +57,7 @@ class ReplayVerifier:
             None if isinstance(ref, TensorRef) else value_key(resolve(ref, {}, scalars)) for ref in segmented.results
         ]
         self._generators = _generators(segmented)
-        self._written = [
-            values[key] for key in segmented.dataflow.written_inputs(i for i in segmented.live_indices if i < stop)
-        ]
+        self._written = [values[key] for key in segmented.written_before_step]
         with GRAPH_LOCK, below_autograd(), self._undone():
             try:
                 self._replay(dict(values), scalars)
@@ -93,13 +90,18 @@ class ReplayVerifier:
         """Run the segments before the first fused step, and keep their values for comparison."""
         segmented, dataflow = self._segmented, self._segmented.dataflow
         grads: Any = tuple(segmented.gradients.values())
-        for segment in segmented.segments:
-            if not isinstance(segment, CodeSegment):
-                grads = dict(segment.arguments)["grads"]
-                break
-            if segment.kind != "device":
+        if step := next((segment for segment in segmented.segments if not isinstance(segment, CodeSegment)), None):
+            grads = dict(step.arguments)["grads"]
+
+        def run(segments: Iterable[Any]) -> None:
+            for segment in segments:
                 segmented.run(segment, values, scalars)
-            elif synchronizes(functools.partial(segmented.run, segment, values, scalars)):
+
+        before_step: Any = itertools.takewhile(lambda segment: segment is not step, segmented.segments)
+        for kind, segments in itertools.groupby(before_step, lambda segment: segment.kind):
+            if kind != "device":
+                run(segments)
+            elif synchronizes(functools.partial(run, segments)):
                 self.failure = _SYNCHRONIZES
                 return
 
@@ -160,17 +162,10 @@ def first_mismatch(first: Recording, second: Recording) -> str | None:
     return None if same and first.random_use.rewinds == second.random_use.rewinds else "it differs from call to call"
 
 
-def explicit_generators(segmented: SegmentedRecording) -> list[torch.Generator]:
-    """Return the generators that the recorded operators are passed as arguments."""
-    return list(
-        dict.fromkeys(g for operation in segmented.dataflow.operations for g in operation.operands(torch.Generator))
-    )
-
-
 def _generators(segmented: SegmentedRecording) -> list[torch.Generator]:
     """Return every generator that a replay may draw from."""
     device_default = [] if segmented.device is None else [torch.cuda.default_generators[segmented.device.index]]
-    return [torch.default_generator, *device_default, *explicit_generators(segmented)]
+    return [torch.default_generator, *device_default, *segmented.explicit_generators]
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:
