@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
+import operator
 import re
 import sys
 import threading
@@ -32,6 +33,8 @@ class InductorGraph:
         self.written: Sequence[int] = sorted(graph.mutated_input_idxs)
         self.has_cuda_graphs: bool = graph.cudagraph_info is not None
         self.communicates: bool = bool(re.search(r"torch\.ops\.(_?c10d|symm_mem)", graph.source_code))
+        #: Whether a size or a number comes from a tensor's values. Inductor calls those ``u0``, ``u1`` and so on.
+        self.depends_on_values: bool = bool(re.search(r"\bu\d+ = ", graph.source_code))
         self.computes_on_cpu: bool = "= empty_strided_cpu" in graph.source_code
 
     def __eq__(self, other: object) -> bool:
@@ -60,8 +63,8 @@ class LaunchObserver(TorchDispatchMode):
         """Whether ``function_mode`` is switched off, because a function under ``torch.compile`` is running."""
         return _thread.wrapper is not None
 
-    def enter_compiled_function(self, arguments: Any) -> Any:
-        """Note a call under ``torch.compile``, given its ``(args, kwargs)``. Return others to use, or ``None``."""
+    def enter_compiled_function(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Note a call under ``torch.compile``. Any change to ``args`` and ``kwargs`` is passed on to the function."""
         raise NotImplementedError
 
     def run_inductor_graph(self, graph: InductorGraph, inputs: list[Any]) -> Any:
@@ -143,8 +146,10 @@ def _wrap_set_eval_frame(original: Any) -> Any:
 
 def _enter_compiled_function(observer: LaunchObserver, frame: FrameType) -> None:
     variables = frame.f_locals
-    if arguments := observer.enter_compiled_function((variables["args"], variables["kwargs"])):
-        variables["args"], variables["kwargs"] = arguments
+    given = variables["args"]
+    observer.enter_compiled_function(variables["fn"], args := list(given), variables["kwargs"])
+    if any(map(operator.is_not, args, given)):
+        variables["args"] = tuple(args)
         if sys.version_info < (3, 13):  # where ``f_locals`` is only a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     if observer.function_mode in (modes := _get_current_function_mode_stack()):

@@ -35,3 +35,8 @@ def implementation_address(tensor: torch.Tensor) -> int:
 def storage_address(tensor: torch.Tensor) -> int:
     """Return the address of the C++ ``StorageImpl`` of a tensor's storage, which is not that of its data."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that autograd knows this one to be a view of, if any."""
+    return tensor._base

@@ -1,6 +1,8 @@
 """A replay keeps compiled code and Triton kernels, and gives the bits of the same step without ``capture``."""
 
+import dataclasses
 import functools
+import operator
 import types
 
 import pytest
@@ -145,22 +147,71 @@ def test_compiling_later_and_switching_the_compiler_off(place, on_cpu_too):
 
 
 @on_real_devices
-@pytest.mark.parametrize("how", ["position", "keyword", "tuple", "attribute", "closure"])
+@pytest.mark.parametrize("how", ["position", "keyword", "tuple", "attribute", "closure", "partial", "beside a list"])
 def test_each_value_of_a_number_for_compiled_code_is_a_case(how, place, on_cpu_too):
     def define(bench):
         torch.compiler.reset()
-        model, opt, compiled = bench.model, bench.opt, torch.compile(backend=BACKEND[place], fullgraph=True)
-        scaled = compiled(lambda out, w: out * (w[0] if how == "tuple" else w.value if how == "attribute" else w))
+        model, opt, compiled = bench.model, bench.opt, torch.compile(backend="aot_eager", fullgraph=True)
+        scaled = compiled(lambda out, w: out * (w[0] if how == "tuple" else w.w[0] if how == "attribute" else w))
+
+        def beside_a_list(out, w):
+            compiled(lambda found, w: found.append(out * w))(found := [], w)
+            return found[0]
+
         ways = {
             "position": scaled,
             "keyword": lambda out, w: scaled(out, w=w),
             "tuple": lambda out, w: scaled(out, (w,)),
-            "attribute": lambda out, w: scaled(out, types.SimpleNamespace(value=w)),
+            "attribute": lambda out, w: scaled(out, types.SimpleNamespace(w=(w,))),
             "closure": lambda out, w: compiled(lambda out: out * w)(out),
+            "partial": lambda out, w: compiled(lambda f, out: f(out))(functools.partial(operator.mul, w), out),
+            "beside a list": beside_a_list,
         }
-        return lambda x, w: train_on(opt, ways[how](model(x), w * 2).square().mean())
+        return lambda x, w: train_on(opt, ways[how](model(x), w).square().mean())
 
-    assert compare(place, define, lambda bench, step: [step(bench.x(), 0.5 + n % 2) for n in range(12)]).replays >= 6
+    assert compare(place, define, lambda bench, step: [step(bench.x(), w=0.5 + n % 2) for n in range(12)]).replays >= 6
+
+
+@on_real_devices
+def test_a_number_that_compiled_code_cannot_reach_stays_an_input(place, on_cpu_too):
+    @dataclasses.dataclass
+    class Odd:
+        unset: int = dataclasses.field(init=False)
+
+    def define(bench):
+        model, opt, odd = bench.model, bench.opt, {"odd": Odd()}
+        forward, odd["itself"] = torch.compile(lambda x, odd: model(x), backend="aot_eager"), odd
+
+        def step(x, batch):
+            w = batch["w"]
+            return train_on(opt, sum(w * row.square().mean() for row in forward(x, odd)))
+
+        return step
+
+    assert compare(place, define, lambda bench, step: [step(bench.x(), {"w": n / 9}) for n in range(9)]).replays == 6
+
+
+def test_an_argument_that_is_a_view_needs_no_other_compilation(on_cpu_too):
+    def drive(bench, step):
+        step((data := bench.x(20))[2:7])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return [step(data[n : n + 5]) for n in range(2, 7)]
+
+    compiled = torch.compile(backend="eager", dynamic=True)
+    assert compare("cpu", lambda bench: torch.compiler.reset() or whole_model(bench, compiled), drive).replays == 3
+
+
+@pytest.mark.gpu
+def test_a_shape_that_depends_on_values_runs_eagerly():
+    def define(bench):
+        model, opt, loss = (
+            bench.model,
+            bench.opt,
+            torch.compile(lambda out: out[out > 0].square().mean(), fullgraph=True),
+        )
+        return lambda x: train_on(opt, loss(model(x)))
+
+    compare("cuda", define, warns="compiled code depends on a tensor's values")
 
 
 @on_real_devices

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from capturing import Bench, compare
+from capturing import Bench, compare, train_on
 from harness import on_real_devices
 from torch import nn
 from training import frozen
@@ -92,6 +92,32 @@ def test_any_order_of_cases_leaves_the_eager_gradients(seed, place):
         return results
 
     assert compare(place, define, drive).replays == 26
+
+
+@on_real_devices
+def test_gradients_that_share_memory_in_one_case_and_not_in_the_next(place):
+    def define(bench):
+        (a, b), opt = bench.model, bench.opt
+        return lambda x, apart: train_on(opt, (x * (a[None] + b[None])).sum() + (a.square().sum() if apart else 0))
+
+    drive = lambda bench, step: [step(bench.x(), n > 4) for n in range(10)]  # noqa: E731
+    assert compare(place, define, drive, model=lambda: nn.ParameterList([torch.randn(6), torch.randn(6)])).replays == 5
+
+
+@on_real_devices
+@pytest.mark.parametrize("clears", [False, True])
+def test_gradients_that_are_read_or_changed_after_the_step(clears, place):
+    def define(bench):
+        model, opt = bench.model, bench.opt
+
+        def step(x):
+            train_on(opt, model(x).square().mean())
+            norms = [param.grad.mul_(2).norm() for param in model.parameters()]
+            return norms, clears and opt.zero_grad()
+
+        return step
+
+    assert compare(place, define, lambda bench, step: [step(bench.x(4 + n // 5)) for n in range(10)]).replays == 5
 
 
 @pytest.mark.parametrize("where", [(7, slice(None)), (slice(None), 5)], ids=["row", "column"])

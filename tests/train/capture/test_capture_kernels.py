@@ -87,3 +87,22 @@ def test_a_seed_that_changes_in_python_is_not_replayed():
         return lambda x: with_fixed_grid(x, x, next(seeds)) or train_on(opt, model(x).square().mean())
 
     compare(PLACE, define, warns="uses a Python number that changes")
+
+
+def test_reads_of_an_argument_before_its_kernel_and_in_its_grid():
+    def define(bench):
+        model, opt = bench.model, bench.opt
+
+        def step(x, rows, wide):
+            doubled, copy = torch.zeros_like(x), torch.empty_like(x[0])
+            count = int((wide > -9).sum())
+            scale[lambda options: (int(rows),)](x, doubled, 2.0, x.numel(), 4)
+            scale[(1,)](wide, copy, 1.0, 6, 8)  # an expanded tensor, which only seems to be written
+            return train_on(opt, model(doubled + copy).square().sum() / count)
+
+        return step
+
+    def drive(bench, step):
+        return [step(bench.x(), torch.tensor(4 + n // 5), bench.x(1).expand(5, 6)) for n in range(10)]
+
+    assert compare(PLACE, define, drive).replays == 5

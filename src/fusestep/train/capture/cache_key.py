@@ -16,7 +16,7 @@ from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.scanner import Scanner
 from fusestep.train.capture import pytree
 from fusestep.train.capture.bytecode import CodeNames
-from fusestep.train.capture.numbers import NUMBER_TYPES
+from fusestep.train.capture.numbers import NUMBER_TYPES, SymNumber
 from fusestep.train.capture.python_state import Snapshot
 from fusestep.train.capture.values import ByIdentity, value_key
 
@@ -113,6 +113,10 @@ class PythonStateWatcher:
     def thorough_snapshot(self) -> Snapshot:
         """Return a new snapshot that also has attributes which the code never names, for finding side effects."""
         return self._walk(thorough=True)
+
+    def numbers_reached(self, function: Callable[..., Any], arguments: Any) -> list[SymNumber]:
+        """Return the changing numbers that a function inside the step can read, given its arguments."""
+        return list(Snapshot(function, {"arguments": arguments}, self._names, thorough=True).numbers.values())
 
     def add_parameters(self, tensors: list[Tensor]) -> None:
         """Watch trainable tensors that a recording used but the snapshot did not find."""

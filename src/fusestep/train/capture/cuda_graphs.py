@@ -23,7 +23,11 @@ Action = Callable[[Values, Sequence[Any]], object]
 
 
 class GraphPool:
-    """The memory pool of one captured function. Each graph in it may overwrite what a later one has left there."""
+    """The memory pool of one captured function.
+
+    A graph's temporaries use whatever was free at its capture. So a tensor that stays allocated is safe from the graphs
+    that are captured after it, but not from earlier ones.
+    """
 
     def __init__(self) -> None:
         self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()

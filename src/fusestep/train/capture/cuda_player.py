@@ -24,7 +24,7 @@ from fusestep.train.capture.cuda_graphs import Action, GraphBuilder, GraphPool, 
 from fusestep.train.capture.cuda_stream import GRAPH_LOCK
 from fusestep.train.capture.grad_buffers import GradBuffers, GradientSlot, owns_storage
 from fusestep.train.capture.host_player import publish_gradients_and_versions
-from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
+from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, fill_from, resolve
 from fusestep.train.capture.tracer import Unreplayable
 
 #: Each new plan of the optimizer needs a new capture. After this many, the fused step is left outside the graph.
@@ -82,6 +82,8 @@ class CudaPlayer:
         self._add_slots([parameters[i] for i in segmented.gradients], list(segmented.gradients.values()))
         #: Their buffers, once the graphs are captured.
         self._grad_buffers: Values = {}
+        #: During a capture: the gradient that was last copied into each buffer, unless it may still change.
+        self._copied: dict[GradientSlot, int | None] = {}
         self._refuse_shared_memory(incoming_slots)
 
     def play(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> Any:
@@ -96,7 +98,9 @@ class CudaPlayer:
                 values[other].untyped_storage().data_ptr() for other in segmented.recording.sources if other != key
             ]
             if values[key].numel() and values[key].untyped_storage().data_ptr() in other_storages:
-                raise Unreplayable("it changes an argument that shares its memory with another tensor; clone that one")
+                raise Unreplayable(
+                    "it may change an argument that shares its memory with another tensor; clone that one"
+                )
         prepared_step = None if self._actions is None else self._prepare_step(values)
         while self._actions is None or (prepared_step and prepared_step.launch_key()) != self._launch_key:
             self._capture(values | self._static_inputs, scalars, parameters)
@@ -105,7 +109,7 @@ class CudaPlayer:
         with below_autograd():
             for key, static_input in self._static_inputs.items():
                 if originals[key] is not static_input:
-                    _fill(static_input, originals[key])
+                    fill_from(static_input, originals[key])
             values |= self._static_inputs | self._graph_outputs
             if prepared_step:
                 prepared_step.upload()
@@ -115,7 +119,7 @@ class CudaPlayer:
                 prepared_step.finish()
             for key in segmented.written_inputs:
                 if key in self._static_inputs and originals[key] is not values[key]:
-                    _fill(originals[key], values[key])
+                    fill_from(originals[key], values[key])
             results = {ref.id: values[ref.id].clone() for ref in segmented.results if isinstance(ref, TensorRef)}
 
         for key, position in self._incoming_grads.items():
@@ -149,7 +153,7 @@ class CudaPlayer:
     def _capture(self, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]) -> None:
         """Capture the segments as CUDA graphs, and set ``_actions``. Nothing in the step is executed."""
         segmented = self._segmented
-        self._actions, self._graph_outputs = None, {}
+        self._actions, self._graph_outputs, self._copied = None, {}, {}
         self._captures += 1
         for position in segmented.overwritten:  # as ``zero_grad`` does, to make room for the new ones
             parameters[position].grad = None
@@ -201,7 +205,12 @@ class CudaPlayer:
         for key in keys:
             if key not in self._grad_buffers:
                 self._grad_buffers[key] = self._shared.adopt(self._slots[key], values[key])
-        if moved := [key for key in keys if values[key].data_ptr() != self._grad_buffers[key].data_ptr()]:
+        dataflow = self._segmented.dataflow
+        moved = [key for key in keys if values[key].data_ptr() != self._grad_buffers[key].data_ptr()]
+        if moved := [key for key in moved if self._copied.get(self._slots[key]) != key]:
+            self._copied |= {
+                self._slots[k]: None if dataflow.root[k] in dataflow.written_from_step else k for k in moved
+            }
             builder.open()
             copy_each([self._grad_buffers[key] for key in moved], [values[key] for key in moved])
         return {key: self._grad_buffers[key] for key in keys}
@@ -263,13 +272,5 @@ def _run_host_segment(
     """Run a host segment, and copy its outputs on the GPU to the addresses that the graphs read."""
     segmented.run(segment, values, scalars)
     for key, static_output in static_outputs.items():
-        _fill(static_output, values[key])
+        fill_from(static_output, values[key])
         values[key] = static_output
-
-
-def _fill(target: Tensor, source: Tensor) -> None:
-    """Copy ``source`` into ``target``, which may be an expanded tensor."""
-    if 0 in (strides := target.stride()):  # ``copy_`` refuses a target whose elements overlap
-        index = tuple(slice(None if stride else 1) for stride in strides)
-        target, source = target[index], source[index]
-    target.copy_(source)

@@ -50,6 +50,8 @@ class Dataflow:
             from_source = Dependence.ARGUMENTS if source.kind == "argument" else Dependence.STATE
             self.dependence[root[key]] = max(self.dependence[root[key]], from_source)
         own_dependences = [self._own_dependence(operation) for operation in operations]
+        #: For each operation, what its operands depend on when it runs.
+        self._operand_dependence: list[Dependence] = []
         # A write raises the dependence of its whole root, for earlier readers too, so repeat until nothing changes.
         while self._propagate(own_dependences):
             pass
@@ -70,7 +72,7 @@ class Dataflow:
         needed = []
         for index in reads:
             operation = self.operations[index]
-            dependence = max((self.dependence[root] for root in self.uses[index]), default=Dependence.CONSTANT)
+            dependence = self._operand_dependence[index]
             if dependence == Dependence.CONSTANT:
                 continue
             sliced = [] if dependence == Dependence.STATE or operation.operator == READ else self._backward_slice(index)
@@ -123,7 +125,10 @@ class Dataflow:
         for operation, uses, writes, dependence in zip(
             self.operations, self.uses, self.writes, own_dependences, strict=True
         ):
-            dependence = max([dependence, *map(self.dependence.__getitem__, uses)])
+            of_operands = max(map(self.dependence.__getitem__, uses), default=Dependence.CONSTANT)
+            if len(self._operand_dependence) < len(self.operations):  # in the first round, later writes do not count
+                self._operand_dependence.append(of_operands)
+            dependence = max(dependence, of_operands)
             for root in writes | {self.root[ref.id] for ref in operation.results}:
                 if dependence > self.dependence[root]:
                     self.dependence[root] = dependence

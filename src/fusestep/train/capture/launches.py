@@ -47,7 +47,7 @@ class LaunchRecorder(Recorder, LaunchObserver):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_higher_order(func):
-            self.refuse(f"it runs {func.name()} outside Inductor; compile it with the default backend")
+            self.refuse(f"it runs {func.name()} outside Inductor; compile it with the default backend", with_line=False)
             return func(*args, **(kwargs or {}))
         if not _may_draw_random(func):
             return super().__torch_dispatch__(func, types, args, kwargs)
@@ -58,6 +58,8 @@ class LaunchRecorder(Recorder, LaunchObserver):
         with without_modes(), self._noting_draws():
             if graph.communicates or graph.has_cuda_graphs:
                 self.refuse(COMMUNICATES if graph.communicates else _OWN_GRAPHS)
+            elif graph.depends_on_values:
+                self.refuse("a shape or a number in its compiled code depends on a tensor's values")
             arguments = self._arguments(inputs, graph.written)
             outputs = graph(inputs)
             # An output that is an input, as a tensor saved for backward may be, is not recorded as a result.
@@ -73,7 +75,8 @@ class LaunchRecorder(Recorder, LaunchObserver):
         def grid_for(options: dict[str, Any]) -> tuple[int, ...]:
             """Keep the grid of the last launch, which is the real one if an autotuner tries others first."""
             if callable(grid):
-                sizes[:] = map(operator.index, grid(options))
+                with self:  # it may read a tensor
+                    sizes[:] = map(operator.index, grid(options))
             return tuple(sizes)
 
         with without_modes():

@@ -7,6 +7,7 @@ its value, such as the outcome of a comparison, becomes a *condition*: a replay 
 
 from __future__ import annotations
 
+import functools
 import gc
 import math
 import operator
@@ -101,30 +102,32 @@ class SymNumber:
         return result
 
 
-def unwrap_escaped(
-    tracer: NumberTracer, read: Callable[[SymNumber], Any], spared: dict[str, Any] | None = None
-) -> None:
-    """Replace each ``SymNumber`` in a list, deque, dict, attribute or closure with ``read(number)``.
+def replace_in_holders(replacements: Sequence[tuple[Any, Any]]) -> None:
+    """For each ``(old, new)``, put ``new`` wherever a container, an attribute or a closure holds ``old``.
 
-    ``spared`` and its copies, which calls with ``**`` make, are left as they are. This searches the whole heap, so
-    it takes tens of milliseconds.
+    This searches the whole heap, so it takes tens of milliseconds.
     """
-    if not (alive := dict(tracer.numbers)):
-        return
-    for holder in gc.get_referrers(*alive.values()):
-        table = holder if isinstance(holder, list | dict | deque) else getattr(holder, "__dict__", None)
-        if isinstance(holder, types.CellType):
-            holder.cell_contents = read(holder.cell_contents)
-        elif isinstance(table, list | dict | deque) and table is not alive and not _is_copy(table, spared):
-            for key, item in list(table.items() if isinstance(table, dict) else enumerate(table)):
-                if type(item) is SymNumber:
-                    table[key] = read(item)
-
-
-def _is_copy(table: Any, original: dict[str, Any] | None) -> bool:
-    if original is None or type(table) is not dict or table.keys() != original.keys():
-        return False
-    return all(table[key] is value for key, value in original.items())
+    while replacements:
+        olds, new_by_id = tuple(old for old, _ in replacements), {id(old): new for old, new in replacements}
+        own = {id(olds), *map(id, replacements)}
+        holders = [holder for holder in gc.get_referrers(*olds) if id(holder) not in own]
+        replacements = []  # the tuples among the holders, which must be replaced in turn
+        for holder in holders:
+            if isinstance(holder, tuple):
+                replacements.append(
+                    (holder, tuple.__new__(type(holder), [new_by_id.get(id(item), item) for item in holder]))
+                )
+            elif isinstance(holder, types.CellType):
+                holder.cell_contents = new_by_id[id(holder.cell_contents)]
+            elif isinstance(holder, functools.partial):
+                arguments = new_by_id.get(id(holder.args), holder.args)
+                holder.__setstate__((holder.func, arguments, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+            else:
+                table = holder if isinstance(holder, list | dict | deque) else getattr(holder, "__dict__", None)
+                if isinstance(table, list | dict | deque):
+                    for key, item in list(table.items() if isinstance(table, dict) else enumerate(table)):
+                        if id(item) in new_by_id:
+                            table[key] = new_by_id[id(item)]
 
 
 def _type_name(value: Any) -> str:

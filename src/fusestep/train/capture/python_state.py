@@ -37,6 +37,7 @@ from fusestep.graph.recorder import tensor_id
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.tensor_check.scanner import same_items
 from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
+from fusestep.train.capture.numbers import SymNumber
 from fusestep.train.capture.values import ByIdentity, hidden_state, scripted_value, value_key
 
 #: How many attributes or items deep a walk goes from a variable or a module.
@@ -84,6 +85,8 @@ class Snapshot:
         #: Every leaf tensor that is a parameter or requires gradients, without duplicates.
         self.parameters: list[Tensor] = []
         self.optimizers: list[Optimizer] = []
+        #: The changing numbers that were found, by ``id``. There are some only while a step is being recorded.
+        self.numbers: dict[int, SymNumber] = {}
         self.names = names
         self._thorough = thorough
         self._in_module = False
@@ -166,7 +169,9 @@ class Snapshot:
         """Add an entry for ``value``, and walk whatever it holds."""
         while label in self.entries:
             label += "'"
-        if (key := value_key(value)) is not None:
+        if type(value) is SymNumber:
+            self.numbers[id(value)] = value
+        elif (key := value_key(value)) is not None:
             self.entries[label] = key
         elif isinstance(value, Tensor):
             self._walk_tensor(label, value, depth)

@@ -7,7 +7,7 @@ A *segment* is either a run of operators, generated as one Python function, or a
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -47,7 +47,7 @@ class CodeSegment:
     outputs: tuple[int, ...]
     #: The inputs that an earlier segment made, and that nothing needs after this one.
     consumed: frozenset[int] = frozenset()
-    #: The ``fresh_gradients`` that no operator uses after this segment.
+    #: The ``fresh_gradients`` that only a fused step or the return uses after this segment.
     finished: tuple[int, ...] = ()
 
 
@@ -101,7 +101,7 @@ class SegmentedRecording:
         incoming = {position for kind, position in recording.sources.values() if kind == "gradient"}
         #: The positions of the parameters whose ``.grad`` the step replaces without reading it.
         self.overwritten = [position for position in self.gradients if position not in incoming]
-        #: The gradients that the step makes from nothing, each as the only one that its parameter has in the call.
+        #: The gradients that the step makes from nothing, in memory of their own, each as its parameter's only one.
         self.fresh_gradients = self._find_fresh_gradients(incoming) if self.device else {}
         self.segments = self._cut(last)
 
@@ -167,11 +167,13 @@ class SegmentedRecording:
         for position, grad in pairs:
             if grad is not None:
                 by_parameter[position][grad.id] = grad
+        root_uses = Counter(dataflow.root[key] for grads in by_parameter.values() for key in grads)
+        root_uses.update(dataflow.input_roots)
         return {
             key: grad
             for position, grads in by_parameter.items()
             for key, grad in grads.items()
-            if len(grads) == 1 and position not in incoming and dataflow.root[key] not in dataflow.input_roots
+            if len(grads) == 1 and position not in incoming and root_uses[dataflow.root[key]] == 1
         }
 
     def _gradient_shares(self) -> dict[int, tuple[int, ...]]:
@@ -182,9 +184,9 @@ class SegmentedRecording:
         for key in sizes:
             finished_by[last_uses[self.dataflow.root[key]]].append(key)
         shares, pending, share_size = {}, [], sum(sizes.values()) / _GRADIENT_SHARES
-        for index in sorted(finished_by):
+        for index in (ends := sorted(finished_by)):
             pending += finished_by[index]
-            if sum(map(sizes.__getitem__, pending)) >= share_size:
+            if sum(map(sizes.__getitem__, pending)) >= share_size or index == ends[-1]:
                 shares[index], pending = tuple(pending), []
         return shares
 
@@ -260,8 +262,9 @@ class SegmentedRecording:
                     made[ref.id] = None
         outputs = tuple(key for key in made if key in needed_later)
         consumed = frozenset(inputs.keys() - needed_later - self.recording.sources.keys())
+        function = generate(operations, tuple(inputs), outputs)
         return CodeSegment(
-            kind, generate(operations, tuple(inputs), outputs), tuple(inputs), outputs, consumed, finished
+            kind, function, tuple(inputs), outputs, consumed, tuple(k for k in finished if k in needed_later)
         )
 
 
@@ -272,6 +275,14 @@ def resolve(operand: Any, values: Values, scalars: Sequence[Any]) -> Any:
     if type(operand) is tuple:
         return [values[item.id] if type(item) is TensorRef else resolve(item, values, scalars) for item in operand]
     return scalars[operand.index] if type(operand) is Slot else operand
+
+
+def fill_from(target: Tensor, source: Tensor) -> None:
+    """Copy ``source`` into ``target``, which may be an expanded tensor."""
+    if 0 in (strides := target.stride()):  # ``copy_`` refuses a target whose elements overlap
+        index = tuple(slice(None if stride else 1) for stride in strides)
+        target, source = target[index], source[index]
+    target.copy_(source)
 
 
 def _may_copy(operation: Operation) -> bool:

@@ -339,9 +339,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._recordings += 1
         self._count(reason)
         before = self._watcher.thorough_snapshot()
-        tracer = Tracer(
-            self._watcher.parameters, OptionsSnapshot(before.optimizers), verifier.check_at_step if verifier else None
-        )
+        tracer = Tracer(self._watcher, OptionsSnapshot(before.optimizers), verifier.check_at_step if verifier else None)
         try:
             result = tracer.run(self._function, call)
         except (TypeError, RuntimeError, AssertionError) as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from fusestep._compat.autograd import NO_TASK, graph_task
 from fusestep._compat.dispatch import without_modes
 from fusestep._compat.launches import compiled_graph_count, observing_launches
 from fusestep._compat.optimizer import step_hooks
+from fusestep._compat.tensors import view_base
 from fusestep.graph.codegen import returns_number
 from fusestep.graph.ir import Hooks, Init, Operation, Scalar, Status, TensorRef
 from fusestep.graph.recorder import calling_line, tensor_id, tensors_in
@@ -25,9 +25,9 @@ from fusestep.graph.relative import Bindings, Graph
 from fusestep.optim.step.recorded import RecordedStep
 from fusestep.tensor_check.python_scan import is_strided
 from fusestep.train.capture import arithmetic, pytree
-from fusestep.train.capture.cache_key import Call
+from fusestep.train.capture.cache_key import Call, PythonStateWatcher
 from fusestep.train.capture.launches import COMMUNICATES, LaunchRecorder
-from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in, specialized, unwrap_escaped
+from fusestep.train.capture.numbers import Formula, SymNumber, numbers_in, replace_in_holders
 from fusestep.train.capture.options_snapshot import OptionsSnapshot
 from fusestep.train.capture.random_state import RNG_CHANGED, RandomUse
 from fusestep.train.capture.values import value_key
@@ -102,14 +102,14 @@ class Tracer(LaunchRecorder):
     """A recorder for one call of the step function.
 
     Args:
-        parameters: The trainable tensors that the step is known to reach.
+        watcher: Knows the Python state of the step, and the trainable tensors in it.
         options: The optimizers' options at the start of the call.
         before_step: Called with the gradients just before the first fused step.
     """
 
     def __init__(
         self,
-        parameters: Sequence[Tensor],
+        watcher: PythonStateWatcher,
         options: OptionsSnapshot,
         before_step: Callable[[Sequence[Tensor | None]], None] | None,
     ) -> None:
@@ -117,9 +117,9 @@ class Tracer(LaunchRecorder):
         self._options = options
         #: The ``SymNumber`` objects that are still alive, by ``id``.
         self.numbers: weakref.WeakValueDictionary[int, SymNumber] = weakref.WeakValueDictionary()
-        #: Leaf tensors that require gradients and are not among ``parameters``.
+        #: Leaf tensors that require gradients and are not among the watcher's.
         self.untracked_params: list[Tensor] = []
-        self._parameters, self._before_step = parameters, before_step
+        self._watcher, self._parameters, self._before_step = watcher, watcher.parameters, before_step
         self._tensor_meta: dict[int, TensorMeta] = {}
         self._roots: dict[int, tuple[int, StorageWeakRef]] = {}
         self._externals: dict[int, weakref.ref[Tensor]] = {}
@@ -130,9 +130,6 @@ class Tracer(LaunchRecorder):
         self._ran_backward = self._has_numbers = False
         #: The kinds of device of the tensors that are passed to functions under ``torch.compile``, once one is called.
         self._compiled_devices: set[str] | None = None
-        #: The keyword arguments of the step function, and the numbers' reference counts at the last search for them.
-        self._kwargs: dict[str, Any] = {}
-        self._number_references: dict[int, int] = {}
 
     def run(self, function: Callable[..., Any], call: Call) -> Any:
         """Call ``function`` while recording, and return its result with the tensors detached."""
@@ -146,16 +143,17 @@ class Tracer(LaunchRecorder):
                 self.refuse("two parameters share one gradient tensor")
         incoming_ids = [None if grad is None else tensor_id(grad) for grad in incoming]
         incoming = grad = None  # type: ignore[assignment]  # so that ``zero_grad`` frees them
-        proxies = iter(tuple(self._proxy_arguments(call)))
-        args, self._kwargs = pytree.replace_leaves((call.args, call.kwargs), lambda leaf: next(proxies))
-        structure, leaves = pytree.flatten((args, self._kwargs), []), pytree.leaves_of((args, self._kwargs))
+        proxies = iter(self._proxy_arguments(call))
+        args, kwargs = pytree.replace_leaves((call.args, call.kwargs), lambda leaf: next(proxies))
+        leaves: list[Any] = []
+        structure = pytree.flatten((args, kwargs), leaves)
 
         self.function_mode = _TracerFunctionMode(self)
         try:
             with observing_launches(), self.function_mode, self:
-                result = function(*args, **self._kwargs)
-            same_structure = pytree.flatten((args, self._kwargs), []) == structure
-            if not (same_structure and all(map(_is_same_leaf, leaves, pytree.leaves_of((args, self._kwargs))))):
+                result = function(*args, **kwargs)
+            same_structure = pytree.flatten((args, kwargs), []) == structure
+            if not (same_structure and all(map(_is_same_leaf, leaves, pytree.leaves_of((args, kwargs))))):
                 self.refuse("it changes a container among its arguments; work on a copy", with_line=False)
             self._rng.note_stop(len(self.operations))
             if not self._rng.is_replayable:
@@ -164,7 +162,7 @@ class Tracer(LaunchRecorder):
             return pytree.replace_leaves(result, _unwrap)
         finally:
             self.function_mode = None  # it refers to this tracer, and the cycle would keep the step's tensors alive
-            unwrap_escaped(self, _unwrap)
+            replace_in_holders([(number, number.value) for number in self.numbers.values()])
 
     def recording(self) -> Recording:
         """Return what ``run`` recorded, or raise ``Unreplayable``."""
@@ -259,19 +257,12 @@ class Tracer(LaunchRecorder):
             return arithmetic.call(func, args, kwargs, self.operations)
         return func(*args, **kwargs)
 
-    def enter_compiled_function(self, arguments: Any) -> Any:
-        """Give the function plain numbers, since the compiler builds their values into its code."""
-        # It may reach one through an attribute or a closure. Search again only if a number has gained or lost a holder.
-        if self._count_references() != self._number_references:
-            unwrap_escaped(self, specialized, spared=self._kwargs)
-            self._number_references = self._count_references()
-        leaves = pytree.leaves_of(arguments)
-        devices = {leaf.device.type for leaf in leaves if isinstance(leaf, Tensor)}
+    def enter_compiled_function(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Give the function plain numbers, however it reaches them. The compiler builds their values into its code."""
+        if self.numbers and (numbers := self._watcher.numbers_reached(function, (args, kwargs))):
+            replace_in_holders([(number, number.specialize()) for number in numbers])
+        devices = {tensor.device.type for tensor in tensors_in([args, list(kwargs.values())])}
         self._compiled_devices = devices | (self._compiled_devices or set())
-        return pytree.replace_leaves(arguments, specialized) if SymNumber in map(type, leaves) else None
-
-    def _count_references(self) -> dict[int, int]:
-        return {key: sys.getrefcount(number) for key, number in self.numbers.items()}
 
     def _note_read(self, name: str, arguments: Any) -> None:
         """Record a ``READ`` of the tensors in ``arguments``, if there are any."""
@@ -281,7 +272,7 @@ class Tracer(LaunchRecorder):
     def _proxy_arguments(self, call: Call) -> list[Any]:
         """Return the leaves that the step function is given in place of the call's own.
 
-        A changing number becomes a ``SymNumber``. A tensor becomes a detached alias, so that the recording can tell the
+        A changing number becomes a ``SymNumber``. A tensor becomes an alias, so that the recording can tell the
         argument from the same tensor reached through a closure.
         """
         self._has_numbers = bool(call.changing)
@@ -291,7 +282,9 @@ class Tracer(LaunchRecorder):
             if index in call.changing:
                 result[index] = SymNumber(leaf, Formula(None, (index,)), self)
             elif isinstance(leaf, Tensor):
-                result[index] = aliases.setdefault(id(leaf), leaf.detach())
+                # A view stays a view of its base, or compiled code would not recognise it.
+                alias = leaf.detach() if view_base(leaf) is None else torch.ops.aten.alias(leaf)
+                result[index] = aliases.setdefault(id(leaf), alias)
                 vars(result[index]).update(vars(leaf))  # the attributes that the user has set on it
                 self._sources.setdefault(tensor_id(result[index]), InputSource("argument", index))
         return result
@@ -355,7 +348,8 @@ class _TracerFunctionMode(TorchFunctionMode):
 
 
 def _is_same_leaf(before: Any, after: Any) -> bool:
-    return before is after or (type(before) is SymNumber and before.value is after)
+    """Return whether two leaves are one object. A ``SymNumber`` may have been replaced with its value."""
+    return before is after or (type(after) is SymNumber and after.value is before)
 
 
 def _unwrap(leaf: Any) -> Any:

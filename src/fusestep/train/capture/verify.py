@@ -22,7 +22,7 @@ from fusestep.train.capture import pytree
 from fusestep.train.capture.cuda_stream import GRAPH_LOCK
 from fusestep.train.capture.random_state import RNG_CHANGED
 from fusestep.train.capture.samples import TensorSample, all_finite
-from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, resolve
+from fusestep.train.capture.segments import CodeSegment, SegmentedRecording, Values, fill_from, resolve
 from fusestep.train.capture.sync_check import synchronizes
 from fusestep.train.capture.tracer import Recording
 from fusestep.train.capture.values import value_key
@@ -61,7 +61,7 @@ class ReplayVerifier:
         with GRAPH_LOCK, below_autograd(), self._undone():
             try:
                 self._replay(dict(values), scalars)
-            except (RuntimeError, IndexError) as error:
+            except (RuntimeError, IndexError, AssertionError) as error:
                 self.failure = _SYNCHRONIZES if "synchronizing" in str(error) else f"its replay failed: {error}"
 
     def check_at_step(self, grads: Sequence[Tensor | None]) -> None:
@@ -126,7 +126,7 @@ class ReplayVerifier:
             yield
         finally:
             for tensor, copy in zip(self._written, copies, strict=True):
-                tensor.copy_(copy)
+                fill_from(tensor, copy)
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
 
