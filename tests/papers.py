@@ -1,5 +1,7 @@
 """Optimizers that torch lacks, written plainly from their papers' formulas, to compare with."""
 
+import math
+
 import torch
 
 
@@ -47,6 +49,36 @@ class Adan(_Paper):
         eta = group["lr"] / (n_hat.sqrt() + group["eps"])
         theta.copy_((theta - eta * (m_hat + (1 - b2) * v_hat)) / (1 + group["weight_decay"] * group["lr"]))
         last.copy_(g)
+
+
+class AdEMAMix(_Paper):
+    KEYS = ("exp_avg_fast", "exp_avg_slow", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params,
+        lr=1e-3,
+        betas=(0.9, 0.999, 0.9999),
+        alpha=5.0,
+        t_alpha=None,
+        t_beta3=None,
+        eps=1e-8,
+        weight_decay=1e-2,
+    ):
+        options = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {"lr": lr, "betas": betas, **options})
+
+    def update(self, group, k, theta, g, m1, m2, v):
+        (b1, b2, b3), alpha, k = group["betas"], group["alpha"], float(k)
+        if group["t_alpha"]:
+            alpha = min(k * alpha / group["t_alpha"], alpha)
+        if group["t_beta3"] and (f := k / group["t_beta3"]) < 1:
+            b3 = math.exp(math.log(b1) * math.log(b3) / ((1 - f) * math.log(b3) + f * math.log(b1)))
+        m1.copy_(b1 * m1 + (1 - b1) * g)
+        m2.copy_(b3 * m2 + (1 - b3) * g)
+        v.copy_(b2 * v + (1 - b2) * g * g)
+        step = (m1 / (1 - b1**k) + alpha * m2) / ((v / (1 - b2**k)).sqrt() + group["eps"])
+        theta -= group["lr"] * (step + group["weight_decay"] * theta)
 
 
 class NorMuon(_Paper):

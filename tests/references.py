@@ -1,9 +1,10 @@
-"""The optimizers whose rules reduce, each with its reference and with options to try. A new one needs a row here."""
+"""The optimizers that ``test_table.py`` lacks, each with its reference and options to try. A new one needs a row."""
 
 import importlib
 from typing import NamedTuple
 
 import pytest
+import torch
 
 import fusestep
 from fusestep.cli.bench import peers
@@ -20,7 +21,7 @@ class Row(NamedTuple):
             return importlib.import_module("fusestep.integrations.transformers").Adafactor(
                 params, **self.options | extras
             )
-        return getattr(fusestep, self.name)(params, **self.options | extras)
+        return _in_train_mode(getattr(fusestep, self.name)(params, **self.options | extras))
 
     def their_class(self):
         if not peers.is_installed(self.reference):
@@ -30,10 +31,23 @@ class Row(NamedTuple):
     def theirs(self, params):
         options = {{"cautious": "caution"}.get(key, key): value for key, value in self.options.items()}
         options |= {"LAMB": {"max_grad_norm": None}, "StableAdamW": {"triton": False}}.get(self.name, {})
-        return self.their_class()(params, **options)
+        opt = _in_train_mode(self.their_class()(params, **options))
+        if self.name in ("NAdam", "ASGD"):  # they keep numbers in the default dtype
+            opt.register_step_pre_hook(lambda *_: torch.set_default_dtype(opt.param_groups[0]["params"][0].dtype))
+            opt.register_step_post_hook(lambda *_: torch.set_default_dtype(torch.float32))
+        return opt
 
     def __str__(self):
         return f"{self.name}({','.join(self.options)})"
+
+
+def _in_train_mode(opt):
+    getattr(opt, "train", lambda: None)()
+    return opt
+
+
+def _like_torch(name, *options):
+    return _rows(name, f"torch.optim.{name}", *options)
 
 
 def _rows(name, reference, *options):
@@ -88,6 +102,38 @@ TABLE = [
         {"d0": 1e-3, "weight_decay": 0.1},
         {"d0": 1e-3, "decouple": False, "weight_decay": 0.1, "use_bias_correction": True, "safeguard_warmup": True},
         {"d0": 1e-3, "betas": (0.0, 0.9), "beta3": 0.5, "d_coef": 2.0, "growth_rate": 1.2},
+    ),
+    *_like_torch(
+        "NAdam",
+        {"weight_decay": 0.1},
+        {
+            "betas": (0.7, 0.8),
+            "weight_decay": 0.1,
+            "decoupled_weight_decay": True,
+            "momentum_decay": 2.0,
+            "maximize": True,
+        },
+    ),
+    *_like_torch(
+        "RAdam",
+        {"lr": 0.01, "weight_decay": 0.1},  # its sixth step is the first with the second moment
+        {"lr": 0.01, "betas": (0.5, 0.6), "weight_decay": 0.1, "decoupled_weight_decay": True},  # and here none is
+    ),
+    *_like_torch("Adamax", {"weight_decay": 0.1}, {"betas": (0.3, 0.6), "eps": 0.1, "maximize": True}),
+    *_like_torch("Adadelta", {"weight_decay": 0.1}, {"lr": 0.5, "rho": 0.5, "eps": 0.01, "maximize": True}),
+    *_like_torch("ASGD", {"t0": 1, "weight_decay": 0.1}, {"lr": 0.1, "lambd": 0.5, "alpha": 0.5, "maximize": True}),
+    *_like_torch("Rprop", {}, {"etas": (0.3, 2.0), "step_sizes": (0.005, 0.03), "maximize": True}),
+    *_rows(
+        "AdEMAMix",
+        "papers.AdEMAMix",
+        {"lr": 0.01, "betas": (0.9, 0.99, 0.99), "t_alpha": 4, "t_beta3": 5},
+        {"lr": 0.01, "betas": (0.0, 0.5, 0.9), "alpha": 2.0, "eps": 0.01, "weight_decay": 0.3},
+    ),
+    *_rows(
+        "ScheduleFreeAdamW",
+        "schedulefree.AdamWScheduleFree",
+        {"lr": 0.01, "weight_decay": 0.1, "warmup_steps": 3},
+        {"lr": 0.01, "betas": (0.5, 0.7), "eps": 0.01, "r": 1.5, "weight_lr_power": 0.0},
     ),
     *_rows("AdamW", "timm.optim.adamw.AdamWLegacy", {"lr": 0.01, "cautious": True}),
     *_rows("Lion", "timm.optim.lion.Lion", {"lr": 0.01, "betas": (0.8137, 0.9291), "cautious": True}),

@@ -115,7 +115,7 @@ def signature(function):
 def describe(path, value):
     if inspect.isfunction(value):
         yield f"{path}{signature(value)}"
-    elif inspect.isclass(value):
+    elif inspect.isclass(value) and value.__module__.startswith("fusestep"):
         ours = [kind for kind in value.__mro__ if kind.__module__.startswith("fusestep")]
         yield f"class {path}({', '.join(kind.__name__ for kind in value.__bases__)})"
         # What torch or a public class of ours provides is recorded there, or not ours to keep.

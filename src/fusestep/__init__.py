@@ -6,7 +6,11 @@ replays a training step as a CUDA graph, ``Loop`` drives a training loop, and ``
 train with less GPU memory.
 """
 
-from fusestep import _old_names, callbacks, functional, graph, rules
+from typing import TYPE_CHECKING
+
+from torch.optim import Optimizer, lr_scheduler, swa_utils
+
+from fusestep import _old_names, _torch_names, callbacks, functional, graph, rules
 from fusestep.checkpoint.api import CheckpointInfo, load, save
 from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import (
@@ -40,8 +44,10 @@ from fusestep.errors import (
     UnsupportedContent,
     UnsupportedFormat,
 )
+from fusestep.optim.adam_variants import Adamax, AdEMAMix, NAdam, RAdam, SparseAdam
 from fusestep.optim.base import NoOpOptimizer
 from fusestep.optim.builtin import SGD, Adagrad, Adam, AdamW, Adan, Lion, RMSprop
+from fusestep.optim.classic import ASGD, Adadelta, Rprop
 from fusestep.optim.estimate.plans import MemoryEstimate, PlanEstimate, estimate_memory
 from fusestep.optim.factored import CAME, Adafactor
 from fusestep.optim.fused import FusedOptimizer
@@ -49,24 +55,32 @@ from fusestep.optim.layerwise import LAMB, LARS, StableAdamW
 from fusestep.optim.muon import Muon, NorMuon
 from fusestep.optim.param_edits import replace_data, set_requires_grad
 from fusestep.optim.prodigy import Prodigy
+from fusestep.optim.schedule_free import ScheduleFreeAdamW
 from fusestep.rules.rule import Rule, State, rule
 from fusestep.train.capture.decorator import capture
 from fusestep.train.capture.step import CapturedStep, CaptureStats
 from fusestep.train.loop.loop import Loop
 
 _old_names.register()
+_torch_names.register()
+if not TYPE_CHECKING:  # a type checker would take any name for a real one
+    __getattr__ = _torch_names.explain_missing
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ASGD",
     "CAME",
     "LAMB",
     "LARS",
     "SGD",
+    "AdEMAMix",
+    "Adadelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "Adan",
     "AliasPlacement",
     "CaptureStats",
@@ -95,17 +109,23 @@ __all__ = [
     "Loop",
     "MemoryEstimate",
     "Muon",
+    "NAdam",
     "NoOpOptimizer",
     "NonFiniteGradient",
     "NorMuon",
+    "Optimizer",
     "OutOfHostMemory",
     "ParameterRank",
     "PlanEstimate",
     "Prodigy",
+    "RAdam",
     "RMSprop",
     "RecordingError",
+    "Rprop",
     "Rule",
+    "ScheduleFreeAdamW",
     "ShapeMismatch",
+    "SparseAdam",
     "StableAdamW",
     "State",
     "StepOverflow",
@@ -120,9 +140,11 @@ __all__ = [
     "functional",
     "graph",
     "load",
+    "lr_scheduler",
     "replace_data",
     "rule",
     "rules",
     "save",
     "set_requires_grad",
+    "swa_utils",
 ]

@@ -14,7 +14,19 @@ import torch
 from harness import on_real_devices, parameters, python
 
 import fusestep as library
-from fusestep.cli.bench import checkpoints, contenders, finetuning, memory, muon, peers, reducing, run, steps, workloads
+from fusestep.cli.bench import (
+    checkpoints,
+    contenders,
+    finetuning,
+    memory,
+    muon,
+    peers,
+    rules,
+    run,
+    sparse,
+    steps,
+    workloads,
+)
 from fusestep.cli.demo import train
 from fusestep.cli.demo.model import GPTConfig
 from fusestep.cli.demo.text import read_text
@@ -98,17 +110,24 @@ def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
     assert code == 1 and "fusestep on tiny" in err
 
 
-@pytest.mark.parametrize("name", reducing.STUDIES)
-def test_bench_times_an_optimizer_that_reduces_against_a_floor_that_explain_confirms(name, fusestep, monkeypatch):
+@pytest.mark.parametrize("name", rules.STUDIES)
+def test_bench_times_an_optimizer_against_a_floor_that_explain_confirms(name, fusestep, monkeypatch):
     model = workloads.Workload("Tiny", ((40, 64), (64,)), (), dtypes=(torch.bfloat16,))
-    monkeypatch.setitem(reducing.MODELS, "cpu", (model,))
+    monkeypatch.setitem(rules.MODELS, "cpu", (model,))
     code, out, _ = fusestep("bench", "-w", name, "--steps", 1, "--device", "cpu")
     assert code == 0 and ("over the fastest peer" in out or "skipped, needs" in out) and "WRONG" not in out
 
-    study, (param,) = reducing.STUDIES[name], parameters("cpu", [(40, 64)], torch.bfloat16)
-    opt = peers.load(study.ours)([param], max_grad_norm=1.0, **study.options)
+    study, (param,) = rules.STUDIES[name], parameters("cpu", [(40, 64)], torch.bfloat16)
+    opt = rules._in_train_mode(peers.load(study.ours)([param], max_grad_norm=1.0, **study.options))
     opt.step()
     assert f" {study.bytes_per_element(torch.bfloat16)} moved" in opt.explain()
+
+
+def test_bench_times_sparse_gradients(fusestep, monkeypatch):
+    monkeypatch.setattr(sparse, "TABLES", (1000,))
+    monkeypatch.setattr(sparse, "LOOKUPS", 50)
+    code, out, _ = fusestep("bench", "-w", "sparse", "--steps", 1, "--device", "cpu")
+    assert code == 0 and "50 of 1,000 x 64" in out
 
 
 def test_bench_times_dtensors():

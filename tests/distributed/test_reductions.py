@@ -71,6 +71,28 @@ def test_every_optimizer_under_fsdp():
     check_training("fsdp", KINDS)
 
 
+@on_ranks(2)
+def test_evaluating_other_weights_under_fsdp_leaves_no_trace():
+    model, alone = pair()
+    model, part, parts = spread(model, "fsdp", "cpu")
+    opts = [KINDS["ScheduleFreeAdamW"](each.parameters(), ema_decay=0.5) for each in (model, alone)]
+    for step in range(3):
+        outputs = []
+        for each, opt, x in zip((model, alone), opts, (batch(step).chunk(parts)[part], batch(step)), strict=True):
+            backward(each, opt, x)
+            opt.step(), opt.zero_grad()
+            with torch.no_grad():  # the root keeps its gathered weights after such a pass
+                trained = each(batch(9))
+                with opt.averaged():
+                    averaged = each(batch(9))
+                opt.eval()
+                outputs.append((trained, averaged, each(batch(9))))
+                opt.train()
+        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-4)
+    assert_same_weights(model, alone, 5e-5)
+    assert_same_state(*opts)
+
+
 @on_ranks(4)
 def test_fsdp_with_tensor_parallelism():
     check_training("fsdp and tp", ["CAME", "LAMB", "Prodigy", "NorMuon"])

@@ -416,3 +416,16 @@ def test_torchs_own_inputs_pass_through_state_dicts_in_every_direction(name):
             results.append(torch.cat([(p.detach() - s).flatten() for p, s in zip(params, start, strict=True)]))
         # torch's Muon iterates in bfloat16.
         assert torch.dist(*results) <= (0.05 if name == "Muon" else 1e-3) * results[0].norm(), case.desc
+
+
+def test_the_package_stands_in_for_torch_optim():
+    from fusestep.lr_scheduler import StepLR
+
+    assert (StepLR, fusestep.Optimizer) == (torch.optim.lr_scheduler.StepLR, torch.optim.Optimizer)
+    assert fusestep.swa_utils is torch.optim.swa_utils and fusestep.lr_scheduler.StepLR is StepLR
+    classes = {name for name in torch.optim.__all__ if name[0].isupper()}
+    assert {name for name in classes if not hasattr(fusestep, name)} == {"LBFGS"}
+    with pytest.raises(AttributeError, match=r"use torch\.optim\.LBFGS"):
+        _ = fusestep.LBFGS
+    with pytest.raises(ImportError, match=r"use torch\.optim\.LBFGS"):
+        from fusestep import LBFGS  # noqa: F401

@@ -1,4 +1,4 @@
-"""The optimizers whose rules reduce: against their references in float64, and in all that AdamW can do."""
+"""The optimizers of ``references.py``: against their references in float64, and in all that AdamW can do."""
 
 import copy
 import inspect
@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 from harness import assert_follows, bits, gpu_kernels, no_waiting, on_real_devices, oracle, parameters, snapshot, twins
-from references import FIRST, TABLE, rows
+from references import FIRST, TABLE, Row, rows
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from training import frozen
@@ -153,7 +153,7 @@ def test_a_skip_changes_nothing_and_a_resumed_run_has_every_bit(
 
 
 @on_real_devices
-@rows([row for row in FIRST if row.name != "Adafactor"])
+@rows([row for row in FIRST if row.name not in ("Adafactor", "ASGD")])
 def test_narrow_state_stays_near_float32(row, place):
     results = []
     for state_dtype in (torch.float32, torch.int8):
@@ -189,7 +189,8 @@ def test_the_state_of_any_other_optimizer_is_refused(row):
     opt = train(row.ours(params), params, 1)
     before = everything(opt)
     for other in (other for other in FIRST if other.name != row.name):
-        for build in (other.ours, other.theirs):
+        # Nothing in a state dict of another package tells AdamW's from RAdam's.
+        for build in (other.ours, other.theirs)[: 1 if {row.name, other.name} == {"RAdam", "AdamW"} else 2]:
             source = twins(params)
             with pytest.raises((fusestep.GroupMismatch, fusestep.InvalidState, fusestep.InvalidOption)):
                 opt.load_state_dict(train(build(source), source, 1).state_dict())
@@ -214,6 +215,9 @@ def test_the_state_of_any_other_optimizer_is_refused(row):
         ("StableAdamW", {"gradient_release": True}, "gradient_release"),
         ("Prodigy", {"slice_p": 11}, "slice_p=11.*state_dtype"),
         ("Prodigy", {"d0": 0.0}, "d0=0.0.*above 0"),
+        ("Rprop", {"etas": (1.1, 1.2)}, "etas=.*below 1"),
+        ("Adadelta", {"rho": 1.5}, "rho=1.5.*at most 1"),
+        ("AdEMAMix", {"betas": (0.9, 0.999)}, "give 3 numbers"),
         ("Lion", {"cautious": "yes"}, "True or False"),
         ("AdamW", {"max_tensor_norm": 0}, "max_tensor_norm=0"),
     ],
@@ -221,6 +225,20 @@ def test_the_state_of_any_other_optimizer_is_refused(row):
 def test_a_bad_option_is_refused_by_name(name, options, message):
     with pytest.raises(fusestep.InvalidOption, match=message):
         next(row for row in FIRST if row.name == name).ours(parameters("cpu"), **options)
+
+
+@pytest.mark.parametrize(("name", "switch"), [("Lion", "corrected_weight_decay"), ("Adan", "no_prox")])
+def test_the_state_of_timm_s_optimizer_loads_unless_it_has_a_switch_that_ours_lacks(name, switch):
+    row = Row(name, f"timm.optim.{name.lower()}.{name}", {"lr": 0.01, "weight_decay": 0.1})
+    params = parameters("cpu", SHAPES[1:], torch.float64)
+    expected = twins(params)
+    train(train(row.theirs(expected), expected, 3), expected, 2, seed=1)
+    (opt := row.ours(params)).load_state_dict(saved := train(row.theirs(params), params, 3).state_dict())
+    train(opt, params, 2, seed=1)
+    torch.testing.assert_close(params, expected, rtol=1e-9, atol=1e-9)
+    saved["param_groups"][0][switch] = True
+    with pytest.raises(fusestep.InvalidState, match=f"{switch}=True"):
+        opt.load_state_dict(saved)
 
 
 def test_damaged_factors_are_refused_by_name():

@@ -102,7 +102,6 @@ def _shrink(tensor, size):
 
 
 DAMAGE = {
-    "sparse gradient": (lambda p, s: setattr(p, "grad", p.grad.to_sparse()), fusestep.InvalidTensor, "sparse"),
     "freed gradient": (lambda p, s: _shrink(p.grad, 0), fusestep.InvalidTensor, "freed"),
     "short gradient": (lambda p, s: _shrink(p.grad, 8396), fusestep.InvalidTensor, "4 bytes are missing"),
     "freed parameter": (lambda p, s: _shrink(p, 0), fusestep.InvalidTensor, "freed"),
@@ -141,8 +140,8 @@ def test_a_damaged_tensor_is_noticed_between_steps(damage, device):
 
 def test_a_refused_first_step_names_all_and_allocates_nothing():
     params, opt = named()
-    params[0].grad, params[2].grad = params[0].grad.to_sparse(), params[2].grad.to_sparse()
-    with pytest.raises(RuntimeError, match=r"(?s)'a' is sparse.*'c' is sparse") as caught:
+    _shrink(params[0].grad, 0), _shrink(params[2].grad, 0)
+    with pytest.raises(RuntimeError, match=r"(?s)'a' has a storage.*'c' has a storage") as caught:
         opt.step()
     assert len(opt.state) == 0
     assert pickle.loads(pickle.dumps(caught.value)).parameters == ("a", "c")

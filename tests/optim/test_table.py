@@ -78,7 +78,7 @@ def test_generated_back_ends_agree_to_the_bit(backend, dtype):
     assert run(backend) == run("cpu")
 
 
-@pytest.mark.parametrize("name", sorted({name for name, _ in TABLE if hasattr(torch.optim, name)}))
+@pytest.mark.parametrize("name", sorted({name for name, _ in TABLE if hasattr(torch.optim, name)} | {"SparseAdam"}))
 def test_takes_the_arguments_and_defaults_of_torch(name):
     ours = list(inspect.signature(getattr(fusestep, name)).parameters.values())
     theirs = list(inspect.signature(getattr(torch.optim, name)).parameters.values())

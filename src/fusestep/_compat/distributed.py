@@ -130,3 +130,11 @@ def is_flattening() -> bool:
         return False
     values = [value for frame in callers() if _is_in_dcp(frame) for value in frame.f_locals.values()]
     return any(isinstance(value, options_class) and value.flatten_optimizer_state_dict for value in values)
+
+
+def reshard_fsdp_modules() -> None:
+    """Make FSDP2 gather its weights anew. After a forward pass with no backward, the root keeps what it gathered."""
+    if (fsdp_module := imported("torch.distributed.fsdp", "FSDPModule")) is not None:
+        for module in list(imported("torch.distributed._composable_state", "_module_state_mapping")):
+            if isinstance(module, fsdp_module):
+                module.reshard()

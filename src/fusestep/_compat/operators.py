@@ -78,6 +78,11 @@ def norm_of_each(tensors: Sequence[torch.Tensor], order: float = 2) -> Sequence[
     return torch._foreach_norm(list(tensors), order)
 
 
+def foreach(name: str) -> Callable[..., Any]:
+    """Return one of torch's multi-tensor operators, such as ``"lerp_"``."""
+    return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
+
+
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """Copy each source into its target, with torch's multi-tensor copy."""
     torch._foreach_copy_(list(targets), list(sources))

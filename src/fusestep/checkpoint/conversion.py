@@ -56,9 +56,7 @@ def convert(source: Path, target: Path, weights_only: bool, positional: bool) ->
 def _needs_converting(contents: Contents) -> bool:
     """Return whether a rule's reference could not continue from our state dict as it is."""
     groups = contents.optimizer["param_groups"] if contents.optimizer else ()
-    return any(
-        g.get("cautious") is True or format_of_saved(g).step == "group" or format_of_saved(g).flattened for g in groups
-    )
+    return any(group.get("cautious") is True or format_of_saved(group).is_unlike_ours for group in groups)
 
 
 def _has_8bit_state(contents: Contents) -> bool:

@@ -19,8 +19,10 @@ from fusestep.compiler.schedule import Operand
 from fusestep.compiler.tracing import SCALAR, Input, trace_with_rank
 from fusestep.errors import FusestepError
 from fusestep.graph.recorder import calling_line
+from fusestep.rules.laziness import is_always_lazy
 from fusestep.rules.orthogonalization import Orthogonalization
 from fusestep.rules.rule import Rule, Specialization, State, Static
+from fusestep.rules.weight_average import moved_average
 
 _EXTENTS = {None: Extent.ELEMENT, "rows": Extent.ROW, "columns": Extent.COLUMN, "scalar": Extent.TENSOR}
 
@@ -126,6 +128,7 @@ class _Body:
         values += itertools.islice(inputs, len(self._rule._shared))
         element_index = next(inputs) if self._stochastic else None
         step, unscale, clip, sign = itertools.islice(inputs, 4)
+        is_absent = _is_negative_zero(grad.to(self.formats[0].compute_dtype)) if is_always_lazy(self._rule) else None
         # Two multiplications: folding unscale into clip would change rounding and overflow.
         grad = grad.to(self.formats[0].compute_dtype) * unscale * (clip * sign)
         if self._specialization.clips_tensors:
@@ -133,11 +136,23 @@ class _Body:
         noise_bits = [] if element_index is None else [noise.draw(step, element_index)]
 
         self.orthogonalization = None
+        average_at = len(self.formats) - 1
+        average = values.pop(average_at) if self._specialization.averages else None
         new_values = self._call_rule(grad, values, step, inputs)
+        if is_absent is not None:
+            new_values = [torch.where(is_absent, old, new) for old, new in zip(values, new_values, strict=True)]
+        if average is not None:
+            weight, warmup = self._as_kept(new_values[0], noise_bits), self._specialization.average_warmup
+            new_values.insert(average_at, moved_average(average, weight, step, next(inputs), warmup))
         results: list[Tensor] = []
         for fmt, value in zip(self.formats, new_values, strict=False):
             results += fmt.store(value, *noise_bits) if fmt.stochastic else fmt.store(value)
         return [*results, *new_values[len(self.formats) :]]
+
+    def _as_kept(self, weight: Tensor, noise_bits: Sequence[Tensor]) -> Tensor:
+        """Return the new weight as the next step will load it. With no master, that is after rounding."""
+        fmt = self.formats[0]
+        return weight if fmt.master_key else fmt.load(*fmt.store(weight, *noise_bits[: fmt.stochastic]))
 
     def orthogonalize(self, matrix: Tensor, **keywords: Any) -> Tensor:
         """Stand in for ``orthogonalize``: record one call, which takes and gives the workspace's dtypes."""
@@ -167,7 +182,8 @@ class _Body:
             else:
                 keywords[keyword.name] = next(scalars) if setting is float else setting
         names = ["param", *(state.name for state in rule.state)]
-        existing = [0, *(1 + rule.state.index(state) for state in (*self.state, *rule._shared))]
+        own_state = self.state[:-1] if self._specialization.averages else self.state
+        existing = [0, *(1 + rule.state.index(state) for state in (*own_state, *rule._shared))]
         given = dict(zip(existing, values, strict=True))
         param, *state = (given[i].clone() if i in given else None for i in range(len(names)))
         try:
@@ -193,6 +209,11 @@ class _Body:
             problem = "with more values or other axes than it has; declare its State(shape=...), or use keepdim=True"
             raise self._rule._refusal(f"returns `{name}` {problem}")
         return value
+
+
+def _is_negative_zero(grad: Tensor) -> Tensor:
+    """Return where a sparse gradient has no element, which its dense form marks with ``-0.0``."""
+    return (grad == 0) & (torch.ones_like(grad).copysign(grad) < 0)
 
 
 def _failing_line(rule: Rule, error: Exception) -> str:

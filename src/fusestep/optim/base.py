@@ -85,6 +85,8 @@ class BaseOptimizer(torch.optim.Optimizer):
     def master(self, param: Tensor) -> Tensor:
         """Return a copy of a parameter's value at the full precision that the optimizer keeps.
 
+        Inside ``averaged``, that is its average.
+
         Args:
             param: One of this optimizer's parameters.
 
@@ -97,6 +99,9 @@ class BaseOptimizer(torch.optim.Optimizer):
         """
         if self._param_index.group_of(param, self.param_groups) is None:
             raise UnknownParameter("this tensor is not one of the optimizer's parameters")
+        return self._master(param)
+
+    def _master(self, param: Tensor) -> Tensor:
         return master(param, self.state.get(param, {}))
 
     def _groups_with_lr(self) -> list[dict[str, Any]]:

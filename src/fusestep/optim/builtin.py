@@ -1,11 +1,11 @@
-"""The elementwise optimizers. Each is a constructor that hands a rule from ``rules/`` to ``FusedOptimizer``.
+"""The usual elementwise optimizers. Each is a constructor that hands a rule from ``rules/`` to ``FusedOptimizer``.
 
 Those that ``torch.optim`` also has keep its arguments, defaults and state keys.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -38,6 +38,8 @@ class ExtrasButClipping(TypedDict, total=False):
     process_group: ProcessGroup | None
     in_backward: bool
     offload: Offload
+    ema_decay: Number | None
+    ema_warmup: Literal["timm", "diffusers"] | None
 
 
 class Extras(ExtrasButClipping, total=False):
@@ -290,7 +292,8 @@ class Adagrad(FusedOptimizer):
     """Adagrad: divide the gradient by the root of its summed squares. A drop-in for ``torch.optim.Adagrad``.
 
     From Duchi, Hazan and Singer (2011), "Adaptive Subgradient Methods for Online Learning and Stochastic
-    Optimization". Unlike torch's, it refuses sparse gradients, and allocates its state at the first step.
+    Optimization". Unlike torch's, it allocates its state at the first step. Without weight decay, it touches only the
+    rows that a sparse gradient has.
 
     Args:
         params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.

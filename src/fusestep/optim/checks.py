@@ -52,7 +52,7 @@ def storage_problem(tensor: Tensor) -> str | None:
         return "is not initialised yet; run a forward pass first"
     if tensor.layout != torch.strided or tensor.is_nested:
         if "sparse" in str(tensor.layout):
-            return "is sparse; build the layer with sparse=False, or give it to torch.optim.SparseAdam"
+            return "is sparse; convert it with to_dense(). Only the gradient of a plain parameter may be sparse, as COO"
         return "is not a dense, strided tensor; convert it with to_dense()"
     if tensor.is_quantized:
         return "is quantized; dequantize it"
@@ -84,7 +84,7 @@ def check_param_and_grad(name: str, param: Tensor, grad: Tensor | None, problems
         problems.add(InvalidTensor, name, f"parameter '{name}' has elements that share memory; clone it")
     elif grad is None:
         return
-    elif problem := _storage_or_dtype_problem(grad):
+    elif problem := _storage_or_dtype_problem(grad._values() if grad.is_sparse else grad):
         problems.add(InvalidTensor, name, f"the gradient of '{name}' {problem}")
     elif grad.is_complex() != param.is_complex():
         problems.add(InvalidTensor, name, f"the gradient of '{name}' is {grad.dtype}, but it is {param.dtype}")
@@ -102,6 +102,8 @@ def _check_sharded_pair(name: str, param: Tensor, grad: Tensor | None, problems:
     """
     if shards.is_partial(param):
         problems.add(InvalidTensor, name, f"parameter '{name}' is a partial sum; replicate or shard it")
+    elif grad is not None and shards.local(grad).is_sparse:
+        problems.add(InvalidTensor, name, f"the gradient of '{name}' {storage_problem(shards.local(grad))}")
     elif grad is None or (shards.placed_alike(param, grad) and grad.shape == param.shape):
         check_param_and_grad(name, shards.local(param), shards.local(grad), problems)
     elif not (shards.is_dtensor(param) and shards.is_dtensor(grad) and param.device_mesh == grad.device_mesh):
@@ -180,7 +182,7 @@ def dense_strides(param: Tensor) -> tuple[int, ...]:
 
 def has_layout(tensor: Tensor, strides: Sequence[int]) -> bool:
     """Return whether the tensor's memory holds its values at these strides. Axes of size 1 do not matter."""
-    if tensor.is_conj() or tensor.is_neg():
+    if tensor.is_sparse or tensor.is_conj() or tensor.is_neg():
         return False
     pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
     return tensor.numel() == 0 or all(size == 1 or ours == theirs for size, ours, theirs in pairs)

@@ -26,7 +26,7 @@ from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.memory_plan import MemoryPlan, Offload
 from fusestep.optim.new_group import check_rule, complete_as_torch, plain_options, with_own_rule
-from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, guard_options, read_group, rule_of
+from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, average_options, guard_options, read_group, rule_of
 from fusestep.optim.scaler import UnscalesUnlessWrapped
 from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
 from fusestep.optim.state.restore import StateDictLoad
@@ -37,6 +37,7 @@ from fusestep.optim.step.explain import explain
 from fusestep.optim.step.plan_cache import PlanCache, StepInputs
 from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep, step_observer
 from fusestep.optim.step.sequence import Step
+from fusestep.optim.weight_swap import AverageSwap
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.rules.torch_format import format_of
 from fusestep.validation import invalid
@@ -59,10 +60,10 @@ class FusedOptimizer(BaseOptimizer):
     writing to ``.grad``. The part before the rule is the *guard*, which can also skip the step. It is off unless
     ``max_grad_norm``, ``max_tensor_norm``, ``loss_scale`` or ``nonfinite`` is set.
 
-    A group may have its own ``rule``, keywords of that rule, ``maximize``, ``master_weights`` and ``state_dtype``.
-    Groups are read on every step, and a numeric option may be a one-element tensor. The keywords from
-    ``max_grad_norm`` to ``offload`` are not saved in a state dict: the constructor decides them. As in torch,
-    an unknown key in a group is kept and ignored.
+    A group may have its own ``rule``, keywords of that rule, ``maximize``, ``ema_decay``, ``ema_warmup``,
+    ``master_weights`` and ``state_dtype``. Groups are read on every step, and a numeric option may be a one-element
+    tensor. The keywords from ``max_grad_norm`` to ``offload`` are not saved in a state dict: the constructor decides
+    them. As in torch, an unknown key in a group is kept and ignored.
 
     Args:
         params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups. Prefer
@@ -98,8 +99,10 @@ class FusedOptimizer(BaseOptimizer):
             ``None`` afterwards; clipping, skipping and accumulation work as usual. For CPU parameters it changes
             nothing. Like ``in_backward``, it gives the same bits as the ordinary step. ``estimate_memory`` compares
             these *memory plans*.
-        **options: The rule's keywords, such as ``lr``, and ``maximize``. torch's ``foreach``, ``fused`` and
-            ``capturable`` are accepted and ignored, and ``differentiable`` must be ``False``.
+        **options: The rule's keywords, such as ``lr``, and ``maximize``. ``ema_decay``, in ``[0, 1]``, keeps a float32
+            running average of each weight, and ``ema_warmup`` starts with a lower decay, as ``"timm"`` or
+            ``"diffusers"`` does; see ``averaged``. torch's ``foreach``, ``fused`` and ``capturable`` are accepted and
+            ignored, and ``differentiable`` must be ``False``.
 
     Raises:
         InvalidOption: An option is unknown, missing or out of range.
@@ -145,11 +148,15 @@ class FusedOptimizer(BaseOptimizer):
         for keyword in (keyword for keyword in rule.keywords if keyword.name in newer):  # the rule had the name first
             value, newer[keyword.name] = newer[keyword.name], None
             options |= {} if value is None else {keyword.name: value}
-        known = [*(keyword.name for keyword in rule.keywords), *_COMMON_OPTIONS]
+        known = [*(keyword.name for keyword in rule.keywords), *average_options(rule), *_COMMON_OPTIONS]
         for option in options.keys() - known:
             raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
         storage = {"master_weights": master_weights, "state_dtype": state_dtype}
         defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
+        # A group names the average only if it has one. Its state dict then never switches off another optimizer's.
+        options = {
+            key: value for key, value in options.items() if value is not None or key not in average_options(rule)
+        }
         defaults |= plain_options(options, rule)
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Scalars([]))
@@ -173,6 +180,7 @@ class FusedOptimizer(BaseOptimizer):
     def _start_afresh(self) -> None:
         """Set the attributes that a copy of the optimizer does not share."""
         self._plans = PlanCache(self._memory)
+        self._swap = AverageSwap()
         self._address = id(self)  # which tells this object from a wrapper of the same class
         self._taker = GradientTaker(self, self._memory, self._plans) if self._memory.takes_gradients else None
 
@@ -231,6 +239,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def _step_inputs(self) -> StepInputs:
         """Check all options, and collect what a step needs."""
+        self._swap.refuse("a step would change the weights")
         attributes, guard = self.__dict__, self._guard
         scalars = guard.step_scalars(attributes.get("grad_scale"), attributes.get("found_inf"))
         specs, has_scaler = self._read_groups(scalars), "found_inf" in attributes
@@ -288,6 +297,42 @@ class FusedOptimizer(BaseOptimizer):
         super().zero_grad(set_to_none)
         if taker := getattr(self, "_taker", None):  # a wrapper may subclass this, and never call its constructor
             taker.zero_grad()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Return a context in which the parameters hold their running averages, for evaluation or export.
+
+        Each update moves a parameter's average toward its new master by ``1 - ema_decay``. Buffers, such as batch
+        norm's statistics, are not averaged. Afterwards every bit of the training weights is back, so a state dict of
+        the model, which shares their memory, must be saved or copied inside the block.
+
+        Raises:
+            InvalidOption: No group has an ``ema_decay``.
+            InvalidState: Inside the block, the optimizer is asked to step, or to save or load its state.
+
+        Examples:
+            >>> import fusestep
+            >>> weight = torch.nn.Parameter(torch.zeros(1))
+            >>> opt = fusestep.SGD([weight], lr=1.0, ema_decay=0.75)
+            >>> weight.backward()
+            >>> opt.step()
+            >>> with opt.averaged():
+            ...     weight.item()
+            -0.25
+            >>> weight.item()
+            -1.0
+        """
+        self._require_whole()
+        with self._swap.holding(self.param_groups, self._read_groups(), self.state, on_host=bool(self._memory)):
+            yield
+
+    def _master(self, param: Tensor) -> Tensor:
+        return self._swap.average_of(param) if param in self._swap.held else super()._master(param)
+
+    def _require_whole(self) -> None:
+        """Raise if a backward pass has stopped half way through a step."""
+        if self._taker:
+            self._taker.require_whole()
 
     # The guard's results and settings
 
@@ -406,8 +451,8 @@ class FusedOptimizer(BaseOptimizer):
         return saved
 
     def _export(self, guard_fields: Mapping[str, float], portable: bool) -> dict[str, Any]:
-        if self._taker:
-            self._taker.require_whole()
+        self._require_whole()
+        self._swap.refuse_saving()
         return export_state(self.param_groups, self._rule, self._memory, self.state, guard_fields, portable)
 
     def _state_spec(self, param: Tensor) -> StateSpec:
@@ -437,7 +482,11 @@ class FusedOptimizer(BaseOptimizer):
         Args:
             state_dict: The state dict to check.
         """
-        StateDictLoad(state_dict, self.param_groups, self._rule, self._memory)
+        self._checked_load(state_dict)
+
+    def _checked_load(self, state_dict: Any) -> StateDictLoad:
+        self._swap.refuse("a state dict would be loaded")
+        return StateDictLoad(state_dict, self.param_groups, self._rule, self._memory)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict. All of it is checked first, so one that is refused changes nothing.
@@ -460,7 +509,7 @@ class FusedOptimizer(BaseOptimizer):
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             saved = _or_else(hook(self, saved), saved)
         self._plans.wait()  # ``saved`` may share the offloaded state
-        load = StateDictLoad(saved, self.param_groups, self._rule, self._memory)
+        load = self._checked_load(saved)
         states = load.states()
 
         with deferred_signals():
@@ -475,8 +524,8 @@ class FusedOptimizer(BaseOptimizer):
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._taker:
-            self._taker.require_whole()
+        self._require_whole()
+        self._swap.refuse_saving()
         keys = "_rule", "_given", "_storage", "_guard", "_process_group", "_memory"
         return {**super().__getstate__(), **{key: self.__dict__[key] for key in keys}}
 

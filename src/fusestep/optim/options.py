@@ -19,6 +19,7 @@ from fusestep.backends.backend import Scalars
 from fusestep.compiler.formats import WEIGHT_FORMATS
 from fusestep.errors import InvalidOption
 from fusestep.rules.rule import REQUIRED, Keyword, Rule, Specialization, State, Static
+from fusestep.rules.weight_average import AVERAGE_OPTIONS, AVERAGE_STATE, DECAY, WARMUP, WARMUPS
 from fusestep.validation import invalid, plain_sequence, real_number
 
 #: The values that each storage option can take. The first is the default.
@@ -53,7 +54,7 @@ def read_group(
     """Check a group's options, append its scalars to ``scalars``, and return its spec.
 
     The scalars are the gradient's sign (-1 under ``maximize``), then any ``max_tensor_norm``, then the rule's numeric
-    keywords in order. ``index`` is the group's position, for error messages.
+    keywords in order, then any ``ema_decay``. ``index`` is the group's position, for error messages.
     """
     rule = rule_of(group, default_rule, index)
     if group.get("differentiable"):
@@ -85,14 +86,25 @@ def read_group(
     low_precision_state = (
         () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
     )
-    return GroupSpec(
-        rule,
-        Specialization(tuple(keyword_specs), state, max_tensor_norm is not None),
-        scalars_start,
-        master_weights,
-        state_dtype,
-        low_precision_state,
-    )
+    specialization = Specialization(tuple(keyword_specs), state, max_tensor_norm is not None)
+    if group.get(DECAY.name) is not None and average_options(rule):
+        specialization = _with_average(specialization, group, index, scalars)
+    return GroupSpec(rule, specialization, scalars_start, master_weights, state_dtype, low_precision_state)
+
+
+def average_options(rule: Rule) -> tuple[str, ...]:
+    """Return the options of the weight average, unless the rule has a keyword or a state with one of its names."""
+    names = {*(keyword.name for keyword in rule.keywords), *(state.name for state in rule.state)}
+    return AVERAGE_OPTIONS if names.isdisjoint((*AVERAGE_OPTIONS, AVERAGE_STATE.name)) else ()
+
+
+def _with_average(
+    specialization: Specialization, group: Mapping[str, Any], index: int | None, scalars: Scalars
+) -> Specialization:
+    _read_number(DECAY, group[DECAY.name], group[DECAY.name], index, scalars)
+    if not isinstance(warmup := group.get(WARMUP), str | None) or warmup not in WARMUPS:
+        raise invalid(WARMUP, warmup, f"use {' or '.join(map(repr, WARMUPS))}", _where(index))
+    return specialization._replace(state=(*specialization.state, AVERAGE_STATE), averages=True, average_warmup=warmup)
 
 
 def guard_options(rule: Rule) -> set[str]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from fusestep.rules.decay import add_decay
+from fusestep.rules.laziness import lazy_without
 from fusestep.rules.rule import NONNEGATIVE, State, rule
 
 
+@lazy_without("weight_decay")
 @rule(
     state=[State("sum", start="initial_accumulator_value", nonnegative=True)],
     limits=dict.fromkeys(["lr_decay", "weight_decay", "initial_accumulator_value", "eps"], NONNEGATIVE),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusestep.rules.caution import CAUTIOUS_FORMAT, with_caution
-from fusestep.rules.decay import add_decay
+from fusestep.rules.decay import with_decay
 from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
 from fusestep.rules.torch_format import torch_format
 
@@ -37,10 +37,7 @@ def adam(
     cautious: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     beta1, beta2 = betas
-    if decoupled_weight_decay:
-        param = param * (1 - lr * weight_decay)
-    else:
-        grad = add_decay(grad, param, weight_decay)
+    param, grad = with_decay(param, grad, lr, weight_decay, decoupled_weight_decay)
     exp_avg = exp_avg.lerp(grad, 1 - beta1)
     exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
     if max_exp_avg_sq is not None:

@@ -5,12 +5,26 @@ The betas are decay rates, as in Adam, so they are one minus the betas in the pa
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
+from fusestep.rules.torch_format import refuse_switches, torch_format
 
 
+def _read_timm(group: dict[str, Any], entries: Sequence[dict[str, Any]]) -> None:
+    """timm keeps one count in the group, and the last gradient with its sign changed."""
+    refuse_switches(group, "no_prox", "caution")
+    count = group.pop("step", None)
+    for entry in entries:
+        if isinstance(entry.get("neg_pre_grad"), Tensor):
+            entry.update(step=count, previous_grad=-entry.pop("neg_pre_grad"))
+
+
+@torch_format(read_state=_read_timm)
 @rule(
     state=["exp_avg", "exp_avg_diff", State("exp_avg_sq", nonnegative=True), "previous_grad"],
     limits={"betas": FRACTION, "eps": NONNEGATIVE, "weight_decay": NONNEGATIVE},

@@ -6,10 +6,12 @@ from torch import Tensor
 
 from fusestep.rules.caution import CAUTIOUS_FORMAT, with_caution
 from fusestep.rules.rule import FRACTION, NONNEGATIVE, rule
-from fusestep.rules.torch_format import torch_format
+from fusestep.rules.torch_format import refuse_switches, torch_format
 
 
-@torch_format(step="optional", **CAUTIOUS_FORMAT)
+@torch_format(
+    step="optional", read_state=lambda group, _: refuse_switches(group, "corrected_weight_decay"), **CAUTIOUS_FORMAT
+)
 @rule(state=["exp_avg"], limits={"betas": FRACTION, "weight_decay": NONNEGATIVE})
 def lion(
     param: Tensor,

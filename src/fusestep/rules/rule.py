@@ -111,12 +111,15 @@ class Specialization(NamedTuple):
     state: tuple[State, ...]
     #: Whether each gradient is clipped to ``max_tensor_norm``, which then is a scalar before the keywords'.
     clips_tensors: bool = False
+    #: Whether the last state is the weight's average, whose decay then is the last scalar, and how that warms up.
+    averages: bool = False
+    average_warmup: str | None = None
 
     @property
     def scalar_count(self) -> int:
         """How many scalars follow the gradient's sign at run time."""
         counts = (spec.count(float) if isinstance(spec, tuple) else spec is float for spec in self.keywords)
-        return self.clips_tensors + sum(counts)
+        return self.clips_tensors + sum(counts) + self.averages
 
     def state_for(self, rank: int) -> tuple[State, ...]:
         """Return the state of a parameter with ``rank`` axes."""

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fusestep.rules.decay import add_decay
+from fusestep.rules.laziness import lazy_without
 from fusestep.rules.rule import FRACTION, NONNEGATIVE, State, rule
 from fusestep.rules.torch_format import torch_format
 
 
-@torch_format(step=None, extra_options={"shrink": 0})
+def _read_torch(group: dict[str, Any], entries: Sequence[dict[str, Any]]) -> None:
+    """torch keeps the momentum of a sparse gradient as a sparse tensor."""
+    for entry in entries:
+        if isinstance(buffer := entry.get("momentum_buffer"), Tensor) and buffer.is_sparse:
+            entry["momentum_buffer"] = buffer.to_dense()
+
+
+@lazy_without("momentum", "weight_decay", "shrink")
+@torch_format(read_state=_read_torch, step=None, extra_options={"shrink": 0})
 @rule(
     state=[State("momentum_buffer", when="momentum")],
     limits={"momentum": NONNEGATIVE, "weight_decay": NONNEGATIVE, "shrink": FRACTION},

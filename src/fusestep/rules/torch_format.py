@@ -26,6 +26,7 @@ OPTIMIZER_STATE = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "sum", "exp_avg_diff"}
     | {"previous_grad", "exp_inf", "mu_product", "acc_delta", "ax", "prev", "row_var", "col_var", "variance"}
     | {"exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_res_row", "exp_avg_res_col", "p0", "second_momentum_buffer"}
+    | {"exp_avg_fast", "exp_avg_slow", "neg_pre_grad"}
 )
 
 _Dict = dict[str, Any]
@@ -63,6 +64,14 @@ class TorchFormat:
     #: groups that a user writes.
     read_group: Callable[[_Dict], None] = lambda group: None
     write_group: Callable[[_Dict], None] = lambda group: None
+    #: Functions for any other conversion. They change a saved group, and the state of its parameters, in place.
+    read_state: Callable[[_Dict, Sequence[_Dict]], None] = lambda group, entries: None
+    write_state: Callable[[_Dict, Sequence[_Dict]], None] | None = None
+
+    @property
+    def is_unlike_ours(self) -> bool:
+        """Whether the reference could not continue from our state dict as it is."""
+        return self.step == "group" or bool(self.flattened or self.write_state)
 
     @_refusing_odd_options()
     def read(self, group: _Dict, entries: Sequence[_Dict]) -> None:
@@ -71,6 +80,7 @@ class TorchFormat:
         Whatever does not look like the reference's is left for the loader to refuse.
         """
         self.read_group(group)
+        self.read_state(group, entries)
         count = group.pop("step", None) if self.step == "group" else 1 if self.step == "optional" else None
         scalars = {state.name for state in self.state if state.shape == "scalar"}
         for entry in entries:
@@ -98,6 +108,8 @@ class TorchFormat:
             entry |= {key: make(group) for key, make in self.their_state.items() if key not in entry}
             # A DTensor keeps its shape, since its shards are no parts of the flat tensor.
             entry |= {key: entry[key].flatten() for key in self.flattened if type(entry.get(key)) is Tensor}
+        if self.write_state:
+            self.write_state(group, entries)
 
 
 _FORMATS: dict[Rule, TorchFormat] = {}
@@ -112,6 +124,13 @@ def torch_format(*, extra_options: Mapping[str, Any] | None = None, **difference
         return rule
 
     return record
+
+
+def refuse_switches(group: _Dict, *switches: str) -> None:
+    """Remove from a saved group the reference's switches that our rule lacks. Raise if one of them is on."""
+    for switch in switches:
+        if group.pop(switch, False):
+            raise InvalidState(f"a group was saved with {switch}=True, which fusestep lacks; the run would change")
 
 
 def format_of(rule: Rule) -> TorchFormat:

@@ -264,14 +264,6 @@ def test_a_group_cannot_have_a_plan_of_its_own_but_a_rule_keeps_a_keyword_of_tha
     assert weight.item() == 0.75
 
 
-@taking
-def test_a_sparse_gradient_is_refused_by_name(plan):
-    table = nn.Embedding(300, 4, sparse=True)
-    _opt = fusestep.AdamW(table.named_parameters(), **plan)
-    with pytest.raises(fusestep.InvalidTensor, match="the gradient of 'weight' is sparse"):
-        table(torch.tensor([1])).sum().backward()
-
-
 @on_real_devices
 @taking
 @pytest.mark.parametrize("mid_step", [False, True])

@@ -13,6 +13,12 @@ from fusestep.integrations._adafactor import Adafactor
 
 pytestmark = pytest.mark.usefixtures("small_rounds")
 
+
+def schedule_free(params, **options):
+    (opt := fusestep.ScheduleFreeAdamW(params, **options)).train()
+    return opt
+
+
 OPTIMIZERS = {
     "SGD": functools.partial(fusestep.SGD, lr=0.1, momentum=0.9, dampening=0.1),
     "SGD without state": fusestep.SGD,
@@ -22,6 +28,8 @@ OPTIMIZERS = {
     "Muon": fusestep.Muon.for_model,
     "NorMuon": fusestep.NorMuon.for_model,
     **{n: getattr(fusestep, n) for n in ("RMSprop", "Adagrad", "Lion", "Adan", "Adafactor", "LAMB")},
+    "NAdam with an average": functools.partial(fusestep.NAdam, ema_decay=0.9),
+    "schedule-free": schedule_free,
     "StableAdamW": functools.partial(fusestep.StableAdamW, lr=0.01),
     "CAME": functools.partial(fusestep.CAME, lr=0.01),
     "LARS": functools.partial(fusestep.LARS, momentum=0.9, weight_decay=0.1),
@@ -43,6 +51,18 @@ def test_every_rule(name, place):
         expected = Run(**options, **guard).train().result()
         for plan in plans:
             assert Run(**options, **guard, **plan).train().result() == expected
+
+
+@on_real_devices
+def test_offloaded_state_gives_the_same_weights_to_evaluate(place):
+    results = []
+    for plan in ({}, STATE):
+        run = Run(schedule_free, place, torch.bfloat16, ema_decay=0.9, **plan).train()
+        with run.opt.averaged():
+            averages = run.weights(), [bits(run.opt.master(param)) for param in run.model.parameters()]
+        run.opt.eval()
+        results.append((averages, run.result()))
+    assert results[0] == results[1]
 
 
 @on_real_devices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -78,7 +79,9 @@ class _WorkloadComparison:
                     self.grads = [grad.clone() for grad in self.grads]
                     self._attach_grads(params)
                 samples.append(1e3 * wall_time(functools.partial(stepper.step, _learning_rate(index)), self.device))
-        for result, samples in zip(results.values(), times, strict=True):
+        for result, samples, (_, stepper) in zip(results.values(), times, self.entries, strict=True):
+            # Some peers overwrite the shared gradients. Were those no longer finite, a step would be timed as a skip.
+            result["agrees"] &= math.isfinite(stepper.norm() or 1.0)
             ordered = sorted(samples[_WARM_STEPS:])
             result["ms"] = statistics.median(ordered)
             result["quartiles_ms"] = [ordered[steps // 4], ordered[3 * steps // 4]]

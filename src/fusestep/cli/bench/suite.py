@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from rich.console import Console
 
-from fusestep.cli.bench import checkpoints, finetuning, memory, muon, reducing, report, sharded, steps
+from fusestep.cli.bench import checkpoints, finetuning, memory, muon, report, rules, sharded, sparse, steps
 from fusestep.cli.bench.run import run_benchmark
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
@@ -24,7 +24,8 @@ class Study(Protocol):
 
 #: A study's name here is its ``--workload`` and its key in the results.
 STUDIES: dict[str, Study] = {
-    **reducing.STUDIES,
+    **rules.STUDIES,
+    "sparse": sparse,
     "muon": muon,
     "sharded": sharded,
     "capture": steps,

@@ -22,8 +22,9 @@ from fusestep.optim.state.matching import names_by_id
 from fusestep.optim.state.shared import saved_values
 from fusestep.optim.state.spec import StateSpec
 from fusestep.rules.rule import Rule
-from fusestep.rules.state_keys import MASTER_KEYS, SEED
+from fusestep.rules.state_keys import AVERAGE, MASTER_KEYS, SEED
 from fusestep.rules.torch_format import EXTRA_OPTIONS, OPTIMIZER_STATE, format_of_saved
+from fusestep.rules.weight_average import AVERAGE_OPTIONS
 from fusestep.sharding import shards
 
 _templates = ContextVar("templates", default=True)
@@ -107,17 +108,19 @@ def torch_form(saved: Mapping[str, Any]) -> dict[str, Any]:
     groups = []
     problems, names = Problems(), names_by_id(saved["param_groups"])
     for group in saved["param_groups"]:
-        their_format, own = format_of_saved(group), {}
+        their_format, own, has_average = format_of_saved(group), {}, False
         known = {"step", *OPTIMIZER_STATE, *(state.name for state in their_format.state)}
         for key in group["params"]:
             entry = plain_state(names.get(key, str(key)), saved["state"].get(key, {}), problems)
             entry["step"] = float(entry.get("step", 0))
+            has_average |= entry.pop(AVERAGE, None) is not None
             # Without a step, torch has no state for a parameter, unless somebody else keeps something there.
             if entry["step"] or entry.keys() - known:
                 own[key] = entry
         ours = {
             "rule",
             *SAVED_FIELDS,
+            *(AVERAGE_OPTIONS if has_average else ()),
             *(key for key, default in EXTRA_OPTIONS.items() if _equals(group.get(key), default)),
         }
         groups.append({key: value for key, value in group.items() if key not in ours})

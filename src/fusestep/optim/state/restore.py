@@ -41,7 +41,7 @@ from fusestep.optim.state.saved_values import (
 )
 from fusestep.optim.state.spec import StateSpec
 from fusestep.rules.rule import Rule
-from fusestep.rules.state_keys import CODES, MASTER_KEYS, SEED
+from fusestep.rules.state_keys import AVERAGE, CODES, MASTER_KEYS, SEED
 from fusestep.rules.torch_format import OPTIMIZER_STATE, format_of
 from fusestep.sharding import shards
 
@@ -133,7 +133,7 @@ class StateDictLoad:
             problems.add(InvalidState, name, f"state for '{name}' has '{twice[0]}' both packed and plain, {cause}")
             return
         entry = packing.gathered(entry)
-        ours = {"step", SEED, *MASTER_KEYS, *(state.name for state in rule._per_param)}
+        ours = {"step", SEED, AVERAGE, *MASTER_KEYS, *(state.name for state in rule._per_param)}
         extras = {key: value for key, value in entry.items() if key not in ours}
         foreign = [key for key, value in extras.items() if isinstance(value, Packed)]  # only a rule's state is packed
         foreign += [] if self._is_ours[index] else _foreign_keys(entry, extras, rule)
@@ -186,7 +186,7 @@ class StateDictLoad:
 
 
 def _has_underflowed(checked: _SavedState) -> bool:
-    keys = [spec.key for spec in checked.spec.tensors if spec.key not in MASTER_KEYS and spec.start is not None]
+    keys = [spec.key for spec in checked.spec.tensors if spec.is_moment and spec.start is not None]
     moments = {key: value for key in keys if isinstance(value := checked.entry.get(key), Tensor)}
     second_moments = [moments.pop(key) for key in checked.divisors if key in moments]
     return bool(second_moments) and all(has_underflowed(moments.values(), second) for second in second_moments)

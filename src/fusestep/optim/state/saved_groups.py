@@ -88,7 +88,7 @@ def check_switches(live: GroupSpec, saved: GroupSpec, group: Mapping[str, Any], 
     Only the constructor sets those. A number that adds state, such as ``momentum``, may be loaded.
     """
     for state in set(live.specialization.state).symmetric_difference(saved.specialization.state):
-        if state.when is not None and isinstance(value := live.rule._value(group, state.when), bool):
+        if state in live.rule.state and state.when and isinstance(value := live.rule._value(group, state.when), bool):
             raise InvalidState(
                 f"group {index} was saved with {state.when}={not value}, but has {value} here; "
                 f"build the optimizer with {state.when}={not value}"

@@ -35,6 +35,7 @@ from fusestep.optim.state.tensor_spec import (
 )
 from fusestep.rules.state_keys import MASTER_KEYS, SEED
 from fusestep.rules.torch_format import format_of
+from fusestep.rules.weight_average import AVERAGE_STATE
 from fusestep.sharding import shards
 
 
@@ -64,7 +65,9 @@ class StateSpec:
             return dtype.to_complex() if param.is_complex() else dtype
 
         weight = storage.weight
-        tensors = [StateTensorSpec(weight.master_key, held(weight.dtypes[1]))] if weight.master_key else []
+        tensors = (
+            [StateTensorSpec(weight.master_key, held(weight.dtypes[1]), is_moment=False)] if weight.master_key else []
+        )
         for state, stored in zip(group_spec.specialization.state_for(param.ndim), storage.state, strict=True):
             start, axes = group_spec.rule._start(group, state), state_axes(param, group_spec, state)
             keeps_axes = state.shape != "scalar" and not format_of(group_spec.rule).squeezed
@@ -79,10 +82,13 @@ class StateSpec:
                     packed_as,
                     axes,
                     keeps_axes,
+                    is_moment=state is not AVERAGE_STATE,
                 )
             )
         rule = group_spec.rule
-        marks = rule.takes_step and format_of(rule).step is None and bool(storage.state)
+        marks = (
+            rule.takes_step and format_of(rule).step is None and len(storage.state) > group_spec.specialization.averages
+        )
         tensors = [replace(tensor, offloaded=True) for tensor in tensors] if offloaded else tensors
         return cls(param, tensors, storage.stochastic, marks, offloaded)
 
@@ -115,10 +121,10 @@ class StateSpec:
         has_moments = True
         for spec in self.tensors:
             value = result.get(spec.key)
-            if spec.key not in MASTER_KEYS:
+            if spec.is_moment:
                 has_moments &= value is not None
             elif isinstance(value, Tensor):
-                # A master that no longer belongs to the weight is dropped, and starts again from the visible weight.
+                # A master or an average that no longer belongs to the weight is dropped, and starts again from it.
                 spoiled = spec.dtype == torch.int16 and not holds(value.dtype, spec.dtype)
                 if spoiled or value.shape != self.param.shape:
                     del result[spec.key]

@@ -39,6 +39,8 @@ class StateTensorSpec:
     keeps_axes: bool = True
     #: Whether it is kept on the host, and not on the parameter's device.
     offloaded: bool = False
+    #: Whether it is the rule's own, rather than the master or the weight's average.
+    is_moment: bool = True
 
     def template(self, param: Tensor) -> Tensor:
         """Return a tensor with the shape, the device, the order of axes and the placements that this state needs."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from fusestep.backends import selection
 from fusestep.backends.backend import EntryLinks, TableEntry
 from fusestep.backends.launcher import Launcher
+from fusestep.backends.memory_shape import MemoryShape
 from fusestep.backends.plain_torch import TorchBackend
 from fusestep.backends.round_launcher import RoundLauncher
 from fusestep.optim import matrices, param_rule
@@ -25,6 +26,7 @@ from fusestep.optim.step.matrix_plan import MatrixPlan
 from fusestep.optim.step.params import StepParam
 from fusestep.optim.step.round_plan import RoundPlan
 from fusestep.optim.step.shared_plan import SharedPlan
+from fusestep.optim.step.sparse_rows import element_count
 from fusestep.rules.state_keys import SEED
 from fusestep.sharding import shards
 from fusestep.tensor_check.order import TensorOrder
@@ -57,7 +59,8 @@ def build_launchers(
     shared.allocate(devices)
 
     entries: dict[torch.device, dict[int, TableEntry]] = {device: {} for device in devices}
-    for index, item in enumerate(params):
+    # Buffers of rows go last. Their spare room adds zeros to the norm, which must not move the other terms.
+    for index, item in sorted(enumerate(params), key=lambda pair: pair[1].checked.row_capacity > 0):
         device = shards.local(item.param).device
         links = shared.links(item.checked.group_spec.rule, item.param, device)
         if device in exchanges:
@@ -105,9 +108,10 @@ def _table_entry(
     tensors = (counter, order.gradient_of(index), order.parameter_of(index), *state)
     if traits.orthogonalization and matrices.task_of(param, traits) is None:
         tensors += (order.gradient_of(index),)  # an empty tensor is in no workspace, so this stands in for its slot
+    rows = item.checked.row_capacity
     return TableEntry(
         variant=variant,
-        shape=param_rule.memory_shape(param, traits),
+        shape=MemoryShape(minor=element_count(param, rows)) if rows else param_rule.memory_shape(param, traits),
         scalars_start=item.checked.group_spec.scalars_start,
         tensors=tensors,
         norm_weight=collective.norm_weight(param),

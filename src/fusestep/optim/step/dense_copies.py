@@ -1,11 +1,13 @@
 """Temporary copies of the tensors that a kernel cannot use where they are.
 
 A kernel walks a parameter, its gradient and its state as flat arrays, side by side. That fails for a parameter with
-gaps in its memory, and for a gradient whose strides or ``DTensor`` placements are not those of its parameter.
+gaps in its memory, and for a gradient that is sparse, or whose strides or ``DTensor`` placements are not those of its
+parameter.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from fusestep.backends.backend import Operands
 from fusestep.optim.checks import dense_strides, has_layout, is_dense
+from fusestep.optim.sparse import write_dense
 from fusestep.sharding import shards
 from fusestep.tensor_check.order import TensorOrder
 
@@ -27,15 +30,17 @@ class _Copy(NamedTuple):
 class DenseCopies:
     """Knows which tensors of a plan need a copy on each step. It is false if none does, which is the usual case.
 
-    Without ``with_gradients``, the gradients are left to the caller.
+    Without ``with_gradients``, the gradients are left to the caller. So are the parameters at the indices ``by_rows``.
     """
 
-    def __init__(self, order: TensorOrder, with_gradients: bool) -> None:
+    def __init__(self, order: TensorOrder, with_gradients: bool, by_rows: Collection[int]) -> None:
         self._order = order
         self._copies: list[_Copy] = []
         #: The indices of the parameters whose gradients must first be redistributed, with a collective each.
         self.redistributed: list[int] = []
         for index, param in enumerate(order.params):
+            if index in by_rows:
+                continue
             shard, grad = shards.local(param), param.grad if with_gradients and param.grad is not None else param
             strides = dense_strides(shard)
             misplaced = not shards.placed_alike(param, grad)
@@ -66,10 +71,15 @@ class DenseCopies:
         for index, position, strides in self._copies:
             tensor = operands.tensors[position]
             if tensor is not None and operands.tensors[order.gradient_of(index)] is not None:
-                copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-                operands.tensors[position] = copy.copy_(tensor.detach())
+                operands.tensors[position] = copy = dense_copy(tensor, strides)
                 operands.addresses[position] = copy.data_ptr()
                 if position == order.parameter_of(index):
                     operands.moved = True
                     to_write_back.append((tensor, copy))
         return to_write_back
+
+
+def dense_copy(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Return a copy of a strided or sparse tensor, with these strides."""
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    return write_dense(tensor, copy) if tensor.is_sparse else copy.copy_(tensor.detach())

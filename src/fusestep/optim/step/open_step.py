@@ -16,6 +16,7 @@ from fusestep.backends.round_launcher import RoundLauncher
 from fusestep.backends.scratch import float64_device
 from fusestep.errors import NonFiniteGradient
 from fusestep.optim.checks import Problems, check_param_and_grad, dense_strides, has_layout
+from fusestep.optim.step.dense_copies import dense_copy
 from fusestep.optim.step.plan_cache import PlanCache, StepInputs
 from fusestep.optim.step.sequence import Step
 from fusestep.sharding import shards
@@ -193,9 +194,7 @@ def _dense_gradient(param: Any) -> Tensor:
     """Return this rank's shard of the gradient, placed and laid out like the parameter's."""
     grad = param.grad
     shard: Tensor = shards.local(grad) if shards.placed_alike(param, grad) else shards.redistributed(grad, param)
-    if has_layout(shard, strides := dense_strides(shards.local(param))):
-        return shard
-    return torch.empty_strided(shard.shape, strides, dtype=shard.dtype, device=shard.device).copy_(shard)
+    return shard if has_layout(shard, strides := dense_strides(shards.local(param))) else dense_copy(shard, strides)
 
 
 def _free(params: Sequence[Tensor], gradients: Collection[Tensor]) -> None:

@@ -25,12 +25,13 @@ from fusestep.optim.groups import Groups, distinct_parameters, positions
 from fusestep.optim.memory_plan import MemoryPlan
 from fusestep.optim.options import GroupSpec
 from fusestep.optim.param_rule import check_rule_fits, traits_for, variant_for
+from fusestep.optim.sparse import SparseForm, row_capacity
 from fusestep.optim.state import packing
 from fusestep.optim.state.counters import is_counter, place_counters, read_count
 from fusestep.optim.state.host_gradients import HostGradients
 from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.storage import storage_of
-from fusestep.rules.state_keys import MASTER_KEYS
+from fusestep.rules.laziness import is_always_lazy
 from fusestep.sharding import shards
 
 
@@ -43,6 +44,10 @@ class CheckedParam:
     state_spec: StateSpec
     #: The dtype of the gradient. An absent one is expected to have the parameter's.
     grad_dtype: torch.dtype
+    #: The form of the gradient, if that is sparse.
+    sparse: SparseForm | None = None
+    #: How many of its rows a step can take, if it is applied row by row. Otherwise 0.
+    row_capacity: int = 0
 
     @functools.cached_property
     def variant(self) -> Variant:
@@ -58,6 +63,10 @@ class CheckedParam:
         dtypes = dict.fromkeys([self.state_spec.param.dtype, self.grad_dtype])
         kinds = " with gradients in ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         kinds += ", rounded stochastically" * self.storage.weight.stochastic
+        if self.sparse:
+            kinds += (
+                f", up to {self.row_capacity:,} rows at a time" if self.row_capacity else ", with gradients made dense"
+            )
         narrow = {spec.key for spec in self.state_spec.tensors if spec.dtype == torch.bfloat16}
         keys = (f"{key} in bfloat16" if key in narrow else key for key in self.state_spec.kernel_keys)
         return f"{self.group_spec.rule.name} on {kinds} ({', '.join(keys)})"
@@ -69,6 +78,7 @@ class StepParam:
 
     name: str
     param: Tensor
+    group_index: int
     checked: CheckedParam
     #: Its state, as ``optimizer.state`` should hold it. If nothing has changed, this is the optimizer's own dict.
     state: dict[str, Any]
@@ -97,10 +107,17 @@ def find_params(
         if not has_gradient and not ((entry or memory) and param.requires_grad):
             continue
         if (checked := still_checked.get(id(param))) and checked.group_spec == group_specs[index]:
-            params.append(StepParam(name, param, checked, entry))
+            params.append(StepParam(name, param, index, checked, entry))
         # Without a gradient, a problem only keeps the parameter out of the plan.
         elif item := _check(
-            name, param, entry, groups[index], group_specs[index], memory, problems if has_gradient else Problems()
+            name,
+            param,
+            entry,
+            groups[index],
+            index,
+            group_specs[index],
+            memory,
+            problems if has_gradient else Problems(),
         ):
             params.append(item)
             new.append(item)
@@ -130,6 +147,7 @@ def _check(
     param: Tensor,
     entry: Any,
     group: Mapping[str, Any],
+    index: int,
     group_spec: GroupSpec,
     memory: MemoryPlan,
     problems: Problems,
@@ -140,6 +158,14 @@ def _check(
         problems.add(InvalidState, name, f"state for '{name}' is a {type(entry).__name__}, not a dict")
     if name not in problems:
         check_rule_fits(name, param, group_spec, problems)
+    sparse = SparseForm.of(param, group_spec.rule, group)
+    if param.grad is not None and sparse is None and is_always_lazy(group_spec.rule):
+        remedy = 'build its layer with sparse=True, or give its group another rule, such as "rule": fusestep.rules.adam'
+        problems.add(
+            InvalidTensor,
+            name,
+            f"the gradient of '{name}' is dense, but {group_spec.rule.name} needs a sparse one; {remedy}",
+        )
     if name in problems:
         return None
 
@@ -156,8 +182,13 @@ def _check(
     grad_dtype = (param if param.grad is None else param.grad).dtype
     if param.grad is None and param.is_leaf and memory.takes_gradients:
         grad_dtype = getattr(param, "grad_dtype", None) or grad_dtype
-    checked = CheckedParam(group_spec, storage_of(param, group_spec), spec, grad_dtype)
-    return StepParam(name, param, checked, packing.spread(state))
+    storage = storage_of(param, group_spec)
+    # An average moves in every row, and a memory plan streams whole tensors.
+    by_rows = sparse and sparse.by_rows and not group_spec.specialization.averages and not memory
+    checked = CheckedParam(
+        group_spec, storage, spec, grad_dtype, sparse, row_capacity(param, storage) if by_rows else 0
+    )
+    return StepParam(name, param, index, checked, packing.spread(state))
 
 
 def _complete(item: StepParam, default_seed: int) -> None:
@@ -166,7 +197,7 @@ def _complete(item: StepParam, default_seed: int) -> None:
     state = spec.fitted(packing.gathered({"step": None} | item.state), share=True)
     if spec.step_marks_new_state and isinstance(counter := state["step"], Tensor):
         # A skipped first step leaves a count of 0 and zeros. If the user has since given values, they are not new.
-        for value in (state[tensor.key] for tensor in spec.tensors if tensor.key not in MASTER_KEYS):
+        for value in (state[tensor.key] for tensor in spec.tensors if tensor.is_moment):
             counter.clamp_(min=shards.local(value.codes if isinstance(value, packing.Packed) else value).any())
     item.state = spec.pinned(packing.spread(spec.completed(state, default_seed)))
 

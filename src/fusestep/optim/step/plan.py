@@ -21,6 +21,7 @@ from fusestep.optim.step.matrix_plan import MatrixPlan
 from fusestep.optim.step.params import CheckedParam, StepParam
 from fusestep.optim.step.round_plan import RoundPlan, even_size
 from fusestep.optim.step.shared_plan import SharedPlan
+from fusestep.optim.step.sparse_rows import SparseRows
 from fusestep.rules.state_keys import SEED
 from fusestep.tensor_check.check import TensorCheck
 from fusestep.tensor_check.order import TensorOrder
@@ -65,7 +66,8 @@ class Plan:
         self._trainable = self._trainable_now()
 
         self.collective = Collective(all_params, process_group)
-        self.dense_copies = DenseCopies(order, with_gradients=not memory.takes_gradients)
+        self.sparse_rows = SparseRows(order, [] if memory.takes_gradients else params)
+        self.dense_copies = DenseCopies(order, not memory.takes_gradients, self.sparse_rows.tables)
         states = {item.param: item.state for item in params}
         self.tensor_check = TensorCheck(order, states, _immovable(order, params), memory.takes_gradients)
         self._matrices = MatrixPlan(groups, group_specs)
@@ -82,7 +84,7 @@ class Plan:
 
         one_device = len(self.launchers) == 1 and self.launchers[0].backend.launches_repeat
         #: Whether a step is nothing but kernel launches on one device.
-        self.only_launches = one_device and not self.dense_copies and not self.collective and not memory
+        self.only_launches = one_device and not (self.dense_copies or self.sparse_rows or self.collective or memory)
 
     def fits_groups(self, groups: Groups, group_specs: Sequence[GroupSpec]) -> bool:
         """Return whether the groups still have the planned switches and parameters. Scalars may have changed."""
@@ -92,6 +94,8 @@ class Plan:
         if not all(same_items(group["params"], planned) for group, planned in pairs):
             return False
         if self._left_out and any(param.grad is not None for param in self._left_out):
+            return False
+        if not self.sparse_rows.fit(groups):
             return False
         return self._matrices.fits() and (not self.memory or self._trainable_now() == self._trainable)
 
@@ -117,7 +121,8 @@ class Plan:
 
     def still_checked(self, state: Mapping[Tensor, Any]) -> dict[int, CheckedParam]:
         """Return, by ``id``, the parameters that have not changed, and so need no full check for the next plan."""
-        return {id(self.params[index]): self.checked[index] for index in self.tensor_check.unchanged(state)}
+        unchanged = set(self.tensor_check.unchanged(state)).difference(self.sparse_rows.watched)
+        return {id(self.params[index]): self.checked[index] for index in unchanged}
 
 
 def _immovable(order: TensorOrder, params: Sequence[StepParam]) -> list[int]:

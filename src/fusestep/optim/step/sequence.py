@@ -81,6 +81,8 @@ class Step:
                 return
         if self._plan.dense_copies:
             self._to_write_back = self._plan.dense_copies.substitute(self._operands)
+        if self._plan.sparse_rows:
+            self._plan.sparse_rows.gather(self._operands)
         # On the CPU this is quickest now, while the parameters are in cache. A GPU should not be kept waiting for it.
         if self._control.is_cpu:
             self._increment_versions()
@@ -125,6 +127,8 @@ class Step:
             launcher.backend.finish()
         if not self._control.is_cpu:
             self._increment_versions()
+        if self._plan.sparse_rows:
+            self._plan.sparse_rows.scatter()
         for param, copy in self._to_write_back:
             param.detach().copy_(copy)
 

@@ -12,12 +12,16 @@ from torch import nn
 
 from fusestep.checkpoint.manager import CheckpointManager
 from fusestep.errors import FusestepWarning
+from fusestep.optim.schedule_free import ScheduleFreeAdamW
+from fusestep.optim.wrappers import unwrap
 from fusestep.train.loop.loop import Callback, Every, Loop
 from fusestep.validation import invalid, real_number
 
 
 class Validation(Callback):
     """Run a validation function in eval mode and without gradients, and report its result.
+
+    If the loop's optimizer is schedule-free, that is put in eval mode for the call too.
 
     Args:
         function: Called with no arguments. It returns a dict of metrics, or one number or one-element tensor, which is
@@ -56,11 +60,17 @@ class Validation(Callback):
         if not loop.due(self._every) or self._last_step == loop.step:
             return
         modes = [(module, module.training) for module in self._model.modules()]
+        core = unwrap(loop._optimizer).core
+        has_two_points = isinstance(core, ScheduleFreeAdamW) and core.param_groups[0]["train_mode"]
         self._model.eval()
         try:
+            if has_two_points:
+                core.eval()
             with torch.no_grad():
                 result = self._function()
         finally:
+            if has_two_points:
+                core.train()
             for module, training in modes:  # parents first, so that a child that was left in eval mode stays so
                 if module.training != training:
                     module.train(training)

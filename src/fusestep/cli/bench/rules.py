@@ -1,4 +1,4 @@
-"""Time the optimizers whose rules reduce, such as Adafactor, beside their references and any other installed peers."""
+"""Time the optimizers other than AdamW and Muon beside their references and any other installed peers."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS, Workload, resnet50
 
 _FLOAT32 = (torch.float32,)
+_FOREACH = "fusestep.cli.bench.foreach"
 MODELS = {
     "cuda": (
         WORKLOADS["llama"],
@@ -53,6 +54,8 @@ class RuleStudy:
     device_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: Other libraries' versions, for a GPU. Their mathematics differ a little, so they are timed but not checked.
     others: Sequence[str] = ()
+    #: Whether the rule has no reduction. Shapes then do not matter, so on a GPU it runs on only two of the models.
+    is_elementwise: bool = False
 
     def bytes_per_element(self, dtype: torch.dtype) -> int:
         """Return the least memory traffic of a step. A 16-bit weight and its master take 4 bytes together."""
@@ -67,7 +70,7 @@ class RuleStudy:
         if not peers.is_installed(self.reference):
             return {"skipped": f"needs {self.reference.partition('.')[0]}", "rows": []}
         steps = min(settings.steps, _MAX_STEPS)
-        models = MODELS[settings.device.type]
+        models = MODELS[settings.device.type][:: 2 if self.is_elementwise else 1]
         return {"steps": steps, "rows": [self._row(m, dtype, steps, settings) for m in models for dtype in m.dtypes]}
 
     def show(self, results: Mapping[str, Any], console: Console) -> None:
@@ -87,7 +90,8 @@ class RuleStudy:
     def _contenders(self, dtype: torch.dtype, device: torch.device) -> list[Contender]:
         """Return the reference, whose result is the one to match, then fusestep, then the peers that are only timed."""
         options = self.options_of_reference(device)
-        name, reference = self.reference.partition(".")[0], functools.partial(_peer, self.reference, options)
+        name = "foreach" if self.reference.startswith(_FOREACH) else self.reference.partition(".")[0]
+        reference = functools.partial(_peer, self.reference, options)
         result = [Contender(name, reference), Contender("fusestep", self._fusestep, _TOLERANCE)]
         if dtype != torch.float32:  # 16-bit weights lose most of an update, so only masters give a result to match
             result[0] = Contender(f"{name}, masters", functools.partial(contenders.with_masters, reference))
@@ -98,12 +102,27 @@ class RuleStudy:
         ]
 
     def _fusestep(self, params: Sequence[Tensor], clip: bool) -> Stepper:
-        opt = peers.load(self.ours)(params, max_grad_norm=MAX_NORM if clip else None, **self.options)
+        opt = _in_train_mode(peers.load(self.ours)(params, max_grad_norm=MAX_NORM if clip else None, **self.options))
         return contenders.fusestep_stepper(opt, params)
 
 
 def _peer(path: str, options: Mapping[str, Any], params: Sequence[Tensor], clip: bool) -> Stepper:
-    return contenders.torch_stepper(peers.load(path)(params, **options), params, clip)
+    return contenders.torch_stepper(_in_train_mode(peers.load(path)(params, **options)), params, clip)
+
+
+def _in_train_mode(opt: Any) -> Any:
+    if hasattr(opt, "train"):  # it is schedule-free
+        opt.train()
+    return opt
+
+
+def _elementwise(title: str, ours: str, reference: str, options: Any, state_count: int, **more: Any) -> RuleStudy:
+    accesses = 2, 2, 2 * state_count
+    return RuleStudy(title, f"fusestep.{ours}", reference, options, accesses, state_count, is_elementwise=True, **more)
+
+
+def _like_torch(name: str, options: Any, state_count: int = 2) -> RuleStudy:
+    return _elementwise(name, name, f"torch.optim.{name}", options, state_count)
 
 
 _DECAY = {"lr": 1e-3, "weight_decay": 0.1}
@@ -155,5 +174,17 @@ STUDIES = {
     ),
     "cautious-lion": RuleStudy(
         "Cautious Lion", "fusestep.Lion", "timm.optim.lion.Lion", {**_DECAY, "cautious": True}, (3, 2, 3), 1
+    ),
+    **{name.lower(): _like_torch(name, _DECAY) for name in ("NAdam", "RAdam", "Adamax", "Adadelta")},
+    "asgd": _like_torch("ASGD", {**_DECAY, "t0": 0.0}, 1),
+    "rprop": _like_torch("Rprop", {"lr": 1e-3}),
+    "ademamix": _elementwise(
+        "AdEMAMix", "AdEMAMix", f"{_FOREACH}.ForeachAdEMAMix", _DECAY, 3, others=["bitsandbytes.optim.AdEMAMix"]
+    ),
+    "schedule-free": _elementwise(
+        "Schedule-free AdamW", "ScheduleFreeAdamW", "schedulefree.AdamWScheduleFree", _DECAY, 2
+    ),
+    "average": _elementwise(
+        "AdamW with a weight average", "AdamW", f"{_FOREACH}.AveragedAdamW", {**_DECAY, "ema_decay": 0.999}, 3
     ),
 }
