@@ -53,6 +53,8 @@ nav:
       - guides/frameworks.md
       - guides/optimizers.md
       - guides/muon.md
+      - guides/averaging.md
+      - guides/sparse.md
       - guides/capture.md
       - guides/loop.md
       - guides/custom-optimizer.md

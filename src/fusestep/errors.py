@@ -67,7 +67,10 @@ class DeviceMismatch(FusestepError, RuntimeError, ValueError):
 
 
 class InvalidState(FusestepError, ValueError):
-    """Optimizer state is malformed, or holds values that no run can produce, such as a negative second moment."""
+    """Optimizer state is malformed, or holds values that no run can produce, such as a negative second moment.
+
+    It is also raised for a step or a save while the model has averaged weights in place of its training weights.
+    """
 
 
 class UnknownParameter(FusestepError, ValueError):
