@@ -18,6 +18,7 @@ from fusestep.cli.bench import (
     checkpoints,
     contenders,
     finetuning,
+    machine,
     memory,
     muon,
     peers,
@@ -114,6 +115,7 @@ def test_bench_times_muon_and_checks_it(fusestep, monkeypatch):
 def test_bench_times_an_optimizer_against_a_floor_that_explain_confirms(name, fusestep, monkeypatch):
     model = workloads.Workload("Tiny", ((40, 64), (64,)), (), dtypes=(torch.bfloat16,))
     monkeypatch.setitem(rules.MODELS, "cpu", (model,))
+    monkeypatch.setattr(machine, "free_memory", lambda device: 1 << 24)  # so that the bandwidth is measured quickly
     code, out, _ = fusestep("bench", "-w", name, "--steps", 1, "--device", "cpu")
     assert code == 0 and ("over the fastest peer" in out or "skipped, needs" in out) and "WRONG" not in out
 

@@ -33,7 +33,9 @@ table = pytest.mark.parametrize(("name", "options"), TABLE, ids=[f"{n}({','.join
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @table
-def test_follows_torch(name, options, dtype, device):
+def test_follows_torch(name, options, dtype, device, interpreted):
+    if interpreted and dtype != torch.float32 and name not in ("AdamW", "Lion"):
+        pytest.skip("loads and stores are the same for every rule")
     params = parameters(device, [(), (0, 3), (33, 7), (2100,)], dtype)
     opt = getattr(fusestep, name)(params, lr=0.01, **options)
     reference = oracle(getattr(papers, name, None) or getattr(torch.optim, name), params, lr=0.01, **options)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
-from fusestep.train.capture import audit, segments
+from fusestep.train.capture import audit, tracer
 
 #: Inductor takes seconds for each graph on the CPU, so only one test uses it there.
 BACKEND = {"cpu": "aot_eager", "cuda": "inductor"}
@@ -31,7 +31,7 @@ def fresh_compiler():
 
 @pytest.fixture
 def on_cpu_too(monkeypatch):
-    monkeypatch.setattr(segments, "COMPILED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(tracer, "COMPILED_DEVICES", {"cpu", "cuda"})
 
 
 def whole_model(bench, compiled):

@@ -30,8 +30,6 @@ Kind = Literal["device", "host"]
 
 #: On a GPU, a segment ends whenever one of this many shares of the gradients is finished, so that it can be put away.
 _GRADIENT_SHARES = 16
-#: Where compiled code is replayed. No function mode can watch it, and on the CPU it could read a tensor unnoticed.
-COMPILED_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,6 @@ class SegmentedRecording:
             if type(operation) is Operation and "." in operation.operator and operator_of(operation) is None:
                 raise Unreplayable(f"{operation.operator} is no ordinary operator (at {operation.location})")
         self.device = _only_accelerator(recording)
-        devices = {self.device.type if self.device else "cpu", *recording.compiled_devices}
-        if recording.compiled_graphs is not None and not devices.issubset(COMPILED_DEVICES):
-            raise Unreplayable("it gives CPU tensors to code under torch.compile, which is replayed only on a GPU")
         scalars: Sequence[Any] = recording.bindings.scalars
         self._formulas = {i: s for i, s in enumerate(scalars) if isinstance(s, Formula)}
         self._external_keys = {key: _external_key(tensor()) for key, tensor in recording.externals.items()}

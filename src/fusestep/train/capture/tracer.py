@@ -38,6 +38,9 @@ RETURN, READ = "return", "read"
 #: Marks, in ``RETURN``, a parameter whose ``.grad`` the step did not replace.
 UNTOUCHED = "untouched"
 
+#: Where compiled code is replayed. No function mode can watch it, and on the CPU it could read a tensor unnoticed.
+COMPILED_DEVICES = {"cuda"}
+
 #: Methods that give Python access to their tensor's values.
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "data_ptr", "apply_", "map_"}
 #: Functions that read, on the host, any tensors among the arguments after their first.
@@ -94,8 +97,6 @@ class Recording:
     random_use: RandomUse
     #: How many graphs ``torch.compile`` had made when the call ended, or ``None`` if the call ran no compiled code.
     compiled_graphs: int | None
-    #: The kinds of device of the tensors that it passed to such code.
-    compiled_devices: set[str]
 
 
 class Tracer(LaunchRecorder):
@@ -159,6 +160,11 @@ class Tracer(LaunchRecorder):
             if not self._rng.is_replayable:
                 self.refuse(RNG_CHANGED, with_line=False)
             self._note_return(result, incoming_ids)
+            if self._compiled_devices is not None:
+                has_gpu = any(meta.device.type != "cpu" for meta in self._tensor_meta.values())
+                if self._compiled_devices.union([] if has_gpu else ["cpu"]) - COMPILED_DEVICES:
+                    cause = "it gives CPU tensors to code under torch.compile, which is replayed only on a GPU"
+                    self.refuse(cause, with_line=False)
             return pytree.replace_leaves(result, _unwrap)
         finally:
             self.function_mode = None  # it refers to this tracer, and the cycle would keep the step's tensors alive
@@ -186,7 +192,6 @@ class Tracer(LaunchRecorder):
             self._result_structure,
             self._rng.use,
             None if self._compiled_devices is None else compiled_graph_count(),
-            self._compiled_devices or set(),
         )
 
     # Operators, as the dispatcher shows them
