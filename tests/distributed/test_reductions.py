@@ -75,10 +75,11 @@ def test_every_optimizer_under_fsdp():
 def test_evaluating_other_weights_under_fsdp_leaves_no_trace():
     model, alone = pair()
     model, part, parts = spread(model, "fsdp", "cpu")
-    opts = [KINDS["ScheduleFreeAdamW"](each.parameters(), ema_decay=0.5) for each in (model, alone)]
-    for step in range(3):
+    opts = [KINDS["ScheduleFreeAdamW"](each.parameters()) for each in (model, alone)]
+    for step in range(4):
         outputs = []
         for each, opt, x in zip((model, alone), opts, (batch(step).chunk(parts)[part], batch(step)), strict=True):
+            opt.param_groups[0]["ema_decay"] = 0.5 if step > 1 else None
             backward(each, opt, x)
             opt.step(), opt.zero_grad()
             with torch.no_grad():  # the root keeps its gathered weights after such a pass
@@ -91,6 +92,11 @@ def test_evaluating_other_weights_under_fsdp_leaves_no_trace():
         torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-4)
     assert_same_weights(model, alone, 5e-5)
     assert_same_state(*opts)
+    zero = ZeroRedundancyOptimizer(alone.parameters(), fusestep.AdamW, ema_decay=0.5)
+    with pytest.raises(fusestep.InvalidOption, match="ZeroRedundancy"), zero.optim.averaged():
+        pass
+    with pytest.raises(fusestep.InvalidOption, match="ZeroRedundancy"):
+        ZeroRedundancyOptimizer(alone.parameters(), fusestep.ScheduleFreeAdamW)
 
 
 @on_ranks(4)

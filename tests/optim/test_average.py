@@ -129,6 +129,15 @@ def test_it_is_saved_and_resumed_and_left_out_of_torch_s_form(place, tmp_path):
     assert saved["state"][0].keys() == {"step", "exp_avg", "exp_avg_sq"} and "ema_decay" not in saved["param_groups"][0]
 
 
+def test_a_state_dict_decides_the_warm_up_and_none_drops_the_average():
+    params = parameters("cpu")
+    opt = fusestep.AdamW(params, ema_decay=0.5, ema_warmup="timm")
+    opt.load_state_dict(train(fusestep.AdamW(params, ema_decay=0.9), params, 1).state_dict())
+    assert (opt.param_groups[0]["ema_decay"], opt.param_groups[0]["ema_warmup"]) == (0.9, None)
+    opt.param_groups[0]["ema_decay"] = None
+    assert "weight_ema" not in train(opt, params, 1).state[params[0]]
+
+
 def test_nothing_inside_the_block_can_spoil_the_run(tmp_path):
     model = nn.ParameterList(parameters("cpu", dtype=torch.bfloat16))
     opt = train(fusestep.AdamW(model.parameters(), lr=0.1, ema_decay=0.9), model, 2)
@@ -147,6 +156,7 @@ def test_nothing_inside_the_block_can_spoil_the_run(tmp_path):
             with pytest.raises(fusestep.InvalidState, match=r"inside `with opt\.averaged"):
                 refused()
         model[0].data.zero_()
+        model[1].data = model[1].data.half()
         raise KeyboardInterrupt
     fusestep.load(tmp_path / "average.safetensors", model=exported)
     assert snapshot(opt) == before and list(map(bits, exported)) == list(map(bits, averages))

@@ -241,6 +241,18 @@ def test_the_state_of_timm_s_optimizer_loads_unless_it_has_a_switch_that_ours_la
         opt.load_state_dict(saved)
 
 
+@pytest.mark.parametrize("name", ["ASGD", "Rprop"])
+def test_the_state_dict_of_an_optimizer_that_has_not_stepped_trains_alike_in_torch(name):
+    params = parameters("cpu")
+    ours, theirs = (
+        getattr(fusestep, name)(params, torch.tensor([0.25])),
+        getattr(torch.optim, name)(others := twins(params)),
+    )
+    theirs.load_state_dict(ours.state_dict())
+    train(ours, params, 2), train(theirs, others, 2)
+    torch.testing.assert_close(params, others)
+
+
 def test_damaged_factors_are_refused_by_name():
     params = parameters("cpu", [(6, 4)])
     opt = train(fusestep.Adafactor([("weight", params[0])]), params, 1)

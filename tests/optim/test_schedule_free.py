@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import assert_follows, new_gradients, on_real_devices, oracle, parameters, snapshot
+from harness import assert_follows, bits, new_gradients, on_real_devices, oracle, parameters, snapshot
 from torch import nn
 
 import fusestep
@@ -84,10 +84,32 @@ def test_it_does_not_step_in_evaluation_mode_and_a_new_group_joins_the_mode():
         fusestep.ScheduleFreeAdamW([first], betas=(0.0, 0.9))
 
 
-def test_a_loop_validates_the_mean():
-    params, modes = parameters("cpu"), []
-    opt = train(fusestep.ScheduleFreeAdamW(params), params, 0)
-    validation = Validation(lambda: modes.append(opt.param_groups[0]["train_mode"]) or 0.0, every=2)
-    for _ in fusestep.Loop(None, opt, steps=4, callbacks=[validation]):
-        opt.step()
-    assert modes == [False, False] and opt.param_groups[0]["train_mode"]
+def test_a_loop_validates_the_mean_and_that_leaves_no_trace():
+    results = []
+    for every in (2, 9):
+        torch.manual_seed(0)
+        params, seen = parameters("cpu", dtype=torch.bfloat16), []
+        opt = train(fusestep.ScheduleFreeAdamW(params, 0.1), params, 0)
+        validation = Validation(
+            lambda seen=seen, o=opt, p=params[1]: seen.append((bits(p), o.master(p))) or 0.0, every=every
+        )
+        for _ in fusestep.Loop(None, opt, steps=5, callbacks=[validation]):
+            opt.step()
+        results.append(snapshot(opt))
+        opt.eval()
+        assert seen[-1][0] == bits(params[1]) and torch.equal(seen[-1][1], opt.master(params[1]))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("decay", [None, 0.9])
+def test_weights_that_are_set_after_a_skipped_first_step_are_the_start(decay):
+    (param,) = parameters("cpu", [(3,)])
+    opt = train(fusestep.ScheduleFreeAdamW([param], nonfinite="skip", ema_decay=decay), [param], 0)
+    param.grad[0] = torch.nan
+    opt.step()
+    param.data.fill_(5.0)
+    for steps in (0, 2):
+        with train(opt, [param], steps).averaged():
+            assert (param - 5).abs().max() < 0.01
+        opt.eval()
+        assert (param - 5).abs().max() < 0.01

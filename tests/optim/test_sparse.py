@@ -224,3 +224,40 @@ def test_sparse_adam_refuses_a_dense_gradient_at_any_step():
         with pytest.raises(fusestep.InvalidTensor, match=r"'b' is dense.*sparse=True"):
             opt.step()
         assert snapshot(opt) == before
+
+
+def test_tables_that_come_and_go_keep_their_plan():
+    params, plans = parameters("cpu", [(300, 2)] * 4), set()
+    opt = fusestep.SGD([{"params": params[:3]}, {"params": params[3:], "weight_decay": 0.1}], lr=0.1)
+    reference = Reference(
+        params, *(lambda p, d=d: torch.optim.SGD(p, 0.1, weight_decay=d) for d in (0, 0, 0, 0.1)), dense=True
+    )
+    for step in range(24):
+        opt.zero_grad()
+        for param in (params[step % 4], params[step * step % 3]):
+            give_rows(param, 100 if step == 9 else 9)
+        opt.step(), reference.step(math.inf)
+        plans.add(opt._plans.plan)
+    assert_follows(opt, params, reference)
+    assert len(plans) == 5  # one as each table first comes, and one for the larger batch
+
+
+def test_a_checkpoint_in_the_middle_of_an_accumulation(tmp_path):
+    tables = [nn.Embedding(9, 2, sparse=True) for _ in range(2)]
+    opts = [fusestep.SparseAdam(table.parameters()) for table in tables]
+    tables[0](torch.tensor([1, 1, 8])).square().sum().backward()
+    fusestep.save(path := tmp_path / "run.safetensors", model=tables[0], optimizer=opts[0], gradients=True)
+    fusestep.load(path, model=tables[1], optimizer=opts[1])
+    for table, opt in zip(tables, opts, strict=True):
+        table(torch.tensor([1, 3])).sum().backward()
+        opt.step()
+    assert snapshot(opts[0]) == snapshot(opts[1]) and opts[1].state[tables[1].weight]["exp_avg"][8].all()
+
+
+def test_a_dense_gradient_is_refused_in_backward_too():
+    table = nn.Embedding(9, 2, sparse=True)
+    opt = fusestep.SparseAdam(table.parameters(), in_backward=True)
+    table(torch.tensor([1])).sum().backward()
+    opt.step()
+    with pytest.raises(fusestep.InvalidTensor, match="is dense"):
+        table.weight.sum().backward()

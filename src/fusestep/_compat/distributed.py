@@ -35,6 +35,11 @@ def _zero_redundancy_calls() -> Iterator[tuple[Any, bool]]:
             yield zero, code.co_name == "__init__" and frame.f_globals.get("__name__") == base.__module__
 
 
+def is_built_by_zero_redundancy() -> bool:
+    """Return whether a ``ZeroRedundancyOptimizer`` is building its local optimizer."""
+    return any(is_constructor for _, is_constructor in _zero_redundancy_calls())
+
+
 def zero_redundancy_group() -> Any:
     """Return the process group of the ``ZeroRedundancyOptimizer`` that is building its local optimizer, if one is."""
     zero = next((zero for zero, is_constructor in _zero_redundancy_calls() if is_constructor), None)

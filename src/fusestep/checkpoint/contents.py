@@ -38,7 +38,8 @@ class Contents:
     scaler: Any = None
     objects: dict[str, Any] | None = None
     random: dict[str, Any] | None = None
-    gradients: dict[str, Tensor] | None = None
+    #: A sparse one is a dict of its ``"indices"`` and ``"values"``.
+    gradients: dict[str, Tensor | dict[str, Tensor]] | None = None
     extra: Any = None
     step: int | None = None
     metric: float | None = None
@@ -192,7 +193,7 @@ def _is_sizes(value: Any) -> bool:
     return isinstance(value, list) and all(type(size) is int and 0 <= size < 2**63 for size in value)
 
 
-def _dict_of(value_type: type) -> Callable[[Any], bool]:
+def _dict_of(value_type: Any) -> Callable[[Any], bool]:
     """Return a predicate for dicts from strings to ``value_type``."""
     return lambda value: (
         isinstance(value, dict) and all(type(k) is str and isinstance(v, value_type) for k, v in value.items())
@@ -209,7 +210,7 @@ _VALIDATORS: dict[str, Callable[[Any], bool]] = {
     "scaler": lambda value: True,
     "objects": _dict_of(object),
     "random": _dict_of(object),
-    "gradients": _dict_of(Tensor),
+    "gradients": _dict_of(Tensor | dict),
     "extra": lambda value: True,
     "buffers": _is_names,
     "frozen": _is_names,

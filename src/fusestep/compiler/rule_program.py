@@ -143,7 +143,7 @@ class _Body:
             new_values = [torch.where(is_absent, old, new) for old, new in zip(values, new_values, strict=True)]
         if average is not None:
             weight, warmup = self._as_kept(new_values[0], noise_bits), self._specialization.average_warmup
-            new_values.insert(average_at, moved_average(average, weight, step, next(inputs), warmup))
+            new_values.insert(average_at, moved_average(average, values[0], weight, step, next(inputs), warmup))
         results: list[Tensor] = []
         for fmt, value in zip(self.formats, new_values, strict=False):
             results += fmt.store(value, *noise_bits) if fmt.stochastic else fmt.store(value)

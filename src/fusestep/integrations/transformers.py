@@ -91,7 +91,7 @@ class Trainer(transformers.Trainer):
             raise invalid(
                 "optim",
                 getattr(args.optim, "value", args.optim),
-                "fusestep has no such optimizer. Use adamw_torch, sgd, rmsprop, adagrad or adafactor, or pass a "
+                "this Trainer cannot replace it. Use adamw_torch, sgd, rmsprop, adagrad or adafactor, or pass a "
                 "fusestep optimizer in `optimizers` or `optimizer_cls_and_kwargs`",
             )
         return _REPLACEMENTS[torch_class], options

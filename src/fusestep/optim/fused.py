@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep._compat import accelerate
-from fusestep._compat.distributed import zero_redundancy_group
+from fusestep._compat.distributed import is_built_by_zero_redundancy, zero_redundancy_group
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
 from fusestep._signals import deferred_signals
 from fusestep.backends.backend import Scalars
@@ -37,7 +37,7 @@ from fusestep.optim.step.explain import explain
 from fusestep.optim.step.plan_cache import PlanCache, StepInputs
 from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep, step_observer
 from fusestep.optim.step.sequence import Step
-from fusestep.optim.weight_swap import AverageSwap
+from fusestep.optim.weight_swap import Average, AverageSwap, running_averages, zero_lacks
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.rules.torch_format import format_of
 from fusestep.validation import invalid
@@ -125,6 +125,8 @@ class FusedOptimizer(BaseOptimizer):
     #: Tells ``GradScaler`` to leave unscaling and skipping to the step.
     _step_supports_amp_scaling = UnscalesUnlessWrapped()
     state = SettledState()
+    #: Whether this is one rank's part of a ``ZeroRedundancyOptimizer``.
+    _is_zero_shard = False
 
     def __init__(
         self,
@@ -162,6 +164,7 @@ class FusedOptimizer(BaseOptimizer):
             read_group(defaults | storage, None, rule, Scalars([]))
         check_process_group(process_group)
         self._process_group = zero_redundancy_group() if process_group is None else process_group
+        self._is_zero_shard = is_built_by_zero_redundancy()
         self._rule = rule
         self._given = frozenset(options)  # the options that were passed, as opposed to the rule's defaults
         self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
@@ -323,11 +326,19 @@ class FusedOptimizer(BaseOptimizer):
             -1.0
         """
         self._require_whole()
-        with self._swap.holding(self.param_groups, self._read_groups(), self.state, on_host=bool(self._memory)):
+        if self._is_zero_shard:
+            raise zero_lacks("averaged()")
+        is_nested = self._swap.held is not None
+        with contextlib.nullcontext() if is_nested else self._swap.holding(self._averages(), bool(self._memory)):
             yield
 
+    def _averages(self) -> dict[Tensor, Average]:
+        if not any(spec.specialization.averages for spec in self._read_groups()):
+            raise invalid("ema_decay", None, "averaged() needs one; give the optimizer ema_decay=0.999, for example")
+        return running_averages(self.param_groups, self._read_groups(), self.state)
+
     def _master(self, param: Tensor) -> Tensor:
-        return self._swap.average_of(param) if param in self._swap.held else super()._master(param)
+        return average() if (average := (self._swap.held or {}).get(param)) else super()._master(param)
 
     def _require_whole(self) -> None:
         """Raise if a backward pass has stopped half way through a step."""

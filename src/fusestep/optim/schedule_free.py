@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Unpack
+
+from torch import Tensor
 
 from fusestep.errors import InvalidState
 from fusestep.optim.builtin import CommonExtras, Number, constructor_keywords
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.options import rule_of
+from fusestep.optim.state.masters import master
 from fusestep.optim.step.plan_cache import StepInputs
-from fusestep.optim.weight_swap import changing_weights, lerp_master
+from fusestep.optim.weight_swap import Average, changing_weights, lerp, lerp_master, updated_state, zero_lacks
 from fusestep.rules.schedule_free import schedule_free_adamw
+from fusestep.sharding import shards
 from fusestep.validation import invalid, real_number
 
 
@@ -20,7 +25,8 @@ class ScheduleFreeAdamW(FusedOptimizer):
 
     From Defazio and others (2024), "The Road Less Scheduled". It trains at one point and is evaluated at another, the
     mean of its path. Call ``train()`` before the first step, and ``eval()`` before you evaluate or export the model.
-    A checkpoint may be taken in either mode, and loading it restores that mode.
+    A checkpoint may be taken in either mode, and loading it restores that mode. To evaluate without the rounding of
+    ``eval()`` and ``train()``, use ``with opt.averaged():``, which gives the mean unless there is an ``ema_decay``.
 
     Args:
         params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.
@@ -63,6 +69,8 @@ class ScheduleFreeAdamW(FusedOptimizer):
         **extras: Unpack[CommonExtras],
     ) -> None:
         super().__init__(rule=schedule_free_adamw, **constructor_keywords(locals()))
+        if self._is_zero_shard:
+            raise zero_lacks("ScheduleFreeAdamW")
 
     def train(self) -> None:
         """Move the parameters to the point at which gradients are taken. If they are there, nothing changes."""
@@ -87,19 +95,35 @@ class ScheduleFreeAdamW(FusedOptimizer):
             return
         self._swap.refuse("train() or eval() would change the mode")
         self._require_whole()
+        moves = self._moves(training)
+        with changing_weights():
+            for param, z, weight in moves:
+                lerp_master(param, self.state[param], z, weight)
+            for group in groups:
+                group["train_mode"] = training
+
+    def _moves(self, training: bool) -> list[tuple[Tensor, Tensor, float]]:
+        """Return each parameter that is not at this mode's point, with its ``z`` and the share of the way to that."""
         weights = {}
-        for index, group in enumerate(groups):
+        for index, group in enumerate(self.param_groups):
             self._check_group(group, index)
             if group.get("train_mode") != training and rule_of(group, self._rule, index) is schedule_free_adamw:
                 beta1 = float(group["betas"][0])
                 weights[index] = 1 - beta1 if training else 1 - 1 / beta1
-        with changing_weights():
-            for _, param, index in distinct_parameters(groups):
-                # Until its first update, a parameter is at both points.
-                if index in weights and (z := (state := self.state.get(param, {})).get("z")) is not None:
-                    lerp_master(param, state, z, weights[index])
-            for group in groups:
-                group["train_mode"] = training
+        return [
+            (param, z, weights[index])
+            for _, param, index in distinct_parameters(self.param_groups)
+            if index in weights and (z := updated_state(param, self.state.get(param, {}), "z")) is not None
+        ]
+
+    def _averages(self) -> dict[Tensor, Average]:
+        if any(spec.specialization.averages for spec in self._read_groups()):
+            return super()._averages()
+        return {move[0]: functools.partial(self._mean, *move) for move in self._moves(training=False)}
+
+    def _mean(self, param: Tensor, z: Tensor, weight: float) -> Tensor:
+        training_point = master(self._swap.training_weight(param), self.state[param])
+        return shards.like(param, lerp(shards.local(training_point), shards.local(z), weight))
 
     def _step_inputs(self) -> StepInputs:
         if not all(group.get("train_mode") for group in self.param_groups):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,12 @@ from torch import Tensor
 from fusestep._compat.distributed import reshard_fsdp_modules
 from fusestep._signals import deferred_signals
 from fusestep.compiler.formats import EXACT
-from fusestep.errors import InvalidState
+from fusestep.errors import InvalidOption, InvalidState
 from fusestep.optim.groups import Groups, distinct_parameters
 from fusestep.optim.options import GroupSpec
 from fusestep.optim.state.tensor_spec import placed
 from fusestep.rules.state_keys import AVERAGE
 from fusestep.sharding import shards
-from fusestep.validation import invalid
 
 #: Masters are rewritten about this many elements at a time, which bounds the temporaries.
 _PIECE = 1 << 24
@@ -33,55 +33,83 @@ def changing_weights() -> Iterator[None]:
         yield
 
 
+#: Computes a parameter's average at full precision, placed like the parameter.
+Average = Callable[[], Tensor]
+
+
+def updated_state(param: Tensor, state: Mapping[str, Any], key: str) -> Tensor | None:
+    """Return state that starts at the weight, or ``None`` if the parameter has had no update at this shape."""
+    value = state.get(key)
+    return value if isinstance(value, Tensor) and value.shape == param.shape and state.get("step") else None
+
+
+def running_averages(
+    groups: Groups, group_specs: Sequence[GroupSpec], state: Mapping[Tensor, Any]
+) -> dict[Tensor, Average]:
+    """Return those that ``ema_decay`` keeps. A parameter with no update yet is its own average, and is left out."""
+    return {
+        param: functools.partial(placed, average, param, average.dtype)
+        for _, param, index in distinct_parameters(groups)
+        if group_specs[index].specialization.averages
+        and (average := updated_state(param, state.get(param, {}), AVERAGE)) is not None
+    }
+
+
 class AverageSwap:
     """Puts the averages into the parameters, and keeps the training weights until they go back."""
 
     def __init__(self) -> None:
-        #: For each parameter that holds its average: that at full precision, and a copy of its training weight.
-        self.held: dict[Tensor, tuple[Tensor, Tensor]] = {}
-        self.is_open = False
+        #: The averages that the parameters hold, or ``None`` while they have their training weights.
+        self.held: dict[Tensor, Average] | None = None
+        self._copies: dict[Tensor, Tensor] = {}
 
     @contextlib.contextmanager
-    def holding(
-        self, groups: Groups, group_specs: Sequence[GroupSpec], state: Mapping[Tensor, Any], on_host: bool
-    ) -> Iterator[None]:
-        """A context in which the parameters have their averages. With ``on_host``, the copies wait in host memory."""
-        if not any(spec.specialization.averages for spec in group_specs):
-            raise invalid("ema_decay", None, "averaged() needs one; give the optimizer ema_decay=0.999, for example")
-        if self.is_open:  # an outer block has done it all
-            yield
-            return
+    def holding(self, averages: Mapping[Tensor, Average], on_host: bool) -> Iterator[None]:
+        """A context in which the parameters have these values. With ``on_host``, the copies wait in host memory."""
         try:
             with changing_weights():
-                self.is_open = True
-                for _, param, index in distinct_parameters(groups):
-                    # Until its first update, a parameter is its own average.
-                    average = state.get(param, {}).get(AVERAGE) if group_specs[index].specialization.averages else None
-                    if average is not None:
-                        weight = shards.local(param).detach()
-                        self.held[param] = average, weight.to("cpu" if on_host else weight.device, copy=True)
-                        shards.overwrite(param, shards.shard_for(average, param))
+                self.held = {}
+                for param, average in averages.items():
+                    weight = shards.local(param).detach()
+                    self._copies[param] = weight.to("cpu" if on_host else weight.device, copy=True)
+                    shards.overwrite(param, shards.local(average()))
+                    self.held[param] = average
             yield
         finally:
             with changing_weights():
-                held, self.held, self.is_open = self.held, {}, False
-                for param, (_, weight) in held.items():
-                    shards.overwrite(param, weight)
+                self.held, copies, self._copies = None, self._copies, {}
+                for param, weight in copies.items():
+                    if param.dtype != weight.dtype and not shards.is_dtensor(param):  # the model was cast for export
+                        param.data, param.grad = weight.to(param.device), None
+                    else:
+                        shards.overwrite(param, weight)
 
-    def average_of(self, param: Tensor) -> Tensor:
-        """Return a copy of a held parameter's average, on its device."""
-        average, _ = self.held[param]
-        return placed(average, param, average.dtype)
+    def training_weight(self, param: Tensor) -> Tensor:
+        """Return the value that a parameter with an average has outside the block, placed like it."""
+        return shards.like(param, self._copies[param].to(shards.local(param).device))
 
     def refuse(self, action: str, remedy: str = "Do that after the block") -> None:
         """Raise if the parameters hold their averages."""
-        if self.is_open:
+        if self.held is not None:
             where = "inside `with opt.averaged():`, where the model does not have its training weights"
             raise InvalidState(f"{action} {where}. {remedy}")
 
     def refuse_saving(self) -> None:
         remedy = "Take checkpoints outside the block; they include the averages. To export those, save the model alone"
         self.refuse("the optimizer would be saved", remedy)
+
+
+def zero_lacks(what: str) -> InvalidOption:
+    message = (
+        f"{what} cannot work under ZeroRedundancyOptimizer, where a rank has the state of only some weights; use FSDP2"
+    )
+    return InvalidOption(message, option="optimizer_class", value=what)
+
+
+def lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
+    """Interpolate on the device of ``start``. A weight that is infinite at both ends, as in a mask, stays so."""
+    end = end.to(start)
+    return torch.where(start == end, start, start.lerp(end, weight))
 
 
 def lerp_master(param: Tensor, state: Mapping[str, Any], end: Tensor, weight: float) -> None:
@@ -94,7 +122,6 @@ def lerp_master(param: Tensor, state: Mapping[str, Any], end: Tensor, weight: fl
         target, *parts = (torch.view_as_real(piece) if piece.is_complex() else piece for piece in pieces)
         here = [part.to(parts[0].device) for part in parts]  # the state may be offloaded
         master = stored.load(*here) if extra else here[0].to(stored.compute_dtype)
-        target = target.to(master)
-        moved = torch.where(master == target, master, master.lerp(target, weight))  # an infinite weight stays
+        moved = lerp(master, target, weight)
         for part, value in zip(parts, stored.store(moved) if extra else [moved], strict=True):
             part.copy_(value)

@@ -10,7 +10,7 @@ from fusestep.rules.rule import NONNEGATIVE, State, rule
 
 
 @rule(
-    state=[State("eta", shape="scalar"), State("mu", start=1.0, shape="scalar"), State("ax", exact=True)],
+    state=[State("eta", start="lr", shape="scalar"), State("mu", start=1.0, shape="scalar"), State("ax", exact=True)],
     limits={"weight_decay": NONNEGATIVE},
 )
 def asgd(

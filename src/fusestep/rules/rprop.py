@@ -10,7 +10,7 @@ from fusestep.rules.rule import ABOVE_ZERO, NONNEGATIVE, State, rule
 
 @rule(
     # Neighbouring step sizes differ by many orders of magnitude, which no block of 8-bit codes could span.
-    state=["prev", State("step_size", nonnegative=True, exact=True)],
+    state=["prev", State("step_size", start="lr", nonnegative=True, exact=True)],
     limits={"etas": ABOVE_ZERO, "step_sizes": NONNEGATIVE},
 )
 def rprop(

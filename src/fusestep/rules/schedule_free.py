@@ -48,7 +48,7 @@ def _write_schedulefree(group: dict[str, Any], entries: Sequence[dict[str, Any]]
         State("z", start="param"),
         State("exp_avg_sq", nonnegative=True),
         State("lr_max", shape="scalar", nonnegative=True),
-        # The sum of the mean's weights over the last one. Unlike the sum itself, it stays accurate in float32.
+        # The sum of the mean's weights, divided by the last weight. Unlike the sum, it stays accurate in float32.
         State("mean_length", shape="scalar", nonnegative=True),
     ],
     limits={
@@ -74,6 +74,7 @@ def schedule_free_adamw(
     weight_lr_power: Tensor | float = 2.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     beta1, beta2 = betas
+    z = torch.where(step == 1, param, z)  # the weight may have changed since the state was made
     lr = lr * (step / warmup_steps).clamp(max=1)
     # A step's weight in the mean is ``step ** r * lr_max ** weight_lr_power``.
     highest = torch.maximum(lr_max, lr.to(lr_max.dtype))

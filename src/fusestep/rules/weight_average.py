@@ -23,7 +23,10 @@ WARMUPS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-def moved_average(average: Tensor, weight: Tensor, step: Tensor, decay: Tensor, warmup: str | None) -> Tensor:
-    """Return the average after an update that gave ``weight``."""
+def moved_average(
+    average: Tensor, old_weight: Tensor, weight: Tensor, step: Tensor, decay: Tensor, warmup: str | None
+) -> Tensor:
+    """Return the average after an update from ``old_weight`` to ``weight``."""
+    average = torch.where(step == 1, old_weight, average)  # the weight may have changed since the state was made
     moved = average.lerp(weight, 1 - torch.minimum(decay, WARMUPS[warmup](step - 1)))
     return torch.where(average == weight, average, moved)  # an infinite weight, as in a mask, would give NaN

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fusestep.sharding import shards
-from fusestep.tensor_check.markers import ABSENT, NONE
+from fusestep.tensor_check.markers import ABSENT, NONE, UNUSABLE
 from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.placements import Placements
 from fusestep.tensor_check.python_scan import span, spans_meet
@@ -27,11 +27,17 @@ class TensorCheck:
         state: The optimizer's state, as it will be on the first step.
         immovable: The positions of the tensors that need a full check if they move, because the plan depends on their
             values.
+        sparse: The indices of the parameters whose gradients are expected to be sparse, even if they are absent now.
         ignores_gradients: Whether any gradient fits, because the caller checks each one as backward produces it.
     """
 
     def __init__(
-        self, order: TensorOrder, state: Mapping[Tensor, Any], immovable: Sequence[int], ignores_gradients: bool = False
+        self,
+        order: TensorOrder,
+        state: Mapping[Tensor, Any],
+        immovable: Sequence[int],
+        sparse: Sequence[int] = (),
+        ignores_gradients: bool = False,
     ) -> None:
         self.order, self._ignores_gradients = order, ignores_gradients
         self.scanner = scanner = Scanner(order)
@@ -42,7 +48,8 @@ class TensorCheck:
         self.is_sharded = any(map(shards.is_dtensor, order.params))
         self._placements = Placements(scanner, state) if self.is_sharded else None
 
-        self._expected = expected = _with_absent_gradients(scanner.fingerprints, order)
+        self._sparse = np.array(sparse, dtype=np.int64)
+        self._expected = expected = self._with_absent_gradients()
         # Comparing a bytearray with a view of the scanner's array is one memcmp, with no copy.
         self._scanned_fingerprints = scanner.fingerprints.data
         self._expected_fingerprints = bytearray(expected.data)
@@ -89,7 +96,7 @@ class TensorCheck:
         """Scan, and return the indices of the parameters that, with their gradients and state, are just as planned."""
         order, scanner = self.order, self.scanner
         self._scan(state)
-        changed = _with_absent_gradients(scanner.fingerprints, order) != self._expected
+        changed = self._with_absent_gradients() != self._expected
         changed[order.written] |= scanner.addresses[order.written] != np.frombuffer(self._expected_addresses, np.int64)
         changed[self._placements.mismatches(state) if self._placements else []] = True
         return list(np.setdiff1d(np.arange(len(order.params)), order.owners()[changed]).tolist())
@@ -120,10 +127,10 @@ class TensorCheck:
         expected[:] = addresses
         return True
 
-
-def _with_absent_gradients(fingerprints: np.ndarray, order: TensorOrder) -> np.ndarray:
-    """Return a copy in which each absent gradient looks like its parameter, as it is expected to when it comes."""
-    result = fingerprints.copy()
-    gradients = result[order.gradients]
-    result[order.gradients] = np.where(gradients == NONE, result[order.parameters], gradients)
-    return result
+    def _with_absent_gradients(self) -> np.ndarray:
+        """Return the fingerprints, with each absent gradient's as expected: its parameter's, or a sparse one's."""
+        result: np.ndarray = self.scanner.fingerprints.copy()
+        gradients, expected = result[self.order.gradients], result[self.order.parameters].copy()
+        expected[self._sparse] = UNUSABLE
+        result[self.order.gradients] = np.where(gradients == NONE, expected, gradients)
+        return result

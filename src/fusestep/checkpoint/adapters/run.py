@@ -20,6 +20,7 @@ from fusestep.checkpoint import tree
 from fusestep.checkpoint.adapters import objects, randomness
 from fusestep.checkpoint.adapters.model import LiveModel
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
+from fusestep.checkpoint.adapters.sparse_gradients import stored_form
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
 from fusestep.errors import FusestepWarning, InvalidOption, UnsupportedContent
@@ -105,7 +106,7 @@ class Run:
                     "FSDP holds gradients that it has not reduced yet; save after a backward pass with their sync on"
                 )
             found = {name: gradient_of(param) for name, param in parameters.items()}
-            parts["gradients"] = {name: grad for name, grad in found.items() if grad is not None}
+            parts["gradients"] = {name: stored_form(grad) for name, grad in found.items() if grad is not None}
         return Contents(
             **parts,
             scaler=None if self.scaler is None else objects.state_of(self.scaler),

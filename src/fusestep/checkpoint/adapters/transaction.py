@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusestep._signals import deferred_signals
 from fusestep.checkpoint import masters, tree
-from fusestep.checkpoint.adapters import objects, randomness
+from fusestep.checkpoint.adapters import objects, randomness, sparse_gradients
 from fusestep.checkpoint.adapters.model import LiveModel, check_value, copy_into
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.optimizer_load import OptimizerLoad
@@ -226,7 +226,7 @@ class Transaction:
         pairs = [pair for g in saved["param_groups"] for pair in zip(saved_names(g), g["params"], strict=False)]
         return {name: dict(saved["state"].get(key, {})) for name, key in pairs}
 
-    def _place_gradients(self, saved: Mapping[str, Tensor]) -> dict[Tensor, Tensor | None]:
+    def _place_gradients(self, saved: Mapping[str, Any]) -> dict[Tensor, Tensor | None]:
         """Check the saved gradients, and return each parameter's new ``.grad``: a copy on its device, or ``None``."""
         problems = Problems()
         gradients: dict[Tensor, Tensor | None] = {p: None for p in self._params.values() if not is_lazy_or_meta(p)}
@@ -235,6 +235,10 @@ class Transaction:
             if (param := self._params.get(live or name)) is None:
                 if self._strict:
                     problems.add(CheckpointMismatch, name, f"it has a gradient for {name!r}, which is not here")
+                continue
+            if isinstance(value, dict):
+                with torch.inference_mode(False):
+                    gradients[param] = sparse_gradients.restored(name, value, param, problems)
                 continue
             check_value(name, value, param, problems, "the gradient of ")
             if name not in problems:

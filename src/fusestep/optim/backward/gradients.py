@@ -29,7 +29,9 @@ def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
         return
     param.grad = None
     plans.host_gradients.held.discard(param)
-    if gradient is not None:
+    if gradient is not None and gradient.is_sparse:
+        param.grad = gradient  # the next pass or step sends it
+    elif gradient is not None:
         plans.wait()
         plans.plan = None  # which has measured the old gradient
         plans.host_gradients.put(param, gradient)

@@ -14,10 +14,11 @@ from fusestep.errors import (
     InvalidState,
 )
 from fusestep.optim.guard import SAVED_FIELDS
-from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, guard_options, rule_of
+from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, average_options, guard_options, rule_of
 from fusestep.optim.state.shared import checked_number
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.rules.torch_format import EXTRA_OPTIONS, format_of
+from fusestep.rules.weight_average import DECAY, WARMUP
 from fusestep.validation import real_number
 
 #: Keys of a live group that a state dict never overwrites, besides the guard's options.
@@ -61,6 +62,8 @@ def merged_group(live: Mapping[str, Any], saved: Mapping[str, Any], index: int, 
         )
     ignored = {*_LIVE_KEYS, *guard_options(rule), *SAVED_FIELDS}
     values = {key: value for key, value in saved.items() if key not in ignored}
+    if average_options(rule) and saved.get(DECAY.name) is not None and WARMUP in live:
+        values.setdefault(WARMUP, None)  # a group names the warm-up only if it has one
     if saved_by is None:
         values |= {keyword.name: keyword.default for keyword in absent}
     merged = {**live, **{key: copy_like(value, live.get(key)) for key, value in values.items()}}

@@ -33,7 +33,7 @@ from fusestep.optim.state.tensor_spec import (
     placed,
     start_value,
 )
-from fusestep.rules.state_keys import MASTER_KEYS, SEED
+from fusestep.rules.state_keys import AVERAGE, MASTER_KEYS, SEED
 from fusestep.rules.torch_format import format_of
 from fusestep.rules.weight_average import AVERAGE_STATE
 from fusestep.sharding import shards
@@ -149,8 +149,8 @@ class StateSpec:
     def fitted(self, state: Mapping[str, Any], *, share: bool) -> dict[str, Any]:
         """Return ``state``, which passed ``check``, with the dtypes, device, strides and placement that it needs.
 
-        A master or a seed that is not needed is dropped, and unknown keys are kept. With ``share``, the result keeps
-        the very objects that need no change; without it, everything is a copy.
+        A master, an average or a seed that is not needed is dropped, and unknown keys are kept. With ``share``, the
+        result keeps the very objects that need no change; without it, everything is a copy.
         """
         specs = {spec.key: spec for spec in self.tensors}
         result: dict[str, Any] = {}
@@ -163,7 +163,7 @@ class StateSpec:
             elif key == SEED:
                 if value is not None and self.has_seed:
                     result[key] = new_seed(read_count(key, value, Problems()))
-            elif key not in MASTER_KEYS:
+            elif key != AVERAGE and key not in MASTER_KEYS:
                 result[key] = value if share else copied_beside(value, self.param)
         return result
 

@@ -68,7 +68,8 @@ def start_value(param: Tensor, spec: StateTensorSpec) -> Tensor | Packed:
         scales = codes.new_full((packing.scale_count(codes.numel()),), scale.item(), dtype=scale.dtype)
         return Packed(shards.like(param, codes), scales)
     tensor = _allocate(param, spec.dtype)
-    (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(spec.start)
+    start = spec.start.detach().reshape(()).to(tensor.device) if isinstance(spec.start, Tensor) else spec.start
+    (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(start)
     return shards.like(param, tensor)
 
 

@@ -31,9 +31,12 @@ class DenseCopies:
     """Knows which tensors of a plan need a copy on each step. It is false if none does, which is the usual case.
 
     Without ``with_gradients``, the gradients are left to the caller. So are the parameters at the indices ``by_rows``.
+    Those at the indices ``sparse`` have sparse gradients, whenever they have any.
     """
 
-    def __init__(self, order: TensorOrder, with_gradients: bool, by_rows: Collection[int]) -> None:
+    def __init__(
+        self, order: TensorOrder, with_gradients: bool, sparse: Collection[int], by_rows: Collection[int]
+    ) -> None:
         self._order = order
         self._copies: list[_Copy] = []
         #: The indices of the parameters whose gradients must first be redistributed, with a collective each.
@@ -46,7 +49,7 @@ class DenseCopies:
             misplaced = not shards.placed_alike(param, grad)
             if misplaced:
                 self.redistributed.append(index)
-            if with_gradients and (misplaced or not has_layout(shards.local(grad), strides)):
+            if with_gradients and (misplaced or index in sparse or not has_layout(shards.local(grad), strides)):
                 self._copies.append(_Copy(index, order.gradient_of(index), strides))
             if not is_dense(shard):
                 self._copies.append(_Copy(index, order.parameter_of(index), strides))

@@ -19,6 +19,7 @@ from fusestep.optim.checks import Problems, check_param_and_grad, dense_strides,
 from fusestep.optim.step.dense_copies import dense_copy
 from fusestep.optim.step.plan_cache import PlanCache, StepInputs
 from fusestep.optim.step.sequence import Step
+from fusestep.rules.laziness import is_always_lazy
 from fusestep.sharding import shards
 from fusestep.tensor_check.markers import ABSENT, ON_HOST
 
@@ -155,6 +156,8 @@ class OpenStep:
     def _is_as_planned(self, param: Any) -> bool:
         if (index := self.plan.index.get(param)) is None or param.grad.dtype != self.plan.checked[index].grad_dtype:
             return False
+        if is_always_lazy(self.plan.checked[index].group_spec.rule) and not param.grad.is_sparse:
+            return False  # the full check refuses it
         check = self.plan.tensor_check
         return bool(shards.local(param).data_ptr() == check.scanner.addresses[check.order.parameter_of(index)])
 

@@ -67,9 +67,10 @@ class Plan:
 
         self.collective = Collective(all_params, process_group)
         self.sparse_rows = SparseRows(order, [] if memory.takes_gradients else params)
-        self.dense_copies = DenseCopies(order, not memory.takes_gradients, self.sparse_rows.tables)
+        sparse = [index for index, checked in enumerate(self.checked) if checked.sparse]
+        self.dense_copies = DenseCopies(order, not memory.takes_gradients, sparse, self.sparse_rows.tables)
         states = {item.param: item.state for item in params}
-        self.tensor_check = TensorCheck(order, states, _immovable(order, params), memory.takes_gradients)
+        self.tensor_check = TensorCheck(order, states, _immovable(order, params), sparse, memory.takes_gradients)
         self._matrices = MatrixPlan(groups, group_specs)
         self.shared = SharedPlan(groups, group_specs, self.collective)
         for rule in self.shared.rules if memory.in_backward else ():
@@ -95,7 +96,7 @@ class Plan:
             return False
         if self._left_out and any(param.grad is not None for param in self._left_out):
             return False
-        if not self.sparse_rows.fit(groups):
+        if self.sparse_rows.misfits(groups):
             return False
         return self._matrices.fits() and (not self.memory or self._trainable_now() == self._trainable)
 
@@ -119,9 +120,9 @@ class Plan:
         stacks = [[self.params[i] for i in stack] for launcher in self.round_launchers for stack in launcher.stacks]
         return {param: stack for stack in stacks for param in stack}
 
-    def still_checked(self, state: Mapping[Tensor, Any]) -> dict[int, CheckedParam]:
+    def still_checked(self, groups: Groups, state: Mapping[Tensor, Any]) -> dict[int, CheckedParam]:
         """Return, by ``id``, the parameters that have not changed, and so need no full check for the next plan."""
-        unchanged = set(self.tensor_check.unchanged(state)).difference(self.sparse_rows.watched)
+        unchanged = set(self.tensor_check.unchanged(state)).difference(self.sparse_rows.misfits(groups))
         return {id(self.params[index]): self.checked[index] for index in unchanged}
 
 

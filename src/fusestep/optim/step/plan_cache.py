@@ -76,7 +76,7 @@ class PlanCache:
         groups, group_specs, scalars, state, _, process_group, _ = inputs
         self.wait()
         memory = self._memory.applied_to(param for _, param, _ in distinct_parameters(groups))
-        still_checked = self.plan.still_checked(state) if self.plan and self.plan.memory == memory else {}
+        still_checked = self.plan.still_checked(groups, state) if self.plan and self.plan.memory == memory else {}
         for param in changed:
             still_checked.pop(id(param), None)
         if memory:  # so that two rings need not fit at once

@@ -7,8 +7,8 @@ buffers, under the same norm and skip flag as all other parameters, and the rows
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,10 @@ from torch import Tensor
 from fusestep.backends.backend import Operands
 from fusestep.optim.groups import Groups
 from fusestep.optim.sparse import SparseForm, mark_absent, mark_present, summed
+from fusestep.optim.step.params import CheckedParam, StepParam
 from fusestep.rules.laziness import is_always_lazy
 from fusestep.tensor_check.markers import ABSENT
 from fusestep.tensor_check.order import TensorOrder
-
-if TYPE_CHECKING:
-    from fusestep.optim.step.params import StepParam
 
 #: Buffers are made smaller once they have been more than this many times too large, for this many steps in a row.
 _SLACK, _PATIENCE = 4, 16
@@ -32,7 +30,7 @@ _SMALL = 1 << 18
 class SparseRows:
     """Follows the sparse gradients of a plan, and holds the buffers of those that are applied row by row.
 
-    The tensor check sees of a sparse gradient only that it is not dense, so ``fit`` checks the rest.
+    The tensor check sees of a sparse gradient only that it is not dense, so ``misfits`` checks the rest.
     """
 
     def __init__(self, order: TensorOrder, params: Sequence[StepParam]) -> None:
@@ -50,23 +48,24 @@ class SparseRows:
     def __bool__(self) -> bool:
         return bool(self.tables)
 
-    @property
-    def watched(self) -> list[int]:
-        """The indices of the parameters that ``fit`` checks."""
-        return [index for index, _, _ in self._watched]
+    def misfits(self, groups: Groups) -> list[int]:
+        """Return the indices of the parameters whose gradients, or options in ``groups``, now need another plan."""
+        return [
+            i
+            for i, checked, group in self._watched
+            if group >= len(groups) or not self._fits(i, checked, groups[group])
+        ]
 
-    def fit(self, groups: Groups) -> bool:
-        """Return whether the gradients and the options are still as planned. ``groups`` must have the planned rules."""
-        for index, checked, group_index in self._watched:
-            if (grad := (param := self._order.params[index]).grad) is not None:
-                form = SparseForm.of(param, checked.group_spec.rule, groups[group_index])
-                if (
-                    form is None
-                    or form != checked.sparse
-                    or (index in self.tables and not self.tables[index].suits(grad))
-                ):
-                    return False
-        return True
+    def _fits(self, index: int, checked: CheckedParam, group: Mapping[str, Any]) -> bool:
+        param = self._order.params[index]
+        if param.grad is None:
+            return True
+        form = SparseForm.of(param, checked.group_spec.rule, group)
+        return (
+            form is not None
+            and form == checked.sparse
+            and (index not in self.tables or self.tables[index].suits(param.grad))
+        )
 
     def gather(self, operands: Operands) -> None:
         """Put the buffers into ``operands``, filled with the rows that are present. On a GPU, this waits."""

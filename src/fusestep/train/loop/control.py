@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,7 +22,7 @@ from fusestep.validation import invalid, real_number
 class Validation(Callback):
     """Run a validation function in eval mode and without gradients, and report its result.
 
-    If the loop's optimizer is schedule-free, that is put in eval mode for the call too.
+    If the loop's optimizer is schedule-free, the call is made inside its ``averaged()``, and so scores the mean.
 
     Args:
         function: Called with no arguments. It returns a dict of metrics, or one number or one-element tensor, which is
@@ -61,16 +62,12 @@ class Validation(Callback):
             return
         modes = [(module, module.training) for module in self._model.modules()]
         core = unwrap(loop._optimizer).core
-        has_two_points = isinstance(core, ScheduleFreeAdamW) and core.param_groups[0]["train_mode"]
+        at_mean = core.averaged() if isinstance(core, ScheduleFreeAdamW) else contextlib.nullcontext()
         self._model.eval()
         try:
-            if has_two_points:
-                core.eval()
-            with torch.no_grad():
+            with at_mean, torch.no_grad():
                 result = self._function()
         finally:
-            if has_two_points:
-                core.train()
             for module, training in modes:  # parents first, so that a child that was left in eval mode stays so
                 if module.training != training:
                     module.train(training)
