@@ -169,6 +169,11 @@ def snapshot(opt):
     return [bits(param) for param in params], states, opt.step_count
 
 
+def settle_autograd(device):
+    """Take a backward pass. A GPU's autograd thread may hold the one before it for a moment after that has returned."""
+    torch.ones((), device=device, requires_grad=True).mul(2).backward()
+
+
 def python(code, *arguments, **environment):
     """Run code in a new process, outside Triton's interpreter, and return what it prints."""
     env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | environment

@@ -4,7 +4,18 @@ import math
 
 import pytest
 import torch
-from harness import assert_follows, bits, new_gradients, on_real_devices, parameters, randn, snapshot, twins, wide
+from harness import (
+    assert_follows,
+    bits,
+    new_gradients,
+    no_waiting,
+    on_real_devices,
+    parameters,
+    randn,
+    snapshot,
+    twins,
+    wide,
+)
 from torch import nn
 
 import fusestep
@@ -96,6 +107,43 @@ def test_each_rule_follows_torch(name, options, by_rows, takes_sparse, place):
     follow(opt, params, reference, 2, tolerance=1e-11)
     reference.optimizers[0].load_state_dict(opt.torch_state_dict())
     follow(opt, params, reference, 2, tolerance=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((40, 300), torch.float64), ((40,), torch.float16), ((40, 2, 32), torch.float32)]
+)
+def test_long_runs_of_one_row_and_wide_rows_on_every_back_end(shape, dtype, device, narrow_small_tensors):
+    def give(param):
+        rows = torch.tensor([[39, 0, *[7] * 16, 3, *[5] * 9, 39, 0]])
+        values = torch.randint(-2, 3, (30, *shape[1:])).to(dtype) * torch.tensor(-0.0 if len(shape) == 1 else 1.0)
+        param.grad = torch.sparse_coo_tensor(rows, values.to(dtype), shape, check_invariants=True).to(device)
+
+    params, packed = parameters(device, [shape], dtype), len(shape) == 3
+    opt = fusestep.SparseAdam(params, lr=0.1, max_grad_norm=3.0, state_dtype=torch.int8 if packed else torch.float32)
+    reference = Reference(params, lambda p: torch.optim.SparseAdam(p, lr=0.1))
+    give_rows(params[0], 26), opt.step(), reference.step(3.0)
+    follow(opt, params, reference, 1, give, 0.03 if packed else 5e-6)
+
+
+@pytest.mark.gpu
+def test_a_lazy_step_does_not_wait_and_repeats_to_the_bit():
+    results = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        table = nn.Embedding(100_000, 48, sparse=True, device="cuda")
+        opt, reference = (
+            fusestep.SparseAdam(table.parameters(), max_grad_norm=3.0),
+            Reference([table.weight], torch.optim.SparseAdam),
+        )
+        for _ in range(3):
+            opt.zero_grad()
+            table((torch.rand(20_000, device="cuda") ** 8 * 99_999).long()).sin().sum().backward()
+            with no_waiting():
+                opt.step()
+            reference.step(3.0)
+        assert_follows(opt, [table.weight], reference)
+        results.append(snapshot(opt))
+    assert results[0] == results[1]
 
 
 def give_elements(param):

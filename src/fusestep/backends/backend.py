@@ -108,6 +108,18 @@ class Operands:
 JobLaunch = Callable[[Operands, range], None]
 
 
+class RowMover(ABC):
+    """Moves the rows that a sparse gradient has between a table's tensors and dense buffers with fewer rows."""
+
+    @abstractmethod
+    def gather(self, indices: Tensor, values: Tensor, tables: Sequence[Tensor]) -> None:
+        """Fill one place in the buffers for each distinct index. Mark the gradient's other places as absent."""
+
+    @abstractmethod
+    def scatter(self) -> None:
+        """Write back the rows of the last ``gather``."""
+
+
 class Backend(ABC):
     """Runs the compiler's programs on one kind of device. An instance serves the parameters of one device.
 
@@ -137,6 +149,11 @@ class Backend(ABC):
     def matrix_ops(cls, device: torch.device) -> MatrixOps:
         """Return the matrix products for ``orthogonalize`` on this device. By default they are torch's."""
         return MatrixOps(torch.float16 if device.type == "cuda" else torch.float32)
+
+    @classmethod
+    def row_mover(cls, row_count: int, gradient: Tensor, buffers: Sequence[Tensor]) -> RowMover | None:
+        """Return any kernels for contiguous real tables. They take no more indices than the buffers have rows."""
+        return None
 
     @abstractmethod
     def blocking(self, sweep: Sweep, shape: MemoryShape) -> Blocking:

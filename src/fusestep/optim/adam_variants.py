@@ -213,8 +213,7 @@ class SparseAdam(FusedOptimizer):
 
     The other rows keep their weights and moments. A dense gradient is refused, as in torch. To train dense layers under
     the same norm and skip, give their group ``"rule": fusestep.rules.adam``, or give the table's group of another
-    optimizer ``"rule": fusestep.rules.sparse_adam``. On a GPU, the step waits once for each sparse gradient, to count
-    its distinct rows.
+    optimizer ``"rule": fusestep.rules.sparse_adam``.
 
     Args:
         params: The parameters, ``(name, parameter)`` pairs, or dicts that define parameter groups.

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from harness import on_real_devices
+from harness import on_real_devices, settle_autograd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -60,6 +60,7 @@ def test_the_estimate_is_close_to_what_is_measured(name, place, request):
                 opt.zero_grad()
             host.append(pinned.pinned_bytes() - before)
 
+        settle_autograd(place)
         gc.collect()
         assert peak_memory(train, torch.device(place)) == pytest.approx(plan.gpu_bytes, rel=0.08), plan
         assert host[0] == pytest.approx(plan.host_bytes, abs=22 * 4096), plan  # each allocation has whole pages

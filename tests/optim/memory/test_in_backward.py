@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from harness import bits, on_real_devices
+from harness import bits, on_real_devices, settle_autograd
 from plans import ALL, IN_BACKWARD, STATE, Run, over
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
@@ -279,6 +279,7 @@ def test_hooks_do_not_keep_the_optimizer_alive_and_go_with_it(plan, mid_step, pl
             opt.step()
         alive, state = weakref.ref(opt), weakref.ref(opt.state[model.weight]["exp_avg"])
         del opt
+        settle_autograd(place)
         assert alive() is None and state() is None
     finally:
         gc.enable()

@@ -1,5 +1,6 @@
 """A replay keeps compiled code and Triton kernels, and gives the bits of the same step without ``capture``."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -7,11 +8,11 @@ import types
 
 import pytest
 import torch
-import torch._inductor.config
 import torch.nn.functional as F
 from capturing import Bench, compare, plain_step, repeat, train_on
 from harness import gpu_kernels, on_real_devices, python
 from torch import nn
+from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
@@ -23,9 +24,9 @@ BACKEND = {"cpu": "aot_eager", "cuda": "inductor"}
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    """Each test compiles twice, and both must come out alike. So Inductor may not choose its kernels by timing."""
+    """Each test compiles twice, and must get the same kernels. So no other process may write to its cache."""
     torch.compiler.reset()
-    with torch._inductor.config.patch(deterministic=True):
+    with fresh_cache() if torch.cuda.is_available() else contextlib.nullcontext():
         yield
 
 

@@ -10,10 +10,11 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Backend, Elementwise, JobLaunch, Operands, TableEntry
+from fusestep.backends.backend import Backend, Elementwise, JobLaunch, Operands, RowMover, TableEntry
 from fusestep.backends.cuda import runtime
 from fusestep.backends.cuda.codegen import elementwise_source, guard_source
 from fusestep.backends.cuda.matrix_ops import TritonMatrixOps
+from fusestep.backends.cuda.row_kernels import TritonRowMover
 from fusestep.backends.cuda.sweep_codegen import kernel_name, sweep_source
 from fusestep.backends.cuda.tiling import ROUNDING_TILING, Tiling
 from fusestep.backends.job_table import JobTable
@@ -79,6 +80,10 @@ class CudaBackend(Backend):
     @classmethod
     def matrix_ops(cls, device: torch.device) -> MatrixOps:
         return TritonMatrixOps(device)
+
+    @classmethod
+    def row_mover(cls, row_count: int, gradient: Tensor, buffers: Sequence[Tensor]) -> RowMover:
+        return TritonRowMover(row_count, gradient, buffers)
 
     def blocking(self, sweep: Sweep, shape: MemoryShape) -> Blocking:
         return self.tiling.blocking(sweep, shape)

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends.backend import Operands
+from fusestep.backends import selection
+from fusestep.backends.backend import Operands, RowMover
 from fusestep.optim.groups import Groups
 from fusestep.optim.sparse import SparseForm, mark_absent, mark_present, summed
 from fusestep.optim.step.params import CheckedParam, StepParam
@@ -68,7 +69,7 @@ class SparseRows:
         )
 
     def gather(self, operands: Operands) -> None:
-        """Put the buffers into ``operands``, filled with the rows that are present. On a GPU, this waits."""
+        """Put the buffers into ``operands``, filled with the rows that are present."""
         operands.addresses = operands.addresses.copy()  # the tensor check needs its own array unchanged
         order, tensors = self._order, operands.tensors
         for index, table in self.tables.items():
@@ -91,44 +92,64 @@ class _RowBuffers:
     """Room for some rows of one parameter's gradient, and of its weight and state."""
 
     def __init__(self, item: StepParam) -> None:
-        param, capacity = item.param, item.checked.row_capacity
+        param, self._capacity = item.param, item.checked.row_capacity
         self._row_count = len(param)
         tensors = [param, *(item.state[key] for key in item.checked.state_spec.kernel_keys[1:])]
-        self.buffers = [t.new_zeros(capacity, *self._as_rows(t).shape[1:], requires_grad=False) for t in tensors]
+        self.buffers = [t.new_zeros(self._capacity, *_as_rows(t, self._row_count).shape[1:]) for t in tensors]
         self.gradient = torch.zeros_like(self.buffers[0], dtype=item.checked.grad_dtype)
         self._roomy_steps = 0
-        #: The rows that were gathered, and each tensor with its filled part of a buffer.
-        self._pending: tuple[Tensor, list[tuple[Tensor, Tensor]]] | None = None
+        self._in_torch = _TorchRowMover(self._row_count, self.gradient, self.buffers)
+        self._kernels = None
+        if param.is_contiguous() and not param.is_complex():
+            self._kernels = selection.backend_for(param.device).row_mover(self._row_count, self.gradient, self.buffers)
+        #: The mover that has gathered rows, and has yet to write them back.
+        self._pending: RowMover | None = None
 
     def suits(self, grad: Tensor) -> bool:
         """Return whether the buffers can hold this gradient's rows, and have not been far too large for long."""
-        return self._most_rows(grad) <= len(self.gradient) and self._roomy_steps < _PATIENCE
+        return min(grad._nnz(), self._row_count) <= self._capacity and self._roomy_steps < _PATIENCE
 
     def gather(self, grad: Tensor, tensors: Sequence[Any]) -> None:
-        is_roomy = _SLACK * self._most_rows(grad) < len(self.gradient) and self.gradient.numel() > _SMALL
+        count = grad._nnz()
+        is_roomy = _SLACK * count < self._capacity and self.gradient.numel() > _SMALL
         self._roomy_steps = self._roomy_steps + 1 if is_roomy else 0
-        (rows,), values = summed(grad)
-        mark_present(values, self.gradient[: len(rows)])
-        if len(rows) < len(self.gradient):
-            mark_absent(self.gradient[len(rows) :])
-        pairs = [(self._as_rows(t), buffer[: len(rows)]) for t, buffer in zip(tensors, self.buffers, strict=True)]
-        for tensor, part in pairs:
-            torch.index_select(tensor, 0, rows, out=part)
-        self._pending = rows, pairs
+        # With more indices than the table has rows, the repeats must be added up before they fit.
+        mover = self._kernels if self._kernels and count <= self._row_count else self._in_torch
+        mover.gather(grad._indices(), grad._values(), tensors)
+        self._pending = mover
 
     def scatter(self) -> None:
-        if self._pending is not None:
-            (rows, pairs), self._pending = self._pending, None
-            for tensor, part in pairs:
-                tensor.index_copy_(0, rows, part)
+        mover, self._pending = self._pending, None
+        if mover is not None:
+            mover.scatter()
 
-    def _most_rows(self, grad: Tensor) -> int:
-        return min(grad._nnz(), self._row_count)
 
-    def _as_rows(self, tensor: Tensor) -> Tensor:
-        """Return a view with the parameter's rows. The scales of 8-bit state are flat."""
-        is_flat = tensor.ndim == 1 and len(tensor) != self._row_count
-        return tensor.view(self._row_count, -1) if is_flat else tensor.detach()
+class _TorchRowMover(RowMover):
+    """Moves rows with torch's operators. On a GPU it waits, to learn how many distinct ones there are."""
+
+    def __init__(self, row_count: int, gradient: Tensor, buffers: Sequence[Tensor]) -> None:
+        self._row_count, self._gradient, self._buffers = row_count, gradient, buffers
+
+    def gather(self, indices: Tensor, values: Tensor, tables: Sequence[Tensor]) -> None:
+        shape = self._row_count, *values.shape[1:]
+        (self._rows,), values = summed(torch.sparse_coo_tensor(indices, values, shape, check_invariants=False))
+        count = len(self._rows)
+        mark_present(values, self._gradient[:count])
+        mark_absent(self._gradient[count:])
+        self._pairs = [(_as_rows(t, self._row_count), b[:count]) for t, b in zip(tables, self._buffers, strict=True)]
+        for table, part in self._pairs:
+            torch.index_select(table, 0, self._rows, out=part)
+
+    def scatter(self) -> None:
+        pairs, self._pairs = self._pairs, []  # the state must not stay alive through these
+        for table, part in pairs:
+            table.index_copy_(0, self._rows, part)
+
+
+def _as_rows(tensor: Tensor, row_count: int) -> Tensor:
+    """Return a view with the parameter's rows. The scales of 8-bit state are flat."""
+    is_flat = tensor.ndim == 1 and len(tensor) != row_count
+    return tensor.view(row_count, -1) if is_flat else tensor.detach()
 
 
 def element_count(param: Tensor, rows: int) -> int:

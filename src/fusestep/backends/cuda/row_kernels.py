@@ -1,0 +1,104 @@
+"""Gather and scatter the rows of a sparse gradient with one Triton launch each, and without waiting for the GPU.
+
+The gradient's indices are sorted. The first entry of each run of equal ones *leads* that row: it adds up the run's
+values in order, and moves the row of each tensor to its own place in the buffers. All other places are marked absent.
+So the host need not know how many distinct rows there are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.backend import RowMover
+from fusestep.backends.cuda import runtime
+
+#: A program takes at most this many columns at a time, and adds up this many repeats of a row at a time.
+_COLUMNS, _REPEATS = 256, 8
+_FLOATS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", torch.float64: "float64"}
+
+_LEADER = """
+    place = tl.program_id(0).to(tl.int64)
+    keys = rows.to(tl.int64).to(tl.pointer_type(tl.int{key_bits}))
+    row = tl.load(keys + place, mask=place < count, other=-1).to(tl.int64)
+    previous = tl.load(keys + place - 1, mask=(place > 0) & (place < count), other=-1).to(tl.int64)
+    leads = (row != previous) & (row >= 0) & (row < {row_count})
+"""
+_SUM = """
+    for first in range(0, {width}, {block}):
+        columns = first + tl.arange(0, {block})
+        total = tl.zeros(({block},), tl.{wide})
+        start, more = place, leads
+        while more:
+            places = start + tl.arange(0, {repeats})
+            same = tl.load(keys + places, mask=places < count, other=-1) == row
+            sources = tl.load(order.to(tl.int64).to(tl.pointer_type(tl.int64)) + places, mask=same, other=0)
+            terms = values.to(tl.int64).to(tl.pointer_type(tl.{dtype})) + sources[:, None] * {width} + columns[None, :]
+            total += tl.sum(tl.load(terms, mask=same[:, None] & (columns[None, :] < {width}), other=0).to(tl.{wide}), 0)
+            start, more = start + {repeats}, tl.sum(same.to(tl.int32)) == {repeats}
+        bits = total.to(tl.{dtype}).to(tl.int{bits}, bitcast=True)
+        negative_zero = tl.full(({block},), {lowest}, tl.int{bits})
+        marked = tl.where(leads, tl.where(bits == negative_zero, tl.zeros_like(bits), bits), negative_zero)
+        target = gradient.to(tl.int64).to(tl.pointer_type(tl.int{bits})) + place * {width} + columns
+        tl.store(target, marked, mask=columns < {width})
+"""
+_COPY = """
+    for first{i} in range(0, {width}, {block}):
+        columns{i} = first{i} + tl.arange(0, {block})
+        in_table{i} = table{i}.to(tl.int64).to(tl.pointer_type(tl.int{bits})) + row * {width} + columns{i}
+        in_buffer{i} = buffer{i}.to(tl.int64).to(tl.pointer_type(tl.int{bits})) + place * {width} + columns{i}
+        mask{i} = leads & (columns{i} < {width})
+        tl.store(in_{to}{i}, tl.load(in_{source}{i}, mask=mask{i}), mask=mask{i})
+"""
+
+
+class TritonRowMover(RowMover):
+    """The two kernels for one table."""
+
+    def __init__(self, row_count: int, gradient: Tensor, buffers: Sequence[Tensor]) -> None:
+        self._key_dtype = torch.int32 if row_count < 2**31 else torch.int64  # half the bits sort in half the time
+        self._capacity, self._gradient = len(gradient), gradient.data_ptr()
+        self._buffers = [buffer.data_ptr() for buffer in buffers]
+        layouts = tuple((buffer[0].numel(), 8 * buffer.itemsize) for buffer in buffers)
+        kernels = runtime.load(rows_source(row_count, self._key_dtype, gradient.dtype, layouts))
+        self._gather, self._scatter = (
+            runtime.compile_kernel(kernel, 1, gradient.device, [1 << 40] * len(kernel.arg_names))
+            for kernel in (kernels["fusestep_gather_rows"], kernels["fusestep_scatter_rows"])
+        )
+
+    def gather(self, indices: Tensor, values: Tensor, tables: Sequence[Tensor]) -> None:
+        self._rows, order = indices.to(self._key_dtype).sort(stable=True)
+        values, addresses = values.contiguous(), [table.data_ptr() for table in tables]
+        words = self._rows.numel(), self._rows.data_ptr(), order.data_ptr(), values.data_ptr(), self._gradient
+        self._arguments = *words, *addresses, *self._buffers
+        self._gather(self._capacity, *self._arguments)
+
+    def scatter(self) -> None:
+        self._scatter(self._capacity, *self._arguments)
+
+
+@functools.cache
+def rows_source(
+    row_count: int, key_dtype: torch.dtype, dtype: torch.dtype, layouts: tuple[tuple[int, int], ...]
+) -> str:
+    """Return the source of both kernels. ``layouts`` has each tensor's row width and bits, the weight's first."""
+
+    def sizes(width: int, bits: int) -> dict[str, int]:
+        return {"width": width, "bits": bits, "block": min(1 << (width - 1).bit_length(), _COLUMNS)}
+
+    names = ["count", "rows", "order", "values", "gradient"]
+    names += [f"{kind}{i}" for kind in ("table", "buffer") for i in range(len(layouts))]
+    bits, wide = 8 * dtype.itemsize, _FLOATS[torch.promote_types(dtype, torch.float32)]
+    summing = _SUM.format(
+        **sizes(layouts[0][0], bits), dtype=_FLOATS[dtype], wide=wide, repeats=_REPEATS, lowest=-(1 << (bits - 1))
+    )
+    text = "import triton\nimport triton.language as tl\n"
+    for name, body, source, to in (("gather", summing, "table", "buffer"), ("scatter", "", "buffer", "table")):
+        text += f"\n@triton.jit(do_not_specialize={names})\n"
+        text += f"def fusestep_{name}_rows({', '.join(f'{word}: tl.int64' for word in names)}):"
+        text += _LEADER.format(key_bits=8 * key_dtype.itemsize, row_count=row_count) + body
+        text += "".join(_COPY.format(i=i, source=source, to=to, **sizes(*layout)) for i, layout in enumerate(layouts))
+    return text
