@@ -81,6 +81,12 @@ def compiled_graph_count() -> int:
     return int(sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"])
 
 
+def is_triton_kernel(obj: Any) -> bool:
+    """Return whether ``obj`` is a Triton kernel, plain or under an autotuner or heuristics."""
+    jit = sys.modules.get("triton.runtime.jit")
+    return jit is not None and isinstance(obj, jit.KernelInterface)
+
+
 class _ThreadState(threading.local):
     #: The frame of the ``torch.compile`` wrapper that switched a function mode off, and the modes to put back.
     wrapper: FrameType | None = None

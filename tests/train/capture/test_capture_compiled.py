@@ -358,3 +358,23 @@ def test_gpt2_under_autocast(part, checkpointing):
         return [step(torch.randperm(64, device="cuda")[None]) for _ in range(7)]
 
     assert compare("cuda", define, drive, model=lambda: transformers.GPT2LMHeadModel(config)).replays >= 3
+
+
+@pytest.mark.gpu
+def test_attention_dropout_checkpointed_inside_compiled_code():
+    """For this, torch gives the forward and the backward graph a generator each."""
+
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    def define(bench):
+        torch.compiler.reset()
+        model, opt = bench.model, bench.opt
+
+        @torch.compile(fullgraph=True)
+        def loss(x):
+            return checkpoint(attend, model(x)[None, None].bfloat16(), use_reentrant=False).float().square().mean()
+
+        return lambda x: train_on(opt, loss(x))
+
+    assert compare("cuda", define, model=lambda: nn.Linear(6, 32)).replays == 5

@@ -61,8 +61,21 @@ def test_kernels_in_forward_and_backward(launch):
         return lambda x: train_on(opt, scaled(model(x), 1.5).square().mean())
 
     drive = lambda bench, step: [step(bench.x(rows)) for rows in [5] * 4 + [9] * 4]  # noqa: E731
-    # An autotuner that notes another best configuration for the second shape costs one more recording.
-    assert compare(PLACE, define, drive).replays >= 3 - (launch is with_an_autotuner)
+    assert compare(PLACE, define, drive).replays == 3
+
+
+def test_what_an_autotuner_notes_of_each_shape_is_no_side_effect():
+    def launch(source, target, factor):
+        with_an_autotuner(source, target, factor)
+        if PLACE == "cpu":  # the interpreter cannot time two configurations, so note one as the autotuner would
+            vars(KERNELS["tuned"])["best_config"] = triton.Config({"BLOCK": len(source)})
+
+    def define(bench):
+        model, opt, scaled = bench.model, bench.opt, scaling_by(launch)
+        return lambda x: train_on(opt, scaled(model(x), 1.5).square().mean())
+
+    drive = lambda bench, step: [step(bench.x(rows)) for rows in [5, 9] * 5]  # noqa: E731
+    assert compare(PLACE, define, drive).replays == 5
 
 
 def test_a_kernel_that_writes_a_buffer_and_an_argument_with_a_changing_number():

@@ -31,6 +31,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fusestep import errors
+from fusestep._compat.launches import is_triton_kernel
 from fusestep._compat.modules import MODULE_HOOKS, MODULE_TABLES, TENSOR_HOOKS, global_module_hooks, scripted_attributes
 from fusestep._compat.optimizer import step_hooks
 from fusestep.graph.recorder import tensor_id
@@ -233,7 +234,9 @@ class Snapshot:
         library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
         if self._thorough and _is_near(depth) and (state := hidden_state(obj)) is not None:
             self.entries[f"the state of {label}"] = state
-        if library_module or isinstance(obj, Unwatched) or (isinstance(obj, type) and not _is_user_class(obj)):
+        # A Triton kernel holds caches, and notes on its last launch, such as the configuration that was best for it.
+        is_opaque = isinstance(obj, Unwatched) or is_triton_kernel(obj)
+        if library_module or is_opaque or (isinstance(obj, type) and not _is_user_class(obj)):
             return None
         cls, names = obj if isinstance(obj, type) else type(obj), self.names
         user_classes = [base for base in cls.__mro__ if _is_user_class(base)]
