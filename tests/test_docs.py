@@ -57,7 +57,8 @@ def test_the_api_reference_has_every_public_name():
     public = set(re.findall(r"fusestep[\w.]+", (ROOT / "tests" / "public-names.txt").read_text("utf-8")))
     modules = {name.rpartition(".")[0] for name in documented}
     members = {name for name in public if name.rpartition(".")[0] in documented}
-    assert public - modules - members == documented
+    torch_s_own = {"fusestep.Optimizer", "fusestep.lr_scheduler", "fusestep.swa_utils"}
+    assert public - modules - members - torch_s_own == documented
 
 
 def warning_texts(path):
