@@ -15,7 +15,7 @@ from curves import Run, train
 from torch import nn
 
 from fusestep.cli.bench import peers
-from fusestep.cli.bench.reducing import STUDIES, RuleStudy
+from fusestep.cli.bench.rules import STUDIES, RuleStudy
 from fusestep.cli.demo.optimizers import MAX_GRAD_NORM
 from fusestep.cli.demo.text import read_text
 

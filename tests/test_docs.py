@@ -45,6 +45,16 @@ def test_links_lead_to_files_and_headings(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
 
 
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
+def test_each_script_finds_what_it_imports_of_fusestep(script):
+    tree = ast.parse(script.read_text("utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fusestep"):
+            names = [alias.name for alias in node.names]
+            module = __import__(node.module, fromlist=names)
+            assert all(hasattr(module, name) for name in names), ast.unparse(node)
+
+
 def test_the_api_reference_has_every_public_name():
     """Each class and function is rendered from its docstring, and is in its page's table for plain Markdown."""
     documented = set()
