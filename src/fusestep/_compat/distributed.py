@@ -35,14 +35,13 @@ def _zero_redundancy_calls() -> Iterator[tuple[Any, bool]]:
             yield zero, code.co_name == "__init__" and frame.f_globals.get("__name__") == base.__module__
 
 
-def is_built_by_zero_redundancy() -> bool:
-    """Return whether a ``ZeroRedundancyOptimizer`` is building its local optimizer."""
-    return any(is_constructor for _, is_constructor in _zero_redundancy_calls())
+def building_zero_redundancy() -> Any:
+    """Return the ``ZeroRedundancyOptimizer`` that is building its local optimizer, or ``None``."""
+    return next((zero for zero, is_constructor in _zero_redundancy_calls() if is_constructor), None)
 
 
-def zero_redundancy_group() -> Any:
-    """Return the process group of the ``ZeroRedundancyOptimizer`` that is building its local optimizer, if one is."""
-    zero = next((zero for zero, is_constructor in _zero_redundancy_calls() if is_constructor), None)
+def zero_redundancy_group(zero: Any) -> Any:
+    """Return the process group of a ``ZeroRedundancyOptimizer``, or ``None`` for ``None``."""
     if zero is not None and not hasattr(zero, "process_group"):
         raise InvalidOption(
             "this ZeroRedundancyOptimizer does not show its process group, so each rank would clip by its own norm. "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep._compat import accelerate
-from fusestep._compat.distributed import is_built_by_zero_redundancy, zero_redundancy_group
+from fusestep._compat.distributed import building_zero_redundancy, zero_redundancy_group
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
 from fusestep._signals import deferred_signals
 from fusestep.backends.backend import Scalars
@@ -163,8 +163,9 @@ class FusedOptimizer(BaseOptimizer):
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Scalars([]))
         check_process_group(process_group)
-        self._process_group = zero_redundancy_group() if process_group is None else process_group
-        self._is_zero_shard = is_built_by_zero_redundancy()
+        zero = building_zero_redundancy()
+        self._process_group = zero_redundancy_group(zero) if process_group is None else process_group
+        self._is_zero_shard = zero is not None
         self._rule = rule
         self._given = frozenset(options)  # the options that were passed, as opposed to the rule's defaults
         self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
@@ -328,14 +329,16 @@ class FusedOptimizer(BaseOptimizer):
         self._require_whole()
         if self._is_zero_shard:
             raise zero_lacks("averaged()")
-        is_nested = self._swap.held is not None
-        with contextlib.nullcontext() if is_nested else self._swap.holding(self._averages(), bool(self._memory)):
+        if self._swap.held is not None:  # an outer block has swapped them in
+            yield
+            return
+        with self._swap.holding(self._averages(self._read_groups()), bool(self._memory)):
             yield
 
-    def _averages(self) -> dict[Tensor, Average]:
-        if not any(spec.specialization.averages for spec in self._read_groups()):
+    def _averages(self, specs: list[GroupSpec]) -> dict[Tensor, Average]:
+        if not any(spec.specialization.averages for spec in specs):
             raise invalid("ema_decay", None, "averaged() needs one; give the optimizer ema_decay=0.999, for example")
-        return running_averages(self.param_groups, self._read_groups(), self.state)
+        return running_averages(self.param_groups, specs, self.state)
 
     def _master(self, param: Tensor) -> Tensor:
         return average() if (average := (self._swap.held or {}).get(param)) else super()._master(param)

@@ -11,7 +11,7 @@ from fusestep.errors import InvalidState
 from fusestep.optim.builtin import CommonExtras, Number, constructor_keywords
 from fusestep.optim.fused import FusedOptimizer, Params
 from fusestep.optim.groups import distinct_parameters
-from fusestep.optim.options import rule_of
+from fusestep.optim.options import GroupSpec, rule_of
 from fusestep.optim.state.masters import master
 from fusestep.optim.step.plan_cache import StepInputs
 from fusestep.optim.weight_swap import Average, changing_weights, lerp, lerp_master, updated_state, zero_lacks
@@ -116,9 +116,9 @@ class ScheduleFreeAdamW(FusedOptimizer):
             if index in weights and (z := updated_state(param, self.state.get(param, {}), "z")) is not None
         ]
 
-    def _averages(self) -> dict[Tensor, Average]:
-        if any(spec.specialization.averages for spec in self._read_groups()):
-            return super()._averages()
+    def _averages(self, specs: list[GroupSpec]) -> dict[Tensor, Average]:
+        if any(spec.specialization.averages for spec in specs):
+            return super()._averages(specs)
         return {move[0]: functools.partial(self._mean, *move) for move in self._moves(training=False)}
 
     def _mean(self, param: Tensor, z: Tensor, weight: float) -> Tensor:
