@@ -141,12 +141,45 @@ def _remains_go_and_running_saves_stay(folder):
     assert len(os.listdir(folder)) == 2 and inspection.examine(folder)["whole"]
 
 
+def _trainable_weights_resume(folder, zero):
+    def build():
+        torch.manual_seed(0)
+        model = Net()
+        model.up.requires_grad_(False)
+        if zero:
+            return model, ZeroRedundancyOptimizer(model.parameters(), fusestep.AdamW, lr=0.01)
+        return model, fusestep.AdamW(shard_on_cpu(model).parameters(), lr=0.01)
+
+    (model, opt), (other, other_opt) = build(), build()
+    train(model, opt, [0])
+    for net in (model, other):
+        net.last.requires_grad_(False)  # under ZeRO, only one rank has the state that shows it was trained
+    fusestep.save(folder, model=model, optimizer=opt, trainable_only=True)
+    assert model.state_dict().keys() - inspection.examine(folder)["tensors"].keys() == {"up.weight", "up.bias"}
+    fusestep.load(folder, model=other, optimizer=other_opt)
+    train(model, opt, [1])
+    train(other, other_opt, [1])
+    assert all(map(torch.equal, map(full_tensor, model.parameters()), map(full_tensor, other.parameters())))
+
+
+def _a_hugging_face_folder_loads_into_shards(folder):
+    torch.manual_seed(0)
+    plain, model = Net(), shard_on_cpu(Net())
+    folder.mkdir()
+    torch.save(plain.state_dict(), folder / "pytorch_model.bin")
+    fusestep.load(folder, model=model)
+    assert all(map(torch.equal, map(full_tensor, model.parameters()), plain.parameters()))
+
+
 @on_ranks(2)
 def test_folders_on_two_ranks(tmp_path):
     _torch_continues_the_run(tmp_path / "fsdp", zero=False)
     _torch_continues_the_run(tmp_path / "zero", zero=True)
     _odd_values_keep_their_places(tmp_path / "odd")
     _remains_go_and_running_saves_stay(tmp_path / "remains")
+    _trainable_weights_resume(tmp_path / "trainable-fsdp", zero=False)
+    _trainable_weights_resume(tmp_path / "trainable-zero", zero=True)
+    _a_hugging_face_folder_loads_into_shards(tmp_path / f"pretrained-{dist.get_rank()}")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -157,6 +190,12 @@ def test_a_stored_folder_opens_here_and_in_torch(tmp_path):
     saved = through_torch(shutil.copytree(FIXTURE, tmp_path / "run"))
     torch.testing.assert_close([model.weight, saved["model"]["weight"]], [torch.full((3, 2), 0.495)] * 2)
     torch.testing.assert_close(saved["optimizer"]["state"]["weight"]["exp_avg"], torch.full((3, 2), 0.1))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_numpy_values_in_a_folder_of_torch_s_are_read(tmp_path):
+    dcp.save({"model": nn.Linear(1, 1).state_dict(), "best": np.float32(0.5)}, checkpoint_id=tmp_path)
+    assert fusestep.load(tmp_path).extra == {"best": 0.5}
 
 
 def test_inspect_reads_a_folder_one_tensor_at_a_time(monkeypatch):

@@ -2,14 +2,22 @@
 
 import argparse
 import json
+import os
+import shutil
 import sys
+from fractions import Fraction
+from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from training import Training, frozen
 
 import fusestep as library
+
+TRAINER = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "trainer-lora"
 
 
 @pytest.fixture(autouse=True)
@@ -124,9 +132,6 @@ def test_a_training_script_s_torch_file_converts(target, fusestep):
     [
         (["inspect", "absent.oam"], "No such file"),
         (["inspect", "."], "folder"),
-        (["inspect", "code.pt"], "running its code"),
-        (["convert", "list.pt", "out.oam"], "holds a list"),
-        (["inspect", "huge.pt"], "repeats its elements"),
         (["convert", "lion.safetensors", "out.gguf"], "cannot tell the format"),
         (["convert", "lion.safetensors", "out.pt"], "would refuse"),
         (["convert", "list.pt", "code.pt"], "--force"),
@@ -137,9 +142,104 @@ def test_mistakes_get_one_plain_line(arguments, message, fusestep):
     torch.save(argparse.Namespace(), "code.pt")
     torch.save([1], "list.pt")
     library.save("lion.safetensors", **Training(library.Lion).parts, extra=[2**3000, torch.__version__])
-    torch.save({"a": torch.zeros(2, 1).expand(2, 2**45)}, "huge.pt")
     code, out, err = fusestep(*arguments)
     assert (code, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+class Creates:
+    """Unpickling this would create a folder."""
+
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"model": {"w": torch.ones(1)}, "args": argparse.Namespace(lr=np.float32(1))}, "holds argparse.Namespace,"),
+        ({"a": argparse.Namespace(), "b": Fraction(1, 2)}, "holds argparse.Namespace, fractions.Fraction,"),
+        ({"a": Creates()}, "mkdir"),
+        ({"a": np.array([Creates()])}, "object dtype"),
+        ({"a": np.array([1, None])}, "object dtype"),
+        ({"a": np.zeros(1, "i4,O")}, "structured dtype"),
+        ({"a": np.datetime64("2020")}, "datetime64 dtype"),
+        ({"a": torch.zeros(2, 1).expand(2, 2**45)}, "repeats its elements"),
+        ([1], "holds a list"),
+    ],
+)
+def test_a_healthy_file_that_is_not_read_says_why_and_is_not_called_damaged(value, message, zipped, fusestep):
+    torch.save(value, "a.pt", _use_new_zipfile_serialization=zipped)
+    for arguments in (["inspect", "a.pt"], ["convert", "a.pt", "b.safetensors"]):
+        code, out, err = fusestep(*arguments)
+        assert (code, out, err.count("\n")) == (3, "", 1) and message in err and "damage" not in err
+    assert os.listdir() == ["a.pt"]
+
+
+def test_another_pickle_protocol_is_named(fusestep):
+    torch.save({"w": torch.ones(1)}, "a.pt", pickle_protocol=4)
+    code, _, err = fusestep("inspect", "a.pt")
+    assert code == 3 and "pickle_protocol=4" in err
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_cut_file_with_an_object_is_damaged(zipped, fusestep, tmp_path):
+    torch.save({"args": argparse.Namespace()}, "a.pt", _use_new_zipfile_serialization=zipped)
+    data = (tmp_path / "a.pt").read_bytes()
+    (tmp_path / "a.pt").write_bytes(data[: data.index(b"Namespace") + 4])
+    code, out, _ = fusestep("inspect", "a.pt")
+    assert code == 1 and "DAMAGED" in out
+
+
+def test_a_script_s_numpy_numbers_are_shown_and_resumed_from(fusestep):
+    first, second = Training().run(2), Training(seed=1)
+    saved = {name: part.state_dict() for name, part in first.parts.items()}
+    saved["optimizer"]["param_groups"][0]["lr"] = np.float32(0.25)
+    torch.save({**saved, "step": np.int64(2), "best": np.float32(0.5)}, "a.pt")
+    code, out, _ = fusestep("inspect", "a.pt", "--json")
+    assert (code, json.loads(out)["step"], json.loads(out)["extra"]) == (0, 2, {"step": 2, "best": 0.5})
+    assert fusestep("convert", "a.pt", "b.safetensors")[0] == fusestep("convert", "a.pt", "c.pt")[0] == 0
+    assert library.load("b.safetensors", **second.parts).extra["best"] == 0.5
+    assert second.optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_a_trainer_s_folder_is_inspected_and_converted(fusestep):
+    code, out, _ = fusestep("inspect", TRAINER, "--json")
+    report = json.loads(out)
+    assert (code, report["format"], report["step"]) == (0, "Trainer checkpoint", 2)
+    assert list(report["parts"]) == ["model", "optimizer", "scheduler", "random", "extra"]
+    out = fusestep("inspect", TRAINER)[1]
+    assert "not read    adapter_config.json, training_args.bin" in out and "none in adapter_model.safetensors" in out
+    code, _, err = fusestep("convert", TRAINER, "a.pt")
+    assert code == 0 and "adapter_config.json, training_args.bin" in err
+    saved = torch.load("a.pt", weights_only=True)
+    assert frozen(saved["model"]) == frozen(safetensors.torch.load_file(TRAINER / "adapter_model.safetensors"))
+    assert frozen(saved["optimizer"]) == frozen(torch.load(TRAINER / "optimizer.pt", weights_only=True))
+    for arguments in (["b.oam"], ["b.safetensors", "--positional"]):
+        code, _, err = fusestep("convert", TRAINER, *arguments)
+        assert code == 1 and "order of the model's parameters" in err
+
+
+def test_each_bad_file_of_a_folder_is_named_and_its_weights_can_be_rescued(fusestep, tmp_path):
+    folder = shutil.copytree(TRAINER, tmp_path / "checkpoint-2")
+    (folder / "scheduler.pt").unlink()
+    os.truncate(folder / "optimizer.pt", 100)
+    code, out, _ = fusestep("inspect", folder)
+    assert code == 1 and "DAMAGED: scheduler.pt is missing" in out and "DAMAGED: optimizer.pt: " in out
+    assert fusestep("convert", folder, "a.safetensors")[0] == 1 and not (tmp_path / "a.safetensors").exists()
+    assert fusestep("convert", folder, "a.safetensors", "--weights-only")[0] == 0
+    code, _, err = fusestep("inspect", tmp_path)
+    assert code == 3 and f"the newest, {folder}" in err
+
+
+def test_a_file_of_trainable_weights_stays_one_when_converted(fusestep):
+    model = nn.Linear(2, 2)
+    model.weight.requires_grad_(False)
+    library.save("a.safetensors", model=model, trainable_only=True)
+    assert "left out    1 frozen weights" in fusestep("inspect", "a.safetensors")[1]
+    assert fusestep("convert", "a.safetensors", "b.pt")[0] == 0
+    assert fusestep("convert", "b.pt", "c.safetensors", "--weights-only")[0] == 0
+    assert library.load("c.safetensors", model=model).restored == ("model",)
 
 
 def test_a_tilde_is_the_home_folder_in_every_argument(fusestep, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import _weights_only_unpickler
@@ -19,3 +19,10 @@ def load_mapped(path: Path, mapped: torch.UntypedStorage) -> Any:
         if serialization._is_torchscript_zip(archive):
             raise RuntimeError("it is a TorchScript archive")
         return serialization._load(archive, "cpu", _weights_only_unpickler, overall_storage=mapped, encoding="utf-8")
+
+
+def refused_names(stream: IO[bytes]) -> set[str]:
+    """Return the classes and functions in the stream's next pickle that ``weights_only=True`` refuses. Nothing runs."""
+    unpickler: Any = _weights_only_unpickler
+    allowed = unpickler._get_allowed_globals().keys() | unpickler._get_user_allowed_globals().keys()
+    return set(unpickler.get_globals_in_pkl(stream) - allowed)

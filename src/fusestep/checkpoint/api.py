@@ -63,6 +63,7 @@ def save(
     random: bool | None = None,
     gradients: bool = False,
     positional: bool = False,
+    trainable_only: bool = False,
     process_group: ProcessGroup | None = None,
 ) -> None:
     """Save a training run as one checkpoint, with checksums. Every part is optional.
@@ -95,6 +96,9 @@ def save(
         gradients: Whether to save each parameter's ``.grad``, in the middle of an accumulation. Needs ``model``.
         positional: Whether to name the parameters ``p0``, ``p1``, ..., as OA's ``load_checkpoint`` expects. Needs a
             ``model`` without buffers.
+        trainable_only: Whether to leave out the frozen weights of ``model``, such as the base under a LoRA. ``load``
+            then leaves those as they are. Buffers are still saved. So is a frozen weight that has a gradient or
+            optimizer state, or that was in such a checkpoint which this process saved or loaded.
         process_group: The ranks that write one folder together, such as the stages of a pipeline. By default, a
             sharded run is written by all ranks.
 
@@ -113,7 +117,8 @@ def save(
         ...     fusestep.save(f"{folder}/run.safetensors", model=model, optimizer=optimizer, extra={"epoch": 3})
     """
     with telling_others():
-        run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
+        objects = {} if objects is None else objects
+        run = Run(model, optimizer, scheduler, scaler, objects, process_group, trainable_only)
         ranks = run.ranks()
     name = None
     with contextlib.suppress(InvalidOption, UnsupportedFormat):  # they are raised below, on all ranks
@@ -162,9 +167,11 @@ def load(
 
     Args:
         path: A checkpoint from ``save``, a safetensors file of plain weights, an ``.oam`` file, or a folder of
-            ``torch.distributed.checkpoint``. Convert a file of ``torch.save`` first, with ``fusestep convert``.
+            ``torch.distributed.checkpoint``, of ``save_pretrained`` or of transformers' ``Trainer``. Convert a file of
+            ``torch.save`` first, with ``fusestep convert``.
         model: The module to load into. Weights are copied to whatever device and dtype each has, and names match with
             or without the prefixes of DDP and ``torch.compile``. Values for lazy and meta tensors are refused.
+            Frozen weights that ``trainable_only`` or peft left out of the checkpoint stay as they are.
         optimizer: A fusestep optimizer, or any other whose state dict has torch's layout. If ``model`` is given too,
             state is matched to parameters by the model's names.
         scheduler: A learning rate scheduler of the class that was saved. Build it before you load, since its
@@ -185,7 +192,7 @@ def load(
     Raises:
         CheckpointNotFound: There is nothing at ``path``.
         DamagedCheckpoint: The checkpoint is truncated, malformed, or fails a checksum.
-        UnsupportedFormat: It is another kind of file, or has a newer format version.
+        UnsupportedFormat: It is another kind of file, has a newer format version, or holds a pickled object.
         CheckpointMismatch: A part or a tensor is missing or unexpected, or the scheduler is of another class. A tensor
             or a state that does not fit raises one of the optimizer's errors, such as ``ShapeMismatch``.
 
@@ -208,7 +215,8 @@ def load(
         source = files.as_path(path, folder=True)
         with files.errors_about("load", source):
             _format(source)
-    return restore(source, store.read(source, run, ranks), run, ranks, random, gradients, strict)
+    weights_only = not random and all(part is None for part in (optimizer, scheduler, scaler))
+    return restore(source, store.read(source, run, ranks, weights_only), run, ranks, random, gradients, strict)
 
 
 def restore(

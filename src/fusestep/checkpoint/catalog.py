@@ -27,6 +27,7 @@ from fusestep.errors import (
 _CHECKPOINT_NAME = re.compile(r"step-(\d{9}|[1-9]\d{9,18})(\.safetensors)?", re.ASCII)
 
 #: The name and the shape of each of a model's parameters, and the class of its optimizer under the name ``None``.
+#: The empty name marks a ``trainable_only`` checkpoint.
 Layout = Mapping[str | None, object]
 
 
@@ -38,7 +39,7 @@ class _Record:
     metric: float = math.nan
     #: Set once the checksums have passed and the values have been examined.
     health: Health | None = None
-    #: ``None`` until it is read, and for a checkpoint that the manager wrote or resumed from.
+    #: ``None`` until it is read, and for a checkpoint that is known to be the run's own.
     layout: Layout | None = None
     #: Whether it is damaged, or its values are of no use.
     broken: bool = False
@@ -90,9 +91,12 @@ class Catalog:
         metrics = {path: metric for path, metric in self.metrics().items() if not math.isnan(metric)}
         return filter(self._is_usable, sorted(metrics, key=lambda path: self._sign * metrics[path]))
 
-    def adopt(self, path: Path, found: Health) -> None:
-        """Record that the run has just been saved to ``path`` or resumed from it."""
-        self._records[_signature(path)] = _Record(self._record(path).metric, found)
+    def adopt(self, path: Path, found: Health, layout: Layout | None = None) -> None:
+        """Record that the run has just been saved to ``path`` or resumed from it.
+
+        It counts as one of the run's own, which may be deleted, unless it is given a ``layout`` that says otherwise.
+        """
+        self._records[_signature(path)] = _Record(self._record(path).metric, found, layout)
         self._current = path
 
     def reject(self, path: Path, error: FusestepError, passed_over: bool) -> None:
@@ -233,6 +237,11 @@ def layout_of(saved: Iterable[Contents]) -> Layout:
     for contents in saved:
         layout |= {name: tuple((contents.model or {})[name].shape) for name in names.parameter_names(contents)}
         layout |= {None: contents.kinds.get("optimizer")} if contents.optimizer else {}
+        if contents.omitted is not None:
+            # Freezing or thawing a weight leaves the layout as it is. A whole checkpoint has another, so that it is
+            # never deleted for these: it may have the only copy of the frozen weights.
+            layout |= {name: tuple(shape) for name, shape in contents.omitted.items()}
+            layout[""] = "trainable only"
     return layout
 
 

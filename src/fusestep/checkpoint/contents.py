@@ -47,6 +47,8 @@ class Contents:
     buffers: list[str] | None = None
     #: The names of the parameters that do not require gradients.
     frozen: list[str] | None = None
+    #: The shapes of the frozen weights that ``trainable_only`` left out of ``model``. ``None`` without that option.
+    omitted: dict[str, list[int]] | None = None
     #: The values of parameters that the optimizer updates and the model does not have.
     outside: dict[str, Tensor] | None = None
     #: The parameters' shapes by id, for an optimizer that is not fusestep's, whose state need not reveal them.
@@ -214,6 +216,7 @@ _VALIDATORS: dict[str, Callable[[Any], bool]] = {
     "extra": lambda value: True,
     "buffers": _is_names,
     "frozen": _is_names,
+    "omitted": lambda value: _dict_of(list)(value) and all(map(_is_sizes, value.values())),
     "outside": _dict_of(Tensor),
     "shapes": lambda value: isinstance(value, dict) and all(map(_is_sizes, value.values())),
     "kinds": _dict_of(str),

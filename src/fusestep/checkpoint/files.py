@@ -67,6 +67,11 @@ def as_path(path: Any, option: str = "path", folder: bool = False) -> Path:
     return result.absolute() if str(result).startswith("~") and not typed.startswith("~") else result
 
 
+def is_inside(name: str) -> bool:
+    """Return whether a path that a folder's index gives stays inside that folder. Symbolic links are not followed."""
+    return not Path(name).anchor and ".." not in Path(name).parts
+
+
 @contextlib.contextmanager
 def errors_about(verb: str, path: Path) -> Iterator[None]:
     """Put "cannot <verb> <path>" before the checkpoint errors of the block, and set their ``path``.

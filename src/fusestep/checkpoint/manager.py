@@ -69,6 +69,8 @@ class CheckpointManager:
         background: Whether ``save`` returns once it has copied the state to host memory, and leaves the write to a
             thread. The next ``save``, ``resume`` or ``wait`` waits for that write and raises its error. A GPU's state
             is copied to pinned memory, up to twice its size, which torch keeps for the next save.
+        trainable_only: Whether to leave out the frozen weights of ``model``, as in ``fusestep.save``. The folder's
+            whole checkpoints are then never deleted.
         process_group: The ranks that save and load together, as in ``fusestep.save``.
 
     Examples:
@@ -97,6 +99,7 @@ class CheckpointManager:
         keep_best: int = 1,
         mode: Literal["min", "max"] = "min",
         background: bool = False,
+        trainable_only: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
         with telling_others():
@@ -106,7 +109,8 @@ class CheckpointManager:
                 raise invalid("keep_best", keep_best, "use a whole number, at least 0")
             if mode not in ("min", "max"):
                 raise invalid("mode", mode, 'use "min" or "max"')
-            self._run = Run(model, optimizer, scheduler, scaler, {} if objects is None else objects, process_group)
+            objects = {} if objects is None else objects
+            self._run = Run(model, optimizer, scheduler, scaler, objects, process_group, trainable_only)
             self._folder = files.as_path(folder, "folder", folder=True).absolute()
             with files.errors_about("use the folder", self._folder):
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -296,7 +300,8 @@ class CheckpointManager:
         found = Health.of_ranks(ranks.gather(own))
         ranks.run_on_first(lambda: self._catalog.refuse_diverged(path, found))
         info = restore(path, contents, self._run, ranks, contents.random is not None, None, strict)
-        self._catalog.adopt(path, found)
+        has_more = self._run.trainable_only and contents.omitted is None  # later saves will lack its frozen weights
+        self._catalog.adopt(path, found, layout_of([contents]) if has_more else None)
         return info
 
     def include(self, name: str, thing: Any) -> None:

@@ -54,6 +54,8 @@ def to_positional(contents: Contents) -> Contents:
     """Rename the parameters to ``p0``, ``p1``, ... in the order of ``model.parameters()``."""
     if contents.model is None:
         raise UnsupportedContent("positional names are those of a model's parameters; pass the model")
+    if contents.omitted:
+        raise UnsupportedContent("positional names need every parameter, and trainable_only leaves some out")
     param_names = parameter_names(contents)
     if others := sorted(contents.model.keys() - set(param_names)):
         raise UnsupportedContent(
@@ -71,7 +73,7 @@ def renamed(contents: Contents, new_names: Mapping[str, str]) -> Contents:
         return [new_names.get(name, name) for name in names]
 
     changes: dict[str, Any] = {}
-    for part in ("model", "gradients"):
+    for part in ("model", "omitted", "gradients"):
         if (value := getattr(contents, part)) is not None:
             changes[part] = dict(zip(rename(value), value.values(), strict=True))
     for part in ("buffers", "frozen"):

@@ -18,8 +18,10 @@ from fusestep.checkpoint.adapters.shard_targets import ShardTargets
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed import partition, replicas
 from fusestep.checkpoint.distributed.ranks import Ranks, is_distributed
-from fusestep.checkpoint.formats.base import Writer, refuse_damage
+from fusestep.checkpoint.formats.base import Reader, Writer, refuse_damage
 from fusestep.checkpoint.formats.dcp import index
+from fusestep.checkpoint.formats.hugging_face import layout
+from fusestep.checkpoint.formats.hugging_face.reader import HuggingFaceReader
 from fusestep.checkpoint.formats.native import NativeReader
 from fusestep.errors import CheckpointMismatch, FusestepWarning, UnsupportedContent
 from fusestep.sharding import shards
@@ -91,6 +93,13 @@ def _write_late(path: Path, own: Contents, ranks: Ranks) -> None:
         late_ranks.add(path, own, ranks.rank, ranks.size)
 
 
+def open_any(path: Path, weights_only: bool = False) -> Reader | HuggingFaceReader | FolderReader:
+    """Open a file or a folder of any format. With ``weights_only``, files that hold no weights may be passed over."""
+    if layout.recognises(path):
+        return HuggingFaceReader(path, weights_only)
+    return open_folder(path) if path.is_dir() else formats.reader(path)
+
+
 def open_folder(path: Path) -> FolderReader:
     opened = index.Index(path)  # first, so that other folders are refused without the slow import
 
@@ -123,30 +132,33 @@ def outline(path: Path, verify: bool) -> tuple[list[Contents], Callable[[Tensor]
     return _distinct_ranks(folder.meta_contents), fetch
 
 
-def read_whole(path: Path, with_optimizer: bool) -> Contents:
-    """Read every tensor in full, in this process alone.
+def read_whole(opened: Reader | HuggingFaceReader | FolderReader, with_optimizer: bool) -> Contents:
+    """Verify a result of ``open_any``, and read every tensor in full, in this process alone.
 
     ``with_optimizer`` says that the optimizer's state will be used, so the ranks that saved must agree on its options.
     """
-    if not path.is_dir():
-        return formats.read(path)
-    with files.errors_about("read", path):
-        refuse_damage((folder := open_folder(path)).verify())
-        _refuse_name_clashes(folder.meta_contents)
-        return folder.contents(strict=with_optimizer)
+    refuse_damage(opened.verify())
+    if isinstance(opened, Reader | HuggingFaceReader):
+        return opened.contents()
+    _refuse_name_clashes(opened.meta_contents)
+    return opened.contents(strict=with_optimizer)
 
 
-def read(path: Path, run: Run, ranks: Ranks) -> Contents:
+def read(path: Path, run: Run, ranks: Ranks, weights_only: bool = False) -> Contents:
     """Verify a checkpoint, and return the contents that this rank is to load into ``run``.
 
     The ranks share the verifying of a folder's files. A folder is first read as contents with meta tensors, and then
-    each rank reads the values of only the shards that it needs.
+    each rank reads the values of only the shards that it needs. ``weights_only`` is as in ``open_any``.
     """
     with files.errors_about("read", path):
         with ranks.fail_together():
-            folder = open_folder(path) if path.is_dir() else None
+            is_hugging_face = layout.recognises(path)
+            folder = open_folder(path) if path.is_dir() and not is_hugging_face else None
             if folder is None:
-                contents = late_ranks.read(path, ranks.rank, ranks.size)
+                if is_hugging_face:
+                    contents = read_whole(HuggingFaceReader(path, weights_only), not weights_only)
+                else:
+                    contents = late_ranks.read(path, ranks.rank, ranks.size)
                 saved = [replicas.of_rank(contents, rank) for rank in range(replicas.count(contents))]
             else:
                 refuse_damage(folder.verify(ranks.rank, ranks.size) if ranks.together else folder.verify())

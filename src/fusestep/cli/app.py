@@ -30,7 +30,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_CHECKPOINT_HELP = "A .safetensors, .oam or .pt file, or the folder of a sharded run."
+#: The exit status for a checkpoint that shows no damage, but that fusestep does not read. Usage errors have 2.
+_NOT_READ = 3
+_CHECKPOINT_HELP = "A .safetensors, .oam or .pt file, or the folder of a sharded run, a Trainer or save_pretrained."
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 
 
@@ -104,7 +106,10 @@ def inspect(
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
-    """Show what a checkpoint holds, and check it for damage. The exit status is 1 if it is damaged."""
+    """Show what a checkpoint holds, and check it for damage.
+
+    The exit status is 1 if it is damaged, and 3 if it holds something that is not read, such as a pickled object.
+    """
     report = inspection.examine(file)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -145,11 +150,11 @@ def _show_warning(message: Warning | str, *location: object, **more: object) -> 
 
 
 def main() -> None:
-    """Run the command in ``sys.argv``. An expected error prints a message, with no traceback, and exits with 1."""
+    """Run the command in ``sys.argv``. An expected error prints a message, with no traceback."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             app(prog_name="fusestep")
     except (UsageError, FusestepError, OSError, torch.OutOfMemoryError) as error:
         _print_to_stderr(str(error))
-        sys.exit(1)
+        sys.exit(_NOT_READ if hasattr(error, "intact") or hasattr(error, "version") else 1)

@@ -11,11 +11,13 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from fusestep.checkpoint import files, formats, store, tree
+from fusestep.checkpoint import files, store, tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.formats import safetensors
 from fusestep.checkpoint.formats.base import Reader
+from fusestep.checkpoint.formats.hugging_face.reader import HuggingFaceReader
 from fusestep.checkpoint.formats.native import TensorNames
+from fusestep.checkpoint.formats.torch_save import without_numpy
 from fusestep.cli.support import printable
 from fusestep.errors import DamagedCheckpoint
 
@@ -30,16 +32,19 @@ def examine(path: Path) -> dict[str, Any]:
     report: dict[str, Any] = {"path": str(path), "whole": True, "problems": []}
     try:
         with files.errors_about("read", path):
-            reader = store.open_folder(path) if path.is_dir() else formats.reader(path)
+            reader = store.open_any(path)
             report |= {"format": reader.format, "version": reader.version, "bytes": reader.size}
             checksums = reader.verify()
             report["checksums"] = {c.name: {"stored": f"{c.stored:016x}", "matches": c.matches} for c in checksums}
             report["problems"] += [f"the checksum fails for {c.name!r}" for c in checksums if not c.matches]
+            if isinstance(reader, HuggingFaceReader):
+                report |= {"unchecked": reader.unchecked, "unread": reader.unread}
             # In other formats, a failed checksum may mean that the description of the contents is damaged too.
             if reader.format == "fusestep" or not report["problems"]:
-                report |= _describe(reader.contents() if isinstance(reader, Reader) else reader.merged(), reader.scan)
+                contents = reader.contents() if isinstance(reader, Reader | HuggingFaceReader) else reader.merged()
+                report |= _describe(contents, reader.scan)
     except DamagedCheckpoint as error:
-        report["problems"].append(str(error))
+        report["problems"] += getattr(error, "problems", [str(error)])  # a folder has one for each bad file
     report["whole"] = not report["problems"]
     return report
 
@@ -69,8 +74,9 @@ def _describe(contents: Contents, scan: _Scan) -> dict[str, Any]:
     return {
         "step": contents.step,
         "metric": tree.encode(contents.metric, None),
-        "extra": tree.encode(contents.extra, lambda tensor, path: "?"),
+        "extra": tree.encode(tree.map_leaves(contents.extra, without_numpy), lambda tensor, path: "?"),
         "parts": parts,
+        "omitted": contents.omitted or {},
         "nonfinite": sum(tensor["nonfinite"] for tensor in tensors.values()),
         "tensors": tensors,
     }
@@ -108,9 +114,15 @@ def show(report: Mapping[str, Any], console: Console, each_tensor: bool) -> None
         size = f"{part['tensors']:,} tensors, {_format_bytes(part['bytes'])}" if part["tensors"] else None
         details = _short_json(report["extra"]) if name == "extra" else ", ".join(filter(None, [part["kind"], size]))
         lines.append(f"{name:<12}{details or 'saved'}")
+    if report.get("omitted"):
+        lines.append(f"left out    {len(report['omitted']):,} frozen weights")
+    if report.get("unread"):
+        lines.append(f"not read    {', '.join(report['unread'])}")
     if "checksums" in report:
         good, count = sum(c["matches"] for c in report["checksums"].values()), len(report["checksums"])
         lines.append(f"checksums   {f'{good:,} of {count:,} match' if count else 'none, so damage would not show'}")
+        if count and (unchecked := report.get("unchecked")):
+            lines[-1] += f"; none in {unchecked[0]}" + f" and {len(unchecked) - 1} more" * (len(unchecked) > 1)
     if "nonfinite" in report:
         lines.append(f"non-finite  {report['nonfinite']:,} values")
     for name, tensor in report.get("tensors", {}).items():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fusestep._compat.modules import loads_by_copying, wrapped_module_attribute
 from fusestep.checkpoint import names, tree
+from fusestep.checkpoint.adapters import peft_names
 from fusestep.checkpoint.contents import Contents, tie_key
 from fusestep.errors import (
     AliasPlacement,
@@ -53,8 +54,9 @@ class LiveModel:
         #: The parameters, each under its first name.
         self.parameters = {aliases[0]: params[key] for key, aliases in self.aliases.items() if key in params}
         self.buffers = [name for name, value in self.entries.items() if _identity_or_none(value) not in params]
-        #: Names that a checkpoint with positional names need not have. Set by ``with_live_names``.
+        #: The names that the checkpoint need not have, and those that it left out. Set by ``with_live_names``.
         self._optional_names: set[str] = set()
+        self._omitted: Mapping[str, list[int]] = {}
 
     def name_of(self, tensor: Any) -> str | None:
         """Return the first name of ``tensor``, or ``None`` if it is not one of the model's tensors."""
@@ -62,10 +64,25 @@ class LiveModel:
         return aliases[0] if aliases else None
 
     def with_live_names(self, contents: Contents) -> Contents:
-        """Return ``contents`` under this model's names, whether it was saved under other wrappers or by position."""
+        """Return ``contents`` under this model's names, whether saved under other wrappers, by peft or by position."""
         saved = contents.model or {}
-        if not names.are_positional(saved) or saved.keys() <= self.entries.keys():
-            return names.renamed(contents, across_wrappers(saved, self.entries))
+        has_other_names = not saved.keys() <= self.entries.keys()
+        adapter = peft_names.by_saved_name(self.module, self.entries) if has_other_names else {}
+        if adapter.keys() & saved.keys() - self.entries.keys():
+            # peft saves only the adapter, and whatever else is trained.
+            self._optional_names = set(filter(self._is_frozen, self.entries)) - set(adapter.values())
+            return names.renamed(contents, adapter)
+        if not (has_other_names and names.are_positional(saved)):
+            contents = names.renamed(contents, across_wrappers([*saved, *(contents.omitted or ())], self.entries))
+            self._omitted = contents.omitted or {}
+            self._optional_names = {
+                alias
+                for name, shape in self._omitted.items()
+                if isinstance(live := self.entries.get(name), Tensor) and not is_lazy_or_meta(live)
+                if self._is_frozen(name) and list(live.shape) == shape
+                for alias in self.aliases[tie_key(live)]
+            }
+            return contents
         trainable = [name for name, param in self.parameters.items() if param.requires_grad]
         with_ties = [name for name, value in self.entries.items() if self.name_of(value) in self.parameters]
         for candidates in (list(self.parameters), trainable, with_ties):
@@ -76,6 +93,11 @@ class LiveModel:
         raise CheckpointMismatch(
             f"its {len(saved)} tensors are matched by position, but the model has {len(self.parameters)} parameters"
         )
+
+    def _is_frozen(self, name: str) -> bool:
+        """Return whether an entry is anything but a parameter that requires gradients."""
+        param = self.parameters.get(self.name_of(self.entries[name]) or name)
+        return param is None or not param.requires_grad
 
     def match(self, saved: Mapping[str, Any], strict: bool) -> tuple[dict[str, Any], list[str], list[str]]:
         """Check ``saved`` against the model, and change nothing.
@@ -107,9 +129,12 @@ class LiveModel:
         unexpected = [name for name in saved if name not in self.entries]
         if strict and (missing or unexpected):
             sides = {"it lacks": missing, "the model lacks": unexpected}
+            hint = "Is it another model's?"
+            if not self._omitted.keys().isdisjoint(missing):
+                hint = "It was saved without its frozen weights, which must be frozen here too, with the same shapes."
             raise CheckpointMismatch(
                 "; ".join(f"{side} {_first_few(side_names)}" for side, side_names in sides.items() if side_names)
-                + ". Is it another model's? With strict=False, the rest is loaded",
+                + f". {hint} With strict=False, the rest is loaded",
                 parameters=[*missing, *unexpected],
                 missing=tuple(missing),
                 unexpected=tuple(unexpected),

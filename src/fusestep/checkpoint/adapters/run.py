@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from fusestep._compat.distributed import holds_unreduced_gradients, is_fully_sharded
 from fusestep.checkpoint import tree
-from fusestep.checkpoint.adapters import objects, randomness
+from fusestep.checkpoint.adapters import objects, randomness, trained
 from fusestep.checkpoint.adapters.model import LiveModel
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.sparse_gradients import stored_form
@@ -44,6 +44,8 @@ class Run:
     scaler: Any = None
     objects: Mapping[str, Any] = field(default_factory=dict)
     process_group: ProcessGroup | None = None
+    #: Whether ``to_contents`` leaves out the model's frozen weights.
+    trainable_only: bool = False
 
     def __post_init__(self) -> None:
         _require("model", self.model, isinstance(self.model, nn.Module | None), "an nn.Module")
@@ -51,6 +53,8 @@ class Run:
         named = isinstance(self.objects, Mapping) and all(type(name) is str for name in self.objects)
         _require("objects", self.objects, named, "a dict with string keys")
         check_process_group(self.process_group)
+        _require("trainable_only", self.trainable_only, isinstance(self.trainable_only, bool), "True or False")
+        _require("trainable_only=True", None, not self.trainable_only or self.model is not None, "given with a model")
         for name, obj in self.labeled_objects().items():
             _require(name, obj, objects.has_state(obj), "a generator, or have state_dict and load_state_dict")
 
@@ -88,6 +92,10 @@ class Run:
             parameters |= model.parameters
             frozen = [name for name, param in parameters.items() if not param.requires_grad]
             parts |= {"model": _with_values(model.entries), "buffers": model.buffers, "frozen": frozen}
+            if self.trainable_only:
+                omitted = parts["omitted"] = trained.untrained_shapes(model, [self.optimizer, *self.objects.values()])
+                parts["model"] = {name: value for name, value in parts["model"].items() if name not in omitted}
+                parts["frozen"] = [name for name in frozen if name not in omitted]
         if self.optimizer is not None:
             optimizer = LiveOptimizer(self.optimizer, model)
             parameters |= optimizer.outside

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusestep._signals import deferred_signals
 from fusestep.checkpoint import masters, tree
-from fusestep.checkpoint.adapters import objects, randomness, sparse_gradients
+from fusestep.checkpoint.adapters import objects, randomness, sparse_gradients, trained
 from fusestep.checkpoint.adapters.model import LiveModel, check_value, copy_into
 from fusestep.checkpoint.adapters.optimizer import LiveOptimizer
 from fusestep.checkpoint.adapters.optimizer_load import OptimizerLoad
@@ -107,6 +107,8 @@ class Transaction:
             self._optimizer.after_load()
         if model and not runs_code:
             model.copy_in(self._weights)
+        if self._contents.omitted is not None:
+            trained.remember(self._params[name] for name in self._weights.keys() & self._params.keys())
         for name, value in self._outside.items():
             copy_into(self._params[name], value)
         if self._optimizer and self._state is None:  # the old weights' masters do not belong to the new weights
@@ -184,18 +186,18 @@ class Transaction:
             return {}
         entries = self._saved_states()
         groups = self._optimizer.groups if self._optimizer else []
-        trained = {param: group for group in groups for param in group["params"]}
+        group_of = {param: group for group in groups for param in group["params"]}
         result, rounded = {}, []
         for name, values in changed.items():
             param, entry = self._params[name], entries.get(name, {})
             value = values[name] = masters.full_value(values[name], entry)
             for key in MASTER_KEYS:
                 entry.pop(key, None)
-            if param not in trained or not (param.requires_grad or entry):
+            if param not in group_of or not (param.requires_grad or entry):
                 continue
             kept_dtype = param.dtype
             core = self._optimizer and self._optimizer.core
-            if isinstance(core, FusedOptimizer) and trained[param].get("master_weights", "exact") == "exact":
+            if isinstance(core, FusedOptimizer) and group_of[param].get("master_weights", "exact") == "exact":
                 values[name], extras = masters.split(value, param.dtype)
                 with torch.inference_mode(False):
                     place = host_template(param) if core._memory.offloads(param) else param

@@ -35,7 +35,7 @@ def repartition(contents: Contents, others: Sequence[Contents], elsewhere: HeldN
     """
     sources = [contents, *others]
     changes: dict[str, Any] = {}
-    for part in ("model", "gradients"):
+    for part in ("model", "omitted", "gradients"):
         if getattr(contents, part) is not None:
             merged: dict[str, Any] = {}
             for source in sources:

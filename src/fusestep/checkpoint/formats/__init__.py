@@ -1,8 +1,8 @@
 """Read and write a checkpoint's ``Contents`` in each file format. The path's suffix selects the format.
 
 Read ``base.py`` first, for the ``Reader`` and ``Writer`` interfaces, and then ``native.py``, the default format.
-``torch_save.py`` and ``oam/`` are the other single-file formats. ``dcp/`` writes the folders of sharded runs; it is
-not selected by suffix, and ``checkpoint/store.py`` calls it directly.
+``torch_save.py`` and ``oam/`` are the other single-file formats. ``dcp/`` has the folders of sharded runs, and
+``hugging_face/`` reads those of transformers. No suffix selects these two: ``checkpoint/store.py`` calls them directly.
 
 To add a file format:
 

@@ -108,8 +108,13 @@ class Reader(ABC):
         """Yield the elements of a tensor of ``contents`` in flat pieces, keeping only the current one in memory."""
         for piece in flat_pieces(tensor):
             yield piece
-            if 0 <= (start := piece.data_ptr() - self._address) < self.size:
+            if self.holds(piece):
+                start = piece.data_ptr() - self._address
                 self._release(start, start + piece.nbytes)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Return whether a tensor is a view of this file."""
+        return 0 <= tensor.data_ptr() - self._address < self.size
 
     def _release(self, start: int, end: int) -> None:
         """Take a range of the file out of this process's memory. It is mapped in again if it is used again."""

@@ -1,26 +1,28 @@
-"""Read and write the files of ``torch.save``, for the ``convert`` and ``inspect`` commands.
+"""Read and write the files of ``torch.save``, for ``convert``, ``inspect`` and the folders of Hugging Face.
 
-Files are read with ``weights_only=True``, so reading one never runs its code.
+Files are read with ``weights_only=True``, so reading one never runs its code. ``numpy_pickles.py`` adds NumPy values.
 """
 
 from __future__ import annotations
 
+import contextlib
 import io
 import mmap
 import pickle
 import sys
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep._compat.serialization import load_mapped
+from fusestep._compat.serialization import load_mapped, refused_names
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents, is_optimizer_state
+from fusestep.checkpoint.formats import numpy_pickles
 from fusestep.checkpoint.formats.base import Checksum, Reader, Writer
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import storage_problem
@@ -88,21 +90,63 @@ class TorchReader(Reader):
             raise DamagedCheckpoint(f"its archive is damaged or cut short ({error})") from error
 
     def contents(self) -> Contents:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+        loaded = self.unpickled()
+        with _as_intact():
+            return interpret(loaded)
+
+    def unpickled(self) -> Any:
+        """Return the value that was saved, if it is made of tensors, NumPy values and Python's plain types."""
+        with numpy_pickles.allowed(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
                 if self._is_mappable():
                     loaded = load_mapped(self.path, self.tensor(0, torch.uint8, [self.size]).untyped_storage())
                 else:
                     loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=False)
-        except pickle.UnpicklingError as error:
-            raise UnsupportedFormat(
-                "it is damaged, or holds objects that only running its code could build; save state dicts instead"
-            ) from error
-        except Exception as error:
-            raise DamagedCheckpoint(f"torch cannot read it ({str(error).partition('. ')[0]})") from error
-        tree.encode(loaded, self._check_tensor, ("the file",))  # refuses cycles and unsupported objects
-        return interpret(loaded)
+            except Exception as error:
+                raise self._refusal(error) from error
+        with _as_intact():
+            try:
+                loaded = tree.map_leaves(loaded, numpy_pickles.finished)
+            except RecursionError:
+                raise UnsupportedContent("it nests too deeply, or contains itself") from None
+            tree.encode(loaded, self._check_tensor, ("the file",))  # refuses unsupported objects
+        return loaded
+
+    def _refusal(self, error: Exception) -> UnsupportedFormat | DamagedCheckpoint:
+        """Return the error that says why torch did not load the file: it holds foreign objects, or it is damaged."""
+        cause = error.__context__ if isinstance(error.__context__, pickle.UnpicklingError) else error  # torch wraps it
+        foreign = {str(cause)} if isinstance(cause, numpy_pickles.RefusedDtype) else set()
+        # A pickle that cannot be listed either is malformed, and ``cause`` says how.
+        with contextlib.suppress(Exception):
+            stream, count = self._pickles()
+            if (head := stream.read(2))[0] == pickle.PROTO[0] and head[1] > 2:
+                return UnsupportedFormat(
+                    f"it was saved with pickle_protocol={head[1]}, which torch cannot read without running its code; "
+                    "save it with the default protocol",
+                    intact=True,
+                )
+            stream.seek(0)
+            foreign = foreign.union(*(refused_names(stream) for _ in range(count)))
+        if not foreign:
+            message = f"torch cannot read it ({str(cause).partition('. ')[0]})"
+            is_intact = self._zipped and isinstance(cause, pickle.UnpicklingError)  # the pickle has passed its CRC
+            return UnsupportedFormat(message, intact=True) if is_intact else DamagedCheckpoint(message)
+        return UnsupportedFormat(
+            f"it holds {', '.join(sorted(foreign))}, which fusestep does not unpickle, since that could mean running "
+            "its code. If you trust the file, open it with torch.load(weights_only=False), and save only its state "
+            "dicts and plain values",
+            intact=True,
+        )
+
+    def _pickles(self) -> tuple[Any, int]:
+        """Return a stream of the file's pickles, and their number. The older format has three before the value's."""
+        if not self._zipped:
+            self.data.seek(0)
+            return self.data, 4
+        with zipfile.ZipFile(self.path) as archive:
+            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return io.BytesIO(archive.read(name)), 1
 
     def _is_mappable(self) -> bool:
         """Return whether the tensors can be used where they lie: not compressed, and in this machine's byte order."""
@@ -123,6 +167,16 @@ class TorchReader(Reader):
     @property
     def _zipped(self) -> bool:
         return self.data[:2] == b"PK"
+
+
+@contextlib.contextmanager
+def _as_intact() -> Iterator[None]:
+    """Mark the block's refusals as being about what a file holds, and so no sign of damage."""
+    try:
+        yield
+    except (UnsupportedContent, UnsupportedFormat) as error:
+        vars(error)["intact"] = True
+        raise
 
 
 def has_common_key(loaded: Mapping[str, Any]) -> bool:
@@ -156,7 +210,8 @@ def interpret(loaded: Any) -> Contents:
                 del rest[key]
     if not parts and any(isinstance(value, Tensor) for value in rest.values()):
         return Contents(model=rest)
-    step = next((rest[key] for key in ("step", "global_step") if type(rest.get(key)) is int), None)
+    steps = [without_numpy(rest.get(key)) for key in ("step", "global_step")]
+    step = next((step for step in steps if type(step) is int), None)
     extra = {key: value for key, value in rest.items() if _is_json(value)}
     objects = {key: value for key, value in rest.items() if key not in extra}
     return Contents(

@@ -24,7 +24,7 @@ import secrets
 import shutil
 import struct
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -127,7 +127,7 @@ class Index:
         if not is_complete(folder):
             if is_unfinished(folder):
                 raise FileNotFoundError(errno.ENOENT, "the save of this folder never finished")
-            raise UnsupportedFormat(f"it is a folder with no {NAME}, and so no distributed checkpoint")
+            raise UnsupportedFormat(f"it is a folder with no checkpoint: it has no {NAME}, and no model.safetensors")
         self._data = data = (folder / NAME).read_bytes()
         self.manifest: dict[str, Any] | None = None
         if len(data) < _FOOTER.size or not data.endswith(_MAGIC):
@@ -162,7 +162,7 @@ def _checked_manifest(manifest: Any) -> dict[str, Any]:
     try:
         positions = [position for rank_fields in manifest["ranks"] for position in rank_fields.values()]
         valid = version == VERSION and manifest["ranks"] and set(positions) <= set(range(len(manifest["parts"])))
-        valid = valid and all(map(_is_inside, manifest["files"].keys()))
+        valid = valid and all(map(files.is_inside, manifest["files"].keys()))
     except (KeyError, TypeError, AttributeError):
         valid = False
     if not valid:
@@ -177,7 +177,7 @@ def read_metadata(data: bytes) -> Any:
     """
     try:
         metadata = _MetadataUnpickler(io.BytesIO(data)).load()
-        inside = all(map(_is_inside, data_files(metadata))) and isinstance(metadata.state_dict_metadata, dict)
+        inside = all(map(files.is_inside, data_files(metadata))) and isinstance(metadata.state_dict_metadata, dict)
     except Exception as error:
         raise DamagedCheckpoint(f"its {NAME} is damaged, or is not torch's ({error})") from error
     if not inside:
@@ -188,10 +188,6 @@ def read_metadata(data: bytes) -> Any:
 def data_files(metadata: Any) -> set[str]:
     """Return the paths of the data files that torch's metadata names, relative to the folder."""
     return {os.fspath(info.relative_path) for info in metadata.storage_data.values()}
-
-
-def _is_inside(path: str) -> bool:
-    return not PurePosixPath(path).is_absolute() and ".." not in PurePosixPath(path).parts
 
 
 class _MetadataUnpickler(pickle.Unpickler):

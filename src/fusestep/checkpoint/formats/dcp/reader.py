@@ -17,7 +17,7 @@ from torch import Tensor
 from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed import partition
-from fusestep.checkpoint.formats import torch_save
+from fusestep.checkpoint.formats import numpy_pickles, torch_save
 from fusestep.checkpoint.formats.base import Checksum, flat_pieces
 from fusestep.checkpoint.formats.dcp import index
 from fusestep.errors import DamagedCheckpoint, FusestepError
@@ -146,8 +146,9 @@ class _WeightsOnlyPlanner(dcp.DefaultLoadPlanner):
         self.values: dict[str, Any] = {}
 
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        with contextlib.suppress(pickle.UnpicklingError):
-            self.values[read_item.dest_index.fqn] = torch.load(value, weights_only=True, map_location="cpu")
+        with contextlib.suppress(pickle.UnpicklingError), numpy_pickles.allowed():
+            loaded = torch.load(value, weights_only=True, map_location="cpu")
+            self.values[read_item.dest_index.fqn] = tree.map_leaves(loaded, numpy_pickles.finished)
 
 
 def _restore_lists(node: Any) -> Any:

@@ -53,6 +53,10 @@ class OamWriter(Writer):
                 raise UnsupportedContent(f"an .oam file has no place for `{part}`; use a .safetensors file")
         if contents.model is None:
             raise UnsupportedContent("an .oam file holds a model; pass one")
+        if contents.omitted:
+            raise UnsupportedContent(
+                "an .oam file holds a whole model, and trainable_only leaves weights out; use a .safetensors file"
+            )
         tensors = _checked_tensors(contents.model)
         records = {"config": layout.DEFAULT_CONFIG, "progress": layout.DEFAULT_PROGRESS} | (contents.oam or {})
         layout.check_config(records["config"])
