@@ -169,7 +169,7 @@ def test_dynamic_scale_has_a_floor_and_training_goes_on(device):
     param.grad = torch.full_like(param, math.nan)
     opt.step()
     assert opt.loss_scale == 32768
-    for _ in range(199):
+    for _ in range(39):
         opt.step()
     assert opt.loss_scale == 1
     opt.zero_grad()

@@ -18,6 +18,7 @@ from fusestep.backends.backend import Scalars
 from fusestep.backends.scratch import float64_device
 from fusestep.compiler.passes import CONTROL, SCALE_CEILING, SCALE_FLOOR, SCALE_START, SETTINGS
 from fusestep.errors import FusestepWarning
+from fusestep.optim.skip_watch import SkipWatch
 from fusestep.validation import invalid, real_number
 
 LossScale = float | Literal["dynamic"] | None
@@ -68,9 +69,14 @@ class Guard:
         #: False while nobody has read the dynamic scale. No loss can have been scaled then, so a step warns.
         self.scale_read = not self.dynamic
         self.control = _control_tensor({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
+        self._skips = SkipWatch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_skips"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"max_tensor_norm": None} | state)  # the first release had no such option
+        self._skips = SkipWatch()
 
     def option_equals(self, option: str, value: Any) -> bool:
         """Return whether ``option`` is one of the guard's, and has this value."""
@@ -140,6 +146,11 @@ class Guard:
         self.field("norm").zero_()
         self.field("skipped").zero_()
 
+    def note_step(self, has_scaler: bool) -> None:
+        """Call this last in each step that had gradients. It warns if too many in a row were skipped."""
+        if self.measured or has_scaler:
+            self._skips.note_step(self.control, has_scaler)
+
     def saved_fields(self) -> dict[str, int | float]:
         """Return the fields that a state dict keeps in its first group. This waits for the device."""
         fields = dict(zip(CONTROL, self.control.tolist(), strict=True))
@@ -156,7 +167,7 @@ class Guard:
         current = self.saved_fields()
         restored = {key: saved.get(key, current[key]) for key in current}
         self.control.copy_(_control_tensor({"dynamic_scale": 1.0} | restored))
-        self.measured = False
+        self.measured, self._skips = False, SkipWatch()
 
 
 def _control_tensor(values: Mapping[str, float]) -> Tensor:

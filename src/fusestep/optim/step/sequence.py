@@ -131,6 +131,8 @@ class Step:
             self._plan.sparse_rows.scatter()
         for param, copy in self._to_write_back:
             param.detach().copy_(copy)
+        if self._updated:
+            self._guard.note_step(self._has_scaler)
 
     def start_norm(self) -> None:
         """Launch the measuring ahead of ``run``. Only for a plan with ``only_launches``."""
