@@ -112,7 +112,7 @@ class RowMover(ABC):
     """Moves the rows that a sparse gradient has between a table's tensors and dense buffers with fewer rows."""
 
     @abstractmethod
-    def gather(self, indices: Tensor, values: Tensor, tables: Sequence[Tensor]) -> None:
+    def gather(self, grad: Tensor, tables: Sequence[Tensor]) -> None:
         """Fill one place in the buffers for each distinct index. Mark the gradient's other places as absent."""
 
     @abstractmethod

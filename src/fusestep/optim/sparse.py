@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusestep.compiler import codes
 from fusestep.compiler.formats import Storage
-from fusestep.rules.laziness import is_lazy_under
+from fusestep.rules.laziness import is_always_lazy, is_lazy_under
 from fusestep.rules.rule import Rule
 
 
@@ -33,6 +33,11 @@ class SparseForm(NamedTuple):
         if (grad := param.grad) is None or not grad.is_sparse:
             return None
         return cls(grad.dtype, grad.device, grad.shape, grad.sparse_dim() == 1 and is_lazy_under(rule, group))
+
+
+def lacks_sparse_gradient(param: Tensor, rule: Rule) -> bool:
+    """Return whether the parameter's gradient is dense, though its rule takes only sparse ones."""
+    return is_always_lazy(rule) and param.grad is not None and not param.grad.is_sparse
 
 
 def row_capacity(param: Tensor, storage: Storage) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,6 +48,15 @@ class TensorOrder:
         """Return, for each position, the index in ``params`` of the parameter that it belongs to."""
         indices = np.arange(len(self.params))
         return np.concatenate([indices, indices, indices.repeat(np.diff(self._state_starts))])
+
+    def object_at(self, position: int, state: Mapping[Tensor, Any]) -> Any:
+        """Return one item of ``objects``."""
+        if position < self.state.start:
+            param = self.params[position % len(self.params)]
+            return param.grad if position < self.gradients.stop else param
+        index = bisect.bisect(self._state_starts, position) - 1
+        key = self.state_keys[index][position - self._state_starts[index]]
+        return entry.get(key) if isinstance(entry := state.get(self.params[index]), dict) else None
 
     def objects(self, state: Mapping[Tensor, Any]) -> list[Any]:
         """Return the object at each position, or ``None`` where a gradient or a key is missing."""

@@ -86,13 +86,8 @@ class Scanner:
 
     def _scan_in_python(self, state: Mapping[torch.Tensor, Any]) -> None:
         """Scan the objects that are marked ``ASK_PYTHON``."""
-        indices = (self.fingerprints == ASK_PYTHON).nonzero()[0].tolist()
-        # Sparse gradients come here on every step, and listing all of the state would take longer than they do.
-        params = self.order.params
-        objects: Any = {i: params[i].grad for i in indices if i < len(params)}
-        objects = objects if len(objects) == len(indices) else self.order.objects(state)
-        for index in indices:
-            item = objects[index]
+        for index in (self.fingerprints == ASK_PYTHON).nonzero()[0].tolist():
+            item = self.order.object_at(index, state)
             if self._sample_dtensor is not None:
                 self.placements[index] = id(placement_of(item)) if shards.is_dtensor(item) else 0
                 item = shards.local(item)

@@ -69,9 +69,9 @@ class TritonRowMover(RowMover):
             for kernel in (kernels["fusestep_gather_rows"], kernels["fusestep_scatter_rows"])
         )
 
-    def gather(self, indices: Tensor, values: Tensor, tables: Sequence[Tensor]) -> None:
-        self._rows, order = indices.to(self._key_dtype).sort(stable=True)
-        values, addresses = values.contiguous(), [table.data_ptr() for table in tables]
+    def gather(self, grad: Tensor, tables: Sequence[Tensor]) -> None:
+        self._rows, order = grad._indices().to(self._key_dtype).sort(stable=True)
+        values, addresses = grad._values().contiguous(), [table.data_ptr() for table in tables]
         words = self._rows.numel(), self._rows.data_ptr(), order.data_ptr(), values.data_ptr(), self._gradient
         self._arguments = *words, *addresses, *self._buffers
         self._gather(self._capacity, *self._arguments)

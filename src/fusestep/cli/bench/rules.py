@@ -20,13 +20,9 @@ from fusestep.cli.bench.workloads import WORKLOADS, Workload, resnet50
 
 _FLOAT32 = (torch.float32,)
 _FOREACH = "fusestep.cli.bench.foreach"
-MODELS = {
-    "cuda": (
-        WORKLOADS["llama"],
-        WORKLOADS["gpt2"],
-        Workload("LoRA", WORKLOADS["lora"].shapes, (), dtypes=_FLOAT32),
-        Workload("ResNet-50", resnet50(), (), dtypes=_FLOAT32),
-    ),
+_LLAMA, _LORA = WORKLOADS["llama"], Workload("LoRA", WORKLOADS["lora"].shapes, (), dtypes=_FLOAT32)
+MODELS: dict[str, tuple[Workload, ...]] = {
+    "cuda": (_LLAMA, WORKLOADS["gpt2"], _LORA, Workload("ResNet-50", resnet50(), (), dtypes=_FLOAT32)),
     "cpu": (Workload("GPT-2 124M", WORKLOADS["gpt2"].shapes, (), dtypes=_FLOAT32),),
 }
 #: The peers take up to a second for a step, so they are not timed more often than this.
@@ -70,7 +66,9 @@ class RuleStudy:
         if not peers.is_installed(self.reference):
             return {"skipped": f"needs {self.reference.partition('.')[0]}", "rows": []}
         steps = min(settings.steps, _MAX_STEPS)
-        models = MODELS[settings.device.type][:: 2 if self.is_elementwise else 1]
+        models = MODELS[settings.device.type]
+        if self.is_elementwise and settings.device.type == "cuda":
+            models = _LLAMA, _LORA
         return {"steps": steps, "rows": [self._row(m, dtype, steps, settings) for m in models for dtype in m.dtypes]}
 
     def show(self, results: Mapping[str, Any], console: Console) -> None:

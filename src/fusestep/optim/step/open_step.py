@@ -16,10 +16,10 @@ from fusestep.backends.round_launcher import RoundLauncher
 from fusestep.backends.scratch import float64_device
 from fusestep.errors import NonFiniteGradient
 from fusestep.optim.checks import Problems, check_param_and_grad, dense_strides, has_layout
+from fusestep.optim.sparse import lacks_sparse_gradient
 from fusestep.optim.step.dense_copies import dense_copy
 from fusestep.optim.step.plan_cache import PlanCache, StepInputs
 from fusestep.optim.step.sequence import Step
-from fusestep.rules.laziness import is_always_lazy
 from fusestep.sharding import shards
 from fusestep.tensor_check.markers import ABSENT, ON_HOST
 
@@ -104,6 +104,8 @@ class OpenStep:
         guard.field("norm").copy_(totals[0].sqrt())
         guard.field("skipped").copy_(~(totals[0] < math.inf))
         guard.field("step_count").add_(totals[1] > 0)
+        if self.updated:
+            guard.note_step(has_scaler=False)
 
     def raise_if_nonfinite(self) -> None:
         """After ``close``: raise if a tensor was left alone. This waits for the device."""
@@ -156,7 +158,7 @@ class OpenStep:
     def _is_as_planned(self, param: Any) -> bool:
         if (index := self.plan.index.get(param)) is None or param.grad.dtype != self.plan.checked[index].grad_dtype:
             return False
-        if is_always_lazy(self.plan.checked[index].group_spec.rule) and not param.grad.is_sparse:
+        if lacks_sparse_gradient(param, self.plan.checked[index].group_spec.rule):
             return False  # the full check refuses it
         check = self.plan.tensor_check
         return bool(shards.local(param).data_ptr() == check.scanner.addresses[check.order.parameter_of(index)])

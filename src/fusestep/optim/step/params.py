@@ -25,13 +25,12 @@ from fusestep.optim.groups import Groups, distinct_parameters, positions
 from fusestep.optim.memory_plan import MemoryPlan
 from fusestep.optim.options import GroupSpec
 from fusestep.optim.param_rule import check_rule_fits, traits_for, variant_for
-from fusestep.optim.sparse import SparseForm, row_capacity
+from fusestep.optim.sparse import SparseForm, lacks_sparse_gradient, row_capacity
 from fusestep.optim.state import packing
 from fusestep.optim.state.counters import is_counter, place_counters, read_count
 from fusestep.optim.state.host_gradients import HostGradients
 from fusestep.optim.state.spec import StateSpec
 from fusestep.optim.state.storage import storage_of
-from fusestep.rules.laziness import is_always_lazy
 from fusestep.sharding import shards
 
 
@@ -159,7 +158,7 @@ def _check(
     if name not in problems:
         check_rule_fits(name, param, group_spec, problems)
     sparse = SparseForm.of(param, group_spec.rule, group)
-    if param.grad is not None and sparse is None and is_always_lazy(group_spec.rule):
+    if lacks_sparse_gradient(param, group_spec.rule):
         remedy = 'build its layer with sparse=True, or give its group another rule, such as "rule": fusestep.rules.adam'
         problems.add(
             InvalidTensor,

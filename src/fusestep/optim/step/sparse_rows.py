@@ -115,7 +115,7 @@ class _RowBuffers:
         self._roomy_steps = self._roomy_steps + 1 if is_roomy else 0
         # With more indices than the table has rows, the repeats must be added up before they fit.
         mover = self._kernels if self._kernels and count <= self._row_count else self._in_torch
-        mover.gather(grad._indices(), grad._values(), tensors)
+        mover.gather(grad, tensors)
         self._pending = mover
 
     def scatter(self) -> None:
@@ -130,9 +130,8 @@ class _TorchRowMover(RowMover):
     def __init__(self, row_count: int, gradient: Tensor, buffers: Sequence[Tensor]) -> None:
         self._row_count, self._gradient, self._buffers = row_count, gradient, buffers
 
-    def gather(self, indices: Tensor, values: Tensor, tables: Sequence[Tensor]) -> None:
-        shape = self._row_count, *values.shape[1:]
-        (self._rows,), values = summed(torch.sparse_coo_tensor(indices, values, shape, check_invariants=False))
+    def gather(self, grad: Tensor, tables: Sequence[Tensor]) -> None:
+        (self._rows,), values = summed(grad)
         count = len(self._rows)
         mark_present(values, self._gradient[:count])
         mark_absent(self._gradient[count:])
