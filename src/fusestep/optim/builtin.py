@@ -34,7 +34,7 @@ class ExtrasButClipping(TypedDict, total=False):
     loss_scale: LossScale
     nonfinite: NonFinite
     master_weights: str
-    state_dtype: torch.dtype
+    state_dtype: torch.dtype | str | None
     process_group: ProcessGroup | None
     in_backward: bool
     offload: Offload
@@ -232,7 +232,10 @@ class AdamW(Adam):
         cautious: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
-        super().__init__(decoupled_weight_decay=True, **constructor_keywords(locals()))
+        keywords = constructor_keywords(locals())
+        if not keywords.pop("decoupled_weight_decay", True):  # the defaults of torch's AdamW have this key
+            raise invalid("decoupled_weight_decay", False, "AdamW's decay is always decoupled; use Adam")
+        super().__init__(decoupled_weight_decay=True, **keywords)
 
 
 class RMSprop(FusedOptimizer):

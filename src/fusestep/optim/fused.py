@@ -25,8 +25,16 @@ from fusestep.optim.distributed.collective import check_process_group
 from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
 from fusestep.optim.memory_plan import MemoryPlan, Offload
-from fusestep.optim.new_group import check_rule, complete_as_torch, plain_options, with_own_rule
-from fusestep.optim.options import STORAGE_OPTIONS, GroupSpec, average_options, guard_options, read_group, rule_of
+from fusestep.optim.new_group import check_rule, complete_as_torch, constructor_options, plain_options, with_own_rule
+from fusestep.optim.options import (
+    COMMON_OPTIONS,
+    STORAGE_OPTIONS,
+    GroupSpec,
+    average_options,
+    guard_options,
+    read_group,
+    rule_of,
+)
 from fusestep.optim.scaler import UnscalesUnlessWrapped
 from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
 from fusestep.optim.state.restore import StateDictLoad
@@ -40,16 +48,13 @@ from fusestep.optim.step.sequence import Step
 from fusestep.optim.weight_swap import Average, AverageSwap, running_averages, zero_lacks
 from fusestep.rules.rule import REQUIRED, Rule
 from fusestep.rules.torch_format import format_of
-from fusestep.validation import invalid
+from fusestep.validation import choices, invalid
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 _T = TypeVar("_T")
-
-#: torch's options that every optimizer accepts. The last three choose among torch's implementations, and are ignored.
-_COMMON_OPTIONS = ("maximize", "differentiable", "foreach", "fused", "capturable")
 
 
 class FusedOptimizer(BaseOptimizer):
@@ -85,9 +90,9 @@ class FusedOptimizer(BaseOptimizer):
             ``"stochastic"`` rounds each new weight up or down at random, so that small updates add up on average.
             ``"nearest"`` rounds to nearest as torch does, which loses them.
         state_dtype: How state such as Adam's moments is stored: ``torch.float32``, ``torch.bfloat16``, or
-            ``torch.int8`` with a scale for each 32 elements. The last two are rounded stochastically, and the
-            arithmetic stays in float32. Parameters that are float64, complex or smaller than 4,096 elements keep
-            full precision, as does state that the rule declares ``exact``.
+            ``torch.int8`` with a scale for each 32 elements, or a name such as ``"bf16"``. The last two are rounded
+            stochastically, and the arithmetic stays in float32. Parameters that are float64, complex or smaller than
+            4,096 elements keep full precision, as does state that the rule declares ``exact``.
         process_group: Ranks that hold other parameters, such as the stages of a pipeline, with which to share the
             gradient norm and the decision to skip. DDP, ``DTensor`` parameters and ``ZeroRedundancyOptimizer`` need
             none.
@@ -138,7 +143,7 @@ class FusedOptimizer(BaseOptimizer):
         loss_scale: LossScale = None,
         nonfinite: NonFinite = None,
         master_weights: str = "exact",
-        state_dtype: torch.dtype = torch.float32,
+        state_dtype: torch.dtype | str | None = torch.float32,
         process_group: ProcessGroup | None = None,
         in_backward: bool | None = None,
         offload: Offload = None,
@@ -150,10 +155,10 @@ class FusedOptimizer(BaseOptimizer):
         for keyword in (keyword for keyword in rule.keywords if keyword.name in newer):  # the rule had the name first
             value, newer[keyword.name] = newer[keyword.name], None
             options |= {} if value is None else {keyword.name: value}
-        known = [*(keyword.name for keyword in rule.keywords), *average_options(rule), *_COMMON_OPTIONS]
-        for option in options.keys() - known:
-            raise invalid(option, options[option], f"the options of '{rule.name}' are {', '.join(known)}")
-        storage = {"master_weights": master_weights, "state_dtype": state_dtype}
+        known = [*(keyword.name for keyword in rule.keywords), *average_options(rule), *COMMON_OPTIONS]
+        for option in sorted(options.keys() - known):
+            raise invalid(option, options[option], choices(option, constructor_options(type(self), rule), "options"))
+        storage = plain_options({"master_weights": master_weights, "state_dtype": state_dtype}, rule)
         defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
         # A group names the average only if it has one. Its state dict then never switches off another optimizer's.
         options = {

@@ -20,13 +20,15 @@ from fusestep.compiler.formats import WEIGHT_FORMATS
 from fusestep.errors import InvalidOption
 from fusestep.rules.rule import REQUIRED, Keyword, Rule, Specialization, State, Static
 from fusestep.rules.weight_average import AVERAGE_OPTIONS, AVERAGE_STATE, DECAY, WARMUP, WARMUPS
-from fusestep.validation import invalid, plain_sequence, real_number
+from fusestep.validation import invalid, plain_sequence, real_number, spelled_dtype
 
 #: The values that each storage option can take. The first is the default.
 STORAGE_OPTIONS: dict[str, tuple[Any, ...]] = {
     "master_weights": tuple(WEIGHT_FORMATS),
     "state_dtype": (torch.float32, torch.bfloat16, torch.int8),
 }
+#: torch's options that every optimizer accepts. The last three choose among torch's implementations, and are ignored.
+COMMON_OPTIONS = ("maximize", "differentiable", "foreach", "fused", "capturable")
 #: The options that all groups share, and that only the constructor can set.
 GUARD_OPTIONS = ("max_grad_norm", "loss_scale", "nonfinite", "process_group", "max_tensor_norm")
 
@@ -87,7 +89,7 @@ def read_group(
         () if state_dtype == torch.float32 else tuple(s for s in state if not _is_exact(s, rule, group))
     )
     specialization = Specialization(tuple(keyword_specs), state, max_tensor_norm is not None)
-    if group.get(DECAY.name) is not None and average_options(rule):
+    if (group.get(DECAY.name) is not None or WARMUP in group) and average_options(rule):
         specialization = _with_average(specialization, group, index, scalars)
     return GroupSpec(rule, specialization, scalars_start, master_weights, state_dtype, low_precision_state)
 
@@ -101,9 +103,11 @@ def average_options(rule: Rule) -> tuple[str, ...]:
 def _with_average(
     specialization: Specialization, group: Mapping[str, Any], index: int | None, scalars: Scalars
 ) -> Specialization:
-    _read_number(DECAY, group[DECAY.name], group[DECAY.name], index, scalars)
     if not isinstance(warmup := group.get(WARMUP), str | None) or warmup not in WARMUPS:
         raise invalid(WARMUP, warmup, f"use {' or '.join(map(repr, WARMUPS))}", _where(index))
+    if (decay := group.get(DECAY.name)) is None:
+        return specialization
+    _read_number(DECAY, decay, decay, index, scalars)
     return specialization._replace(state=(*specialization.state, AVERAGE_STATE), averages=True, average_warmup=warmup)
 
 
@@ -130,9 +134,10 @@ def group_lr(group: Mapping[str, Any]) -> Any:
 
 def _read_storage(option: str, group: Mapping[str, Any], index: int | None) -> Any:
     allowed = STORAGE_OPTIONS[option]
-    value = group.get(option, allowed[0])
-    if not isinstance(value, str | torch.dtype) or value not in allowed:
-        raise invalid(option, value, f"use {' or '.join(map(repr, allowed))}", _where(index))
+    if (given := group.get(option)) is None:
+        return allowed[0]
+    if not isinstance(value := spelled_dtype(given), str | torch.dtype) or value not in allowed:
+        raise invalid(option, given, f"use {' or '.join(map(repr, allowed))}", _where(index))
     return value
 
 

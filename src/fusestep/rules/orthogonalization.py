@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.validation import invalid, plain_sequence, real_number
+from fusestep.validation import invalid, plain_sequence, real_number, spelled_dtype
 
 #: The coefficients ``(a, b, c)`` of the polynomial ``a*x + b*x**3 + c*x**5``.
 Quintic = tuple[float, float, float]
@@ -83,6 +83,7 @@ class Orthogonalization:
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> Orthogonalization:
         """Check the keywords of ``orthogonalize``."""
+        options = {**options, "ns_dtype": spelled_dtype(options["ns_dtype"])}
         for option, choices in _CHOICES.items():
             if not isinstance(options[option], str | torch.dtype | None) or options[option] not in choices:
                 raise invalid(option, options[option], f"use one of {', '.join(map(repr, choices))}")
