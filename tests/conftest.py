@@ -1,10 +1,14 @@
+import importlib.util
 import os
 import signal
 import sys
 import tempfile
+import types
 
 # Workers share the cores, and OpenMP threads that spin while they wait would take them from one another.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# TRL would report each trainer that a test builds to its makers.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
@@ -51,6 +55,22 @@ def fresh_accelerate():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture
+def timm_optim(monkeypatch):
+    """Make ``timm.optim`` importable without torchvision, and put its registry back afterwards."""
+    if (spec := importlib.util.find_spec("timm")) is None:
+        pytest.skip("needs timm")
+    stand_ins = importlib.util.find_spec("torchvision") is None
+    if stand_ins:
+        sys.modules["timm"] = importlib.util.module_from_spec(spec)
+        sys.modules["timm.models"] = types.SimpleNamespace(group_parameters=None)
+    registry = importlib.import_module("timm.optim._optim_factory").default_registry
+    monkeypatch.setattr(registry, "_optimizers", dict(registry._optimizers))
+    yield sys.modules["timm.optim"]
+    for name in [name for name in sys.modules if stand_ins and name.partition(".")[0] == "timm"]:
+        del sys.modules[name]
 
 
 @pytest.fixture

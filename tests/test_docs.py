@@ -28,12 +28,16 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=page_id)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     code = "\n".join(examples(page))
-    if "transformers" in code:
-        pytest.importorskip("transformers")
+    for package in re.findall(
+        r"^(?:from|import) (transformers|trl|peft|sentence_transformers|lightning)", code, re.MULTILINE
+    ):
+        pytest.importorskip(package)
+    if "from timm" in code:
+        request.getfixturevalue("timm_optim")
     assert "assert " in code, "a page's examples should check what they claim"
     exec(compile(code, str(page), "exec"), {"__name__": "example"})
 

@@ -17,7 +17,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "fusestep"
 PUBLIC = ["fusestep", *(f"fusestep.{name}" for name in ("callbacks", "functional", "graph", "rules"))]
-OPTIONAL = "fusestep.integrations.transformers"
+OPTIONAL = [f"fusestep.integrations.{name}" for name in ("lightning", "timm", "transformers")]
 #: These layers may use the package as its users do.
 ABOVE_THE_PACKAGE = ("cli", "integrations")
 
@@ -135,13 +135,13 @@ def is_public(kind):
 
 
 def public_lines():
-    modules = map(importlib.import_module, [*PUBLIC, OPTIONAL])
+    modules = map(importlib.import_module, [*PUBLIC, *OPTIONAL])
     pairs = [(f"{module.__name__}.{name}", getattr(module, name)) for module in modules for name in module.__all__]
     return [line for path, value in sorted(pairs) for line in describe(path, value)]
 
 
 def test_the_public_names_are_the_recorded_ones():
-    pytest.importorskip("transformers")
+    pytest.importorskip("transformers"), pytest.importorskip("lightning")
     assert public_lines() == (ROOT / "tests" / "public-names.txt").read_text("utf-8").splitlines()
 
 

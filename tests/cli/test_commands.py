@@ -26,6 +26,7 @@ from fusestep.cli.bench import (
     run,
     sparse,
     steps,
+    trainer,
     workloads,
 )
 from fusestep.cli.demo import train
@@ -130,6 +131,16 @@ def test_bench_times_sparse_gradients(fusestep, monkeypatch):
     monkeypatch.setattr(sparse, "LOOKUPS", 50)
     code, out, _ = fusestep("bench", "-w", "sparse", "--steps", 1, "--device", "cpu")
     assert code == 0 and "50 of 1,000 x 64" in out
+
+
+def test_bench_times_the_trainer(fusestep, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setitem(
+        finetuning.SETUPS, "cpu", finetuning.Setup("Tiny", finetuning._sizes(1, 64, 8, 32), torch.float32, ())
+    )
+    monkeypatch.setitem(trainer.JOBS, "cpu", trainer.TrainerJob(5, 2, (4, 12), 2))
+    code, out, _ = fusestep("bench", "-w", "trainer", "--device", "cpu")
+    assert code == 0 and "fuse, capture=True" in out and "WRONG" not in out
 
 
 def test_bench_times_dtensors():

@@ -10,6 +10,8 @@ import fusestep
 
 accelerate = pytest.importorskip("accelerate")
 lightning = pytest.importorskip("lightning")
+from fusestep.integrations.lightning import FusedClipping  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
 FP16 = pytest.param(True, marks=pytest.mark.gpu)
@@ -64,11 +66,11 @@ class Module(lightning.LightningModule):
         return [opt], [torch.optim.lr_scheduler.StepLR(opt, 1)]
 
 
-def fit(make, epochs, folder, resume=None, **options):
+def fit(make, epochs, folder, resume=None, module=Module, **options):
     net, loader = problem()
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
     trainer = lightning.Trainer(max_epochs=epochs, default_root_dir=folder, devices=1, **quiet, **options)
-    trainer.fit(Module(net, make), loader, ckpt_path=resume)
+    trainer.fit(module(net, make), loader, ckpt_path=resume)
     return copy.deepcopy(net.state_dict()), trainer
 
 
@@ -87,3 +89,44 @@ def test_lightning_resumes_bit_for_bit(precision, tmp_path):
     fit(OURS, 1, tmp_path, precision=precision)[1].save_checkpoint(tmp_path / "half.ckpt")
     resumed, _ = fit(OURS, 2, tmp_path, resume=tmp_path / "half.ckpt", precision=precision)
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+UNCLIPPED = functools.partial(fusestep.AdamW, lr=0.01)
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+@pytest.mark.parametrize(
+    "precision", ["32-true", "bf16-mixed", "64-true", pytest.param("16-mixed", marks=pytest.mark.gpu)]
+)
+def test_the_callback_takes_lightning_s_clipping_into_the_step(precision, algorithm, tmp_path, monkeypatch):
+    options = {"precision": precision, "gradient_clip_val": 0.1, "gradient_clip_algorithm": algorithm}
+    theirs, _ = fit(TORCH, 1, tmp_path, accumulate_grad_batches=2, **options)
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", None)
+    ours, trainer = fit(UNCLIPPED, 1, tmp_path, accumulate_grad_batches=2, callbacks=[FusedClipping()], **options)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 if "mixed" in precision else 1e-6)
+    assert trainer.optimizers[0].max_grad_norm is None and "clip_gradients" not in vars(trainer.precision_plugin)
+
+
+class ClipsSomeBatches(Module):
+    def training_step(self, x, index):
+        opt = self.optimizers()
+        opt.zero_grad()
+        self.manual_backward(self.net(x).square().mean())
+        if index % 2:
+            self.clip_gradients(opt, 0.01)
+        opt.step()
+
+    def setup(self, stage):
+        self.automatic_optimization = False
+
+
+@pytest.mark.parametrize("make", [UNCLIPPED, TORCH])
+def test_the_callback_follows_a_module_s_own_clipping(make, tmp_path):
+    ours, _ = fit(make, 1, tmp_path, module=ClipsSomeBatches, callbacks=[FusedClipping()])
+    torch.testing.assert_close(ours, fit(TORCH, 1, tmp_path, module=ClipsSomeBatches)[0], rtol=0, atol=1e-6)
+
+
+def test_the_lower_of_two_limits_holds(tmp_path):
+    ours, trainer = fit(OURS, 1, tmp_path, gradient_clip_val=5.0, callbacks=[FusedClipping()])
+    torch.testing.assert_close(ours, fit(OURS, 1, tmp_path)[0], rtol=0, atol=0)
+    assert trainer.optimizers[0].max_grad_norm == 0.1

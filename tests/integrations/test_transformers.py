@@ -8,23 +8,9 @@ import torch
 import fusestep
 
 transformers = pytest.importorskip("transformers")
+from trainers import build, logged  # noqa: E402
+
 from fusestep.integrations.transformers import Trainer  # noqa: E402
-
-
-def build(trainer_class, folder, dtype=torch.float32, trainer=None, **options):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_implementation="eager")
-    model = transformers.GPT2LMHeadModel(config).to(dtype)
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (64, 8))]
-    defaults = {"max_steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1, "adam_epsilon": 1e-5, "logging_steps": 1}
-    quiet = {"report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False, "save_strategy": "no"}
-    args = transformers.TrainingArguments(folder, **defaults | quiet | options)
-    return trainer_class(model, args, train_dataset=data, **(trainer(model) if trainer else {}))
-
-
-def logged(trainer, key):
-    return [entry[key] for entry in trainer.state.log_history if "loss" in entry]
 
 
 @pytest.mark.parametrize(
@@ -100,10 +86,9 @@ def test_a_checkpoint_resumes_in_the_other_trainer(first, second, optim, tmp_pat
     assert logged(resumed, "loss") == pytest.approx(logged(whole, "loss"), rel=1e-5 if optim == "adamw_torch" else 1e-4)
 
 
-def test_an_optimizer_that_would_not_clip_is_refused(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(fusestep.InvalidOption, match="optim='sgd'"):
-        patch.setattr(transformers.Trainer, "get_optimizer_cls_and_kwargs", lambda *_: (torch.optim.LBFGS, {}))
-        build(Trainer, tmp_path, optim="sgd").train()
+def test_an_optimizer_that_would_not_clip_is_refused(tmp_path):
+    with pytest.raises(fusestep.InvalidOption, match="optim='lomo'"):
+        build(Trainer, tmp_path, optim="lomo").train()
     with pytest.raises(fusestep.InvalidOption, match="leaves clipping"):
         build(Trainer, tmp_path, trainer=lambda m: {"optimizers": (torch.optim.SGD(m.parameters()), None)}).train()
 
@@ -112,3 +97,31 @@ def test_a_loss_scale_that_nothing_would_apply_is_refused(tmp_path):
     trainer_kwargs = {"optimizer_cls_and_kwargs": (fusestep.AdamW, {"loss_scale": "dynamic"})}
     with pytest.raises(fusestep.InvalidOption, match="loss_scale"):
         build(Trainer, tmp_path, trainer=lambda _: trainer_kwargs).train()
+
+
+@pytest.mark.parametrize(
+    ("given", "arguments", "expected"),
+    [
+        ((fusestep.AdamW, {"state_dtype": torch.int8}), {"adam_beta2": 0.9}, {"lr": 1e-2, "betas": (0.9, 0.9)}),
+        ((fusestep.AdamW, {"lr": 0.5, "weight_decay": 0.3}), {}, {"lr": 0.5, "weight_decay": 0.3, "eps": 1e-5}),
+        ((fusestep.Lion, {}), {}, {"lr": 1e-2, "betas": (0.9, 0.99), "weight_decay": 0.1}),
+        ((fusestep.Muon, {"other_ranks": "momentum"}), {}, {"lr": 1e-2, "adjust_lr_fn": None}),
+    ],
+)
+def test_a_class_with_keywords_follows_the_arguments(given, arguments, expected, tmp_path):
+    trainer = build(Trainer, tmp_path, trainer=lambda _: {"optimizer_cls_and_kwargs": given}, **arguments)
+    decayed, others = trainer.create_optimizer().param_groups
+    assert type(trainer.optimizer) is given[0] and trainer.optimizer_cls_and_kwargs is given
+    assert decayed.items() >= expected.items() and others["weight_decay"] == 0
+
+
+def test_a_subclass_can_add_to_the_static_method_s_options(tmp_path):
+    class Small(Trainer):
+        @staticmethod
+        def get_optimizer_cls_and_kwargs(args, model=None):
+            cls, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
+            return cls, options | {"state_dtype": torch.int8}
+
+    optimizer = build(Small, tmp_path, optim="sgd", optim_args="momentum=0.5").create_optimizer()
+    assert type(optimizer) is fusestep.SGD
+    assert optimizer.param_groups[0].items() >= {"state_dtype": torch.int8, "momentum": 0.5, "lr": 1e-2}.items()

@@ -1,4 +1,4 @@
 """Adapters for other libraries. ``import fusestep`` loads none of them, so those libraries stay optional.
 
-``transformers.py`` has a ``Trainer`` that leaves clipping to the optimizer.
+``transformers.py``, ``lightning.py`` and ``timm.py`` are public. The files named ``_trainer_*`` serve the first.
 """

@@ -11,8 +11,9 @@ import contextlib
 import json
 import pickletools
 import re
+import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,19 @@ def steps_by_name(output: Path) -> dict[str, int]:
     """Return the step of each checkpoint folder in ``output``, oldest first."""
     matches = [re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output.glob("checkpoint-*") if path.is_dir()]
     return {name: step for step, name in sorted((int(match[1]), match[0]) for match in matches if match)}
+
+
+def make_room(output: Path, state: Any, limit: int, fault_of: Callable[[Path], str | None]) -> None:
+    """Before a save, delete half-written folders in place of the whole ones that transformers would delete after it."""
+    now, best = state.global_step, state.best_model_checkpoint
+    steps = {output / name: step for name, step in steps_by_name(output).items() if step != now}
+    if (excess := len(steps) + 1 - limit) <= 0:
+        return
+    broken = list(filter(fault_of, steps))
+    if len(broken) == len(steps):  # the run's last weights may be in one, so leave those until the save is done
+        broken = [folder for folder in broken if steps[folder] > now]
+    for folder in [folder for folder in broken if best is None or folder.name != Path(best).name][:excess]:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def fault(folder: Path, args: Any, has_scaler: bool, own_files: bool = False) -> str | None:

@@ -1,45 +1,160 @@
-"""transformers' ``Trainer`` and ``Adafactor``, fused: ``from fusestep.integrations.transformers import Trainer``."""
+"""fusestep in transformers' ``Trainer`` and its subclasses: ``from fusestep.integrations.transformers import fuse``."""
 
 from __future__ import annotations
 
-import math
-import shutil
+import contextlib
+import copy
+import functools
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from accelerate.utils import gather_object  # type: ignore[import-untyped]
+from torch import Tensor
 
-import fusestep
+from fusestep import CaptureStats, FusedOptimizer, ScheduleFreeAdamW
 from fusestep.errors import DamagedCheckpoint, FusestepWarning, InvalidOption
 from fusestep.integrations import _trainer_folders as folders
 from fusestep.integrations._adafactor import Adafactor
+from fusestep.integrations._trainer_clipping import Handover, check_guard
+from fusestep.integrations._trainer_optimizer import GROUP_KEYS, Request, build, groups_of, splits_groups
+from fusestep.integrations._trainer_replay import Replay
 from fusestep.optim.wrappers import unwrap
 from fusestep.validation import invalid
 
-__all__ = ["Adafactor", "Trainer"]
+__all__ = ["Adafactor", "Trainer", "fuse"]
 
-_REPLACEMENTS = {getattr(torch.optim, name): getattr(fusestep, name) for name in ("AdamW", "SGD", "RMSprop", "Adagrad")}
-_REPLACEMENTS[transformers.optimization.Adafactor] = Adafactor
+_T = TypeVar("_T")
 #: A subclass that overrides one of these may write other files than transformers does.
 _SAVING_METHODS = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
+def fuse(
+    trainer: _T, optimizer: type[FusedOptimizer] | str | None = None, *, capture: bool = False, **options: Any
+) -> _T:
+    """Give a trainer one of fusestep's optimizers, and all else that ``Trainer`` adds to transformers' class.
+
+    The trainer's own parameter groups, learning rate, betas, eps, weight decay and clipping limit hold, unless
+    ``optim_args`` or ``options`` name them. Its own methods stay in use.
+
+    Args:
+        trainer: A ``transformers.Trainer`` or a subclass of it, such as TRL's, before ``train()``.
+        optimizer: One of fusestep's classes, its name, or a value of ``TrainingArguments.optim``. By default the
+            trainer gets fusestep's version of what it would have built. ``Muon`` is split as in ``Muon.for_model``.
+        capture: Whether to replay the forward and backward passes, as ``fusestep.capture`` does. Batches of varying
+            length are padded to a few lengths, if that leaves the loss as it is. A trainer whose passes cannot be
+            replayed runs as before, with one warning.
+        **options: The optimizer's keywords, such as ``state_dtype``, ``offload``, ``ema_decay`` or ``lr``.
+
+    Returns:
+        ``trainer``, which is changed in place.
+
+    Raises:
+        InvalidOption: An option or a name is not valid, or the trainer uses FSDP1 or DeepSpeed. Nothing has changed.
+
+    Examples:
+        >>> trainer = trl.SFTTrainer(model, args, train_dataset=dataset)  # doctest: +SKIP
+        >>> fuse(trainer, state_dtype="int8").train()  # doctest: +SKIP
+    """
+    subject: Any = trainer
+    if not isinstance(subject, transformers.Trainer):
+        raise invalid("trainer", type(trainer), "pass an instance of transformers' Trainer, or of a subclass")
+    if not (isinstance(optimizer, str | None) or _is_our_class(optimizer)):
+        raise invalid("optimizer", optimizer, 'pass a class such as fusestep.AdamW, or a name such as "adamw_8bit"')
+    if capture not in (True, False, None):
+        raise invalid("capture", capture, "use True or False")
+    _refuse_unsupported(subject)
+    request = Request(optimizer, options)
+    if subject.optimizer is None:  # find a bad option now, on an optimizer that is then dropped
+        cls, chosen = _with_trainer_s_class(subject, request).choose(
+            subject.args, *subject.optimizer_cls_and_kwargs or ()
+        )
+        sample = torch.nn.Sequential(torch.nn.Linear(1, 1, device="meta"))
+        chosen = {key: value for key, value in chosen.items() if key not in (*GROUP_KEYS, "assign")}
+        check_guard(build((cls, chosen), sample, [{"params": list(sample.parameters())}]), subject.args)
+    elif optimizer or options or not isinstance(unwrap(subject.optimizer).core, FusedOptimizer):
+        subject.optimizer = _replace_given_optimizer(subject, request)
+
+    if not isinstance(subject, Trainer):
+        original = type(subject)
+        subject.__class__ = type(original.__name__, (Trainer, original), {"__module__": original.__module__})
+        subject._hand_over_clipping()
+    subject._request, subject._captures = request, bool(capture)
+    return trainer
+
+
+def _is_our_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, FusedOptimizer)
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    if not hasattr(transformers.Trainer, "_clip_grad_norm"):
+        raise InvalidOption(
+            f"the Trainer of transformers {transformers.__version__} cannot hand over clipping; upgrade it",
+            option="transformers",
+            value=transformers.__version__,
+        )
+    is_fsdp1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    for option, enabled in (("fsdp", is_fsdp1), ("deepspeed", trainer.is_deepspeed_enabled)):
+        if enabled:
+            raise invalid(option, True, "its shards are plain tensors, so each rank would clip alone. Use FSDP2")
+
+
+def _with_trainer_s_class(trainer: Any, request: Request) -> Request:
+    """Add the trainer's ``optimizer_cls_and_kwargs`` to the request, if they name one of our classes."""
+    cls, options = trainer.optimizer_cls_and_kwargs or (None, request.options)
+    if request.optimizer or not _is_our_class(cls):
+        return request
+    return Request(cls, {**options, **request.options}, keeps_defaults=True)
+
+
+def _replace_given_optimizer(trainer: Any, request: Request) -> FusedOptimizer:
+    """Return our version of the optimizer that a trainer already has. A scheduler of that one then drives ours."""
+    given = unwrap(trainer.optimizer).core
+    if isinstance(given, FusedOptimizer) or given is not trainer.optimizer:
+        cause = "the trainer has its optimizer already. Give the options to that, or call fuse before the first train()"
+        raise invalid("trainer", type(given), cause)
+    if any(state.get("step", 1) for state in given.state.values()):
+        raise invalid("optimizers", type(given), "it has taken steps. Pass a new one, and resume from a checkpoint")
+    for option in sorted(request.options.keys() & {"lr", "weight_decay"}):
+        raise invalid(option, request.options[option], "the trainer was given an optimizer, so set it on that one")
+    ours = build(request.choose(trainer.args, type(given), given.defaults), trainer.model, groups_of(given))
+    check_guard(ours, trainer.args)
+    if trainer.lr_scheduler is not None:
+        if len(ours.param_groups) != len(given.param_groups):
+            raise invalid("optimizers", type(trainer.lr_scheduler), "Muon splits the groups; leave the scheduler out")
+        given.param_groups, given._opt_called = ours.param_groups, True  # the flag silences a scheduler's warning
+    return ours
+
+
+class _OnClassOrInstance:
+    """A static method on the class. On an instance it is ``_optimizer_class_and_options``, which can call ``super``."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__func__ = function
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+        return self.__func__ if instance is None else instance._optimizer_class_and_options
+
+
 class Trainer(transformers.Trainer):
-    """A ``transformers.Trainer`` that leaves gradient clipping to a fusestep optimizer.
+    """A ``transformers.Trainer`` that builds a fusestep optimizer, and leaves gradient clipping to it.
 
-    ``transformers.Trainer`` also works with a fusestep optimizer, but it makes its own pass over the gradients, even
-    with clipping off. This subclass does not. With ``fp16=True``, accelerate's ``GradScaler`` still makes one.
+    ``fuse`` turns any trainer into one of these. ``transformers.Trainer`` also works with a fusestep optimizer, but it
+    makes its own pass over the gradients, even with clipping off. With ``fp16=True``, accelerate's ``GradScaler`` still
+    makes one here.
 
-    By default it builds fusestep's version of the optimizer that ``TrainingArguments.optim`` names: ``adamw_torch``,
-    ``adamw_torch_fused``, ``sgd``, ``rmsprop``, ``adagrad`` or ``adafactor``. As in transformers, AdamW ignores
-    ``optim_args``. For another fusestep optimizer, or for options such as ``state_dtype``, pass ``optimizers`` or
-    ``optimizer_cls_and_kwargs``.
+    It builds fusestep's version of the optimizer that ``TrainingArguments.optim`` names, with the options in
+    ``optim_args``, unless it is given ``optimizers`` or ``optimizer_cls_and_kwargs``. The optimizer clips to
+    ``TrainingArguments.max_grad_norm``, unless it has a limit of its own. At 0, it only measures the norm. Training
+    logs have ``grad_norm`` and ``skipped_steps``, the skips of the whole run, across resumes.
 
-    The optimizer clips to ``TrainingArguments.max_grad_norm``, unless it has a limit of its own. At 0, it only measures
-    the norm. Training logs have ``grad_norm`` and ``skipped_steps``, the skips of the whole run, across resumes.
+    With ``ema_decay`` or a schedule-free optimizer, ``evaluate``, ``predict`` and ``save_model`` use the averaged
+    weights.
 
     A run that is killed while it saves leaves a half-written ``checkpoint-N`` folder. ``train`` never resumes from such
     a folder, and ``save_total_limit`` deletes it before any whole one.
@@ -57,44 +172,85 @@ class Trainer(transformers.Trainer):
         >>> Trainer(model, args, train_dataset=dataset).train()  # doctest: +SKIP
     """
 
+    args: Any
+    optimizer: Any
+    optimizer_cls_and_kwargs: Any
+    #: What ``fuse`` was asked for, if it was called.
+    _request: Request | None = None
+    _captures = False
+    _replay: Replay | None = None
+    #: Whether the model was loaded from an export, so that the optimizer's averages no longer belong to it.
+    _has_final_weights = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if not hasattr(transformers.Trainer, "_clip_grad_norm"):
-            raise InvalidOption(
-                f"the Trainer of transformers {transformers.__version__} cannot hand over clipping; upgrade it",
-                option="transformers",
-                value=transformers.__version__,
-            )
-        is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
-        for option, enabled in (("fsdp", is_fsdp1), ("deepspeed", self.is_deepspeed_enabled)):
-            if enabled:
-                raise invalid(option, True, "its shards are plain tensors, so each rank would clip alone. Use FSDP2")
-        self._handover = _Handover()
+        _refuse_unsupported(self)
+        self._hand_over_clipping()
+
+    def _hand_over_clipping(self) -> None:
+        self._handover = Handover()
         self.add_callback(self._handover)
 
-    @staticmethod
+    # The optimizer
+
+    @_OnClassOrInstance
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
-        """Choose fusestep's version of the optimizer that transformers would build.
+        """Choose fusestep's version of the optimizer that transformers would build. This is a static method.
 
         Args:
             args: The ``TrainingArguments``, whose ``optim`` names the optimizer.
-            model: The model, passed on to transformers.
+            model: The model, passed on to the other base classes.
 
         Returns:
             The optimizer's class, and the keyword arguments for it.
 
         Raises:
-            InvalidOption: If ``args.optim`` is not torch's AdamW, SGD, RMSprop or Adagrad, or Adafactor.
+            InvalidOption: If fusestep lacks the rule that ``args.optim`` names.
         """
-        torch_class, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-        if torch_class not in _REPLACEMENTS:
-            raise invalid(
-                "optim",
-                getattr(args.optim, "value", args.optim),
-                "this Trainer cannot replace it. Use adamw_torch, sgd, rmsprop, adagrad or adafactor, or pass a "
-                "fusestep optimizer in `optimizers` or `optimizer_cls_and_kwargs`",
-            )
-        return _REPLACEMENTS[torch_class], options
+        return Request().choose(args)
+
+    def _optimizer_class_and_options(self, args: Any, model: Any = None) -> tuple[Any, Any]:
+        """Ask the next base class as if for torch's AdamW, which needs no other package, and keep its groups."""
+        plain = copy.copy(args)
+        plain.optim, plain.optim_args = "adamw_torch", None
+        found, options = super().get_optimizer_cls_and_kwargs(plain, model)
+        if found is not torch.optim.AdamW:
+            return found, options
+        cls, ours = (self._request or Request()).choose(args, found, options)
+        if splits_groups((cls, ours)):  # ``create_optimizer`` splits the finished groups
+            return found, options
+        return cls, {key: options[key] for key in GROUP_KEYS if key in options} | ours
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Build the optimizer on the groups that the other base classes choose, unless there is one already.
+
+        Args:
+            *args: Passed on to ``transformers.Trainer.create_optimizer``.
+            **kwargs: Passed on to ``transformers.Trainer.create_optimizer``.
+
+        Returns:
+            The optimizer.
+        """
+        if self.optimizer is not None:
+            return super().create_optimizer(*args, **kwargs)
+        before = self.args, self.optimizer_cls_and_kwargs, self._request
+        request = _with_trainer_s_class(self, self._request or Request())
+        try:
+            if request.optimizer:
+                self._request, self.optimizer_cls_and_kwargs = request, None
+            self.args = request.applied_to(self.args)
+            super().create_optimizer(*args, **kwargs)
+            built: Any = self.optimizer
+            # A subclass may build torch's optimizer without asking ``get_optimizer_cls_and_kwargs``.
+            if self._request and not isinstance(unwrap(built).core, FusedOptimizer):
+                self.optimizer = None
+                choice = request.choose(self.args, type(built), built.defaults)
+                self.optimizer = build(choice, self.model, groups_of(built))
+        finally:
+            self.args, self.optimizer_cls_and_kwargs, self._request = before
+        return self.optimizer
+
+    # Training
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """Train as transformers does, but resume only from a whole checkpoint.
@@ -119,7 +275,9 @@ class Trainer(transformers.Trainer):
                 "one. To use only its weights, load them into the model and train without resuming",
                 path=folder,
             )
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        self._has_final_weights, self._replay = False, Replay(self) if self._captures else None
+        with self._replay.running() if self._replay else contextlib.nullcontext():
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _newest_whole_checkpoint(self) -> str | None:
         """Return the folder to resume from, the same on every rank, or ``None`` if there are no checkpoints."""
@@ -139,7 +297,8 @@ class Trainer(transformers.Trainer):
 
     def _fault(self, folder: Path) -> str | None:
         has_scaler = getattr(self.accelerator, "scaler", None) is not None
-        own_files = any(getattr(type(self), name, None) is not getattr(Trainer, name, None) for name in _SAVING_METHODS)
+        others = [vars(cls) for cls in type(self).__mro__ if cls not in (Trainer, transformers.Trainer)]
+        own_files = any(name in methods for methods in others for name in _SAVING_METHODS)
         return folders.fault(folder, self.args, has_scaler, own_files)
 
     def _fault_on_any_rank(self, folder: Path) -> str | None:
@@ -147,20 +306,29 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save and (limit := self.args.save_total_limit or 0) > 0:
-            self._make_room(Path(self._get_output_dir(trial)), limit)
+            folders.make_room(Path(self._get_output_dir(trial)), self.state, limit, self._fault)
+        self._leave_training_point()
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
-    def _make_room(self, output: Path, limit: int) -> None:
-        """Delete half-written folders in place of the whole ones that transformers would delete after this save."""
-        now, best = self.state.global_step, self.state.best_model_checkpoint
-        steps = {output / name: step for name, step in folders.steps_by_name(output).items() if step != now}
-        if (excess := len(steps) + 1 - limit) <= 0:
-            return
-        broken = [folder for folder in steps if self._fault(folder)]
-        if len(broken) == len(steps):  # the run's last weights may be in one, so leave those until the save is done
-            broken = [folder for folder in broken if steps[folder] > now]
-        for folder in [folder for folder in broken if best is None or folder.name != Path(best).name][:excess]:
-            shutil.rmtree(folder, ignore_errors=True)
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """Take one batch's forward and backward pass, by a replay under ``fuse(trainer, capture=True)``.
+
+        Args:
+            model: The model.
+            inputs: The batch.
+            num_items_in_batch: The number of labels in all batches of this step.
+
+        Returns:
+            The batch's share of the step's loss.
+        """
+        eager: Callable[..., Tensor] = super().training_step
+        step = functools.partial(self._replay, eager) if self._replay and self._replay.is_running else eager
+        return step(model, inputs, num_items_in_batch)
+
+    @property
+    def capture_stats(self) -> CaptureStats | None:
+        """How the micro-steps of the last ``train()`` were run, or ``None`` without ``capture=True``."""
+        return self._replay.stats if self._replay else None
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log as transformers does, with ``grad_norm`` and ``skipped_steps`` added to training logs.
@@ -182,38 +350,55 @@ class Trainer(transformers.Trainer):
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> None:
         return None
 
+    # Averaged weights
 
-class _Handover(transformers.TrainerCallback):
-    """Hands clipping over to the optimizer once that is built and restored, and reads its norm and skips for logs."""
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate as transformers does, on the averaged weights if the optimizer keeps any."""
+        self._leave_training_point()
+        with self._averaged():
+            return super().evaluate(*args, **kwargs)
 
-    def __init__(self) -> None:
-        self._optimizer: fusestep.FusedOptimizer | None = None
-        self._limit_from_args: float | None = None
-        self._step_offset = 0
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """Predict as transformers does, with the averaged weights if the optimizer keeps any."""
+        self._leave_training_point()
+        with self._averaged():
+            return super().predict(*args, **kwargs)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer, zero = unwrap(kwargs["optimizer"])
-        if zero is not None or not isinstance(optimizer, fusestep.FusedOptimizer):
-            raise invalid(
-                "optimizers",
-                type(zero or optimizer),
-                "this Trainer leaves clipping to a fusestep optimizer; use transformers.Trainer for others",
-            )
-        if optimizer.loss_scale is not None:
-            raise invalid("loss_scale", float(optimizer.loss_scale), "Trainer scales the loss itself; use fp16=True")
-        # A limit that an earlier ``train()`` set is not the user's own, so it follows the arguments again.
-        limit_is_from_args = optimizer is self._optimizer and optimizer.max_grad_norm == self._limit_from_args
-        if optimizer.max_grad_norm is None or limit_is_from_args:
-            optimizer.max_grad_norm = self._limit_from_args = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
-        self._optimizer = optimizer
-        # The Trainer's and the optimizer's step counts share a start only if both came from one checkpoint.
-        # Otherwise their difference is an offset, and not a number of skips.
-        count = optimizer.step_count
-        self._step_offset = 0 if 0 < count <= state.global_step else state.global_step - count
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Export the model, with the averaged weights if the optimizer keeps any.
 
-    def log_entries(self, state: Any) -> dict[str, float]:
-        """Return the last gradient norm, and the skips: steps that the Trainer counted and the optimizer did not."""
-        if self._optimizer is None or (norm := self._optimizer.grad_norm) is None:
-            return {}
-        skipped = state.global_step - self._step_offset - self._optimizer.step_count
-        return {"grad_norm": norm.item(), "skipped_steps": skipped}
+        A checkpoint that can be resumed has the training weights, and those of ``ema_decay`` in the optimizer's file.
+
+        Args:
+            output_dir: The folder, by default that of the arguments.
+            _internal_call: Whether transformers itself is saving.
+        """
+        is_checkpoint = _internal_call and self.is_in_train and not self.args.save_only_model
+        with contextlib.nullcontext() if is_checkpoint else self._averaged():
+            super().save_model(output_dir, _internal_call=_internal_call)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._leave_training_point()
+        return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._has_final_weights = self.args.save_only_model
+        if self._keeps_average() and not self._has_final_weights:  # the best step's averages are in its state
+            self._load_optimizer_and_scheduler(self.state.best_model_checkpoint)
+
+    def _leave_training_point(self) -> None:
+        """Move a schedule-free optimizer's weights to its mean. The next micro-step moves them back."""
+        if isinstance(optimizer := unwrap(self.optimizer).core, ScheduleFreeAdamW):
+            optimizer.eval()
+
+    def _keeps_average(self) -> bool:
+        optimizer = unwrap(self.optimizer).core
+        return isinstance(optimizer, FusedOptimizer) and any(
+            s.specialization.averages for s in optimizer._read_groups()
+        )
+
+    def _averaged(self) -> AbstractContextManager[None]:
+        optimizer = unwrap(self.optimizer).core
+        has_other_weights = isinstance(optimizer, ScheduleFreeAdamW) or self._keeps_average()
+        return optimizer.averaged() if has_other_weights and not self._has_final_weights else contextlib.nullcontext()

@@ -136,21 +136,7 @@ class Muon(FusedOptimizer):
             >>> [group["param_names"] for group in opt.param_groups]
             [['1.weight'], ['0.weight', '1.bias', '2.weight', '2.bias']]
         """
-        if not isinstance(adamw, Mapping | None) or not set(adamw or ()) <= set(_ADAMW_OPTIONS):
-            raise invalid("adamw", adamw, f"use a dict with any of {', '.join(_ADAMW_OPTIONS)}")
-        remedies = {"betas": "give it in adamw={...}", "other_ranks": "use assign={...}", "rule": "use assign={...}"}
-        for option, remedy in remedies.items():
-            if option in options:
-                raise invalid(option, options[option], remedy)
-        group_options: dict[str, dict[str, Any]] = {
-            "muon": {},
-            "flatten": {"other_ranks": "flatten"},
-            "batch": {"other_ranks": "batch"},
-            "adamw": {"rule": adam, "decoupled_weight_decay": True, "betas": (0.9, 0.95), "weight_decay": weight_decay},
-        }
-        group_options["adamw"] |= {"lr": lr, "cautious": options.get("cautious", False), **(adamw or {})}
-        params = split_parameters(model, {} if assign is None else assign)
-        groups = [{"params": params[name], **group_options[name]} for name in group_options if name in params]
+        groups = groups_for_model(model, adamw, assign, {"lr": lr, "weight_decay": weight_decay, **options})
         return cls(groups, lr, weight_decay, **{"adjust_lr_fn": "match_rms_adamw", **options})
 
     def explain(self) -> str:
@@ -200,6 +186,27 @@ class NorMuon(Muon):
     ) -> None:
         options.update(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov, beta2=beta2)
         FusedOptimizer.__init__(self, params, normuon, **options)
+
+
+def groups_for_model(
+    model: nn.Module, adamw: Mapping[str, Any] | None, assign: Mapping[str, str] | None, options: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """Return the groups of ``Muon.for_model``, for an optimizer that is built with ``options``."""
+    if not isinstance(adamw, Mapping | None) or not set(adamw or ()) <= set(_ADAMW_OPTIONS):
+        raise invalid("adamw", adamw, f"use a dict with any of {', '.join(_ADAMW_OPTIONS)}")
+    remedies = {"betas": "give it in adamw={...}", "other_ranks": "use assign={...}", "rule": "use assign={...}"}
+    for option, remedy in remedies.items():
+        if option in options:
+            raise invalid(option, options[option], remedy)
+    shared = {key: options[key] for key in ("weight_decay", "lr", "cautious") if key in options}
+    group_options: dict[str, dict[str, Any]] = {
+        "muon": {},
+        "flatten": {"other_ranks": "flatten"},
+        "batch": {"other_ranks": "batch"},
+        "adamw": {"rule": adam, "decoupled_weight_decay": True, "betas": (0.9, 0.95), **shared, **(adamw or {})},
+    }
+    params = split_parameters(model, {} if assign is None else assign)
+    return [{"params": params[name], **group_options[name]} for name in group_options if name in params]
 
 
 def _rule_label(group: Mapping[str, Any], default_rule: Rule) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from rich.console import Console
 
-from fusestep.cli.bench import checkpoints, finetuning, memory, muon, report, rules, sharded, sparse, steps
+from fusestep.cli.bench import checkpoints, finetuning, memory, muon, report, rules, sharded, sparse, steps, trainer
 from fusestep.cli.bench.run import run_benchmark
 from fusestep.cli.bench.settings import Settings
 from fusestep.cli.bench.workloads import WORKLOADS
@@ -30,6 +30,7 @@ STUDIES: dict[str, Study] = {
     "sharded": sharded,
     "capture": steps,
     "finetune": finetuning,
+    "trainer": trainer,
     "checkpoint": checkpoints,
     "memory": memory,
 }

@@ -6,6 +6,7 @@ import dis
 import functools
 import inspect
 import types
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 
@@ -42,7 +43,7 @@ def names_in(code: types.CodeType) -> CodeNames:
             instruction.opname == "LOAD_ATTR" and "NULL|self" in instruction.argrepr
         ):
             called.add(instruction.argval)
-        elif instruction.opname in ("LOAD_ATTR", "STORE_ATTR"):
+        elif instruction.opname in ("LOAD_ATTR", "STORE_ATTR", "LOAD_SUPER_ATTR"):
             read.add(instruction.argval)
     for constant in code.co_consts:
         read.update(item for item in (constant if isinstance(constant, tuple) else [constant]) if isinstance(item, str))
@@ -52,8 +53,8 @@ def names_in(code: types.CodeType) -> CodeNames:
     )
 
 
-def methods_reached(cls: type, names: CodeNames) -> tuple[list[types.FunctionType], CodeNames]:
-    """Return the methods of ``cls`` and its bases that ``names`` can lead to, and ``names`` extended by theirs.
+def methods_reached(classes: Sequence[type], names: CodeNames) -> tuple[list[types.FunctionType], CodeNames]:
+    """Return the methods of these classes that ``names`` can lead to, and ``names`` extended by theirs.
 
     Methods that are called without being named, such as ``forward``, are always included.
     """
@@ -61,7 +62,7 @@ def methods_reached(cls: type, names: CodeNames) -> tuple[list[types.FunctionTyp
     done: set[str] = set()
     while pending := {*names.read, *names.called, "__call__", "__getitem__", "__getattr__", "forward"} - done:
         done |= pending
-        for namespace in map(vars, cls.__mro__):
+        for namespace in map(vars, classes):
             for name in sorted(pending & namespace.keys()):
                 member = namespace[name].fget if isinstance(namespace[name], property) else namespace[name]
                 if isinstance(member, types.FunctionType | staticmethod | classmethod):

@@ -71,14 +71,15 @@ class Call:
 class PythonStateWatcher:
     """Watches the model, the optimizer and the variables that the step function names, for the cache key.
 
-    It keeps a ``Snapshot``, and takes a new one only when that is out of date.
+    It keeps a ``Snapshot``, and takes a new one only when that is out of date. ``names`` are watched besides those in
+    the user's own code.
     """
 
-    def __init__(self, function: Callable[..., Any], roots: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], roots: Mapping[str, Any], names: CodeNames) -> None:
         self._function = function
         self._roots = dict(roots)
         self._snapshot: Snapshot | None = None
-        self._names = CodeNames()
+        self._names = names
         #: The label of the last value that was seen to change, such as ``model.training``.
         self.last_change: str | None = None
 

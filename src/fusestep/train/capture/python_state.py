@@ -229,7 +229,7 @@ class Snapshot:
 
     def _walk_object(self, label: str, obj: Any, depth: int) -> None:
         """Walk the methods and attributes of ``obj`` that the code may use."""
-        if isinstance(obj, Optimizer):
+        if isinstance(obj, Optimizer) and "param_groups" in vars(obj):  # a wrapper, such as accelerate's, has none
             return self._walk_optimizer(label, obj)
         library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
         if self._thorough and _is_near(depth) and (state := hidden_state(obj)) is not None:
@@ -241,7 +241,7 @@ class Snapshot:
         cls, names = obj if isinstance(obj, type) else type(obj), self.names
         user_classes = [base for base in cls.__mro__ if _is_user_class(base)]
         if user_classes or not isinstance(obj, nn.Module):
-            methods, names = methods_reached(cls, names)
+            methods, names = methods_reached(cls.__mro__, names)
             for method in methods:
                 self._walk_function(method)
         if isinstance(obj, torch.jit.ScriptModule):

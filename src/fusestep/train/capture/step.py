@@ -26,6 +26,7 @@ from fusestep.errors import FusestepWarning, RecordingError
 from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.fused import FusedOptimizer
 from fusestep.train.capture import audit
+from fusestep.train.capture.bytecode import CodeNames
 from fusestep.train.capture.cache_key import Call, PythonStateWatcher
 from fusestep.train.capture.cuda_graphs import GraphPool
 from fusestep.train.capture.cuda_player import CudaPlayer
@@ -143,7 +144,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         Call this after changing a value that the step reads and that ``capture`` does not watch. Cases that ran eagerly
         are tried again too. The counts of calls in ``stats`` are kept. On a GPU, cuBLAS's workspaces stay allocated.
         """
-        self._watcher = PythonStateWatcher(self._function, {"model": self._model, "optimizer": self._optimizer})
+        self._watcher = self._new_watcher()
         self._pool, self._grad_buffers = GraphPool(), GradBuffers()
         self._cache: dict[Hashable, list[_CacheEntry]] = {}
         self._lru: OrderedDict[_CacheEntry, None] = OrderedDict()
@@ -154,6 +155,9 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         self._last_key: Any = None
         self._payoff = Payoff(self._max_graphs)
         self._put_off: dict[Hashable, str] = {}
+
+    def _new_watcher(self) -> PythonStateWatcher:
+        return PythonStateWatcher(self._function, {"model": self._model, "optimizer": self._optimizer}, CodeNames())
 
     @hide_from_compile
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -229,13 +233,16 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             self._put_off = {key: cause}
             if not self._payoff.has_too_many_cases:
                 return self._run_eagerly(call, f"a new case must recur before it is recorded: {cause}")
-            remedy = "Pad batches to a multiple" if cause == _NEW_SHAPES else "Pass what changes as a tensor argument"
-            remedy += f", so that few cases remain, or raise max_graphs from {self._max_graphs}"
+            remedy = self._remedy(has_new_shapes=cause == _NEW_SHAPES)
             return self._run_refused(call, f"it needs new recordings too often: {cause}. {remedy}")
         result, segmented = self._record(call, key, cause, None)
         if segmented is not None:
             self._add(_CacheEntry(key, segmented, compiled_graphs=segmented.recording.compiled_graphs))
         return result
+
+    def _remedy(self, has_new_shapes: bool) -> str:
+        remedy = "Pad batches to a multiple" if has_new_shapes else "Pass what changes as a tensor argument"
+        return f"{remedy}, so that few cases remain, or raise max_graphs from {self._max_graphs}"
 
     def _replay(
         self, call: Call, entry: _CacheEntry, values: Values, scalars: Sequence[Any], parameters: Sequence[Tensor]

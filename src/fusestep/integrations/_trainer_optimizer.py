@@ -1,0 +1,184 @@
+"""Work out which of our optimizers a transformers ``Trainer`` should get, and with which options."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+import fusestep
+from fusestep.errors import FusestepWarning
+from fusestep.integrations._adafactor import Adafactor
+from fusestep.optim.fused import FusedOptimizer
+from fusestep.optim.muon import groups_for_model
+from fusestep.optim.new_group import constructor_options
+from fusestep.validation import choices, invalid
+
+Options = dict[str, Any]
+Choice = tuple[type[FusedOptimizer], Options]
+
+_CLASSES = {
+    name: cls
+    for name in fusestep.__all__
+    if isinstance(cls := getattr(fusestep, name), type)
+    and issubclass(cls, FusedOptimizer)
+    and cls is not FusedOptimizer
+}
+#: Our class for each of torch's and transformers'.
+_TWINS: dict[Any, type[FusedOptimizer]] = {
+    getattr(torch.optim, name): cls for name, cls in _CLASSES.items() if hasattr(torch.optim, name)
+}
+_TWINS[transformers.optimization.Adafactor] = Adafactor
+_TRANSFORMERS_NAMES = {
+    fusestep.AdamW: "adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_anyprecision adamw_8bit "
+    "adamw_bnb_8bit adamw_torch_8bit adamw_torch_4bit paged_adamw_32bit paged_adamw_8bit",
+    fusestep.AdEMAMix: "ademamix_8bit paged_ademamix_32bit paged_ademamix_8bit",
+    fusestep.Lion: "lion_32bit lion_8bit paged_lion_32bit paged_lion_8bit",
+    fusestep.RMSprop: "rmsprop_bnb rmsprop_bnb_32bit rmsprop_bnb_8bit",
+    fusestep.ScheduleFreeAdamW: "schedule_free_adamw",
+    fusestep.StableAdamW: "stable_adamw",
+    Adafactor: "adafactor",
+}
+#: The class for each value of ``TrainingArguments.optim``, and for each of our own names in lower case.
+NAMES = {name.lower(): cls for name, cls in _CLASSES.items()}
+NAMES |= {name: cls for cls, names in _TRANSFORMERS_NAMES.items() for name in names.split()}
+#: The keywords under which a trainer may put its parameter groups among an optimizer's options.
+GROUP_KEYS = ("params", "model", "optimizer_dict")
+_ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
+_WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "inf": float("inf")}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The optimizer and the options that the user has named, if any."""
+
+    optimizer: type[FusedOptimizer] | str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether it came as ``optimizer_cls_and_kwargs``. The class's own defaults then beat those of the arguments.
+    keeps_defaults: bool = False
+
+    def choose(self, args: Any, found: type | None = None, found_options: Mapping[str, Any] | None = None) -> Choice:
+        """Return our class and its options, for a trainer that by itself builds ``found`` with ``found_options``."""
+        trainer_s = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        cls, name = self._class_and_name(args, found)
+        takes = constructor_options(cls, self.options.get("rule"))
+        if _TWINS.get(found) is cls:
+            options = {key: value for key, value in (found_options or {}).items() if key in takes}
+        else:
+            if found is torch.optim.AdamW:
+                trainer_s |= {key: value for key, value in (found_options or {}).items() if key in trainer_s}
+            options = self._translated(trainer_s, cls, takes, args)
+        if re.search("[48]bit", name):
+            options["state_dtype"] = torch.int8
+        options = _with_optim_args(options, args.optim_args, takes) | {**self.options}
+        if issubclass(cls, fusestep.Muon) and not self.keeps_defaults:
+            options["adamw"] = {key: trainer_s[key] for key in _ADAM_DEFAULTS} | {**(options.get("adamw") or {})}
+        if options.get("relative_step", takes.get("relative_step")) and "lr" not in self.options:
+            options.pop("lr", None)  # Adafactor then sets the rate itself
+        if options.get("max_grad_norm", 1) in (0, None):  # as in ``TrainingArguments``, the norm is still logged
+            options["max_grad_norm"] = None if self.keeps_defaults else float("inf")
+        return cls, options
+
+    def applied_to(self, args: Any) -> Any:
+        """Return a copy of the arguments with any rate or decay that is named, since the groups get theirs there."""
+        named, args = _parse(args.optim_args) | {**self.options}, copy.copy(args)
+        args.learning_rate = named.get("lr", args.learning_rate)
+        args.weight_decay = named.get("weight_decay", args.weight_decay)
+        return args
+
+    def _class_and_name(self, args: Any, found: type | None) -> tuple[type[FusedOptimizer], str]:
+        if isinstance(self.optimizer, type):
+            return self.optimizer, ""
+        option, value = ("optimizer", self.optimizer) if self.optimizer else ("optim", args.optim)
+        name = str(getattr(value, "value", value)).strip().lower()
+        if self.optimizer is None and found not in (None, torch.optim.AdamW):
+            if found in _TWINS:
+                return _TWINS[found], ""
+            if name in ("adamw_torch", "adamw_torch_fused"):  # so it was not the name that led to this class
+                raise invalid("optimizer", found, "fusestep has no such optimizer; name the one to use in its place")
+        if name not in NAMES:
+            raise invalid(option, name, "fusestep has no such rule; " + choices(name, sorted(NAMES), "names"))
+        if "4bit" in name:
+            warnings.warn(f"{name} gets 8-bit state here, which is twice as large", FusestepWarning, stacklevel=2)
+        return NAMES[name], name
+
+    def _translated(self, trainer_s: Options, cls: type, takes: Mapping[str, Any], args: Any) -> Options:
+        """Return those of the trainer's rate, betas and eps that mean to ``cls`` what they mean to AdamW."""
+        options = {"lr": trainer_s["lr"]} if "lr" in takes else {}
+        if isinstance(takes.get("betas"), tuple) and not issubclass(cls, fusestep.Adan):
+            wanted = {k for k, default in _ADAM_DEFAULTS.items() if not self.keeps_defaults or trainer_s[k] != default}
+            if "betas" in wanted:
+                options["betas"] = (*trainer_s["betas"], *takes["betas"][2:])
+            if "eps" in wanted and isinstance(takes.get("eps"), float):
+                options["eps"] = trainer_s["eps"]
+        if not self.keeps_defaults:  # as transformers builds these two
+            if issubclass(cls, Adafactor):
+                options |= {"scale_parameter": False, "relative_step": False}
+            if issubclass(cls, fusestep.ScheduleFreeAdamW):
+                options["warmup_steps"] = args.warmup_steps
+        return options
+
+
+def _parse(text: str | None) -> Options:
+    """Return the options in ``optim_args``, such as ``"momentum=0.9, nesterov=true"``."""
+    options: Options = {}
+    for item in filter(str.strip, re.split(r",(?![^(\[]*[)\]])", text or "")):  # at each comma outside brackets
+        key, has_value, word = map(str.strip, item.partition("="))
+        if not has_value:
+            raise invalid("optim_args", text, f"{key!r} has no value; write key=value, with commas in between")
+        try:
+            options[key] = _WORDS[word.lower()] if word.lower() in _WORDS else ast.literal_eval(word)
+        except (ValueError, SyntaxError):
+            options[key] = word
+    return options
+
+
+def _with_optim_args(options: Options, text: str | None, takes: Mapping[str, Any]) -> Options:
+    """Add ``optim_args`` to the options. As in transformers, ``beta1`` and so on stand for the items of ``betas``."""
+    named, betas = _parse(text), options.get("betas", takes.get("betas"))
+    if betas and (changed := tuple(named.pop(f"beta{i}", beta) for i, beta in enumerate(betas, 1))) != tuple(betas):
+        named["betas"] = changed
+    for key in sorted(named.keys() - takes.keys()):
+        message = f"optim_args has an option that this optimizer lacks, so {key} is ignored: "
+        warnings.warn(message + choices(key, takes, "options"), FusestepWarning, stacklevel=2)
+    return options | {key: value for key, value in named.items() if key in takes}
+
+
+def splits_groups(choice: Choice) -> bool:
+    return issubclass(choice[0], fusestep.Muon) and "adamw" in choice[1]
+
+
+def build(choice: Choice, model: nn.Module, groups: Sequence[Mapping[str, Any]]) -> FusedOptimizer:
+    """Build the optimizer on a trainer's groups. Muon splits each into its matrices and the rest, as ``for_model``."""
+    cls, options = choice[0], dict(choice[1])
+    if splits_groups(choice):
+        adamw = options.pop("adamw")
+        roles = groups_for_model(model, adamw, options.pop("assign", None), options)
+        role_of = {param: index for index, role in enumerate(roles) for _, param in role["params"]}
+        groups = [
+            {**role, **group, **(adamw if "rule" in role else {}), "params": params}
+            for group in groups
+            for index, role in enumerate(roles)
+            if (params := [param for param in group["params"] if role_of.get(param, len(roles) - 1) == index])
+        ]
+        options.setdefault("adjust_lr_fn", "match_rms_adamw")
+    constructor: Any = cls
+    optimizer: FusedOptimizer = constructor([dict(group) for group in groups], **options)
+    return optimizer
+
+
+def groups_of(optimizer: torch.optim.Optimizer) -> list[Options]:
+    """Return the groups of another library's optimizer, without what they only repeat of its defaults."""
+    defaults = {key: value for key, value in optimizer.defaults.items() if key != "weight_decay"}
+    return [
+        {key: value for key, value in group.items() if key not in defaults or value != defaults[key]}
+        for group in optimizer.param_groups
+    ]
