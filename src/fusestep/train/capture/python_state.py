@@ -15,13 +15,10 @@ import dataclasses
 import functools
 import itertools
 import operator
-import os
 import pickle
 import random
-import sys
-import sysconfig
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
@@ -30,7 +27,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fusestep import errors
 from fusestep._compat.launches import is_triton_kernel
 from fusestep._compat.modules import MODULE_HOOKS, MODULE_TABLES, TENSOR_HOOKS, global_module_hooks, scripted_attributes
 from fusestep._compat.optimizer import step_hooks
@@ -39,6 +35,7 @@ from fusestep.optim.fused import FusedOptimizer
 from fusestep.tensor_check.scanner import same_items
 from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
 from fusestep.train.capture.numbers import SymNumber
+from fusestep.train.capture.user_code import is_user_class, is_user_file
 from fusestep.train.capture.values import ByIdentity, hidden_state, scripted_value, value_key
 
 #: How many attributes or items deep a walk goes from a variable or a module.
@@ -51,10 +48,6 @@ _MODULE_DEPTH = 2
 _WITH_CACHES = (Tensor, types.FunctionType, types.ModuleType)
 #: The longest container or NumPy array whose contents are watched.
 _MAX_LENGTH = 256
-_LIBRARY_PATHS = (
-    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-    *(os.path.dirname(os.path.dirname(torch.__file__)), os.path.dirname(errors.__file__) + os.sep, "<frozen"),
-)
 #: The attributes that ``nn.Module`` keeps for its own bookkeeping.
 _MODULE_KEYS = frozenset(vars(nn.Module())) - {"training"}
 #: An optimizer's own attributes. A scheduler puts its wrapper of ``step`` among them.
@@ -154,7 +147,7 @@ class Snapshot:
         elif isinstance(function, types.FunctionType) and id(function) not in self._seen:
             self._seen.add(id(function))
             # Skip a library's function, but follow it to any function that it wraps, as ``torch.autocast`` does.
-            if not (is_step or _is_user_file(function.__code__.co_filename)):
+            if not (is_step or is_user_file(function.__code__.co_filename)):
                 return self._walk_function(getattr(function, "__wrapped__", None))
             names = names_in(function.__code__)
             self.names = self.names.union(names)
@@ -219,9 +212,11 @@ class Snapshot:
             self._walk_hooks(f"the hooks of {label}", [table for table in hooks if table is not None])
 
     def _walk_container(self, label: str, value: Any, depth: int) -> None:
+        # A subclass's own methods may return copies, or do work, such as importing what a lazy mapping names.
+        table: Any = OrderedDict if isinstance(value, OrderedDict) else dict if isinstance(value, dict) else None
         if not isinstance(value, tuple | frozenset):
-            self._containers += [value.keys(), value.values()] if isinstance(value, dict) else [value]
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            self._containers += [table.keys(value), table.values(value)] if table else [value]
+        for key, item in list(table.items(value) if table else enumerate(value)):
             self._walk(f"{label}[{key!r}]" if value_key(key) else f"{label}[...]", item, depth)
             if not value_key(key):
                 self._walk(f"a key of {label}", key, _MAX_DEPTH - 1)
@@ -231,15 +226,15 @@ class Snapshot:
         """Walk the methods and attributes of ``obj`` that the code may use."""
         if isinstance(obj, Optimizer) and "param_groups" in vars(obj):  # a wrapper, such as accelerate's, has none
             return self._walk_optimizer(label, obj)
-        library_module = isinstance(obj, types.ModuleType) and not _is_user_file(getattr(obj, "__file__", None))
+        library_module = isinstance(obj, types.ModuleType) and not is_user_file(getattr(obj, "__file__", None))
         if self._thorough and _is_near(depth) and (state := hidden_state(obj)) is not None:
             self.entries[f"the state of {label}"] = state
         # A Triton kernel holds caches, and notes on its last launch, such as the configuration that was best for it.
         is_opaque = isinstance(obj, Unwatched) or is_triton_kernel(obj)
-        if library_module or is_opaque or (isinstance(obj, type) and not _is_user_class(obj)):
+        if library_module or is_opaque or (isinstance(obj, type) and not is_user_class(obj)):
             return None
         cls, names = obj if isinstance(obj, type) else type(obj), self.names
-        user_classes = [base for base in cls.__mro__ if _is_user_class(base)]
+        user_classes = [base for base in cls.__mro__ if is_user_class(base)]
         if user_classes or not isinstance(obj, nn.Module):
             methods, names = methods_reached(cls.__mro__, names)
             for method in methods:
@@ -354,16 +349,6 @@ def _is_near(depth: int) -> bool:
 def _depth_for(is_named: bool, depth: int) -> int:
     """Return the depth at which to walk an attribute. Past the first unnamed one, there is no further penalty."""
     return depth if is_named or not _is_near(depth) else depth + _UNNAMED_PENALTY
-
-
-def _is_user_file(file: str | None) -> bool:
-    """Return whether the file is the user's own: not built in, installed, or part of torch or fusestep."""
-    return file is not None and not file.startswith(_LIBRARY_PATHS)
-
-
-def _is_user_class(cls: type) -> bool:
-    module = sys.modules.get(cls.__module__)
-    return module is None or cls.__module__ == "__main__" or _is_user_file(getattr(module, "__file__", None))
 
 
 def _is_empty(cell: types.CellType) -> bool:
