@@ -50,6 +50,7 @@ nav:
       - guides/memory.md
       - guides/checkpoints.md
       - guides/distributed.md
+      - guides/trainers.md
       - guides/frameworks.md
       - guides/optimizers.md
       - guides/muon.md
@@ -80,6 +81,7 @@ nav:
       - reference/checkpoints.md
       - reference/file-formats.md
       - reference/distributed.md
+      - reference/trainers.md
       - reference/capture.md
       - reference/graph.md
       - reference/commands.md

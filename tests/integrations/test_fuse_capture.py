@@ -128,7 +128,7 @@ class Switched(Stock):
 
 @pytest.mark.parametrize(("cls", "replays"), [(Annealed, 0), (Switched, 5)])
 def test_an_installed_subclass_s_changes_are_seen(cls, replays, tmp_path, monkeypatch):
-    monkeypatch.setattr("fusestep.train.capture.python_state._is_user_file", lambda file: False)
+    monkeypatch.setattr("fusestep.train.capture.user_code._BUILT_IN", "")  # so that no file is the user's
     eager, replayed = (trained(fuse(build(cls, tmp_path, max_steps=10), capture=flag)) for flag in (False, True))
     assert replayed.capture_stats.replays == replays
     assert_same_weights(replayed, eager)

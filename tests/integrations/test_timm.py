@@ -12,7 +12,7 @@ def weights_after_steps(timm_optim, name, **options):
     opt = timm_optim.create_optimizer_v2(model, name, lr=0.01, weight_decay=0.1, **options)
     for x in torch.randn(7, 8, 4):
         opt.zero_grad()
-        model(x).square().mean().backward()
+        model(x).square().sum().backward()
         opt.step()
     return model.state_dict(), opt
 

@@ -147,8 +147,9 @@ def _with_optim_args(options: Options, text: str | None, takes: Mapping[str, Any
     if betas and (changed := tuple(named.pop(f"beta{i}", beta) for i, beta in enumerate(betas, 1))) != tuple(betas):
         named["betas"] = changed
     for key in sorted(named.keys() - takes.keys()):
-        message = f"optim_args has an option that this optimizer lacks, so {key} is ignored: "
-        warnings.warn(message + choices(key, takes, "options"), FusestepWarning, stacklevel=2)
+        remedy = choices(key, takes, "options")
+        message = f"optim_args has an option that this optimizer lacks, so {key} is ignored: {remedy}"
+        warnings.warn(message, FusestepWarning, stacklevel=2)
     return options | {key: value for key, value in named.items() if key in takes}
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fusestep.errors import FusestepWarning
 from fusestep.integrations._trainer_padding import Padding
 from fusestep.optim.wrappers import unwrap
-from fusestep.train.capture.bytecode import CodeNames, methods_reached, names_in
+from fusestep.train.capture.bytecode import CodeNames, methods_reached
 from fusestep.train.capture.cache_key import PythonStateWatcher
 from fusestep.train.capture.python_state import Unwatched
 from fusestep.train.capture.step import CapturedStep, CaptureStats
@@ -32,6 +32,8 @@ _METHODS = frozenset(
     {"training_step", "compute_loss", "_prepare_inputs", "_prepare_input"}
     | {"compute_loss_context_manager", "autocast_smart_context_manager"}
 )
+#: What transformers' own versions of them read of the trainer, and may change during a run.
+_SETTINGS = frozenset({"current_gradient_accumulation_steps", "compute_loss_func", "label_smoother", "epsilon"})
 #: The key under which the padding's decisions go into ``trainer_state.json``, so that a resumed run pads alike.
 _MEMORY = "fusestep.padding"
 
@@ -98,9 +100,7 @@ class _MicroStep(CapturedStep[[Any, Any], Tensor]):
         subclasses = [
             c for c in type(trainer).__mro__ if c is not stock and c.__module__ != f"{__package__}.transformers"
         ]
-        self._own_methods, self._names = methods_reached(subclasses, CodeNames(called=_METHODS))
-        self._names = self._names.union(names_in(stock.compute_loss.__code__))
-        self._names = self._names.union(CodeNames(read=frozenset({"current_gradient_accumulation_steps"})))
+        self._own_methods, self._names = methods_reached(subclasses, CodeNames(read=_SETTINGS, called=_METHODS))
         self._batch_type: Any = dict
         super().__init__(self._body, model, unwrap(trainer.optimizer).core, False, _MAX_GRAPHS)
 

@@ -46,6 +46,8 @@ def register_optimizers() -> list[str]:
         if (cls := _twin(info.opt_class)) is None:
             continue
         takes, defaults = constructor_options(cls), dict(info.defaults or {})
+        if cls is fusestep.LAMB:  # timm's clips by default, and ours does not
+            defaults.setdefault("max_grad_norm", 1.0)
         if "caution" in defaults and "cautious" in takes:
             defaults["cautious"] = defaults.pop("caution")
         defaults = {key: value for key, value in defaults.items() if key in takes or value is not False}

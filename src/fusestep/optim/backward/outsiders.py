@@ -51,8 +51,8 @@ def _refuse_clipping(params: Iterable[Tensor], max_norm: float) -> None:
         option = "max_tensor_norm" if taker.memory.in_backward else "max_grad_norm"
         raise InvalidOption(
             f"clip_grad_norm_ finds no gradients to clip, because {taker.memory} took them during backward. Give the "
-            f"optimizer {option} instead. In transformers' Trainer set max_grad_norm=0, and in Lightning leave "
-            "gradient_clip_val unset",
+            f"optimizer {option} instead. For transformers' Trainer call fuse, or set max_grad_norm=0. In Lightning "
+            "add FusedClipping, or leave gradient_clip_val unset",
             option=option,
             value=None,
         )
