@@ -101,6 +101,8 @@ def test_every_name_whose_rule_we_have_is_known(tmp_path):
 
 
 def test_what_differs_from_the_name_or_is_ignored_warns(tmp_path):
+    with pytest.warns(fusestep.FusestepWarning, match="pass lr=1.0"):
+        fuse(build(Stock, tmp_path, learning_rate=5e-5), "prodigy")
     with pytest.warns(fusestep.FusestepWarning, match="8-bit state"):
         fuse(build(Stock, tmp_path, optim="adamw_torch_4bit"))
     with pytest.warns(fusestep.FusestepWarning, match="momentun is ignored: did you mean 'momentum'"):
@@ -141,6 +143,20 @@ class BuildsItsOwn(Stock):
         return self.optimizer
 
 
+class BuildsItsSchedulerToo(BuildsItsOwn):
+    def create_optimizer(self, model=None):
+        self.lr_scheduler = transformers.get_constant_schedule_with_warmup(super().create_optimizer(), 4)
+        return self.optimizer
+
+    def train(self, **kwargs):
+        return super().train(**kwargs)
+
+
+def with_adafactor_s_schedule(model):
+    optimizer = transformers.Adafactor(model.parameters(), warmup_init=True)
+    return {"optimizers": (optimizer, transformers.optimization.AdafactorSchedule(optimizer))}
+
+
 def with_scheduler(model):
     optimizer = two_rates(model, torch.optim.SGD, momentum=0.9)
     return {"optimizers": (optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4))}
@@ -151,18 +167,33 @@ def with_scheduler(model):
     ("cls", "keywords"),
     [
         (BuildsItsOwn, None),
+        (BuildsItsSchedulerToo, None),
         (Stock, with_scheduler),
+        (Stock, with_adafactor_s_schedule),
+        (Stock, lambda model: {"optimizers": (two_rates(model, eps=1e-4), None)}),
         (Stock, lambda _: {"optimizer_cls_and_kwargs": (torch.optim.NAdam, {"eps": 1e-4})}),
     ],
 )
 def test_torch_s_optimizer_is_replaced_however_the_trainer_came_by_it(cls, keywords, tmp_path):
     theirs = trained(build(cls, tmp_path, trainer=keywords))
-    ours = trained(fuse(build(cls, tmp_path, trainer=keywords)))
-    assert type(ours.optimizer.optimizer) is getattr(fusestep, type(theirs.optimizer.optimizer).__name__)
+    ours = trained(fuse(build(cls, tmp_path, trainer=keywords, optim="lion_8bit")))
+    assert type(ours.optimizer.optimizer).__name__ == type(theirs.optimizer.optimizer).__name__
+    assert isinstance(ours.optimizer.optimizer, fusestep.FusedOptimizer)
+    assert logged(ours, "learning_rate") == pytest.approx(logged(theirs, "learning_rate"), rel=1e-4)
     assert_same_weights(ours, theirs, atol=1e-5)
     for used in (theirs, ours):
         with pytest.raises(fusestep.InvalidOption, match="has its optimizer already"):
             fuse(used, state_dtype="int8")
+
+
+def test_options_add_up_and_reach_an_optimizer_that_the_trainer_builds_itself(tmp_path):
+    trainer = fuse(fuse(build(BuildsItsOwn, tmp_path), weight_decay=0.3), lr=0.5)
+    groups = trainer.create_optimizer().param_groups
+    assert [(group["lr"], group["weight_decay"]) for group in groups] == [(0.03, 0.3), (0.5, 0.3)]
+    with pytest.raises(fusestep.InvalidOption, match="scheduler has its rates"):
+        fuse(build(Stock, tmp_path, trainer=with_scheduler), lr=0.5)
+    with pytest.raises(fusestep.InvalidOption, match="name the one to use"):
+        fuse(build(Stock, tmp_path, trainer=lambda m: {"optimizers": (torch.optim.LBFGS(m.parameters()), None)}))
 
 
 def test_muon_splits_the_trainer_s_groups(tmp_path):

@@ -9,7 +9,7 @@ import torch
 import fusestep
 
 transformers = pytest.importorskip("transformers")
-from trainers import TOKENS, assert_same_weights, build, llama, logged, pad_to_longest, rows, trained  # noqa: E402
+from trainers import TOKENS, assert_same_weights, build, gpt2, llama, logged, pad_to_longest, rows, trained  # noqa: E402
 
 from fusestep.integrations._trainer_padding import Padding, rounded_length  # noqa: E402
 from fusestep.integrations.transformers import fuse  # noqa: E402
@@ -52,6 +52,14 @@ def test_varying_lengths_are_padded_and_follow_the_stock_trainer(tmp_path):
     assert_same_weights(trained(fuse(make(), capture=True), str(tmp_path / "checkpoint-5")), ours)
 
 
+def test_neftune_s_noise_keeps_its_size(tmp_path):
+    arguments = {"neftune_noise_alpha": 5.0, "max_steps": 2, "per_device_train_batch_size": 1, "data": rows(3, 30)}
+    eager, replayed = (
+        trained(fuse(build(Stock, tmp_path, model=llama(), **arguments), capture=c)) for c in (False, True)
+    )
+    assert_same_weights(replayed, eager)
+
+
 def test_lengths_are_few_and_waste_little():
     assert len({*map(rounded_length, range(1, 513))}) == 12
     assert all(0 <= rounded_length(n) - n < max(32, n / 4) for n in range(1, 5000))
@@ -68,6 +76,21 @@ def t5():
     return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
 
 
+def with_batch_norm():
+    model = llama()
+    model.model.norm = torch.nn.Sequential(
+        torch.nn.Unflatten(0, (-1, 1)), torch.nn.BatchNorm2d(1), torch.nn.Flatten(0, 1)
+    )
+    return model
+
+
+def with_prompt():
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(
+        gpt2(n_positions=24), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    )
+
+
 CLASSES = {"labels": torch.tensor([0, 1])}
 SPANS = {"labels": None, "start_positions": torch.tensor([0, 1]), "end_positions": torch.tensor([1, 2])}
 
@@ -82,13 +105,28 @@ SPANS = {"labels": None, "start_positions": torch.tensor([0, 1]), "end_positions
         (lambda: encoder("Bert", "SequenceClassification"), lambda _: CLASSES | {"attention_mask": None}, 9),
         (lambda: encoder("FNet", "SequenceClassification"), lambda _: CLASSES | {"attention_mask": None}, 9),
         (lambda: encoder("Bert", "QuestionAnswering"), lambda _: SPANS, 9),
+        (lambda: encoder("Nystromformer", "MaskedLM"), lambda _: {}, 9),
+        (with_batch_norm, lambda _: {}, 9),
+        (with_prompt, lambda _: {}, 20),
         (llama, lambda length: {"position_ids": torch.arange(length)[None]}, 9),
     ],
-    ids=["t5", "classifier", "few positions", "last token", "no mask", "fourier", "spans", "unknown input"],
+    ids=[
+        "t5",
+        "classifier",
+        "few positions",
+        "last token",
+        "no mask",
+        "fourier",
+        "spans",
+        "leak",
+        "batch norm",
+        "prompt",
+        "unknown input",
+    ],
 )
 def test_only_batches_whose_loss_stays_the_same_are_padded(model, changes, length):
     model, memory = model(), {}
-    padding = Padding(model, lambda batch: ((outputs := model(**batch)).loss, outputs), is_half=False)
+    padding = Padding(model, lambda batch: ((outputs := model(**batch)).loss, outputs), is_half=True)
     lengths = []
     for longest in (5, 5, 9):
         batch = pad_to_longest([rows(3, 3)[0], rows(longest, longest)[1]]) | changes(longest)
@@ -126,7 +164,18 @@ class Switched(Stock):
         super().log(logs, *args)
 
 
-@pytest.mark.parametrize(("cls", "replays"), [(Annealed, 0), (Switched, 5)])
+class SwitchedOnTheClass(Switched):
+    def train(self):
+        Switched.weight = 1.0
+        super().train()
+        Switched.weight = 1.0
+
+    def log(self, logs, *args):
+        Switched.weight = 1.0 + (self.state.global_step > 4)
+        Stock.log(self, logs, *args)
+
+
+@pytest.mark.parametrize(("cls", "replays"), [(Annealed, 0), (Switched, 5), (SwitchedOnTheClass, 5)])
 def test_an_installed_subclass_s_changes_are_seen(cls, replays, tmp_path, monkeypatch):
     monkeypatch.setattr("fusestep.train.capture.user_code._BUILT_IN", "")  # so that no file is the user's
     eager, replayed = (trained(fuse(build(cls, tmp_path, max_steps=10), capture=flag)) for flag in (False, True))

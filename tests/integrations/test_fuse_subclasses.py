@@ -59,13 +59,19 @@ def sentence_trainer(tmp_path):
     transformers.BertModel(transformers.BertConfig(**TOKENS | sizes)).save_pretrained(tmp_path / "base")
     tokenizer().save_pretrained(tmp_path / "base")
 
-    def make(*bases, **arguments):
+    def make(*bases, repeats=None, **arguments):
         model = st.SentenceTransformer(str(tmp_path / "base"), local_files_only=True)
         arguments |= {"learning_rate_mapping": {"word_embeddings": 0.05}}
         args = st.SentenceTransformerTrainingArguments(str(tmp_path), **ARGUMENTS | arguments)
         bases = tuple(base or st.SentenceTransformerTrainer for base in bases)
         cls = type("Both", bases, {}) if bases else st.SentenceTransformerTrainer
-        return cls(model, args, train_dataset=texts("anchor", "positive"), loss=MultipleNegativesRankingLoss(model))
+        data = texts("anchor", "positive")
+        return cls(
+            model,
+            args,
+            train_dataset=data.select([0] * repeats) if repeats else data,
+            loss=MultipleNegativesRankingLoss(model),
+        )
 
     return make
 
@@ -75,6 +81,12 @@ def test_sentence_transformers_keeps_its_rates_and_resumes(sentence_trainer, tmp
     assert [group["initial_lr"] for group in ours.optimizer.param_groups] == [0.01, 0.01, 0.05]
     assert_same_weights(ours, theirs, atol=1e-4)
     assert_same_weights(trained(fuse(sentence_trainer()), str(tmp_path / "checkpoint-2")), ours)
+
+
+def test_sentence_transformers_replays_batches_of_one_shape(sentence_trainer):
+    eager, replayed = (trained(fuse(sentence_trainer(repeats=32), capture=flag)) for flag in (False, True))
+    assert replayed.capture_stats.replays == 1, replayed.capture_stats
+    assert_same_weights(replayed, eager)
 
 
 @pytest.mark.parametrize("bases", [(Trainer, None), (None, Trainer)], ids=["first", "second"])

@@ -105,6 +105,7 @@ def test_a_loss_scale_that_nothing_would_apply_is_refused(tmp_path):
         ((fusestep.AdamW, {"state_dtype": torch.int8}), {"adam_beta2": 0.9}, {"lr": 1e-2, "betas": (0.9, 0.9)}),
         ((fusestep.AdamW, {"lr": 0.5, "weight_decay": 0.3}), {}, {"lr": 0.5, "weight_decay": 0.3, "eps": 1e-5}),
         ((fusestep.Lion, {}), {}, {"lr": 1e-2, "betas": (0.9, 0.99), "weight_decay": 0.1}),
+        ((fusestep.Prodigy, {}), {}, {"lr": 1.0}),
         ((fusestep.Muon, {"other_ranks": "momentum"}), {}, {"lr": 1e-2, "adjust_lr_fn": None}),
     ],
 )

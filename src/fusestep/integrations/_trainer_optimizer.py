@@ -6,19 +6,17 @@ import ast
 import copy
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 import fusestep
 from fusestep.errors import FusestepWarning
 from fusestep.integrations._adafactor import Adafactor
 from fusestep.optim.fused import FusedOptimizer
-from fusestep.optim.muon import groups_for_model
 from fusestep.optim.new_group import constructor_options
 from fusestep.validation import choices, invalid
 
@@ -50,8 +48,6 @@ _TRANSFORMERS_NAMES = {
 #: The class for each value of ``TrainingArguments.optim``, and for each of our own names in lower case.
 NAMES = {name.lower(): cls for name, cls in _CLASSES.items()}
 NAMES |= {name: cls for cls, names in _TRANSFORMERS_NAMES.items() for name in names.split()}
-#: The keywords under which a trainer may put its parameter groups among an optimizer's options.
-GROUP_KEYS = ("params", "model", "optimizer_dict")
 _ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "inf": float("inf")}
 
@@ -65,27 +61,18 @@ class Request:
     #: Whether it came as ``optimizer_cls_and_kwargs``. The class's own defaults then beat those of the arguments.
     keeps_defaults: bool = False
 
-    def choose(self, args: Any, found: type | None = None, found_options: Mapping[str, Any] | None = None) -> Choice:
-        """Return our class and its options, for a trainer that by itself builds ``found`` with ``found_options``."""
-        trainer_s = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        cls, name = self._class_and_name(args, found)
-        takes = constructor_options(cls, self.options.get("rule"))
-        if _TWINS.get(found) is cls:
-            options = {key: value for key, value in (found_options or {}).items() if key in takes}
-        else:
-            if found is torch.optim.AdamW:
-                trainer_s |= {key: value for key, value in (found_options or {}).items() if key in trainer_s}
-            options = self._translated(trainer_s, cls, takes, args)
-        if re.search("[48]bit", name):
-            options["state_dtype"] = torch.int8
-        options = _with_optim_args(options, args.optim_args, takes) | {**self.options}
-        if issubclass(cls, fusestep.Muon) and not self.keeps_defaults:
-            options["adamw"] = {key: trainer_s[key] for key in _ADAM_DEFAULTS} | {**(options.get("adamw") or {})}
-        if options.get("relative_step", takes.get("relative_step")) and "lr" not in self.options:
-            options.pop("lr", None)  # Adafactor then sets the rate itself
-        if options.get("max_grad_norm", 1) in (0, None):  # as in ``TrainingArguments``, the norm is still logged
-            options["max_grad_norm"] = None if self.keeps_defaults else float("inf")
-        return cls, options
+    def updated(self, optimizer: type[FusedOptimizer] | str | None, options: Mapping[str, Any]) -> Request:
+        """Return the request after another call of ``fuse``. The options add up, unless it names another optimizer."""
+        if optimizer and self.optimizer and optimizer != self.optimizer:
+            return Request(optimizer, options)
+        return Request(optimizer or self.optimizer, {**self.options, **options})
+
+    def for_trainer(self, trainer: Any) -> Request:
+        """Add the trainer's ``optimizer_cls_and_kwargs``, if they name one of our classes."""
+        cls, options = trainer.optimizer_cls_and_kwargs or (None, self.options)
+        if self.optimizer or not is_our_class(cls):
+            return self
+        return Request(cls, {**options, **self.options}, keeps_defaults=True)
 
     def applied_to(self, args: Any) -> Any:
         """Return a copy of the arguments with any rate or decay that is named, since the groups get theirs there."""
@@ -94,37 +81,74 @@ class Request:
         args.weight_decay = named.get("weight_decay", args.weight_decay)
         return args
 
-    def _class_and_name(self, args: Any, found: type | None) -> tuple[type[FusedOptimizer], str]:
+    def choose(self, args: Any, given: type | None = None, settings: Mapping[str, Any] | None = None) -> Choice:
+        """Return our class and its options.
+
+        Args:
+            args: The ``TrainingArguments``.
+            given: The class that the trainer was given or builds by itself. If there is none, ``args.optim`` chooses.
+            settings: The options of that class, or else those that the trainer would give to torch's AdamW.
+        """
+        cls, name = self._class_and_name(args, given)
+        takes, settings = constructor_options(cls, self.options.get("rule")), settings or {}
+        adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        if given in (None, torch.optim.AdamW):
+            adam |= {key: value for key, value in settings.items() if key in adam}
+        is_twin = _TWINS.get(given) is cls
+        options = {} if is_twin else self._translated(adam, cls, takes, args)
+        if is_twin or (given is None and cls is fusestep.AdamW):
+            options |= {key: value for key, value in settings.items() if key in takes}
+        if re.search("[48]bit", name):
+            options["state_dtype"] = torch.int8
+        options = _with_optim_args(options, None if is_twin else args.optim_args, takes) | {**self.options}
+
+        if issubclass(cls, fusestep.Muon) and not (is_twin or self.keeps_defaults):
+            options["adamw"] = {key: adam[key] for key in _ADAM_DEFAULTS} | {**(options.get("adamw") or {})}
+        if options.get("relative_step", takes.get("relative_step")) and "lr" not in self.options:
+            options.pop("lr", None)  # Adafactor then sets the rate itself
+        if options.get("max_grad_norm", 1) in (0, None):  # as in ``TrainingArguments``, the norm is still logged
+            options["max_grad_norm"] = None if self.keeps_defaults else float("inf")
+        if issubclass(cls, fusestep.Prodigy) and "lr" not in self.options and options.get("lr", 1) < 0.01:
+            message = f"Prodigy multiplies the rate that it finds by learning_rate={options['lr']:g}; pass lr=1.0"
+            warnings.warn(message, FusestepWarning, stacklevel=2)
+        return cls, options
+
+    def _class_and_name(self, args: Any, given: type | None) -> tuple[type[FusedOptimizer], str]:
         if isinstance(self.optimizer, type):
             return self.optimizer, ""
+        if self.optimizer is None and given is not None:
+            if given not in _TWINS:
+                remedy = 'name the one to use in its place, as in fuse(trainer, "adamw_8bit")'
+                raise invalid("optimizer", given, f"the trainer's own optimizer is none that fusestep has; {remedy}")
+            return _TWINS[given], ""
         option, value = ("optimizer", self.optimizer) if self.optimizer else ("optim", args.optim)
         name = str(getattr(value, "value", value)).strip().lower()
-        if self.optimizer is None and found not in (None, torch.optim.AdamW):
-            if found in _TWINS:
-                return _TWINS[found], ""
-            if name in ("adamw_torch", "adamw_torch_fused"):  # so it was not the name that led to this class
-                raise invalid("optimizer", found, "fusestep has no such optimizer; name the one to use in its place")
         if name not in NAMES:
             raise invalid(option, name, "fusestep has no such rule; " + choices(name, sorted(NAMES), "names"))
         if "4bit" in name:
             warnings.warn(f"{name} gets 8-bit state here, which is twice as large", FusestepWarning, stacklevel=2)
         return NAMES[name], name
 
-    def _translated(self, trainer_s: Options, cls: type, takes: Mapping[str, Any], args: Any) -> Options:
+    def _translated(self, adam: Options, cls: type, takes: Mapping[str, Any], args: Any) -> Options:
         """Return those of the trainer's rate, betas and eps that mean to ``cls`` what they mean to AdamW."""
-        options = {"lr": trainer_s["lr"]} if "lr" in takes else {}
+        keeps_rate = "lr" not in takes or (self.keeps_defaults and issubclass(cls, fusestep.Prodigy))
+        options = {} if keeps_rate else {"lr": adam["lr"]}
         if isinstance(takes.get("betas"), tuple) and not issubclass(cls, fusestep.Adan):
-            wanted = {k for k, default in _ADAM_DEFAULTS.items() if not self.keeps_defaults or trainer_s[k] != default}
+            wanted = {key for key, default in _ADAM_DEFAULTS.items() if not self.keeps_defaults or adam[key] != default}
             if "betas" in wanted:
-                options["betas"] = (*trainer_s["betas"], *takes["betas"][2:])
+                options["betas"] = (*adam["betas"], *takes["betas"][2:])
             if "eps" in wanted and isinstance(takes.get("eps"), float):
-                options["eps"] = trainer_s["eps"]
+                options["eps"] = adam["eps"]
         if not self.keeps_defaults:  # as transformers builds these two
             if issubclass(cls, Adafactor):
                 options |= {"scale_parameter": False, "relative_step": False}
             if issubclass(cls, fusestep.ScheduleFreeAdamW):
                 options["warmup_steps"] = args.warmup_steps
         return options
+
+
+def is_our_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, FusedOptimizer)
 
 
 def _parse(text: str | None) -> Options:
@@ -151,35 +175,3 @@ def _with_optim_args(options: Options, text: str | None, takes: Mapping[str, Any
         message = f"optim_args has an option that this optimizer lacks, so {key} is ignored: {remedy}"
         warnings.warn(message, FusestepWarning, stacklevel=2)
     return options | {key: value for key, value in named.items() if key in takes}
-
-
-def splits_groups(choice: Choice) -> bool:
-    return issubclass(choice[0], fusestep.Muon) and "adamw" in choice[1]
-
-
-def build(choice: Choice, model: nn.Module, groups: Sequence[Mapping[str, Any]]) -> FusedOptimizer:
-    """Build the optimizer on a trainer's groups. Muon splits each into its matrices and the rest, as ``for_model``."""
-    cls, options = choice[0], dict(choice[1])
-    if splits_groups(choice):
-        adamw = options.pop("adamw")
-        roles = groups_for_model(model, adamw, options.pop("assign", None), options)
-        role_of = {param: index for index, role in enumerate(roles) for _, param in role["params"]}
-        groups = [
-            {**role, **group, **(adamw if "rule" in role else {}), "params": params}
-            for group in groups
-            for index, role in enumerate(roles)
-            if (params := [param for param in group["params"] if role_of.get(param, len(roles) - 1) == index])
-        ]
-        options.setdefault("adjust_lr_fn", "match_rms_adamw")
-    constructor: Any = cls
-    optimizer: FusedOptimizer = constructor([dict(group) for group in groups], **options)
-    return optimizer
-
-
-def groups_of(optimizer: torch.optim.Optimizer) -> list[Options]:
-    """Return the groups of another library's optimizer, without what they only repeat of its defaults."""
-    defaults = {key: value for key, value in optimizer.defaults.items() if key != "weight_decay"}
-    return [
-        {key: value for key, value in group.items() if key not in defaults or value != defaults[key]}
-        for group in optimizer.param_groups
-    ]

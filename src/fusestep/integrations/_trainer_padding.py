@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -42,10 +43,15 @@ class Padding:
         self._tolerance = 5e-2 if is_half else 2e-3  # other lengths select other kernels, which round differently
         found = {id(config): config for m in model.modules() if hasattr(config := getattr(m, "config", 0), "to_dict")}
         settings = [pair for config in found.values() for pair in vars(config).items() if type(pair[1]) is int]
-        self._limits = [value for name, value in settings if _LIMITS.search(name)]
+        # Prompt tuning puts tokens of its own in front.
+        taken = max(
+            (getattr(c, "num_virtual_tokens", 0) for c in getattr(model, "peft_config", {}).values()), default=0
+        )
+        self._limits = [value - taken for name, value in settings if _LIMITS.search(name)]
         self._token = next((value for name, value in settings if name == "pad_token_id" and value >= 0), 0)
         self._is_seq2seq = any(getattr(config, "is_encoder_decoder", False) for config in found.values())
-        self._is_known = bool(found)
+        # A batch norm would count the padding, and only in training mode, which is not tested.
+        self._is_known = bool(found) and not any("BatchNorm" in type(module).__name__ for module in model.modules())
 
     def __call__(self, batch: Batch, memory: dict[str, Any]) -> Batch:
         """Return the batch to train on. ``memory`` holds the decisions so far, and must be saved with checkpoints."""
@@ -56,7 +62,7 @@ class Padding:
             longer = self._padded(batch, lengths, _SMALLEST_UNIT) if decision != lengths else batch
             if all(longer[key] is batch[key] for key in lengths):
                 return batch
-            decision = memory[kind] = list(lengths) if self._gives_same_loss(batch, longer) else []
+            decision = memory[kind] = list(lengths) if self._is_harmless(batch, longer) else []
         return self._padded(batch, decision) if decision and lengths.keys() >= set(decision) else batch
 
     def _is_paddable(self, key: str, batch: Batch) -> bool:
@@ -78,27 +84,55 @@ class Padding:
         return result
 
     @torch.no_grad()
-    def _gives_same_loss(self, batch: Batch, longer: Batch) -> bool:
-        """Run both without dropout. The logits are compared too, since an untrained model's loss hardly varies."""
+    def _is_harmless(self, batch: Batch, longer: Batch) -> bool:
+        """Return whether the padding leaves the loss and the logits as they are, in a pass without dropout.
+
+        Another length selects other kernels, so the first comparison must allow for rounding. The second is between two
+        paddings of one length, and finds the smallest leak.
+        """
         self._model.eval()
         try:
-            loss, logits = self._loss_and_logits(batch)
-            try:
-                other_loss, other_logits = self._loss_and_logits(longer)
-            except (RuntimeError, ValueError, IndexError):  # an input that is not padded has the same length
+            plain = self._outcome(batch, batch, None)
+            if plain[1] is None:
                 return False
+            padded = self._outcome(longer, batch, plain[1].shape)
+            if not _are_close(plain, padded, self._tolerance):
+                return False
+            with self._other_padding(batch, longer):
+                return _are_close(padded, self._outcome(longer, batch, plain[1].shape), 1e-5)
+        except (RuntimeError, ValueError, IndexError):  # such as an input of the same length that is not padded
+            return False
         finally:
             self._model.train()
-        if not isinstance(logits, Tensor):
-            return False
-        other_logits = other_logits[tuple(map(slice, logits.shape))]
-        mask = batch.get("attention_mask")
-        if isinstance(mask, Tensor) and logits.ndim == 3 and mask.shape == logits.shape[:2] and not self._is_seq2seq:
-            weights = (mask != 0)[..., None]  # what a masked position sees does not matter
-            logits, other_logits = logits.mul_(weights), other_logits.mul_(weights)
-        is_close = (other_loss - loss).abs() <= self._tolerance / 10 * loss.abs().clamp(min=1)
-        return bool(is_close and (other_logits - logits).norm() <= self._tolerance * logits.norm())
 
-    def _loss_and_logits(self, batch: Batch) -> tuple[Tensor, Any]:
+    def _outcome(self, batch: Batch, unpadded: Batch, shape: torch.Size | None) -> tuple[Tensor, Any]:
+        """Return the loss, and the logits of the real tokens. Those count since a new model's loss hardly varies."""
         loss, outputs = self._compute_loss(dict(batch))
-        return loss, outputs.get("logits") if isinstance(outputs, Mapping) else None
+        if not (isinstance(outputs, Mapping) and isinstance(logits := outputs.get("logits"), Tensor)):
+            return loss, None
+        logits, mask = logits[tuple(map(slice, shape or logits.shape))], unpadded.get("attention_mask")
+        if isinstance(mask, Tensor) and logits.ndim == 3 and mask.shape == logits.shape[:2] and not self._is_seq2seq:
+            logits.mul_(mask[..., None] != 0)
+        return loss, logits
+
+    @contextlib.contextmanager
+    def _other_padding(self, batch: Batch, longer: Batch) -> Iterator[None]:
+        """A context in which the added positions have other embeddings. Their token stays: some models look for it."""
+        ends = sorted((batch[key].shape[1], longer[key].shape[1]) for key in _FILLS if self._is_paddable(key, batch))
+        first_added = {padded: length for length, padded in ends}
+
+        def change(module: nn.Module, inputs: Any, output: Tensor) -> None:
+            if output.ndim == 3 and output.shape[1] in first_added:
+                output[:, first_added[output.shape[1]] :, ::2] += 1
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._model.modules():
+                if isinstance(module, nn.Embedding):
+                    hooks.enter_context(module.register_forward_hook(change))
+            yield
+
+
+def _are_close(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], tolerance: float) -> bool:
+    (loss, logits), (other_loss, other_logits) = first, second
+    has_same_loss = (other_loss - loss).abs() <= tolerance / 10 * loss.abs().clamp(min=1)
+    return bool(has_same_loss and (other_logits - logits).norm() <= tolerance * logits.norm())

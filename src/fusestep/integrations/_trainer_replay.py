@@ -102,16 +102,23 @@ class _MicroStep(CapturedStep[[Any, Any], Tensor]):
         ]
         self._own_methods, self._names = methods_reached(subclasses, CodeNames(read=_SETTINGS, called=_METHODS))
         self._batch_type: Any = dict
+        #: The class attributes that the subclasses' code names, with the values that they last had.
+        self._class_values = {
+            name: value
+            for cls in subclasses
+            for name, value in vars(cls).items()
+            if name in self._names.read and not hasattr(value, "__get__")
+        }
         super().__init__(self._body, model, unwrap(trainer.optimizer).core, False, _MAX_GRAPHS)
 
         self._cause = self._memory_plan_problem()
         if trainer.args.world_size > 1 or trainer.args.n_gpu > 1:
             self._cause = "it trains on several devices, and a replay cannot communicate"
-        # Only transformers' own loss is known to leave out what is masked.
+        # Only transformers' own loss is known to leave out what is masked. NEFTune's noise depends on the length.
         has_own_loss = trainer.compute_loss_func or any(m.__name__ in _METHODS for m in self._own_methods)
         is_half = trainer.args.bf16 or trainer.args.fp16 or any(p.itemsize < 4 for p in model.parameters())
         compute_loss = functools.partial(trainer.compute_loss, model, return_outputs=True)
-        self._padding = None if has_own_loss else Padding(model, compute_loss, is_half)
+        self._padding = None if has_own_loss or trainer.neftune_noise_alpha else Padding(model, compute_loss, is_half)
 
     def take(self, inputs: Any, item_count: Any) -> Tensor:
         if self._cause:
@@ -121,6 +128,7 @@ class _MicroStep(CapturedStep[[Any, Any], Tensor]):
         if not self.model.training:
             self.model.train()
         getattr(self._optimizer, "train", lambda: None)()
+        self._class_values.update({name: getattr(type(self._trainer), name) for name in self._class_values})
         memory, batch = self.state.stateful_callbacks, inputs
         if isinstance(inputs, Mapping):
             self._batch_type, batch = type(inputs), dict(inputs)
@@ -149,6 +157,7 @@ class _MicroStep(CapturedStep[[Any, Any], Tensor]):
             "optimizer": self._optimizer,
             "trainer": attributes,
             "methods": self._own_methods,
+            "the trainer's class": self._class_values,
         }
         return PythonStateWatcher(self._function, roots, self._names)
 

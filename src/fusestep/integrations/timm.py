@@ -32,9 +32,11 @@ _NEW: dict[str, dict[str, Any]] = {
 def register_optimizers() -> list[str]:
     """Make timm's ``create_optimizer_v2`` build fusestep's optimizer wherever that has the same arithmetic.
 
-    Names such as ``"adamw"``, ``"sgd"``, ``"lamb"`` and ``"clion"`` keep their meaning, so no configuration changes.
+    Names such as ``"adamw"``, ``"sgd"``, ``"lamb"`` and ``"clion"`` keep their meaning and their defaults.
     ``"ademamix"``, ``"came"``, ``"prodigy"`` and ``"stableadamw"`` are added. Any other name stays timm's. The factory
-    passes keywords such as ``max_grad_norm`` on, and timm's training script takes them in ``--opt-kwargs``.
+    passes keywords such as ``max_grad_norm`` on, and timm's training script takes them in ``--opt-kwargs``. Keywords
+    that only timm's classes have, such as Lion's ``corrected_weight_decay``, are refused. Its ``caution`` is called
+    ``cautious``.
 
     Returns:
         The names that now give one of fusestep's optimizers, in alphabetical order.

@@ -19,9 +19,10 @@ from torch import Tensor
 from fusestep import CaptureStats, FusedOptimizer, ScheduleFreeAdamW
 from fusestep.errors import DamagedCheckpoint, FusestepWarning, InvalidOption
 from fusestep.integrations import _trainer_folders as folders
+from fusestep.integrations import _trainer_groups as groups
 from fusestep.integrations._adafactor import Adafactor
-from fusestep.integrations._trainer_clipping import Handover, check_guard
-from fusestep.integrations._trainer_optimizer import GROUP_KEYS, Request, build, groups_of, splits_groups
+from fusestep.integrations._trainer_clipping import Handover
+from fusestep.integrations._trainer_optimizer import Request, is_our_class
 from fusestep.integrations._trainer_replay import Replay
 from fusestep.optim.wrappers import unwrap
 from fusestep.validation import invalid
@@ -39,7 +40,7 @@ def fuse(
     """Give a trainer one of fusestep's optimizers, and all else that ``Trainer`` adds to transformers' class.
 
     The trainer's own parameter groups, learning rate, betas, eps, weight decay and clipping limit hold, unless
-    ``optim_args`` or ``options`` name them. Its own methods stay in use.
+    ``optim_args`` or ``options`` name them. Its own methods stay in use. A second call adds to the options.
 
     Args:
         trainer: A ``transformers.Trainer`` or a subclass of it, such as TRL's, before ``train()``.
@@ -63,21 +64,20 @@ def fuse(
     subject: Any = trainer
     if not isinstance(subject, transformers.Trainer):
         raise invalid("trainer", type(trainer), "pass an instance of transformers' Trainer, or of a subclass")
-    if not (isinstance(optimizer, str | None) or _is_our_class(optimizer)):
+    if not (isinstance(optimizer, str | None) or is_our_class(optimizer)):
         raise invalid("optimizer", optimizer, 'pass a class such as fusestep.AdamW, or a name such as "adamw_8bit"')
     if capture not in (True, False, None):
         raise invalid("capture", capture, "use True or False")
     _refuse_unsupported(subject)
-    request = Request(optimizer, options)
-    if subject.optimizer is None:  # find a bad option now, on an optimizer that is then dropped
-        cls, chosen = _with_trainer_s_class(subject, request).choose(
-            subject.args, *subject.optimizer_cls_and_kwargs or ()
-        )
-        sample = torch.nn.Sequential(torch.nn.Linear(1, 1, device="meta"))
-        chosen = {key: value for key, value in chosen.items() if key not in (*GROUP_KEYS, "assign")}
-        check_guard(build((cls, chosen), sample, [{"params": list(sample.parameters())}]), subject.args)
-    elif optimizer or options or not isinstance(unwrap(subject.optimizer).core, FusedOptimizer):
-        subject.optimizer = _replace_given_optimizer(subject, request)
+    request = (getattr(subject, "_request", None) or Request()).updated(optimizer, options)
+    core = unwrap(subject.optimizer).core
+    if core is None:
+        groups.try_out(request, subject)
+    elif core is subject.optimizer and not isinstance(core, FusedOptimizer):
+        groups.replace_optimizer(request, subject)
+    elif optimizer or options or not isinstance(core, FusedOptimizer):
+        cause = "the trainer has its optimizer already. Give the options to that, or call fuse before the first train()"
+        raise invalid("trainer", type(core), cause)
 
     if not isinstance(subject, Trainer):
         original = type(subject)
@@ -85,10 +85,6 @@ def fuse(
         subject._hand_over_clipping()
     subject._request, subject._captures = request, bool(capture)
     return trainer
-
-
-def _is_our_class(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, FusedOptimizer)
 
 
 def _refuse_unsupported(trainer: Any) -> None:
@@ -102,33 +98,6 @@ def _refuse_unsupported(trainer: Any) -> None:
     for option, enabled in (("fsdp", is_fsdp1), ("deepspeed", trainer.is_deepspeed_enabled)):
         if enabled:
             raise invalid(option, True, "its shards are plain tensors, so each rank would clip alone. Use FSDP2")
-
-
-def _with_trainer_s_class(trainer: Any, request: Request) -> Request:
-    """Add the trainer's ``optimizer_cls_and_kwargs`` to the request, if they name one of our classes."""
-    cls, options = trainer.optimizer_cls_and_kwargs or (None, request.options)
-    if request.optimizer or not _is_our_class(cls):
-        return request
-    return Request(cls, {**options, **request.options}, keeps_defaults=True)
-
-
-def _replace_given_optimizer(trainer: Any, request: Request) -> FusedOptimizer:
-    """Return our version of the optimizer that a trainer already has. A scheduler of that one then drives ours."""
-    given = unwrap(trainer.optimizer).core
-    if isinstance(given, FusedOptimizer) or given is not trainer.optimizer:
-        cause = "the trainer has its optimizer already. Give the options to that, or call fuse before the first train()"
-        raise invalid("trainer", type(given), cause)
-    if any(state.get("step", 1) for state in given.state.values()):
-        raise invalid("optimizers", type(given), "it has taken steps. Pass a new one, and resume from a checkpoint")
-    for option in sorted(request.options.keys() & {"lr", "weight_decay"}):
-        raise invalid(option, request.options[option], "the trainer was given an optimizer, so set it on that one")
-    ours = build(request.choose(trainer.args, type(given), given.defaults), trainer.model, groups_of(given))
-    check_guard(ours, trainer.args)
-    if trainer.lr_scheduler is not None:
-        if len(ours.param_groups) != len(given.param_groups):
-            raise invalid("optimizers", type(trainer.lr_scheduler), "Muon splits the groups; leave the scheduler out")
-        given.param_groups, given._opt_called = ours.param_groups, True  # the flag silences a scheduler's warning
-    return ours
 
 
 class _OnClassOrInstance:
@@ -216,10 +185,10 @@ class Trainer(transformers.Trainer):
         found, options = super().get_optimizer_cls_and_kwargs(plain, model)
         if found is not torch.optim.AdamW:
             return found, options
-        cls, ours = (self._request or Request()).choose(args, found, options)
-        if splits_groups((cls, ours)):  # ``create_optimizer`` splits the finished groups
+        cls, ours = (self._request or Request()).choose(args, None, options)
+        if groups.splits_groups((cls, ours)):  # ``create_optimizer`` splits the finished groups
             return found, options
-        return cls, {key: options[key] for key in GROUP_KEYS if key in options} | ours
+        return cls, {key: options[key] for key in groups.GROUP_KEYS if key in options} | ours
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Build the optimizer on the groups that the other base classes choose, unless there is one already.
@@ -234,18 +203,15 @@ class Trainer(transformers.Trainer):
         if self.optimizer is not None:
             return super().create_optimizer(*args, **kwargs)
         before = self.args, self.optimizer_cls_and_kwargs, self._request
-        request = _with_trainer_s_class(self, self._request or Request())
+        request = (self._request or Request()).for_trainer(self)
         try:
             if request.optimizer:
                 self._request, self.optimizer_cls_and_kwargs = request, None
             self.args = request.applied_to(self.args)
             super().create_optimizer(*args, **kwargs)
-            built: Any = self.optimizer
             # A subclass may build torch's optimizer without asking ``get_optimizer_cls_and_kwargs``.
-            if self._request and not isinstance(unwrap(built).core, FusedOptimizer):
-                self.optimizer = None
-                choice = request.choose(self.args, type(built), built.defaults)
-                self.optimizer = build(choice, self.model, groups_of(built))
+            if self._request and not isinstance(unwrap(self.optimizer).core, FusedOptimizer):
+                groups.replace_optimizer(request, self)
         finally:
             self.args, self.optimizer_cls_and_kwargs, self._request = before
         return self.optimizer
@@ -277,7 +243,11 @@ class Trainer(transformers.Trainer):
             )
         self._has_final_weights, self._replay = False, Replay(self) if self._captures else None
         with self._replay.running() if self._replay else contextlib.nullcontext():
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            if args:
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+            # A subclass's method may take fewer arguments than transformers' does.
+            resuming = {} if resume_from_checkpoint is None else {"resume_from_checkpoint": resume_from_checkpoint}
+            return super().train(**resuming, **kwargs)
 
     def _newest_whole_checkpoint(self) -> str | None:
         """Return the folder to resume from, the same on every rank, or ``None`` if there are no checkpoints."""
@@ -375,7 +345,7 @@ class Trainer(transformers.Trainer):
         """
         is_checkpoint = _internal_call and self.is_in_train and not self.args.save_only_model
         with contextlib.nullcontext() if is_checkpoint else self._averaged():
-            super().save_model(output_dir, _internal_call=_internal_call)
+            super().save_model(output_dir, **({"_internal_call": True} if _internal_call else {}))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._leave_training_point()

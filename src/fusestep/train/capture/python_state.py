@@ -358,4 +358,5 @@ def _is_empty(cell: types.CellType) -> bool:
 def _is_configuration(obj: Any) -> bool:
     """Guess whether ``obj`` holds settings. A library's module may read any of those, in code that is not walked."""
     plain = dataclasses.is_dataclass(obj) or isinstance(obj, argparse.Namespace | types.SimpleNamespace)
-    return plain or type(obj).__name__.endswith(("Config", "Args"))
+    name = type(obj).__name__
+    return (plain or name.endswith(("Config", "Args"))) and not name.endswith("CardData")  # a model card collects logs
