@@ -126,9 +126,10 @@ def test_long_runs_of_one_row_and_wide_rows_on_every_back_end(shape, dtype, devi
 
 
 @pytest.mark.gpu
-def test_a_lazy_step_does_not_wait_and_repeats_to_the_bit():
+def test_a_lazy_step_does_not_wait_and_has_the_same_bits_with_either_sort(monkeypatch):
     results = []
-    for _ in range(2):
+    for few_indices in (0, 20_480):
+        monkeypatch.setattr("fusestep.backends.cuda.row_kernels._FEW_INDICES", few_indices)
         torch.manual_seed(0)
         table = nn.Embedding(100_000, 48, sparse=True, device="cuda")
         opt, reference = (

@@ -1,4 +1,4 @@
-"""Gather and scatter the rows of a sparse gradient with one Triton launch each, and without waiting for the GPU.
+"""Gather and scatter the rows of a sparse gradient with a few Triton launches, and without waiting for the GPU.
 
 The gradient's indices are sorted. The first entry of each run of equal ones *leads* that row: it adds up the run's
 values in order, and moves the row of each tensor to its own place in the buffers. All other places are marked absent.
@@ -20,6 +20,34 @@ from fusestep.backends.cuda import runtime
 _COLUMNS, _REPEATS = 256, 8
 _FLOATS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", torch.float64: "float64"}
 
+#: Up to this many indices are sorted by one launch that compares all pairs. torch's sort takes many, for which the
+#: GPU would wait longer.
+_FEW_INDICES = 20480
+#: In that launch, a program finds the places of this many indices.
+_SORTED_AT_ONCE = 32
+
+_SORT = f"""
+@triton.jit(do_not_specialize=["count", "indices", "rows", "order"])
+def fusestep_sort_rows(count: tl.int64, indices: tl.int64, rows: tl.int64, order: tl.int64):
+    keys = indices.to(tl.int64).to(tl.pointer_type(tl.int64))
+    first = tl.program_id(0) * {_SORTED_AT_ONCE}
+    places = first + tl.arange(0, {_SORTED_AT_ONCE})
+    own = tl.load(keys + places, mask=places < count, other=0).to(tl.int32)
+    own_start = first // 256 * 256
+    others = own_start + tl.arange(0, 256)
+    theirs = tl.load(keys + others, mask=others < count, other=0).to(tl.int32)
+    before = ((theirs[None, :] == own[:, None]) & (others[None, :] < places[:, None])).to(tl.int32)
+    start = first * 0
+    while start < count:
+        others = start + tl.arange(0, 256)
+        theirs = tl.load(keys + others, mask=others < count, other=2147483647).to(tl.int32)
+        bound = own + (start < own_start).to(tl.int32)  # an equal index that comes earlier goes before
+        before += (theirs[None, :] < bound[:, None]).to(tl.int32)
+        start += 256
+    rank = tl.sum(before, 1)
+    tl.store(rows.to(tl.int64).to(tl.pointer_type(tl.int32)) + rank, own, mask=places < count)
+    tl.store(order.to(tl.int64).to(tl.pointer_type(tl.int64)) + rank, places.to(tl.int64), mask=places < count)
+"""
 _LEADER = """
     place = tl.program_id(0).to(tl.int64)
     keys = rows.to(tl.int64).to(tl.pointer_type(tl.int{key_bits}))
@@ -56,7 +84,7 @@ _COPY = """
 
 
 class TritonRowMover(RowMover):
-    """The two kernels for one table."""
+    """The kernels for one table."""
 
     def __init__(self, row_count: int, gradient: Tensor, buffers: Sequence[Tensor]) -> None:
         self._key_dtype = torch.int32 if row_count < 2**31 else torch.int64  # half the bits sort in half the time
@@ -68,11 +96,20 @@ class TritonRowMover(RowMover):
             runtime.compile_kernel(kernel, 1, gradient.device, [1 << 40] * len(kernel.arg_names))
             for kernel in (kernels["fusestep_gather_rows"], kernels["fusestep_scatter_rows"])
         )
+        self._sort = None
+        if self._capacity <= _FEW_INDICES and self._key_dtype == torch.int32:
+            self._sort = runtime.compile_kernel(kernels["fusestep_sort_rows"], 4, gradient.device, [1 << 40] * 4)
+            self._rows, self._order = (gradient.new_empty(self._capacity, dtype=d) for d in (torch.int32, torch.int64))
 
     def gather(self, grad: Tensor, tables: Sequence[Tensor]) -> None:
-        self._rows, order = grad._indices().to(self._key_dtype).sort(stable=True)
+        indices, count = grad._indices().contiguous(), grad._nnz()
+        if self._sort is None:
+            self._rows, self._order = indices.to(self._key_dtype).sort(stable=True)
+        elif count:
+            programs = -(-count // _SORTED_AT_ONCE)
+            self._sort(programs, count, indices.data_ptr(), self._rows.data_ptr(), self._order.data_ptr())
         values, addresses = grad._values().contiguous(), [table.data_ptr() for table in tables]
-        words = self._rows.numel(), self._rows.data_ptr(), order.data_ptr(), values.data_ptr(), self._gradient
+        words = count, self._rows.data_ptr(), self._order.data_ptr(), values.data_ptr(), self._gradient
         self._arguments = *words, *addresses, *self._buffers
         self._gather(self._capacity, *self._arguments)
 
@@ -84,7 +121,7 @@ class TritonRowMover(RowMover):
 def rows_source(
     row_count: int, key_dtype: torch.dtype, dtype: torch.dtype, layouts: tuple[tuple[int, int], ...]
 ) -> str:
-    """Return the source of both kernels. ``layouts`` has each tensor's row width and bits, the weight's first."""
+    """Return the source of the kernels. ``layouts`` has each tensor's row width and bits, the weight's first."""
 
     def sizes(width: int, bits: int) -> dict[str, int]:
         return {"width": width, "bits": bits, "block": min(1 << (width - 1).bit_length(), _COLUMNS)}
@@ -95,7 +132,7 @@ def rows_source(
     summing = _SUM.format(
         **sizes(layouts[0][0], bits), dtype=_FLOATS[dtype], wide=wide, repeats=_REPEATS, lowest=-(1 << (bits - 1))
     )
-    text = "import triton\nimport triton.language as tl\n"
+    text = "import triton\nimport triton.language as tl\n" + _SORT
     for name, body, source, to in (("gather", summing, "table", "buffer"), ("scatter", "", "buffer", "table")):
         text += f"\n@triton.jit(do_not_specialize={names})\n"
         text += f"def fusestep_{name}_rows({', '.join(f'{word}: tl.int64' for word in names)}):"
