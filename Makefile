@@ -11,7 +11,7 @@ bench: .venv/.base
 	$(BIN)/fusestep bench
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

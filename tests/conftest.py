@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -29,6 +30,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would go through the millions of objects of the libraries that tests import
 
 
 @pytest.fixture(autouse=True)

@@ -70,7 +70,7 @@ class Replay(Unwatched):
     def __call__(self, training_step: TrainingStep, model: nn.Module, inputs: Any, item_count: Any) -> Tensor:
         trainer = self._trainer
         if self._step is None or self._step.model is not model or self._step.state is not trainer.state:
-            self._step = _MicroStep(trainer, training_step, model, self._warn)
+            self._step = _MicroStep(trainer, training_step, model, self._warn_once)
         loss = self._step.take(inputs, item_count)
         if not self._filters_losses:
             return loss
@@ -78,7 +78,7 @@ class Replay(Unwatched):
         mean = trainer._tr_loss / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
         return torch.where(loss.isfinite(), loss, mean)
 
-    def _warn(self, cause: str) -> None:
+    def _warn_once(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(f"the trainer's micro-steps are not replayed, because {cause}", FusestepWarning, stacklevel=2)

@@ -294,7 +294,7 @@ def test_options_may_change_between_steps(device):
         "ns_steps": [-1, 100, 2.5, True],
         "ns_coefficients": [(1.0, 2.0), (), None, "polar", (1.0, math.nan, 0.0), [(3.0, 1.0)], (3.4, 4.7, 2.0)],
         "adjust_lr_fn": ["rms", [1]],
-        "ns_dtype": [torch.int8, "float32"],
+        "ns_dtype": [torch.int8, "half precision"],
         "eps_mode": [None],
         "other_ranks": [True],
     }.items(),
