@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import transformers
@@ -148,6 +148,7 @@ class Trainer(transformers.Trainer):
     _request: Request | None = None
     _captures = False
     _replay: Replay | None = None
+    _operations_per_token: int | None = None
     #: Whether the model was loaded from an export, so that the optimizer's averages no longer belong to it.
     _has_final_weights = False
 
@@ -241,7 +242,8 @@ class Trainer(transformers.Trainer):
                 "one. To use only its weights, load them into the model and train without resuming",
                 path=folder,
             )
-        self._has_final_weights, self._replay = False, Replay(self) if self._captures else None
+        self._has_final_weights, self._operations_per_token = False, None
+        self._replay = Replay(self) if self._captures else None
         with self._replay.running() if self._replay else contextlib.nullcontext():
             if args:
                 return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -294,6 +296,22 @@ class Trainer(transformers.Trainer):
         eager: Callable[..., Tensor] = super().training_step
         step = functools.partial(self._replay, eager) if self._replay and self._replay.is_running else eager
         return step(model, inputs, num_items_in_batch)
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Estimate a batch's operations as transformers does, but count the model's parameters once in a run.
+
+        Args:
+            inputs: The batch.
+
+        Returns:
+            The estimate.
+        """
+        estimate, name = super().floating_point_ops, getattr(self.model, "main_input_name", "input_ids")
+        if estimate.__func__ is not transformers.Trainer.floating_point_ops or name not in inputs:
+            return cast(int, estimate(inputs))
+        if self._operations_per_token is None:
+            self._operations_per_token = estimate({name: torch.empty(1)})
+        return cast(int, self._operations_per_token and self._operations_per_token * inputs[name].numel())
 
     @property
     def capture_stats(self) -> CaptureStats | None:

@@ -137,7 +137,7 @@ class GraphBuilder:
         graph, side_stream = torch.cuda.CUDAGraph(), capture_stream(self._device)
         for generator in self._generators:
             graph.register_generator_state(generator)
-        with _gc_disabled(), torch.cuda.stream(side_stream.stream), warnings.catch_warnings():
+        with gc_disabled(), torch.cuda.stream(side_stream.stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # true of a segment with only views
             side_stream.claim_workspaces()
             # Other threads, such as a data loader's, may go on using CUDA.
@@ -156,7 +156,7 @@ class GraphBuilder:
 
 
 @contextlib.contextmanager
-def _gc_disabled() -> Iterator[None]:
+def gc_disabled() -> Iterator[None]:
     """Pause garbage collection. Freeing an old graph would spoil a capture, and could free its pool or workspaces."""
     collecting = gc.isenabled()
     gc.disable()

@@ -28,7 +28,7 @@ from fusestep.optim.fused import FusedOptimizer
 from fusestep.train.capture import audit
 from fusestep.train.capture.bytecode import CodeNames
 from fusestep.train.capture.cache_key import Call, PythonStateWatcher
-from fusestep.train.capture.cuda_graphs import GraphPool
+from fusestep.train.capture.cuda_graphs import GraphPool, gc_disabled
 from fusestep.train.capture.cuda_player import CudaPlayer
 from fusestep.train.capture.grad_buffers import GradBuffers
 from fusestep.train.capture.host_player import HostPlayer
@@ -334,6 +334,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         values.clear()  # so that the real step can free its old gradients
         return verifier
 
+    @gc_disabled()  # a recording makes so many objects that collections would take a third of its time
     def _record(
         self, call: Call, key: Any, reason: str, verifier: ReplayVerifier | None, unverified: _CacheEntry | None = None
     ) -> tuple[Any, SegmentedRecording | None]:
