@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from harness import python
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "fusestep"
@@ -102,6 +103,11 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in Counter(node.name.lstrip("_") for node in classes).items() if count > 1] == [
         "Adafactor"  # torch and transformers each have one, and ours keep their names
     ]
+
+
+def test_importing_the_package_imports_no_optional_one():
+    loaded = python("import sys, fusestep; print(*sys.modules)").split()
+    assert {"accelerate", "lightning", "peft", "safetensors", "timm", "transformers", "trl"}.isdisjoint(loaded)
 
 
 def signature(function):
