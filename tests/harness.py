@@ -66,6 +66,10 @@ def _interpreted_backend(monkeypatch):
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def create_fma(self, x, y, z):
+        """The interpreter rounds the product, which a fused multiply-add must not."""
+        return TensorHandle((x.data.astype(np.longdouble) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
     class TableUploader:
         def __init__(self, words, head, target, scratch):
             self.copy_head = target[:head].copy_
@@ -82,6 +86,7 @@ def _interpreted_backend(monkeypatch):
         return launch
 
     monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
+    monkeypatch.setattr(InterpreterBuilder, "create_fma", create_fma)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(runtime, "TableUploader", TableUploader)
     monkeypatch.setattr(runtime, "compile_kernel", compile_kernel)

@@ -38,6 +38,34 @@ def test_norm_is_accurate_and_repeatable(scale, dtype, device):
     assert norms[0] == norms[1] and not opt.skipped
 
 
+def measured(grad):
+    """Return the norm of one gradient, in the float64 that clipping uses."""
+    param = torch.zeros_like(grad, requires_grad=True)
+    param.grad = grad
+    opt = fusestep.SGD([param], lr=0.0, max_grad_norm=math.inf)
+    opt.step()
+    return opt._guard.field("norm").item()
+
+
+@pytest.mark.parametrize("largest", [0.0, 1e-44, 1e-38, 1.0, 3.4e38])
+@pytest.mark.parametrize("others", [0.0, 2.0**-21, 3e-4, 1.0])
+def test_norm_keeps_small_values_beside_a_large_one(largest, others, device):
+    grad = torch.rand(8192 + 77, device=device) * (largest * others)
+    grad[5] = -largest
+    assert measured(grad) == pytest.approx(grad.double().norm().item(), rel=1e-9, abs=0)
+
+
+def test_norm_does_not_depend_on_alignment(device):
+    memory = torch.randn(3 * 8192 + 1, device=device).exp() ** 3
+    assert measured(memory[1:]) == measured(memory[1:].clone())
+
+
+@pytest.mark.parametrize("values", [(math.inf,), (-math.inf, 3e38), (math.nan,), (math.inf, -math.nan)], ids=str)
+def test_norm_tells_infinity_from_nan(values, device):
+    grad = torch.tensor([1.0, *values], device=device)
+    assert str(measured(grad)) == str(grad.double().square().sum().item())
+
+
 def test_norm_does_not_depend_on_the_number_of_threads():
     params = parameters("cpu", [(1_000_000,), (70_000,)], torch.float64)
     opt = fusestep.SGD(params, lr=0.0, max_grad_norm=math.inf)

@@ -109,8 +109,8 @@ class TorchBackend(Backend):
             if entry.norm_weight and entry.size and (tensors := self._tensors(operands, index)):
                 pieces = flat(tensors[1], entry.variant.stored[0].dtype).split(PIECE)
                 for place, piece in enumerate(pieces, self.sum_starts[index]):
-                    (squares,) = evaluate(entry.variant.square, [piece.to(control.device), *scales])
-                    self.sums[place] = squares.sum() * entry.norm_weight
+                    (values,) = evaluate(entry.variant.unscaled, [piece.to(control.device), *scales])
+                    self.sums[place] = values.double().square().sum() * entry.norm_weight
 
     def keep_only(self, flags: Tensor) -> None:
         self._kept = flags

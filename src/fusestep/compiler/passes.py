@@ -54,8 +54,8 @@ class Decision(Generic[_T]):
 class Variant(NamedTuple):
     """The compiled programs for one combination of rule, specialization, rank, storage formats and gradient dtype."""
 
-    #: The measure pass: (gradient; fixed scale, dynamic scale) -> the unscaled gradient's square
-    square: Program
+    #: The measure pass: (gradient; fixed scale, dynamic scale) -> the unscaled gradient, whose squares are summed
+    unscaled: Program
     #: The decide pass: (step, unscale, clip, the group's scalars, the parameter's sizes) -> coefficients
     coefficients: Program
     passes: tuple[Pass, ...]
@@ -76,21 +76,21 @@ class Variant(NamedTuple):
 def measuring_variant(grad_dtype: torch.dtype) -> Variant:
     """Return a variant that updates nothing, for a gradient that only counts towards the norm."""
     gradient = Operand("tensor", 0, program_dtype(grad_dtype), Extent.ELEMENT)
-    return Variant(square_program(grad_dtype, torch.float32), trace(lambda *_: (), [SCALAR] * 3), (), (gradient,), 0)
+    return Variant(unscaling(grad_dtype, torch.float32), trace(lambda *_: (), [SCALAR] * 3), (), (gradient,), 0)
 
 
 @functools.cache
-def square_program(grad_dtype: torch.dtype, compute_dtype: torch.dtype) -> Program:
-    """Return the program that unscales a gradient and squares it in float64.
+def unscaling(grad_dtype: torch.dtype, compute_dtype: torch.dtype) -> Program:
+    """Return the program that unscales a gradient for the measure pass.
 
-    The squares of float32 or narrower values cannot overflow there, so their sum is finite exactly when every value is.
+    A back end sums the squares with float64's range. Those of float32 or narrower values cannot overflow there, so the
+    sum is finite exactly when every value is.
     """
 
-    def square(grad: Tensor, fixed_scale: Tensor, dynamic_scale: Tensor) -> Sequence[Tensor]:
-        unscaled = (grad.to(compute_dtype) * _unscale(fixed_scale, dynamic_scale)).to(torch.float64)
-        return (unscaled * unscaled,)
+    def unscaled(grad: Tensor, fixed_scale: Tensor, dynamic_scale: Tensor) -> Sequence[Tensor]:
+        return (grad.to(compute_dtype) * _unscale(fixed_scale, dynamic_scale),)
 
-    return trace(square, [Input(grad_dtype), SCALAR, SCALAR])
+    return trace(unscaled, [Input(grad_dtype), SCALAR, SCALAR])
 
 
 def decide(

@@ -17,7 +17,7 @@ import torch
 from fusestep.compiler import formats
 from fusestep.compiler.divisors import divisors
 from fusestep.compiler.formats import Storage
-from fusestep.compiler.passes import Variant, square_program
+from fusestep.compiler.passes import Variant, unscaling
 from fusestep.compiler.program import REDUCING, Extent
 from fusestep.compiler.rule_program import NotAMatrix, SlotDtypes, trace_rule
 from fusestep.compiler.schedule import WRITE_SHARED, schedule
@@ -128,8 +128,8 @@ def compile_rule(
         program, inputs, outputs = unroll(program, inputs, outputs, unrolled)
     coefficients, passes = schedule(program, inputs, outputs, traced.slot)
     passes = tuple(step for step in passes if step.phase.stage != WRITE_SHARED)
-    square = square_program(grad_dtype, storage.weight.compute_dtype)
-    return Variant(square, coefficients, passes, traced.stored, 1 + specialization.scalar_count, unrolled)
+    unscaled = unscaling(grad_dtype, storage.weight.compute_dtype)
+    return Variant(unscaled, coefficients, passes, traced.stored, 1 + specialization.scalar_count, unrolled)
 
 
 @cached_per_rule
@@ -138,5 +138,5 @@ def compile_shared_update(rule: Rule, specialization: Specialization, rank: int)
     storage = formats.exact_storage(torch.float32, len(specialization.state_for(rank)))
     traced = _trace(rule, specialization, rank, storage, torch.float32, _FLOAT32_SLOT)
     coefficients, passes = schedule(traced.program, traced.inputs, traced.outputs, traced.slot)
-    square = square_program(torch.float32, torch.float32)
-    return Variant(square, coefficients, passes[-1:], traced.stored[:1], 1 + specialization.scalar_count)
+    unscaled = unscaling(torch.float32, torch.float32)
+    return Variant(unscaled, coefficients, passes[-1:], traced.stored[:1], 1 + specialization.scalar_count)

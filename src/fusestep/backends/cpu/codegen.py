@@ -133,13 +133,14 @@ class _LlvmKernels(FunctionEmitter):
                     self.add(f"  store {vector_type(_F64, count)} zeroinitializer, ptr {total}")
                 with self._if(f"icmp ne {address}, {ABSENT}"):
                     for variant in self._for_each(self.load(entry, table.VARIANT, _I64), layout.variants):
-                        program = self._for_target(variant.square)
+                        program = self._for_target(variant.unscaled)
                         gradient = self.name(f"inttoptr {address} to ptr")
                         for index, count in self._elements(start, stop, lanes):
                             value = self._load_and_prefetch(
                                 gradient, index, program.inputs[0].dtype, count, _MEASURE_AHEAD
                             )
-                            self._accumulate(totals[count], self.run(program, [value, *scales])[0])
+                            value = self.convert(self.run(program, [value, *scales])[0], _F64)
+                            self._accumulate(totals[count], self.value(f"fmul {value}, {value.name}", _F64, count))
                 wide, tail = (self.load(total, 0, _F64, count) for count, total in totals.items())
                 reduce = f"llvm.vector.reduce.fadd.v{lanes}f64"
                 squares, share = self.call(reduce, _F64, 1, tail, wide), self.load(entry, table.NORM_WEIGHT, _F64)

@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from fusestep.backends import table
+from fusestep.backends.cuda.squares import sum_of_squares
 from fusestep.backends.cuda.tiles import BlockSplit, TileEmitter
 from fusestep.backends.cuda.tiling import Tiling
 from fusestep.compiler.passes import CONTROL, SETTINGS, decide
@@ -101,11 +102,11 @@ class _TritonKernels(KernelEmitter):
             ]
             with self.block(f"if address != {ABSENT}"):
                 for variant in self.for_each("variant", layout.variants):
-                    dtype = variant.square.inputs[0].dtype
-                    narrow = self.tiling.measure_warps * 32 * 8
-                    for _, (access,) in self.accesses([("address", dtype, 1)], BlockSplit(size, size, narrow, 8), 1):
-                        value = self.name(access.load(idle=0))
-                        self.add(f"total += tl.sum({self.run(variant.square, [value, *scales])[0]})")
+                    program = variant.unscaled
+                    tensors = [("address", program.inputs[0].dtype, 1)]
+                    for _, (access,) in self.accesses(tensors, BlockSplit(size, size, size, 8), 1):
+                        (values,) = self.run(program, [self.name(access.load(idle=0)), *scales])
+                        self.add(f"total = {sum_of_squares(self, values, program.output_dtypes[0], size)}")
             self.add(
                 f"tl.store(sums + block, total * tl.load(entry + {table.NORM_WEIGHT}).to(tl.float64, bitcast=True))"
             )
