@@ -1,8 +1,9 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
+PYTEST ?= -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo bench test lint docs example package-check
+.PHONY: demo bench test test-oldest test-newest test-range lint docs example package-check
 
 demo: .venv/.base
 	$(BIN)/fusestep demo
@@ -11,7 +12,17 @@ bench: .venv/.base
 	$(BIN)/fusestep bench
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest $(PYTEST)
+
+# The tests on the oldest and the newest torch. Each gets an environment of several GB in build/.
+test-range: test-oldest test-newest
+test-oldest: VERSIONS := torch==2.9.0 llvmlite==0.44.0
+test-newest: VERSIONS := --upgrade torch llvmlite
+test-oldest test-newest:
+	$(PYTHON) -m venv build/$@
+	build/$@/bin/pip install -q $(VERSIONS) -e '.[dev]'
+	build/$@/bin/pip install -q --no-deps timm
+	build/$@/bin/pytest $(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -222,3 +222,17 @@ def test_version_1_opens_whole():
     for key in ("master_remainder", "exp_avg", "exp_avg_sq"):
         assert frozen(training.optimizer.state[weight][key]) == frozen(stored[f"optimizer/first.weight/{key}"])
     assert training.scheduler.last_epoch == 3 and training.optimizer.loss_scale == 65536
+
+
+def test_the_random_state_of_another_accelerator_is_saved(tmp_path, monkeypatch):
+    generator, model = torch.Generator().manual_seed(1), torch.nn.Linear(1, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("mps"))
+        patch.setattr(torch.mps, "device_count", lambda: 1)
+        patch.setattr(torch.mps, "get_rng_state", lambda device: generator.get_state())
+        patch.setattr(torch.mps, "set_rng_state", lambda state, device: generator.set_state(state))
+        fusestep.save(tmp_path / "run", model=model)
+        expected = torch.rand(3, generator=generator)
+        fusestep.load(tmp_path / "run", model=model, random=True)
+        assert torch.equal(torch.rand(3, generator=generator), expected)
+    assert "random" in fusestep.load(tmp_path / "run", model=model, random=True).restored  # on a machine without it

@@ -99,19 +99,6 @@ def holds_unreduced_gradients(module: Any) -> bool:
     return any(grad is not None for grad in pending)
 
 
-def named_group(ranks: Sequence[int], backend: str | None, name: str) -> Any:
-    """Create a process group called ``name``. Only its own ranks call this.
-
-    torch would derive the name from how many groups this rank knows, and ranks that disagree on that wait for ever.
-    """
-    c10d: Any = torch.distributed.distributed_c10d
-    original, c10d._process_group_name = c10d._process_group_name, lambda *arguments, **keywords: name
-    try:
-        return c10d.new_group(list(ranks), backend=backend, use_local_synchronization=True)
-    finally:
-        c10d._process_group_name = original
-
-
 def _is_in_dcp(frame: FrameType) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(f"{_DCP}.")
 

@@ -1,11 +1,28 @@
-"""Private access to a process group's store, timeout and count of collectives, and to its destruction."""
+"""Private access to a process group's store, timeout and count of collectives, its creation and its destruction."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
+
+
+def named_group(ranks: Sequence[int], backend: str | None, name: str, timeout: timedelta | None) -> Any:
+    """Create a process group called ``name``. Only its own ranks call this.
+
+    torch would derive the name from how many groups this rank knows, and ranks that disagree on that wait for ever.
+    After ``init_process_group(device_id=...)`` it would also split NCCL's communicator, which takes every rank.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    world = c10d.group.WORLD
+    originals = c10d._process_group_name, world.bound_device_id
+    c10d._process_group_name, world.bound_device_id = lambda *arguments, **keywords: name, None
+    try:
+        return c10d.new_group(list(ranks), timeout, backend, use_local_synchronization=True)
+    finally:
+        c10d._process_group_name, world.bound_device_id = originals
 
 
 def store_of(group: Any, prefix: str) -> Any:

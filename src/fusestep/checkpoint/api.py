@@ -91,8 +91,8 @@ def save(
         extra: JSON values, which ``load`` returns. Infinity, NaN, tuples and integer keys come back as they were.
         step: An integer of at least 0, which ``load`` returns. By default, the optimizer's step count.
         metric: A number, such as a validation loss, which ``load`` returns.
-        random: Whether to save the global random generators of torch (CPU and each GPU), Python and NumPy. By default
-            they are saved, except in an ``.oam`` file, which cannot hold them.
+        random: Whether to save the global random generators of torch (CPU and accelerators), Python and NumPy. By
+            default they are saved, except in an ``.oam`` file, which cannot hold them.
         gradients: Whether to save each parameter's ``.grad``, in the middle of an accumulation. Needs ``model``.
         positional: Whether to name the parameters ``p0``, ``p1``, ..., as OA's ``load_checkpoint`` expects. Needs a
             ``model`` without buffers.

@@ -24,7 +24,7 @@ from fusestep.checkpoint.api import CheckpointInfo, restore
 from fusestep.checkpoint.catalog import Catalog, is_damage, layout_of
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.distributed.meeting import call_site, meet, telling_others
-from fusestep.checkpoint.distributed.ranks import Ranks
+from fusestep.checkpoint.distributed.ranks import IO_TIMEOUT, Ranks
 from fusestep.checkpoint.files import PathLike
 from fusestep.checkpoint.formats.dcp import index
 from fusestep.checkpoint.health import Health
@@ -336,7 +336,7 @@ class CheckpointManager:
         if not ranks.together or ranks.group is None:  # they use no collectives
             return ranks
         if (use, ranks) not in self._cpu_ranks_by_group:
-            self._cpu_ranks_by_group[use, ranks] = ranks.in_new_cpu_group()
+            self._cpu_ranks_by_group[use, ranks] = ranks.in_new_cpu_group(IO_TIMEOUT if use == "writing" else None)
             before_destroy(self._worker.join)
         return self._cpu_ranks_by_group[use, ranks]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from fusestep._compat.distributed import named_group
+from fusestep._compat.process_groups import named_group
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -33,11 +34,11 @@ def _created_for(ranks: Sequence[int], backend: str | None) -> list[ProcessGroup
     return _created_groups.setdefault(dist.group.WORLD, {}).setdefault((tuple(sorted(ranks)), backend), [])
 
 
-def new_group(ranks: Sequence[int], backend: str | None = None) -> ProcessGroup:
+def new_group(ranks: Sequence[int], backend: str | None = None, timeout: timedelta | None = None) -> ProcessGroup:
     """Create a process group. All of ``ranks`` must call this, and no other rank."""
     groups = _created_for(ranks, backend)
     name = xxhash.xxh3_64_hexdigest(repr((sorted(ranks), backend, len(groups))).encode())
-    groups.append(named_group(ranks, backend, f"fusestep-{name}"))
+    groups.append(named_group(ranks, backend, f"fusestep-{name}", timeout))
     return groups[-1]
 
 
@@ -61,13 +62,16 @@ def spanning_group(mesh: DeviceMesh) -> ProcessGroup:
 def communication_device(group: ProcessGroup, device: torch.device) -> torch.device:
     """Return the device from which to send a tensor on ``device`` through ``group``.
 
-    That is ``device`` if the group supports its type, or else the CPU, or else the current device of the group's type.
+    That is ``device`` if the group supports its type, or else the CPU, or else the ``device_id`` that
+    ``init_process_group`` was given, or else the current device of the group's type.
     """
     device_types = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     if device.type in device_types:
         return device
     if "cpu" in device_types:
         return torch.device("cpu")
+    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
+        return torch.device(bound)
     return torch.device(device_types[0], torch.get_device_module(device_types[0]).current_device())
 
 

@@ -16,6 +16,7 @@ from training import Training, frozen
 import fusestep
 from fusestep import Loop
 from fusestep.callbacks import CSV, Callback, Checkpoints, EarlyStopping, TensorBoard, Validation
+from fusestep.train.loop import signals
 
 
 class Reports(Callback):
@@ -293,3 +294,16 @@ def test_the_bar_shows_on_a_terminal_only(monkeypatch, capsys):
 def test_mistakes_are_named(action, message):
     with pytest.raises(fusestep.InvalidOption, match=message):
         action()
+
+
+def test_on_windows_a_signal_is_passed_on_without_killing_the_process(monkeypatch):
+    received = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.platform", "win32")
+            patch.setattr("os.kill", None)
+            signals._send_to_this_process(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert received == [signal.SIGINT]

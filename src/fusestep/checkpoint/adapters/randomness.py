@@ -17,26 +17,42 @@ def capture() -> dict[str, Any]:
     """Return the generators' state. It has no tensors, so that a file of only a model holds only the model's."""
     numpy_state = np.random.get_state(legacy=False)
     generator_state = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in numpy_state["state"].items()}
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return {
         "torch": _bytes(torch.get_rng_state()),
-        "cuda": list(map(_bytes, gpus)),
+        **{kind: _device_states(torch.get_device_module(kind)) for kind in _device_types()},
         "python": random.getstate(),
         "numpy": {**numpy_state, "state": generator_state},
     }
 
 
 def restore(saved: Mapping[str, Any]) -> None:
-    """Set the generators from ``saved``, skipping GPUs that this machine lacks. A failure may leave only some set."""
+    """Set the generators from ``saved``, but not of devices that this machine lacks. A failure may set only some."""
     try:
         torch.set_rng_state(_tensor(saved["torch"]))
         random.setstate(saved["python"])
         np.random.set_state(saved["numpy"])
-        for index, state in enumerate(saved["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.init()  # otherwise a seed that is queued until CUDA starts would overwrite this state
-            torch.cuda.set_rng_state(_tensor(state), index)
+        for kind in _device_types():
+            module = torch.get_device_module(kind)
+            for index, state in enumerate(saved.get(kind, [])[: module.device_count()]):
+                if hasattr(module, "init"):
+                    module.init()  # otherwise a seed that is queued until the device starts would overwrite this state
+                module.set_rng_state(_tensor(state), index)
     except (KeyError, IndexError, TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise CheckpointMismatch(f"its random state does not fit ({error!r}); pass random=False") from error
+
+
+def _device_types() -> list[str]:
+    """Return ``"cuda"``, and the type of any other accelerator that this machine has, such as ``"mps"``."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or not hasattr(torch.get_device_module(accelerator.type), "get_rng_state"):
+        return ["cuda"]
+    return list(dict.fromkeys(["cuda", accelerator.type]))
+
+
+def _device_states(module: Any) -> list[bytes]:
+    """Return the generator's state of each device of one type, or nothing if torch has yet to start those."""
+    is_started = not hasattr(module, "is_initialized") or module.is_initialized()
+    return [_bytes(module.get_rng_state(index)) for index in range(module.device_count() * is_started)]
 
 
 def _bytes(state: Tensor) -> bytes:

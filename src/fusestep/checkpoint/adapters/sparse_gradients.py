@@ -23,4 +23,4 @@ def restored(name: str, saved: dict[str, Any], param: Tensor, problems: Problems
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         problems.add(ShapeMismatch, name, f"the sparse gradient of {name!r} does not fit {tuple(param.shape)}: {error}")
         return None
-    return grad.to(param.device, param.grad_dtype or grad.dtype, copy=True)
+    return grad.to(param.device, getattr(param, "grad_dtype", param.dtype) or grad.dtype, copy=True)

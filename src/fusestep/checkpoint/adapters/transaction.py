@@ -244,7 +244,7 @@ class Transaction:
                 continue
             check_value(name, value, param, problems, "the gradient of ")
             if name not in problems:
-                dtype = (param.grad_dtype or value.dtype) if param.is_leaf else param.dtype
+                dtype = (getattr(param, "grad_dtype", param.dtype) or value.dtype) if param.is_leaf else param.dtype
                 with torch.inference_mode(False):
                     gradients[param] = placed(value, host_template(param) if is_kept_on_host(param) else param, dtype)
         problems.raise_any()

@@ -6,7 +6,8 @@ be paired with theirs. So the ranks meet through the process group's key-value s
 Each call takes a numbered *slot* in the store. The other ranks leave their ``_Arrival`` there and wait for the first
 rank, which waits for them and then posts a ``_GroupDecision``:
 
-- If all have come, they go on together, with collectives.
+- If all have come, they go on together, with collectives in a gloo group of their own. NCCL would send objects through
+  the current GPU, which the user may never have set, and its watchdog would end the job during a long write.
 - Under DDP the first rank has all the weights, so it waits only briefly and then goes on alone. It cannot know whether
   the others are late or will never come, and need not: a late rank finds the decision, and follows as ``RanksApart``.
   A rank that never made that call skips the slot when it next comes.
@@ -30,7 +31,7 @@ from torch import nn
 
 from fusestep._compat.process_groups import collective_count, store_of, timeout_of
 from fusestep.checkpoint.distributed.digests import value_digest
-from fusestep.checkpoint.distributed.ranks import Failure, Ranks, collective_errors, is_distributed
+from fusestep.checkpoint.distributed.ranks import IO_TIMEOUT, Failure, Ranks, collective_errors, is_distributed
 from fusestep.errors import CheckpointError, CheckpointIOError, FusestepWarning
 from fusestep.optim.checks import storage_problem
 
@@ -46,6 +47,8 @@ SHORT_GRACE = 0.2
 #: Seconds after which a rank that cannot go on says whom it is waiting for.
 WARN_AFTER = 30.0
 
+#: For each group, the one in which its ranks go on together.
+_cpu_groups: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup | None] = weakref.WeakKeyDictionary()
 #: For each group, the slot of the latest call that the first rank made alone.
 _made_alone: weakref.WeakKeyDictionary[ProcessGroup, int] = weakref.WeakKeyDictionary()
 #: The groups in which no other rank followed the latest such call.
@@ -123,7 +126,7 @@ class RanksApart(Ranks):
             self._store.set(key, pickle.dumps(value))
         else:
             with contextlib.suppress(dist.DistNetworkError):
-                if not _wait_until(lambda: self._store.check([key]), timeout_of(self.group)):
+                if not _wait_until(lambda: self._store.check([key]), IO_TIMEOUT.total_seconds()):
                     raise CheckpointIOError("the first rank began this call, but never finished it")
                 first = pickle.loads(self._store.get(key))
         self._exchanged.append((first, value))
@@ -138,7 +141,7 @@ def meet(
     need_all: bool = False,
     site: tuple[str, int] | None = None,
 ) -> Ranks:
-    """Return the ranks with which to go on: ``ranks`` if all have come, or else ``RanksApart``.
+    """Return the ranks with which to go on: the same in a CPU group if all have come, or else ``RanksApart``.
 
     ``function`` names the public call. With ``need_all``, or in a sharded run, no rank goes on without the others.
     ``path`` and ``site``, by default the caller's line, tell this call from others of the same function.
@@ -158,7 +161,11 @@ def meet(
             decision = _GroupDecision(call)  # the first rank kept the store, and has ended
     if decision.failure is not None:
         raise decision.failure.as_error()
-    return ranks if decision.together else RanksApart(ranks.group, slot=meeting.slot, _store=meeting.store)
+    if not decision.together:
+        return RanksApart(ranks.group, slot=meeting.slot, _store=meeting.store)
+    if ranks.group not in _cpu_groups:
+        _cpu_groups[ranks.group] = ranks.in_new_cpu_group().group
+    return Ranks(_cpu_groups[ranks.group], ranks.sharded)
 
 
 @contextlib.contextmanager

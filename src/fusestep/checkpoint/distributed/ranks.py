@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _T = TypeVar("_T")
+
+#: How long a rank waits while another reads or writes. A rank that has died is noticed at once, by its connections.
+IO_TIMEOUT = timedelta(hours=12)
 
 
 def is_distributed() -> bool:
@@ -96,14 +100,19 @@ class Ranks:
             if isinstance(failure, Failure):
                 raise failure.on_rank(rank).as_error()
 
-    def in_new_cpu_group(self) -> Ranks:
+    def in_new_cpu_group(self, timeout: timedelta | None = IO_TIMEOUT) -> Ranks:
         """Return the same ranks in a new gloo group.
 
         Its collectives need no GPU and cannot interleave with those of training, even from another thread.
         """
         if self.group is None:
             return self
-        return Ranks(meshes.new_group(dist.get_process_group_ranks(self.group), "gloo"), self.sharded)
+        try:
+            return Ranks(meshes.new_group(dist.get_process_group_ranks(self.group), "gloo", timeout), self.sharded)
+        except RuntimeError as error:
+            raise CheckpointIOError(
+                f"the ranks could not connect through gloo ({error}); set GLOO_SOCKET_IFNAME to their network interface"
+            ) from error
 
     def all_reduce_max(self, number: int) -> int:
         """Return the maximum of ``number`` over the ranks. They must come from ``in_new_cpu_group``."""

@@ -6,10 +6,11 @@ The metadata has a checksum of the header itself (the *seal*), a checksum for ea
 
 from __future__ import annotations
 
+import functools
 import json
 import mmap
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,6 +22,7 @@ from fusestep.checkpoint import tree
 from fusestep.checkpoint.contents import Contents, tie_key
 from fusestep.checkpoint.formats import safetensors
 from fusestep.checkpoint.formats.base import Checksum, Reader, Span, Writer
+from fusestep.checkpoint.formats.sequential import write_in_order, xxh3
 from fusestep.checkpoint.tensor_bytes import HostBuffer
 from fusestep.errors import DamagedCheckpoint, UnsupportedContent, UnsupportedFormat
 from fusestep.optim.checks import Problems, storage_problem
@@ -60,7 +62,7 @@ class TensorNames:
 
 
 class NativeWriter(Writer):
-    """Writes the tensors in chunks while hashing them, and then goes back to write the header with the checksums."""
+    """Writes the header with the checksums, and then the tensors in chunks."""
 
     def __init__(self, contents: Contents) -> None:
         names = TensorNames(contents)
@@ -87,20 +89,15 @@ class NativeWriter(Writer):
             "fusestep.contents": self._manifest,
             "format": "pt",
         }
-        header = safetensors.header_bytes(metadata, tensors)
-        file.seek(len(header))
-        staging, checksums = HostBuffer(tensors.values()), []
-        for tensor in tensors.values():
-            digest = xxhash.xxh3_64()
-            for chunk in staging.chunks(tensor):
-                digest.update(chunk)
-                file.write(chunk)
-            checksums.append(digest.hexdigest())
-        start = _SEAL.stop + len('","fusestep.checksums":"')
-        header[start : start + 16 * len(tensors)] = "".join(checksums).encode()
-        header[_SEAL] = seal(header)
-        file.seek(0)
-        file.write(header)
+        header, staging = safetensors.header_bytes(metadata, tensors), HostBuffer(tensors.values())
+
+        def with_checksums(checksums: list[int]) -> bytes:
+            start = _SEAL.stop + len('","fusestep.checksums":"')
+            header[start : start + 16 * len(tensors)] = "".join(f"{value:016x}" for value in checksums).encode()
+            header[_SEAL] = seal(header)
+            return bytes(header)
+
+        write_in_order(file, with_checksums, [functools.partial(staging.chunks, t) for t in tensors.values()])
 
 
 class NativeReader(Reader):
@@ -135,7 +132,7 @@ class NativeReader(Reader):
             Span(name, entry.start, entry.end, int(text[16 * i : 16 * i + 16], 16))
             for i, (name, entry) in enumerate(self._entries.items())
         ]
-        return [Checksum("header", int(self.data[_SEAL], 16), True), *self.check_spans(spans, _digest)]
+        return [Checksum("header", int(self.data[_SEAL], 16), True), *self.check_spans(spans, xxh3)]
 
     def contents(self) -> Contents:
         tensors = {name: self.tensor(entry.start, entry.dtype, entry.shape) for name, entry in self._entries.items()}
@@ -173,10 +170,3 @@ def seal(header: bytes | bytearray) -> bytes:
     for part in (view[: _SEAL.start], _BLANK_CHECKSUM.encode(), view[_SEAL.stop :]):
         digest.update(part)
     return digest.hexdigest().encode()
-
-
-def _digest(pieces: Iterable[memoryview]) -> int:
-    digest = xxhash.xxh3_64()
-    for piece in pieces:
-        digest.update(piece)  # unlike the one-call form, this releases the GIL in every version of xxhash
-    return digest.intdigest()

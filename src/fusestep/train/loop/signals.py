@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -42,7 +43,7 @@ class Interruption:
         if error_type is GeneratorExit and self.signal is not None and not self._delivered:
             # The body left the loop early, as by ``break``. Python would discard an exception raised while the
             # generator is finalized, so send the signal again in a moment.
-            threading.Timer(0.1, os.kill, (os.getpid(), self.signal)).start()
+            threading.Timer(0.1, _send_to_this_process, (self.signal,)).start()
 
     def received_by_any_rank(self, max_over_ranks: Callable[[int], int]) -> bool:
         """Return whether any rank has received a signal. This is a collective, so all ranks must call it."""
@@ -69,3 +70,10 @@ class Interruption:
 
     def _ignore(self, number: int, frame: object) -> None:
         pass
+
+
+def _send_to_this_process(number: int) -> None:
+    if sys.platform == "win32":  # where ``os.kill`` ends the process without running any handler
+        signal.raise_signal(number)
+    else:  # unlike that, this wakes a main thread that is waiting
+        os.kill(os.getpid(), number)

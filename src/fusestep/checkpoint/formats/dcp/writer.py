@@ -154,11 +154,11 @@ class FolderWriter:
 
 def _write_data(data_folder: Path, items: dict[str, Any], ranks: Ranks) -> None:
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    # Copying ahead would wait only for the current GPU, which need not be the one that holds the tensors.
+    writer = dcp.FileSystemWriter(data_folder, per_thread_copy_ahead=0)
     try:
         with collective_errors():
-            dcp.save(
-                items, storage_writer=dcp.FileSystemWriter(data_folder), planner=planner, process_group=ranks.group
-            )
+            dcp.save(items, storage_writer=writer, planner=planner, process_group=ranks.group)
     except dcp.CheckpointException as failure:  # a BaseException, which callers' ``except Exception`` would miss
         rank, (cause, _) = next(iter(failure.failures.items()))
         reason = cause.__context__ if isinstance(cause.__context__, OSError) else cause

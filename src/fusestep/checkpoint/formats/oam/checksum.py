@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -42,6 +42,11 @@ def fnv1a(data: bytes | bytearray | memoryview, start: int = START) -> int:
         return start
     array = np.frombuffer(data, dtype=np.uint8)
     return _compiled()[0](array.ctypes.data, array.size, start)
+
+
+def of_chunks(chunks: Iterable[bytes | memoryview]) -> int:
+    """Return the hash of all the chunks, one after another."""
+    return functools.reduce(lambda start, chunk: fnv1a(chunk, start), chunks, START)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from torch import Tensor
 from fusestep.checkpoint.contents import Contents
 from fusestep.checkpoint.formats.base import Checksum, Reader, Span, is_shape
 from fusestep.checkpoint.formats.oam import layout, optimizers
-from fusestep.checkpoint.formats.oam.checksum import START, fnv1a
+from fusestep.checkpoint.formats.oam.checksum import fnv1a, of_chunks
 from fusestep.checkpoint.formats.oam.layout import BLOCK, Encoding, Section
 from fusestep.errors import DamagedCheckpoint, UnsupportedFormat
 
@@ -54,7 +54,7 @@ class OamReader(Reader):
         return data[:4] == layout.MAGIC
 
     def verify(self) -> list[Checksum]:
-        return [Checksum("header", self._checksum, True), *self.check_spans(list(self._sections.values()), _digest)]
+        return [Checksum("header", self._checksum, True), *self.check_spans(list(self._sections.values()), of_chunks)]
 
     def contents(self) -> Contents:
         config, progress = (self.data[s.start : s.end] for s in map(self._sections.__getitem__, _REQUIRED))
@@ -148,10 +148,6 @@ class OamReader(Reader):
 
 
 _REQUIRED = (Section.CONFIG, Section.PROGRESS)
-
-
-def _digest(pieces: Iterable[memoryview]) -> int:
-    return functools.reduce(lambda so_far, piece: fnv1a(piece, so_far), pieces, START)
 
 
 def _require(condition: bool, problem: str) -> None:

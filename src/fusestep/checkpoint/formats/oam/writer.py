@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from fusestep.checkpoint.formats.base import Writer
 from fusestep.checkpoint.formats.oam import checksum, layout, optimizers
 from fusestep.checkpoint.formats.oam.layout import Section
 from fusestep.checkpoint.formats.oam.optimizers import ADVICE, OptimizerHeader
+from fusestep.checkpoint.formats.sequential import Part, write_in_order
 from fusestep.checkpoint.tensor_bytes import HostBuffer
 from fusestep.errors import FusestepWarning, UnsupportedContent
 from fusestep.optim.checks import Problems, storage_problem
@@ -94,21 +96,30 @@ class OamWriter(Writer):
     def write(self, file: BinaryIO) -> None:
         pieces = itertools.chain(*self._sections.values())
         staging = HostBuffer(piece.tensor for piece in pieces if isinstance(piece, _TensorData))
-        table, start = [], layout.PAGE
-        for section in sorted(self._sections):
-            file.seek(start)
-            digest = checksum.START
+
+        def chunks(section: Section) -> Iterator[bytes | memoryview]:
             for piece in self._sections[section]:
-                for chunk in [piece] if isinstance(piece, bytes) else piece.chunks(staging):
-                    digest = checksum.fnv1a(chunk, digest)
-                    file.write(chunk)
-            size = file.tell() - start
-            table.append(layout.TABLE_ENTRY.pack(section, 0, start, size, 0, digest))
-            start += size + (-size % layout.PAGE if section in (Section.WEIGHTS, Section.STATE) else 0)
-        head = bytearray(layout.HEADER.pack(layout.MAGIC, layout.VERSION, len(table), start, 0) + b"".join(table))
-        head[layout.FILE_CHECKSUM] = checksum.fnv1a(head).to_bytes(8, "little")
-        file.seek(0)
-        file.write(head)
+                yield from [piece] if isinstance(piece, bytes) else piece.chunks(staging)
+
+        # Each section is two parts: its bytes, and its padding, which has no checksum.
+        parts: list[Part] = []
+        places, end = [], layout.PAGE
+        for section in sorted(self._sections):
+            size = sum(len(piece) if isinstance(piece, bytes) else piece.size for piece in self._sections[section])
+            padding = -size % layout.PAGE if section in (Section.WEIGHTS, Section.STATE) else 0
+            parts += [functools.partial(chunks, section), [bytes(padding)].copy]
+            places.append((section, 0, end, size, 0))
+            end += size + padding
+
+        def header(checksums: list[int]) -> bytes:
+            table = [
+                layout.TABLE_ENTRY.pack(*place, value) for place, value in zip(places, checksums[::2], strict=True)
+            ]
+            head = bytearray(layout.HEADER.pack(layout.MAGIC, layout.VERSION, len(table), end, 0) + b"".join(table))
+            head[layout.FILE_CHECKSUM] = checksum.fnv1a(head).to_bytes(8, "little")
+            return bytes(head).ljust(layout.PAGE, b"\0")
+
+        write_in_order(file, header, parts, checksum.of_chunks)
 
 
 def _checked_tensors(model: Mapping[str, Any]) -> dict[str, Tensor]:
