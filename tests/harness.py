@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fusestep.backends import rounds, selection
-from fusestep.backends.plain_torch import TorchBackend
+from fusestep.backends.portable.launch import TorchBackend
 from fusestep.optim import memory_plan
 from fusestep.optim.backward import buckets
 from fusestep.optim.state import storage

@@ -1,13 +1,10 @@
-"""Choosing a back end, and building the CUDA one without a device."""
-
-import warnings
+"""Building the CUDA back end without a device."""
 
 import pytest
-import torch
 from harness import needs_triton, python
 
-from fusestep.backends import plain_torch, selection
 from fusestep.backends.cuda import ops
+from fusestep.backends.portable import interpreter
 from fusestep.compiler.program import PRIMITIVES
 
 #: Builds the CUDA back end for CPU tensors, and prints the PTX of each kernel in place of loading it.
@@ -53,14 +50,5 @@ def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(kind,
     assert not any(text in update for text in ("fma.", "approx", "ftz"))
 
 
-def test_triton_and_plain_torch_cover_every_primitive():
-    assert set(ops.OPS) == set(PRIMITIVES) == {*plain_torch.OPS, "convert", "bitcast"}
-
-
-def test_another_device_gets_plain_torch_and_one_warning():
-    selection._backend.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        chosen = {selection.backend_for(torch.device("xpu", index)) for index in range(2)}
-    assert chosen == {plain_torch.TorchBackend}
-    assert len(caught) == 1 and "'xpu' with plain torch" in str(caught[0].message)
+def test_triton_and_the_portable_back_end_cover_every_primitive():
+    assert set(ops.OPS) == set(PRIMITIVES) == {*interpreter.OPS, "convert", "bitcast"}

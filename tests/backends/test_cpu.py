@@ -10,9 +10,9 @@ from harness import new_gradients, parameters, python, snapshot
 
 import fusestep
 from fusestep._llvm import cache, jit
-from fusestep.backends import plain_torch
 from fusestep.backends.cpu import threads
 from fusestep.backends.cpu.half import without_half
+from fusestep.backends.portable import interpreter
 from fusestep.compiler.tracing import Input, trace
 
 ONE_STEP = """
@@ -76,13 +76,13 @@ def test_float16_in_software_equals_torch():
     every = torch.arange(-(2**15), 2**15).to(torch.int16)
     values = every.view(torch.float16).float()
     widen = without_half(trace(lambda x: [x.float()], [Input(torch.float16)]))
-    torch.testing.assert_close(plain_torch.evaluate(widen, [every])[0], values, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(interpreter.evaluate(widen, [every])[0], values, rtol=0, atol=0, equal_nan=True)
 
     ties = (values[1:] + values[:-1]) / 2
     near = [ties.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf)]
     singles = torch.cat([values, ties, *near, torch.tensor([65519.9, 65520.0, 1e38, 1e-30])])
     narrow = without_half(trace(lambda x: [x.half()], [Input(torch.float32)]))
-    result = plain_torch.evaluate(narrow, [singles])[0].view(torch.float16)
+    result = interpreter.evaluate(narrow, [singles])[0].view(torch.float16)
     torch.testing.assert_close(result, singles.half(), rtol=0, atol=0, equal_nan=True)
 
 

@@ -19,7 +19,7 @@ def weights_after_steps(timm_optim, name, **options):
 
 def test_each_name_keeps_its_meaning(timm_optim, monkeypatch):
     monkeypatch.setattr(
-        "fusestep.backends.selection.backend_for", lambda device: fusestep.backends.plain_torch.TorchBackend
+        "fusestep.backends.selection.backend_for", lambda device: fusestep.backends.portable.launch.TorchBackend
     )
     registry = timm_optim._optim_factory.default_registry
     theirs = dict(registry._optimizers)

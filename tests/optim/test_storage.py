@@ -10,7 +10,7 @@ from harness import bits, gpu_kernels, new_gradients, no_waiting, parameters, sn
 from training import OURS, narrowed
 
 import fusestep
-from fusestep.backends import plain_torch
+from fusestep.backends.portable import batches
 from fusestep.compiler import formats
 from fusestep.optim.state import storage
 
@@ -48,7 +48,12 @@ def test_every_back_end_gives_the_same_bits(dtype, master_weights, state_dtype, 
         take_steps(opt, params, 2 if interpreted else 3)
         return snapshot(opt)
 
-    monkeypatch.setitem(plain_torch.OPS, "sqrt", lambda x: x.double().sqrt().to(x.dtype))  # torch's can be an ulp off
+    def sqrt(tensors):  # torch's can be an ulp off
+        return [x.double().sqrt().to(x.dtype) for x in tensors]
+
+    monkeypatch.setattr(torch, "_foreach_sqrt", sqrt)
+    monkeypatch.setattr(torch, "_foreach_sqrt_", lambda tensors: torch._foreach_copy_(tensors, sqrt(tensors)))
+    monkeypatch.setattr(batches, "contracts", lambda device: False)
     found = outcome(device)
     monkeypatch.undo()
     assert found == outcome(use_backend("cpu", monkeypatch))

@@ -7,11 +7,10 @@ import random
 
 import pytest
 import torch
-from harness import bits, new_gradients, on_real_devices, parameters, snapshot, twins
+from harness import bits, new_gradients, on_real_devices, parameters, snapshot, twins, use_backend
 
 import fusestep
 from fusestep import FusedOptimizer, State
-from fusestep.backends import plain_torch
 from fusestep.rules import global_sum, orthogonalize
 
 
@@ -139,9 +138,9 @@ def test_random_rules(seed, place):
     check(random_rule(seed), [permuted(p, random.Random(seed).sample(range(p.ndim), p.ndim)) for p in params], 2, 1e-11)
 
 
-def test_plain_torch_takes_large_tensors_in_pieces(monkeypatch):
-    monkeypatch.setattr("fusestep.backends.selection.backend_for", lambda device: plain_torch.TorchBackend)
-    monkeypatch.setattr(plain_torch, "PIECE", 64)
+def test_the_portable_back_end_takes_large_tensors_in_pieces(monkeypatch):
+    use_backend("torch", monkeypatch)
+    monkeypatch.setattr("fusestep.backends.portable.single.PIECE", 64)
     check(everything, parameters("cpu", [(2, 30, 7), (20, 5, 5), (3, 100), (90, 2, 2)]))
 
 

@@ -1,7 +1,7 @@
 """The back ends, which run the compiler's programs over all the parameters of one device. Nothing here is public.
 
-Read ``backend.py`` first, for the interface, then ``sweeps.py``, and then ``plain_torch.py``, the shortest
-implementation. ``planner.py`` turns a rule's passes into jobs, and ``launcher.py`` runs them in order. ``cuda/``
+Read ``backend.py`` first, for the interface, then ``sweeps.py``. ``portable/`` uses only torch's operators.
+``planner.py`` turns a rule's passes into jobs, and ``launcher.py`` runs them in order. ``cuda/``
 generates Triton and ``cpu/`` generates LLVM IR; the kernels of both find their work through ``table.py`` and
 ``job_table.py``. ``matrix/`` adds the products of ``orthogonalize`` to any back end.
 

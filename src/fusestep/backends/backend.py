@@ -124,7 +124,7 @@ class Backend(ABC):
     """Runs the compiler's programs on one kind of device. An instance serves the parameters of one device.
 
     ``launcher.py`` calls its methods in order. To add a back end, subclass this and return the class from
-    ``selection.backend_for``. ``plain_torch.py`` is the shortest example.
+    ``selection.backend_for``.
     """
 
     #: How ``explain`` names the back end.

@@ -20,7 +20,7 @@ from torch import Tensor
 from fusestep.backends.backend import Backend, Operands, TableEntry
 from fusestep.backends.launcher import Exchange, Launcher
 from fusestep.backends.matrix.workspace import LocalWorkspace, Workspace
-from fusestep.backends.plain_torch import flat
+from fusestep.backends.portable.interpreter import flat
 from fusestep.backends.rounds import Piece, cut
 from fusestep.backends.staging import Staging
 from fusestep.compiler.passes import SETTINGS

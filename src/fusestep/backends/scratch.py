@@ -54,5 +54,5 @@ class Buffer(NamedTuple):
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """Return the device for the float64 tensors of a step on ``device``. Apple's GPUs have no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
+    """Return where to keep the float64 tensors of a step on ``device``. Apple's GPUs and some of Intel's have none."""
+    return device if device.type in ("cpu", "cuda", "meta") else torch.device("cpu")

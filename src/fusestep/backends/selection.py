@@ -2,36 +2,60 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import importlib.util
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 
 from fusestep.backends.backend import Backend
 from fusestep.backends.cpu.launch import CpuBackend
-from fusestep.backends.plain_torch import TorchBackend
+from fusestep.backends.portable.launch import TorchBackend
 from fusestep.errors import FusestepWarning
+
+_is_portable = ContextVar("is_portable", default=False)
+#: The back end of each device that has been asked for.
+_chosen: dict[torch.device, type[Backend]] = {}
+
+
+@contextlib.contextmanager
+def choosing_portable(is_portable: bool) -> Iterator[None]:
+    """A context in which, if ``is_portable``, every device gets the portable back end."""
+    token = _is_portable.set(is_portable)
+    try:
+        yield
+    finally:
+        _is_portable.reset(token)
 
 
 def backend_for(device: torch.device) -> type[Backend]:
-    """Return the back end for ``device``. Falling back to plain torch warns, once for each device type."""
-    return _backend(device.type)
+    """Return the back end for ``device``. Falling back to the portable one warns, once for each device."""
+    if _is_portable.get():
+        return TorchBackend
+    if device not in _chosen:
+        found = _fastest(device)
+        _chosen[device] = TorchBackend if isinstance(found, str) else found
+        if isinstance(found, str):
+            warnings.warn(
+                f"fusestep steps parameters on '{device}' with torch's own operators, because {found}. The step is not "
+                'fused, and is about as fast as torch\'s. Pass backend="torch" to choose this without a warning.',
+                FusestepWarning,
+                stacklevel=2,
+            )
+    return _chosen[device]
 
 
-@functools.cache
-def _backend(device_type: str) -> type[Backend]:
-    if device_type == "cpu":
+def _fastest(device: torch.device) -> type[Backend] | str:
+    """Return the back end that generates kernels for ``device``, or else why there is none."""
+    if device.type == "cpu":
         return CpuBackend
-    if device_type == "cuda" and importlib.util.find_spec("triton") is not None:
-        from fusestep.backends.cuda.launch import CudaBackend
+    if device.type != "cuda":
+        return "it has no kernels for that device"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    from fusestep.backends.cuda import runtime
+    from fusestep.backends.cuda.launch import CudaBackend
 
-        return CudaBackend
-    cause = "Triton is not installed" if device_type == "cuda" else "there is no code generator for it"
-    warnings.warn(
-        f"fusestep steps parameters on '{device_type}' with plain torch operations, because {cause}. "
-        "The results are the same, but the step is not fused and is much slower.",
-        FusestepWarning,
-        stacklevel=2,
-    )
-    return TorchBackend
+    return runtime.triton_problem(device) or CudaBackend

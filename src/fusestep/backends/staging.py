@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusestep.backends.backend import Operands
 from fusestep.backends.matrix.schedule import Memory, aligned
-from fusestep.backends.plain_torch import flat
+from fusestep.backends.portable.interpreter import flat
 from fusestep.backends.ring import CudaRing, Mirror, Ring
 from fusestep.backends.rounds import WHOLE, Piece
 from fusestep.tensor_check.markers import ABSENT, ON_HOST

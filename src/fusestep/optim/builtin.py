@@ -38,6 +38,7 @@ class ExtrasButClipping(TypedDict, total=False):
     process_group: ProcessGroup | None
     in_backward: bool
     offload: Offload
+    backend: Literal["torch"] | None
     ema_decay: Number | None
     ema_warmup: Literal["timm", "diffusers"] | None
 

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -67,7 +67,7 @@ class FusedOptimizer(BaseOptimizer):
 
     A group may have its own ``rule``, keywords of that rule, ``maximize``, ``ema_decay``, ``ema_warmup``,
     ``master_weights`` and ``state_dtype``. Groups are read on every step, and a numeric option may be a one-element
-    tensor. The keywords from ``max_grad_norm`` to ``offload`` are not saved in a state dict: the constructor decides
+    tensor. The keywords from ``max_grad_norm`` to ``backend`` are not saved in a state dict: the constructor decides
     them. As in torch, an unknown key in a group is kept and ignored.
 
     Args:
@@ -104,6 +104,9 @@ class FusedOptimizer(BaseOptimizer):
             ``None`` afterwards; clipping, skipping and accumulation work as usual. For CPU parameters it changes
             nothing. Like ``in_backward``, it gives the same bits as the ordinary step. ``estimate_memory`` compares
             these *memory plans*.
+        backend: ``"torch"`` takes the step with torch's own operators, and compiles nothing. It is several times
+            slower, and waits for the device once in each step. With ``None``, it is used only where fusestep's kernels
+            cannot be built, with a warning.
         **options: The rule's keywords, such as ``lr``, and ``maximize``. ``ema_decay``, in ``[0, 1]``, keeps a float32
             running average of each weight, and ``ema_warmup`` starts with a lower decay, as ``"timm"`` or
             ``"diffusers"`` does; see ``averaged``. torch's ``foreach``, ``fused`` and ``capturable`` are accepted and
@@ -147,11 +150,13 @@ class FusedOptimizer(BaseOptimizer):
         process_group: ProcessGroup | None = None,
         in_backward: bool | None = None,
         offload: Offload = None,
+        backend: Literal["torch"] | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(rule, Rule):
             raise invalid("rule", rule, "decorate a function with @fusestep.rule")
         newer: dict[str, Any] = {"max_tensor_norm": max_tensor_norm, "in_backward": in_backward, "offload": offload}
+        newer["backend"] = backend
         for keyword in (keyword for keyword in rule.keywords if keyword.name in newer):  # the rule had the name first
             value, newer[keyword.name] = newer[keyword.name], None
             options |= {} if value is None else {keyword.name: value}
@@ -168,6 +173,9 @@ class FusedOptimizer(BaseOptimizer):
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Scalars([]))
         check_process_group(process_group)
+        if not (newer["backend"] is None or (isinstance(newer["backend"], str) and newer["backend"] == "torch")):
+            raise invalid("backend", newer["backend"], 'use "torch" for the portable back end, or None for the fastest')
+        self._is_portable = newer["backend"] is not None
         zero = building_zero_redundancy()
         self._process_group = zero_redundancy_group(zero) if process_group is None else process_group
         self._is_zero_shard = zero is not None
@@ -188,7 +196,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def _start_afresh(self) -> None:
         """Set the attributes that a copy of the optimizer does not share."""
-        self._plans = PlanCache(self._memory)
+        self._plans = PlanCache(self._memory, self._is_portable)
         self._swap = AverageSwap()
         self._address = id(self)  # which tells this object from a wrapper of the same class
         self._taker = GradientTaker(self, self._memory, self._plans) if self._memory.takes_gradients else None
@@ -545,7 +553,7 @@ class FusedOptimizer(BaseOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._require_whole()
         self._swap.refuse_saving()
-        keys = "_rule", "_given", "_storage", "_guard", "_process_group", "_memory"
+        keys = "_rule", "_given", "_storage", "_guard", "_process_group", "_memory", "_is_portable"
         return {**super().__getstate__(), **{key: self.__dict__[key] for key in keys}}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -559,6 +567,7 @@ class FusedOptimizer(BaseOptimizer):
         super().__setstate__(state)
         self.__dict__.setdefault("_process_group", None)
         self.__dict__.setdefault("_memory", MemoryPlan())
+        self.__dict__.setdefault("_is_portable", False)
         self._start_afresh()
         if self._taker:
             self._taker.follow_groups(warn=False)

@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from fusestep.backends import table
+from fusestep.backends.cuda.runtime import ARGUMENTS, COUNTS
 from fusestep.backends.cuda.squares import sum_of_squares
 from fusestep.backends.cuda.tiles import BlockSplit, TileEmitter
 from fusestep.backends.cuda.tiling import Tiling
@@ -25,7 +26,6 @@ _T = TypeVar("_T")
 
 #: How many elements an update takes at a time in a block whose tiles are not whole or not aligned.
 _UPDATE_NARROW = 128
-_ARGUMENTS = "scalars, entries, jobs, owners, control, sums, sum_count, entry_count, first_block"
 
 
 def guard_source(layout: table.TableLayout, tiling: Tiling) -> str:
@@ -58,8 +58,8 @@ class KernelEmitter(TileEmitter):
 
     @contextmanager
     def kernel(self, name: str) -> Iterator[None]:
-        self.add("", '@triton.jit(do_not_specialize=["sum_count", "entry_count", "first_block"])')
-        with self.block(f"def {name}({_ARGUMENTS})"):
+        self.add("", f"@triton.jit(do_not_specialize={COUNTS})")
+        with self.block(f"def {name}({ARGUMENTS})"):
             yield
 
     def for_each(self, selector: str, choices: Sequence[_T]) -> Iterator[_T]:

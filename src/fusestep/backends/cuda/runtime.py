@@ -20,6 +20,10 @@ from fusestep.errors import RecordingError
 #: kernel, must round alike.
 OPTIONS = {"enable_fp_fusion": False}
 
+#: The arguments that all of a step's kernels take, and those of them that are integers.
+COUNTS = ["sum_count", "entry_count", "first_block"]
+ARGUMENTS = ", ".join(["scalars", "entries", "jobs", "owners", "control", "sums", *COUNTS])
+
 #: A function that launches a kernel. It takes the number of Triton programs, then the kernel's arguments.
 Launch = Callable[..., None]
 
@@ -45,6 +49,31 @@ def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequ
     with torch.cuda.device(device):
         compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS, **options)
         return direct_launcher(compiled, device.index)
+
+
+#: A kernel that does nothing, with the signature of a step's kernels. They then reuse the launcher that Triton builds.
+_TRIAL = f"""
+import triton
+
+@triton.jit(do_not_specialize={COUNTS})
+def fusestep_trial({ARGUMENTS}):
+    pass
+"""
+
+
+def triton_problem(device: torch.device) -> str | None:
+    """Build and launch a kernel, and return why that failed, if it did. The usual cause is a missing C compiler."""
+    refuse_capture()
+    dtypes = torch.float64, torch.int64, torch.int64, torch.int32, torch.float64, torch.float64
+    arguments = [*(torch.empty(1, dtype=dtype, device=device) for dtype in dtypes), *[0] * len(COUNTS)]
+    try:
+        kernel = load(_TRIAL)["fusestep_trial"]
+        compile_kernel(kernel, 1, device, arguments)
+        with torch.cuda.device(device):
+            kernel[(1,)](*arguments, num_warps=1, **OPTIONS)
+    except Exception as error:
+        return f"Triton cannot run a kernel here ({type(error).__name__}: {str(error).strip()[:300]})"
+    return None
 
 
 def has_descriptors(device: torch.device) -> bool:

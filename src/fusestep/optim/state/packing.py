@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep.backends.plain_torch import PIECE, flat
+from fusestep.backends.portable.interpreter import PIECE, flat
 from fusestep.compiler import codes, formats, noise
 from fusestep.compiler.formats import Format
 from fusestep.errors import InvalidState

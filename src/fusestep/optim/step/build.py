@@ -13,7 +13,7 @@ from fusestep.backends import selection
 from fusestep.backends.backend import EntryLinks, TableEntry
 from fusestep.backends.launcher import Launcher
 from fusestep.backends.memory_shape import MemoryShape
-from fusestep.backends.plain_torch import TorchBackend
+from fusestep.backends.portable.launch import TorchBackend
 from fusestep.backends.round_launcher import RoundLauncher
 from fusestep.optim import matrices, param_rule
 from fusestep.optim.checks import can_have_state, is_lazy_or_meta

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from fusestep.backends import selection
 from fusestep.backends.backend import Scalars
 from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.guard import Guard
@@ -37,8 +38,8 @@ class StepInputs(NamedTuple):
 class PlanCache:
     """Holds the last plan. If anything is refused, nothing that the user can see changes."""
 
-    def __init__(self, memory: MemoryPlan) -> None:
-        self._memory = memory
+    def __init__(self, memory: MemoryPlan, is_portable: bool) -> None:
+        self._memory, self._is_portable = memory, is_portable
         self.plan: Plan | None = None
         self.host_gradients = HostGradients()
 
@@ -81,8 +82,10 @@ class PlanCache:
             still_checked.pop(id(param), None)
         if memory:  # so that two rings need not fit at once
             self.plan = None
-        params = find_params(groups, group_specs, state, still_checked, memory, self.host_gradients)
-        self.plan = Plan(groups, group_specs, params, len(scalars.values), process_group, memory, self.host_gradients)
+        count, host_gradients = len(scalars.values), self.host_gradients
+        with selection.choosing_portable(self._is_portable):
+            params = find_params(groups, group_specs, state, still_checked, memory, host_gradients)
+            self.plan = Plan(groups, group_specs, params, count, process_group, memory, host_gradients)
         for item in params:
             # In place, since the user or a wrapper may hold on to the dict.
             if (entry := state.setdefault(item.param, {})) is not item.state:
