@@ -61,10 +61,11 @@ def _interpreted_backend(monkeypatch):
         result = original(self, left, right, op)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
-    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    def patch_tensor(tensor, *scope, original=interpreter._patch_lang_tensor):
         """The interpreter holds a loop's bound as an array of one element, which NumPy no longer makes an int of."""
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+        original(tensor, *scope)
+        assign = scope[0].set_attr if scope else setattr  # Triton 3.5 has no scope
+        assign(tensor, "__index__", lambda self: self.handle.data.item())
 
     def create_fma(self, x, y, z):
         """The interpreter rounds the product, which a fused multiply-add must not."""

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from harness import assert_follows, oracle, parameters
+from harness import assert_follows, new_gradients, oracle, parameters
 
 import fusestep
 from fusestep._compat.symbols import native_symbol
@@ -15,6 +15,8 @@ from fusestep.tensor_check import markers, python_scan, scanner
 from fusestep.tensor_check.native import library, offsets
 from fusestep.tensor_check.order import TensorOrder
 from fusestep.tensor_check.scanner import Scanner
+
+with_native_scan = pytest.mark.skipif(not library.is_tested(torch.__version__), reason="this torch gets no native scan")
 
 
 @pytest.fixture(params=["native", "python"])
@@ -40,7 +42,7 @@ def scan_once(objects):
     return scan_results(*scanner_for(objects))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
+@with_native_scan
 def test_the_native_scan_loads_and_needs_no_python(device, monkeypatch):
     assert native_symbol("GOMP_parallel") and native_symbol("no_such_function") is None
     monkeypatch.setattr(python_scan, "scan_tensor", None)
@@ -128,6 +130,46 @@ def test_gradients_and_state_are_found_in_any_order(order, scan):
         assert tensor_scanner.addresses.tolist() == [-1 if tensor is None else tensor.data_ptr() for tensor in expected]
 
 
+@pytest.mark.parametrize(
+    ("version", "is_tested"),
+    [
+        ("2.13.0+cpu", True),
+        ("2.9.1+cu128", True),
+        ("2.99.0", False),
+        ("3.9.0", False),
+        ("2.11.0a0+eb65b36.nv26", False),
+    ],
+)
+def test_an_untested_torch_gets_the_python_scan_without_a_warning(version, is_tested, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(library, "_load", lambda: "native")
+    assert library.load.__wrapped__() == ("native" if is_tested and sys.platform == "linux" else None)
+
+
+def test_the_python_scan_looks_closely_only_at_what_changed(monkeypatch):
+    monkeypatch.setattr(library, "load", lambda: None)
+    params, looked_at = parameters("cpu", [(3,)] * 50), []
+    opt = fusestep.AdamW(params)
+    opt.step()
+    monkeypatch.setattr(
+        python_scan, "scan_tensor", lambda t, full=python_scan.scan_tensor: looked_at.append(t) or full(t)
+    )
+    new_gradients(params)
+    params[7].grad = None
+    opt.step()
+    assert looked_at == [None] and [int(opt.state[params[i]]["step"]) for i in (6, 7)] == [2, 1]
+
+
+@pytest.mark.parametrize("other", [None, 3, torch.ones(2).to_sparse(), torch.ones(2, device="meta"), "zeros"], ids=str)
+def test_a_second_scan_sees_a_tensor_replaced_and_put_back(other, scan):
+    tensors = [torch.ones(2), torch.ones(2)]
+    tensor_scanner, state = scanner_for(tensors)
+    other = torch._efficientzerotensor(2) if isinstance(other, str) else other
+    for item in (tensors[1], other, other, tensors[1]):
+        next(iter(state.values()))["1"] = item
+        assert scan_results(tensor_scanner, state) == scan([tensors[0], item])
+
+
 def test_same_items(scan):
     items = parameters("cpu", [(1,)] * 20)
     assert scanner.same_items(list(items), items) and scanner.same_items(tuple(items), items)
@@ -143,6 +185,7 @@ def test_a_lazy_clone_is_not_written_through():
     assert clone.tolist() == before != param.tolist()
 
 
+@with_native_scan
 def test_without_the_c_interface_steps_work_and_say_so(monkeypatch):
     monkeypatch.setattr(library, "load", functools.cache(library.load.__wrapped__))
     monkeypatch.setattr(library, "native_symbol", lambda name: None)
@@ -154,6 +197,7 @@ def test_without_the_c_interface_steps_work_and_say_so(monkeypatch):
     assert_follows(opt, params, reference)
 
 
+@with_native_scan
 def test_stale_bytes_are_not_taken_for_the_gradient_field():
     """In about one heap in a thousand, unused bytes of the AutogradMeta already hold the new gradient's address."""
     rng, alive, distinct_offsets = random.Random(0), [], set()
@@ -168,7 +212,7 @@ def test_stale_bytes_are_not_taken_for_the_gradient_field():
     assert len(distinct_offsets) == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems may fall back")
+@with_native_scan
 def test_a_native_scan_that_misreads_a_gradient_is_not_believed(monkeypatch):
     params = parameters("cpu")
     mistaken = library.load()._replace(undefined=implementation_address(params[0].grad))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import Variable
-from torch.autograd.graph import Node, _engine_run_backward
+from torch.autograd.graph import Node
 
 from fusestep._compat.stack import callers, imported
 
@@ -48,7 +48,8 @@ def running_backward() -> BackwardCall:
     """Find the outermost call on the stack. A GPU's hooks run on a thread of torch's, while the user's thread waits."""
 
     def calls(frame: Any) -> list[Any]:
-        return [caller for caller in callers(frame) if caller.f_code is _engine_run_backward.__code__]
+        code = torch.autograd.graph._engine_run_backward.__code__
+        return [caller for caller in callers(frame) if caller.f_code is code]
 
     found = calls(sys._getframe())
     if isinstance(threading.current_thread(), threading._DummyThread):

@@ -8,17 +8,20 @@ from typing import Any
 
 import torch
 
+from fusestep._compat import names
+
 _PORTABLE = 1  # cudaHostRegisterPortable
+_raw_stream = names.find("torch._C:_cuda_getCurrentRawStream")  # which builds for the CPU lack
 
 
 def current_stream(device_index: int) -> int:
     """Return the raw handle of a GPU's current stream, without the cost of making a ``Stream`` object."""
-    return int(torch._C._cuda_getCurrentRawStream(device_index))
+    return int(_raw_stream(device_index) if _raw_stream else torch.cuda.current_stream(device_index).cuda_stream)
 
 
 def stop_allocating_to(pool: tuple[int, int], device_index: int) -> None:
     """Stop sending a GPU's allocations to a CUDA graph's memory pool. Do nothing if torch has already stopped."""
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError, AttributeError):
         torch._C._cuda_endAllocateToPool(device_index, pool)
 
 

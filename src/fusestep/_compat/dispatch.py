@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusestep._compat import names
 
 __all__ = ["TorchDispatchMode"]
+
+_LOSS = "an optimizer's step cannot be recorded"
+_mode_count = names.optional("torch._C:_len_torch_dispatch_stack", lambda: 0, _LOSS)
+_mode_stack = names.optional("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list, _LOSS)
 
 
 class below_autograd:
@@ -39,7 +45,7 @@ def prepare_dispatch_modes() -> None:
     The import leaves a reference cycle that keeps every calling frame, and so its tensors, alive until the next garbage
     collection.
     """
-    importlib.import_module("torch._dynamo")
+    names.find("torch._dynamo")
 
 
 def fake_mode() -> Any:
@@ -51,13 +57,13 @@ def fake_mode() -> Any:
 
 def dispatch_modes() -> list[Any]:
     """Return the dispatch modes active in this thread. A backward pass inherits those of the thread that began it."""
-    return _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
+    return list(_mode_stack()) if _mode_count() else []
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Disable dispatch modes and ``__torch_function__`` inside the context."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 

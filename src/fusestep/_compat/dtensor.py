@@ -16,7 +16,7 @@ def dtensor_class() -> Any:
 
     The import takes a second, and no such tensor can exist before it.
     """
-    return getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 def local_tensor(tensor: Any) -> Any:

@@ -18,7 +18,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from fusestep._compat.dispatch import TorchDispatchMode, dispatch_modes, without_modes
 from fusestep._compat.optimizer import hide_from_compile
@@ -158,7 +158,7 @@ def _enter_compiled_function(observer: LaunchObserver, frame: FrameType) -> None
         variables["args"] = tuple(args)
         if sys.version_info < (3, 13):  # where ``f_locals`` is only a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
-    if observer.function_mode in (modes := _get_current_function_mode_stack()):
+    if observer.function_mode in (modes := torch.overrides._get_current_function_mode_stack()):
         _thread.wrapper, _thread.function_modes = frame, modes
         _set_function_modes([mode for mode in modes if mode is not observer.function_mode])
 

@@ -7,10 +7,18 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._C._autograd import _profiler_enabled
-from torch._C._dynamo import eval_frame as _eval_frame
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from fusestep._compat import names
+
+_SLOWER = "each step takes some microseconds longer"
+_profiler_enabled = names.optional("torch._C._autograd:_profiler_enabled", lambda: True, _SLOWER)
+_frame_callback = names.optional("torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: True, _SLOWER)
+_disable_dynamo = names.optional("torch._compile:_disable_dynamo", torch.compiler.disable, "the import is slower")
+#: Each substitute is not empty, so that torch's wrapper always runs.
+_global_pre_hooks, _global_post_hooks = (
+    names.optional(f"torch.optim.optimizer:_global_optimizer_{when}_hooks", {0: None}, _SLOWER)
+    for when in ("pre", "post")
+)
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -18,7 +26,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
     """Return the dicts of the hooks that run before and after a step: the optimizer's own, then the global ones."""
     instance_hooks: list[dict[int, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-    return [*instance_hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    return [*instance_hooks, _global_pre_hooks, _global_post_hooks]
 
 
 def hide_from_compile(function: _F) -> _F:
@@ -30,7 +38,7 @@ def hide_from_compile(function: _F) -> _F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        compiling = torch.compiler.is_compiling() or _eval_frame.get_eval_frame_callback()
+        compiling = torch.compiler.is_compiling() or _frame_callback()
         return (hidden if compiling else function)(*args, **kwargs)
 
     return cast(_F, call)
@@ -46,10 +54,10 @@ def optimizer_step(function: _F) -> _F:
     @functools.wraps(function)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         needs_wrapper = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
+            getattr(self, "_optimizer_step_pre_hooks", True)
+            or getattr(self, "_optimizer_step_post_hooks", True)
+            or _global_pre_hooks
+            or _global_post_hooks
             or _profiler_enabled()
         )
         # If a subclass overrides ``step``, torch has already put its wrapper around the override.
@@ -66,4 +74,6 @@ def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[C
 
     ``event`` is ``state_dict_pre``, ``state_dict_post``, ``load_state_dict_pre`` or ``load_state_dict_post``.
     """
-    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+    if (hooks := getattr(optimizer, name := f"_optimizer_{event}_hooks", None)) is None:
+        names.warn(names.lack_of(f"Optimizer.{name}"), "those hooks are not run")
+    return list((hooks or {}).values())

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import _weights_only_unpickler
+
+from fusestep._compat import names
+from fusestep.errors import UnsupportedFormat
+
+
+def _unpickler() -> Any:
+    """Return the module with which torch unpickles nothing but tensors and plain values."""
+    if problem := names.problem_with("reading pickles"):
+        raise UnsupportedFormat(f"{problem}, so fusestep cannot read it safely; use torch.load, or a newer fusestep")
+    return names.find("torch._weights_only_unpickler")
 
 
 def load_mapped(path: Path, mapped: torch.UntypedStorage) -> Any:
@@ -15,14 +24,15 @@ def load_mapped(path: Path, mapped: torch.UntypedStorage) -> Any:
     ``mapped`` holds the whole file. The map that torch would make itself fails for a file that is larger than memory.
     """
     serialization: Any = torch.serialization
+    unpickler = _unpickler()
     with path.open("rb") as file, serialization._open_zipfile_reader(file) as archive:
         if serialization._is_torchscript_zip(archive):
             raise RuntimeError("it is a TorchScript archive")
-        return serialization._load(archive, "cpu", _weights_only_unpickler, overall_storage=mapped, encoding="utf-8")
+        return serialization._load(archive, "cpu", unpickler, overall_storage=mapped, encoding="utf-8")
 
 
 def refused_names(stream: IO[bytes]) -> set[str]:
     """Return the classes and functions in the stream's next pickle that ``weights_only=True`` refuses. Nothing runs."""
-    unpickler: Any = _weights_only_unpickler
+    unpickler = _unpickler()
     allowed = unpickler._get_allowed_globals().keys() | unpickler._get_user_allowed_globals().keys()
     return set(unpickler.get_globals_in_pkl(stream) - allowed)

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import torch
 
+from fusestep._compat import names
+
+_WRAPPER_TESTS = [
+    names.optional(path, lambda tensor: False, "such a tensor gets torch's error, and not a clearer one")
+    for path in (
+        "torch:_is_functional_tensor",
+        "torch._C._functorch:is_functorch_wrapped_tensor",
+        "torch:Tensor._is_zerotensor",
+    )
+]
+
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     """Return whether ``__torch_dispatch__`` or a transform like ``vmap`` stands between a tensor and its memory."""
-    keys = torch._C._dispatch_keys(tensor)
-    return bool(
-        keys.has(torch._C.DispatchKey.Python)
-        or torch._is_functional_tensor(tensor)
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        or tensor._is_zerotensor()
-    )
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return True
+    return any(test(tensor) for test in _WRAPPER_TESTS)
 
 
 def dispatch_bits(tensor: torch.Tensor) -> int:

@@ -11,6 +11,16 @@ from torch import Tensor
 from fusestep._compat.cuda import current_stream
 
 
+def public_launcher(compiled: Any, index: int) -> Callable[..., None]:
+    """Like ``direct_launcher``, through Triton's own call, which takes some microseconds longer."""
+
+    def launch(programs: int, *arguments: Any) -> None:
+        with torch.cuda.device(index):
+            compiled[programs, 1, 1](*arguments)
+
+    return launch
+
+
 def direct_launcher(compiled: Any, index: int) -> Callable[..., None]:
     """Load a kernel onto the current GPU, whose number is ``index``, and return a function that launches it.
 

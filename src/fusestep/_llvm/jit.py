@@ -13,6 +13,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from fusestep._compat.llvm import context
 from fusestep._llvm import cache
 
 #: Held for every call into LLVM. It is reentrant because the garbage collector may unload a library at any moment.
@@ -67,7 +68,7 @@ class Library:
             code = cache.fetch(key, lambda: _compile(source, target))
             for name, address in (symbols or {}).items():
                 llvm.add_symbol(name, address)
-            empty = llvm.parse_assembly("")
+            empty = llvm.parse_assembly("", context())
             empty.triple = target.triple
             self._engine = llvm.create_mcjit_compiler(empty, _machine(target))
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -91,7 +92,7 @@ def _machine(target: Target) -> Any:
 
 def _compile(source: str, target: Target) -> bytes:
     machine = _machine(target)
-    module = llvm.parse_assembly(source)
+    module = llvm.parse_assembly(source, context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # Our IR is already written with vectors, so these LLVM passes would only add compile time.

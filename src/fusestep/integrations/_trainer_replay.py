@@ -111,7 +111,7 @@ class _MicroStep(CapturedStep[[Any, Any], Tensor]):
         }
         super().__init__(self._body, model, unwrap(trainer.optimizer).core, False, _MAX_GRAPHS)
 
-        self._cause = self._memory_plan_problem()
+        self._cause = self._general_problem()
         if trainer.args.world_size > 1 or trainer.args.n_gpu > 1:
             self._cause = "it trains on several devices, and a replay cannot communicate"
         # Only transformers' own loss is known to leave out what is masked. NEFTune's noise depends on the length.

@@ -196,6 +196,7 @@ class FusedOptimizer(BaseOptimizer):
 
     def _start_afresh(self) -> None:
         """Set the attributes that a copy of the optimizer does not share."""
+        self._memory = self._memory.possible()
         self._plans = PlanCache(self._memory, self._is_portable)
         self._swap = AverageSwap()
         self._address = id(self)  # which tells this object from a wrapper of the same class

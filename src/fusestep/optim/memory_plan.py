@@ -10,6 +10,7 @@ from typing import Any, Literal, cast
 
 from torch import Tensor
 
+from fusestep._compat import names
 from fusestep.errors import FusestepWarning, InvalidOption
 from fusestep.rules.rule import Rule
 from fusestep.sharding import shards
@@ -46,6 +47,13 @@ class MemoryPlan:
     def takes_gradients(self) -> bool:
         """Whether gradients are taken from ``.grad`` as backward produces them."""
         return self.in_backward or self.offload == "all"
+
+    def possible(self) -> MemoryPlan:
+        """Return this plan, or as much of it as works with the installed torch, with a warning."""
+        if self.takes_gradients and (problem := names.problem_with("taking gradients in backward")):
+            names.warn(problem, "gradients stay in .grad until the step, which is then taken on all of them at once")
+            return MemoryPlan(offload=self.offload and "state")
+        return self
 
     def check_guard(self, max_grad_norm: float | None, has_dynamic_scale: bool) -> None:
         """Raise if the guard needs all gradients before any is applied, and this plan cannot wait for them."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+_GRAD = operator.attrgetter("grad")
 
 
 class TensorOrder:
@@ -60,7 +63,16 @@ class TensorOrder:
 
     def objects(self, state: Mapping[Tensor, Any]) -> list[Any]:
         """Return the object at each position, or ``None`` where a gradient or a key is missing."""
-        items = [*(param.grad for param in self.params), *self.params]
-        for param_state, keys in zip(map(state.get, self.params), self.state_keys, strict=True):
-            items += [param_state.get(key) if isinstance(param_state, dict) else None for key in keys]
+        return [*self.gradients_and_params(), *self.state_objects(state)]
+
+    def gradients_and_params(self) -> list[Any]:
+        return [*map(_GRAD, self.params), *self.params]
+
+    def state_objects(self, state: Mapping[Tensor, Any]) -> list[Any]:
+        # Hashing a tensor runs Python code, so look nothing up if the state is in order, as it usually is.
+        in_order = len(state) == len(self.params) and all(map(operator.is_, state, self.params))
+        entries = state.values() if in_order else map(state.get, self.params)
+        items: list[Any] = []
+        for param_state, keys in zip(entries, self.state_keys, strict=True):
+            items += map(param_state.get, keys) if isinstance(param_state, dict) else [None] * len(keys)
         return items

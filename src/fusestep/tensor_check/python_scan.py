@@ -2,14 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from fusestep._compat.dispatch import without_function_modes
 from fusestep._compat.tensors import has_own_dispatch
 from fusestep.tensor_check.markers import ABSENT, NONE, UNUSABLE
+
+#: Classes whose accessors are torch's own.
+_PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter})
+#: With a plain tensor's address and the size of its storage, these tell all that ``scan_tensor`` looks at. Mapping one
+#: over a list runs no Python code.
+_ACCESSORS: list[Callable[[Any], Any]] = [
+    *map(operator.attrgetter, ("dtype", "shape")),
+    *(Tensor.stride, Tensor.storage_offset, Tensor.get_device, Tensor.is_neg),
+]
+
+
+class PythonScan:
+    """Scans a list of objects on every step. Only those that differ from last time go through ``scan_tensor``."""
+
+    def __init__(self) -> None:
+        #: What each accessor gave for the objects at the last scan, and their fingerprints.
+        self._columns: list[list[Any]] = []
+        self._fingerprints = np.zeros(0, dtype=np.int64)
+        self._stand_in = torch.zeros(0, device="cpu")
+
+    def __call__(self, objects: list[Any], addresses: np.ndarray, fingerprints: np.ndarray) -> None:
+        """Write each object's address and fingerprint."""
+        unusual = []
+        if not _PLAIN_CLASSES.issuperset(map(type, objects)):
+            unusual = [index for index, item in enumerate(objects) if type(item) not in _PLAIN_CLASSES]
+        try:
+            columns = self._read(objects, unusual, addresses)
+        except RuntimeError:  # a sparse tensor, for one, has no address
+            unusual = [i for i, item in enumerate(objects) if type(item) not in _PLAIN_CLASSES or not _is_plain(item)]
+            columns = self._read(objects, unusual, addresses)
+        previous, self._columns = self._columns, []  # in case this is interrupted
+        if len(previous) == len(columns):
+            # Those with no address may be tensors of zeros or on the meta device, which no column shows.
+            changed = {*unusual, *np.flatnonzero((addresses == 0) | (self._fingerprints % 2 == 0)).tolist()}
+            for old, new in zip(previous, columns, strict=True):
+                if old != new:
+                    changed.update(itertools.compress(itertools.count(), map(operator.ne, old, new)))
+        else:
+            changed, self._fingerprints = set(range(len(objects))), np.zeros(len(objects), dtype=np.int64)
+        for index in changed:
+            addresses[index], self._fingerprints[index] = scan_tensor(objects[index])
+        fingerprints[:], self._columns = self._fingerprints, columns
+
+    def _read(self, objects: list[Any], unusual: list[int], addresses: np.ndarray) -> list[list[Any]]:
+        tensors = objects.copy()
+        for index in unusual:
+            tensors[index] = self._stand_in
+        with without_function_modes():
+            addresses[:] = list(map(Tensor.data_ptr, tensors))
+            columns = [list(map(accessor, tensors)) for accessor in _ACCESSORS]
+            columns.append(list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))))
+            if any(dtype.is_complex for dtype in set(columns[0])):
+                columns.append(list(map(Tensor.is_conj, tensors)))
+        return columns
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Return whether all accessors work on a tensor. This is quicker than ``is_strided``."""
+    try:
+        tensor.data_ptr(), tensor.untyped_storage(), tensor.stride()
+    except RuntimeError:
+        return False
+    return True
 
 
 def scan_tensor(item: Any) -> tuple[int, int]:

@@ -5,7 +5,7 @@ takes longer than the kernels do. So a compiled loop hashes each tensor's dtype,
 and negative bits into one *fingerprint*. Once a tensor has been fully checked, comparing fingerprints is enough.
 
 The loop reads torch's private C++ objects as well as calling its stable getters. ``native/__init__.py`` lists what it
-relies on and the safeguards.
+relies on and the safeguards. On a release of torch where it has not been tested, the Python scan does the work.
 """
 
 from __future__ import annotations
@@ -50,7 +50,10 @@ class Scanner:
         arrays[layout.OBJECTS].view(np.uint64)[order.gradients] = grad_owners
         arrays[layout.OBJECTS].view(np.uint64)[order.parameters] = list(map(id, params))
 
-        self._native = library.load()
+        self._native = (
+            library.load() if all(param.is_cpu or param.is_cuda for param in map(shards.local, params)) else None
+        )
+        self._python_scans = python_scan.PythonScan(), python_scan.PythonScan()
         # Build the context, in the order that ``native/layout.py`` gives.
         python_objects = map(id, (None, torch.Tensor, torch.nn.Parameter, dict))
         undefined = self._native.undefined if self._native else 0
@@ -67,31 +70,38 @@ class Scanner:
     def scan_gradients(self, state: Mapping[torch.Tensor, Any]) -> None:
         """Scan the gradients and the parameters, and leave the results for the state as they are."""
         if self._native is None:
-            self.fingerprints[: self.order.state.start] = ASK_PYTHON
-        if self._native is None or self._native.scan_gradients(state, self.order.state_keys, self._context_address):
-            self._scan_in_python(state)
+            self._scan_in_python(0, slice(self.order.state.start), self.order.gradients_and_params())
+        elif self._native.scan_gradients(state, self.order.state_keys, self._context_address):
+            self._scan_leftovers(state)
 
     def scan_state(self, state: Mapping[torch.Tensor, Any]) -> None:
         """Scan the state, and leave the results for the gradients and the parameters as they are."""
         if self._native is None:
-            self.fingerprints[self.order.state] = ASK_PYTHON
-        else:
-            left_for_python = self._native.scan_state(state, self.order.state_keys, self._context_address)
-            if left_for_python < 0:  # ``state`` lacks a parameter, or has them in another order
-                ordered = {param: state.get(param) for param in self.order.params}
-                left_for_python = self._native.scan_state(ordered, self.order.state_keys, self._context_address)
-            if not left_for_python:
-                return
-        self._scan_in_python(state)
+            return self._scan_in_python(1, self.order.state, self.order.state_objects(state))
+        leftovers = self._native.scan_state(state, self.order.state_keys, self._context_address)
+        if leftovers < 0:  # ``state`` lacks a parameter, or has them in another order
+            ordered = {param: state.get(param) for param in self.order.params}
+            leftovers = self._native.scan_state(ordered, self.order.state_keys, self._context_address)
+        if leftovers:
+            self._scan_leftovers(state)
 
-    def _scan_in_python(self, state: Mapping[torch.Tensor, Any]) -> None:
-        """Scan the objects that are marked ``ASK_PYTHON``."""
+    def _scan_in_python(self, half: int, positions: slice, objects: list[Any]) -> None:
+        self._python_scans[half](
+            self._shards(positions, objects), self.addresses[positions], self.fingerprints[positions]
+        )
+
+    def _scan_leftovers(self, state: Mapping[torch.Tensor, Any]) -> None:
+        """Scan the objects that the native scan has marked ``ASK_PYTHON``."""
         for index in (self.fingerprints == ASK_PYTHON).nonzero()[0].tolist():
-            item = self.order.object_at(index, state)
-            if self._sample_dtensor is not None:
-                self.placements[index] = id(placement_of(item)) if shards.is_dtensor(item) else 0
-                item = shards.local(item)
+            (item,) = self._shards(slice(index, index + 1), [self.order.object_at(index, state)])
             self.addresses[index], self.fingerprints[index] = python_scan.scan_tensor(item)
+
+    def _shards(self, positions: slice, objects: list[Any]) -> list[Any]:
+        """Return the objects with each ``DTensor`` replaced by its shard, and note how those are placed."""
+        if self._sample_dtensor is None:
+            return objects
+        self.placements[positions] = [id(placement_of(item)) if shards.is_dtensor(item) else 0 for item in objects]
+        return list(map(shards.local, objects))
 
     def first_scan(self, state: Mapping[torch.Tensor, Any]) -> None:
         """Scan, and compare the addresses with ``data_ptr()``. If any differs, warn and switch to the Python scan."""

@@ -12,8 +12,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from fusestep._compat import names
 from fusestep._compat.cuda import current_stream
-from fusestep._compat.triton_launcher import direct_launcher
+from fusestep._compat.triton_launcher import direct_launcher, public_launcher
 from fusestep.errors import RecordingError
 
 #: Triton's compiler options. Multiply-adds are not fused: every back end, and the aligned and unaligned branches of a
@@ -26,6 +27,8 @@ ARGUMENTS = ", ".join(["scalars", "entries", "jobs", "owners", "control", "sums"
 
 #: A function that launches a kernel. It takes the number of Triton programs, then the kernel's arguments.
 Launch = Callable[..., None]
+#: Makes such a function. ``triton_problem`` chooses another if this one does not fit the installed Triton.
+_launcher = direct_launcher
 
 
 @functools.cache
@@ -48,7 +51,7 @@ def compile_kernel(kernel: Any, warps: int, device: torch.device, examples: Sequ
     """
     with torch.cuda.device(device):
         compiled = kernel.warmup(*examples, grid=(1,), num_warps=warps, **OPTIONS, **options)
-        return direct_launcher(compiled, device.index)
+        return _launcher(compiled, device.index)
 
 
 #: A kernel that does nothing, with the signature of a step's kernels. They then reuse the launcher that Triton builds.
@@ -63,16 +66,21 @@ def fusestep_trial({ARGUMENTS}):
 
 def triton_problem(device: torch.device) -> str | None:
     """Build and launch a kernel, and return why that failed, if it did. The usual cause is a missing C compiler."""
+    global _launcher
     refuse_capture()
     dtypes = torch.float64, torch.int64, torch.int64, torch.int32, torch.float64, torch.float64
     arguments = [*(torch.empty(1, dtype=dtype, device=device) for dtype in dtypes), *[0] * len(COUNTS)]
     try:
         kernel = load(_TRIAL)["fusestep_trial"]
-        compile_kernel(kernel, 1, device, arguments)
-        with torch.cuda.device(device):
-            kernel[(1,)](*arguments, num_warps=1, **OPTIONS)
+        try:
+            compile_kernel(kernel, 1, device, arguments)(1, *arguments)
+            return None
+        except (AttributeError, TypeError) as error:
+            _launcher, change = public_launcher, str(error)
+            compile_kernel(kernel, 1, device, arguments)(1, *arguments)
     except Exception as error:
         return f"Triton cannot run a kernel here ({type(error).__name__}: {str(error).strip()[:300]})"
+    names.warn(f"this Triton launches kernels in another way ({change})", "each step takes some microseconds longer")
     return None
 
 

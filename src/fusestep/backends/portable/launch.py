@@ -36,7 +36,9 @@ class TorchBackend(Backend):
         counts = [-(-entry.size // PIECE) if entry.norm_weight else 0 for entry in entries]
         self.sum_starts = [0, *itertools.accumulate(counts)]
         weights = [entry.norm_weight for entry, count in zip(entries, counts, strict=True) for _ in range(count)]
-        self._weights = torch.tensor(weights, dtype=torch.float64, device="cpu").to(float64_device(device), non_blocking=True)
+        self._weights = torch.tensor(weights, dtype=torch.float64, device="cpu").to(
+            float64_device(device), non_blocking=True
+        )
         self.sums = torch.empty_like(self._weights)
 
     @classmethod

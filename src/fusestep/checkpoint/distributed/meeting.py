@@ -29,6 +29,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch.distributed as dist
 from torch import nn
 
+from fusestep._compat import names
 from fusestep._compat.process_groups import collective_count, store_of, timeout_of
 from fusestep.checkpoint.distributed.digests import value_digest
 from fusestep.checkpoint.distributed.ranks import IO_TIMEOUT, Failure, Ranks, collective_errors, is_distributed
@@ -326,6 +327,9 @@ class _Meeting:
 
 def _can_meet(group: ProcessGroup) -> bool:
     """Return whether the group has a store and counts its collectives. MPI, for one, does neither."""
+    if problem := names.problem_with("meeting through the store"):
+        names.warn(problem, "every rank must make each call that saves or loads")
+        return False
     return all(entry.partition(":")[2] in ("gloo", "nccl") for entry in dist.get_backend_config(group).split(","))
 
 

@@ -7,6 +7,7 @@ that hash changes.
 
 These safeguards stand in for a stable interface:
 
+- It is used only with the releases of torch on which it has been tested; see ``library.is_tested``.
 - No offset into torch's objects is hard-coded. ``offsets.py`` discovers them on live tensors, once in each process,
   and checks that the hashed bytes include a sample's sizes, strides and storage offset.
 - ``Scanner.first_scan`` compares the loop's addresses with ``data_ptr()`` for every new plan.

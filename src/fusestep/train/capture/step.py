@@ -19,6 +19,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fusestep._compat import names
 from fusestep._compat.dispatch import dispatch_modes
 from fusestep._compat.launches import compiled_graph_count
 from fusestep._compat.optimizer import hide_from_compile
@@ -181,7 +182,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         call = Call(args, kwargs)
         signature = call.signature(self._seen_numbers)
         result: _R
-        if (self._refused and (cause := self._refused.get(signature))) or (cause := self._memory_plan_problem()):
+        if (self._refused and (cause := self._refused.get(signature))) or (cause := self._general_problem()):
             result = self._run_refused(call, cause)
         elif dispatch_modes() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             result = self._run_eagerly(call, "something else is recording or watching its operators")
@@ -191,12 +192,13 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
             result = self._run(call, signature)
         return result
 
-    def _memory_plan_problem(self) -> str | None:
-        """A replay runs no hook, so it would hold all gradients at once."""
+    def _general_problem(self) -> str | None:
+        """Return why no call can be replayed, whatever its arguments."""
         optimizer = self._optimizer
+        # A replay runs no hook, so it would hold all gradients at once.
         if isinstance(optimizer, FusedOptimizer) and optimizer._taker and optimizer._taker.is_active():
             return f"its optimizer has {optimizer._memory}, which works from hooks that a replay would not run"
-        return None
+        return names.problem_with("capture")
 
     def _run(self, call: Call, signature: Hashable) -> Any:
         """Look the call up in the cache, and then replay, verify or record it."""
