@@ -23,7 +23,7 @@ EIGHT_BIT = {"state_dtype": torch.int8}
         ({"max_grad_norm": 0.3, "gradient_accumulation_steps": 2, "adam_beta1": 0.8, "warmup_steps": 2}, "torch"),
         ({"optim": "rmsprop", "optim_args": "momentum=0.5, centered=True,eps=1e-3"}, "torch"),
         ({"optim": "schedule_free_adamw", "optim_args": "r=1", "warmup_steps": 2}, "schedulefree"),
-        ({"optim": "stable_adamw", "use_cpu": True}, "optimi"),
+        ({"optim": "stable_adamw"}, "optimi"),
     ],
     ids=str,
 )

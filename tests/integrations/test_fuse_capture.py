@@ -211,7 +211,8 @@ def test_a_replayed_step_does_not_wait_for_the_gpu(tmp_path):
         def on_step_end(self, args, state, control, **kwargs):
             torch.cuda.set_sync_debug_mode("error" if 5 <= state.global_step < 7 else "default")
 
-    trainer = build(Stock, tmp_path, max_steps=7, logging_steps=100, dataloader_pin_memory=True)
+    # These batches have an attention mask. Without one, the model itself waits, to look for padding.
+    trainer = build(Stock, tmp_path, data=rows(), max_steps=7, logging_steps=100, dataloader_pin_memory=True)
     trainer.add_callback(Strict())
     try:
         assert trained(fuse(trainer, capture=True)).capture_stats.replays == 4

@@ -84,6 +84,7 @@ def test_sentence_transformers_keeps_its_rates_and_resumes(sentence_trainer, tmp
 
 
 def test_sentence_transformers_replays_batches_of_one_shape(sentence_trainer):
+    pytest.importorskip("sentence_transformers", "6.3")  # before that, its micro-step may read the count of steps
     eager, replayed = (trained(fuse(sentence_trainer(repeats=32), capture=flag)) for flag in (False, True))
     assert replayed.capture_stats.replays == 1, replayed.capture_stats
     assert_same_weights(replayed, eager)

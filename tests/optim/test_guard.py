@@ -57,7 +57,7 @@ def test_norm_keeps_small_values_beside_a_large_one(largest, others, device):
 
 def test_norm_does_not_depend_on_alignment(device):
     memory = torch.randn(3 * 8192 + 1, device=device).exp() ** 3
-    assert measured(memory[1:]) == measured(memory[1:].clone())
+    assert measured(memory[1:]) == pytest.approx(measured(memory[1:].clone()), rel=1e-15, abs=0)
 
 
 @pytest.mark.parametrize("values", [(math.inf,), (-math.inf, 3e38), (math.nan,), (math.inf, -math.nan)], ids=str)

@@ -333,17 +333,8 @@ def test_a_collective_inside_compiled_code_runs_eagerly():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "part, checkpointing",
-    [
-        ("model", False),
-        ("blocks", False),
-        ("blocks", True),
-        pytest.param(
-            "model", True, marks=pytest.mark.xfail(reason="two runs without capture differ too", strict=False)
-        ),
-    ],
-)
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("part", ["model", "blocks"])
 def test_gpt2_under_autocast(part, checkpointing):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=2, n_head=2, use_cache=False)

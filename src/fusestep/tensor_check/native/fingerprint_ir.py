@@ -1,18 +1,13 @@
 """The LLVM IR that reads one tensor's address and fingerprint.
 
-It uses two hashes. The *fingerprint* hashes the metadata that torch's getters return, so it is equal for tensors that
-are laid out alike. The *digest* hashes the raw bytes of a tensor's private C++ objects. It is cheaper, and only tells
-whether the getters need to be called again.
+The fingerprint hashes the metadata that torch's getters return, so it is equal for tensors that are laid out alike.
 """
 
 from __future__ import annotations
 
-import random
-
 from fusestep.tensor_check.markers import ABSENT, ASK_PYTHON, NONE, UNUSABLE
 from fusestep.tensor_check.native.layout import (
     ADDRESSES,
-    DIGESTS,
     FINGERPRINTS,
     OBJECTS,
     PARAM_COUNT,
@@ -25,8 +20,6 @@ GETTERS = {
     **{"dim": "i64", "sizes": "ptr", "strides": "ptr", "dtype": "i32", "device_type": "i32", "device_index": "i32"},
     **{"storage_offset": "i64", "storage_size": "i64", "data_ptr": "i64"},
 }
-#: torch keeps the sizes and strides of up to this many dimensions inside the ``TensorImpl``.
-_INLINE_DIMS = 5
 
 
 def fingerprint_source(offsets: Offsets, plain_keys: int, lazy_keys: int) -> str:
@@ -35,35 +28,7 @@ def fingerprint_source(offsets: Offsets, plain_keys: int, lazy_keys: int) -> str
     ``plain_keys`` has the dispatch key bits of an ordinary CPU or CUDA tensor, and ``lazy_keys`` those of a conjugate
     or negative view. A tensor with any other bit is left to the Python scan.
     """
-    return _digest(offsets) + _fingerprint(lazy_keys) + _scan_tensor(offsets, plain_keys | lazy_keys)
-
-
-def _digest(offsets: Offsets) -> str:
-    words = [("impl", offset) for offset in range(offsets.storage, offsets.dispatch_keys + 8, 8)]
-    words += [("storage", offset) for offset in range(offsets.data_ptr, offsets.nbytes + 8, 8)]
-    words += words[:1] * (len(words) % 2)
-    salts = random.Random(0)
-    loads = [
-        f"  %at.{i} = getelementptr i8, ptr %{base}, i64 {offset}\n"
-        f"  %word.{i} = load i64, ptr %at.{i}\n"
-        f"  %salted.{i} = xor i64 %word.{i}, {salts.getrandbits(63)}"
-        for i, (base, offset) in enumerate(words)
-    ]
-    sums = [
-        f"  %term.{i} = call i64 @fold(i64 %salted.{2 * i}, i64 %salted.{2 * i + 1})\n"
-        f"  %sum.{i + 1} = add i64 %sum.{i}, %term.{i}"
-        for i in range(len(words) // 2)
-    ]
-    terms = "\n".join(loads + sums)
-    return f"""
-; Hashes the raw bytes of a TensorImpl and its StorageImpl, without interpreting them. The result is never zero.
-define internal i64 @digest(ptr %impl, ptr %storage) {{
-  %sum.0 = add i64 0, 0
-{terms}
-  %odd = or i64 %sum.{len(sums)}, 1
-  ret i64 %odd
-}}
-"""
+    return _fingerprint(lazy_keys) + _scan_tensor(offsets, plain_keys | lazy_keys)
 
 
 def _fingerprint(lazy_keys: int) -> str:
@@ -74,9 +39,9 @@ def _fingerprint(lazy_keys: int) -> str:
         for i, (name, ir_type) in enumerate(GETTERS.items())
     )
     return f"""
-; Calls torch's getters on a plain tensor, stores its address and number of dimensions, and returns its fingerprint.
+; Calls torch's getters on a plain tensor, stores its address, and returns its fingerprint.
 ; Stores nothing and returns UNUSABLE if it reaches past its storage, or ASK_PYTHON if a getter fails.
-define internal i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address, ptr %dim.at) {{
+define internal i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address) {{
 entry:
   %scratch = alloca i64
   %failed.0 = add i32 0, 0
@@ -124,7 +89,6 @@ bounds:
   br i1 %fits, label %usable, label %unusable
 usable:
   store i64 %data_ptr, ptr %address
-  store i64 %dim, ptr %dim.at
   %doubled = shl i64 %hash, 1
   %odd = or i64 %doubled, 1
   ret i64 %odd
@@ -138,14 +102,11 @@ ask:
 
 def _scan_tensor(offsets: Offsets, known_keys: int) -> str:
     return f"""
-; Updates one object's elements of the context's arrays, and returns its fingerprint. If a tensor's digest is
-; unchanged, so are its address and fingerprint, and the getters are not called.
+; Updates one object's elements of the context's arrays, and returns its fingerprint.
 define internal i64 @scan_tensor(ptr %context, i64 %index) {{
 entry:
-  %dim.at = alloca i64
   %address = call ptr @element_at(ptr %context, i64 {ADDRESSES}, i64 %index)
   %fingerprint.at = call ptr @element_at(ptr %context, i64 {FINGERPRINTS}, i64 %index)
-  %digest.at = call ptr @element_at(ptr %context, i64 {DIGESTS}, i64 %index)
   %tensor = call ptr @tensor_handle(ptr %context, i64 %index)
   %is_tensor = icmp ne ptr %tensor, null
   br i1 %is_tensor, label %classify, label %other
@@ -172,31 +133,14 @@ classify:
   %is_known = icmp eq i64 %unknown, 0
   %is_stored = icmp ne ptr %storage, null
   %is_plain = and i1 %is_known, %is_stored
-  br i1 %is_plain, label %compare, label %finish
-compare:
-  %now = call i64 @digest(ptr %impl, ptr %storage)
-  %before = load i64, ptr %digest.at
-  %is_same = icmp eq i64 %now, %before
-  br i1 %is_same, label %same, label %changed
-same:
-  %cached = load i64, ptr %fingerprint.at
-  ret i64 %cached
-changed:
+  br i1 %is_plain, label %plain, label %finish
+plain:
   store i64 0, ptr %address
-  store i64 {_INLINE_DIMS + 1}, ptr %dim.at
-  %fingerprint = call i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address, ptr %dim.at)
-  ; Hash again: asking for the address gives a copy-on-write tensor its own data, which changes the bytes.
-  %after = call i64 @digest(ptr %impl, ptr %storage)
-  %dim = load i64, ptr %dim.at
-  ; With more dimensions the digest misses the sizes and strides. Store 0, which no digest equals.
-  %is_covered = icmp sle i64 %dim, {_INLINE_DIMS}
-  %digest = select i1 %is_covered, i64 %after, i64 0
+  %fingerprint = call i64 @fingerprint(ptr %tensor, i64 %keys, ptr %address)
   br label %finish
 finish:
-  %result = phi i64 [%other.fingerprint, %other], [{ASK_PYTHON}, %classify], [%fingerprint, %changed]
-  %new_digest = phi i64 [0, %other], [0, %classify], [%digest, %changed]
+  %result = phi i64 [%other.fingerprint, %other], [{ASK_PYTHON}, %classify], [%fingerprint, %plain]
   store i64 %result, ptr %fingerprint.at
-  store i64 %new_digest, ptr %digest.at
   ret i64 %result
 }}
 """

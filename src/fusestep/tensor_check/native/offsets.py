@@ -28,7 +28,7 @@ def dtensor_fields(sample: torch.Tensor) -> list[int]:
 
 
 def find_offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
-    """Return the offsets, or ``None`` if one cannot be found or the digest would miss a tensor's shape.
+    """Return the offsets, or ``None`` if one cannot be found.
 
     The offsets are private to torch and may change with any build. So each is found by searching the objects behind
     live tensors for a value that is known to be there.
@@ -64,20 +64,14 @@ def find_offsets(samples: list[torch.Tensor]) -> layout.Offsets | None:
             offset for offset in range(0, _SEARCHED_BYTES, 8) if all(tracks_grad(offset, g) for g in gradients)
         )
 
-        offsets = layout.Offsets(
+        return layout.Offsets(
             type=find(samples, id, lambda tensor: id(type(tensor)), object.__basicsize__),
             handle=find(samples, id, impl, torch.Tensor.__basicsize__),
             storage=first,
             dispatch_keys=last,
-            data_ptr=find(samples, storage, lambda tensor: tensor.untyped_storage().data_ptr(), _SEARCHED_BYTES),
-            nbytes=find(samples, storage, lambda tensor: tensor.untyped_storage().nbytes(), _SEARCHED_BYTES),
             autograd_meta=autograd,
             grad=next(grad_offsets),
             pyobject=find(samples, impl, id, _SEARCHED_BYTES),
         )
     except (LookupError, ValueError, StopIteration):
         return None
-    # The digest notices a new size, stride or storage offset only if those lie in the bytes that it hashes.
-    shaped = torch.empty(999, device="cpu").as_strided((1, 1, 1, 7, 11), (1, 1, 1, 13, 17), 19)
-    covered = {read_word(impl(shaped) + offset) for offset in range(first, last, 8)}
-    return offsets if offsets.data_ptr < offsets.nbytes and covered >= {11, 17, 19} else None

@@ -243,7 +243,7 @@ tensors:
 {_prefetch("impl", offsets.storage, offsets.dispatch_keys)}
   %near.impl = load ptr, ptr %near.tensor
   %storage = call ptr @load_pointer(ptr %near.impl, i64 {offsets.storage // 8})
-{_prefetch("storage", offsets.data_ptr, offsets.nbytes)}
+{_prefetch("storage", 0, 56)}
   %autograd = call ptr @load_pointer(ptr %near.impl, i64 {offsets.autograd_meta // 8})
 {_prefetch("autograd", offsets.grad, offsets.grad)}
   br label %done
