@@ -1,4 +1,8 @@
-"""Building the CUDA back end without a device."""
+"""Building the CUDA back end for GPUs that are not there."""
+
+import json
+import re
+from pathlib import Path
 
 import pytest
 from harness import needs_triton, python
@@ -7,47 +11,33 @@ from fusestep.backends.cuda import ops
 from fusestep.backends.portable import interpreter
 from fusestep.compiler.program import PRIMITIVES
 
-#: Builds the CUDA back end for CPU tensors, and prints the PTX of each kernel in place of loading it.
-COMPILE = """
-import sys, types, torch, triton, fusestep
-from triton.backends.compiler import GPUTarget
-from fusestep.backends import selection
-from fusestep.backends.cuda import launch, runtime
-
-def compile_kernel(kernel, warps, device, examples, **options):
-    pointers = {torch.float64: "*fp64", torch.int64: "*i64", torch.int32: "*i32"}
-    kinds = [pointers[value.dtype] if torch.is_tensor(value) else "i32" for value in examples]
-    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)))
-    options |= {"num_warps": warps, **runtime.OPTIONS}
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
-    print(kernel.__name__, compiled.asm["ptx"], "=====")
-
-runtime.compile_kernel, runtime.upload = compile_kernel, lambda tensor, device: tensor
-runtime.TableUploader = lambda *_: types.SimpleNamespace(hold=id)
-selection.backend_for = lambda device: launch.CudaBackend
-
-dtypes = (torch.bfloat16,) if sys.argv[1] == "factored" else (torch.float32, torch.bfloat16, torch.half, torch.double)
-params = [torch.nn.Parameter(torch.ones(16, 256, dtype=dtype)) for dtype in dtypes]
-for param in params:
-    param.grad = torch.ones_like(param)
-storage = {"state_dtype": torch.int8, "master_weights": "stochastic"} if sys.argv[1] == "narrow" else {}
-groups = [{"params": params[:3], **storage}, {"params": params[3:], "rule": fusestep.rules.sgd, "momentum": 0.9}]
-(fusestep.Adafactor(params) if sys.argv[1] == "factored" else fusestep.AdamW(groups))._prepare()
-"""
+#: The KiB of shared memory that one program may use: on a T4, an RTX 4090, an H100, an RTX 5090 and an MI300X.
+SHARED_MEMORY = {"cuda 75": 64, "cuda 89": 99, "cuda 90": 227, "cuda 120": 99, "hip gfx942": 64}
+KERNELS = {"trial", "measure", "total", "fetch", "decide", "reduce", "prepare", "update", "elementwise"}
+KERNELS |= {"sort_rows", "gather_rows", "scatter_rows", "squares", "normalize"}
 
 
 @needs_triton
-@pytest.mark.parametrize("kind", ["wide", "narrow", "factored"])
-def test_triton_compiles_for_sm_90_with_wide_accesses_and_exact_arithmetic(kind, tmp_path):
-    kernels = [
-        text.split(maxsplit=1) for text in python(COMPILE, kind, TRITON_CACHE_DIR=str(tmp_path)).split("=====")[:-1]
-    ]
-    assert all(".target sm_90" in ptx and "atom." not in ptx for _, ptx in kernels)
-    first = dict(reversed(kernels))
-    update, reduce = first["fusestep_update"], first.get("fusestep_reduce", first["fusestep_measure"])
-    assert "ld.global.v4" in reduce and "ld.global.v4" in update and "st.global.v4" in update
-    assert kind == "factored" or ("div.rn.f32" in update and "sqrt.rn.f32" in update)
-    assert not any(text in update for text in ("fma.", "approx", "ftz"))
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_kind_of_kernel_compiles_and_fits(target, tmp_path):
+    script = Path(__file__).with_name("compile_for.py").read_text()
+    kernels = json.loads(python(script, *target.split(), TRITON_CACHE_DIR=str(tmp_path)))
+    assert {name for _, name, _, _ in kernels} == KERNELS | (
+        {"symmetric"} if target in ("cuda 90", "cuda 120") else set()
+    )
+    assert max(shared for _, _, shared, _ in kernels) <= SHARED_MEMORY[target] * 1024
+    assert not any(re.search(r"\batom\.|_atomic", code) for *_, code in kernels)
+    if target.startswith("hip"):
+        return
+
+    first = {(case, name): code for case, name, _, code in reversed(kernels)}
+    for case in ("plain", "narrow", "factored"):
+        update, reading = first[case, "update"], first[case, "reduce" if case == "factored" else "measure"]
+        assert "ld.global.v4" in reading and "ld.global.v4" in update and "st.global.v4" in update
+        assert case == "factored" or ("div.rn.f32" in update and "sqrt.rn.f32" in update)
+        assert not any(text in update for text in ("fma.", "approx", "ftz"))
+    # A thread of the norm takes 64 elements, by one of two branches. Its float64 work must not be for each of those.
+    assert len(re.findall(r"\b(?:add|mul|fma|div|rcp|cvt)\.\S*f64", first["plain", "measure"])) < 16
 
 
 def test_triton_and_the_portable_back_end_cover_every_primitive():
