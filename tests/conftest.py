@@ -62,6 +62,13 @@ def fresh_accelerate():
         state.GradientState._reset_state()
 
 
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    """Before torch 2.11, a process that has compiled anything is never captured."""
+    if torch.__version__ < "2.11" and (utils := sys.modules.get("torch._dynamo.utils")):
+        utils.counters.clear()
+
+
 @pytest.fixture
 def timm_optim(monkeypatch):
     """Make ``timm.optim`` importable without torchvision, and put its registry back afterwards."""

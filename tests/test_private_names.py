@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+from capturing import compare, train_on
 from harness import needs_triton, python
 
 import fusestep
@@ -100,3 +101,13 @@ def test_steps_work_through_the_public_launcher(monkeypatch):
     param.grad = torch.ones_like(param)
     fusestep.SGD([param], lr=1.0, max_grad_norm=1.0).step()
     assert param.tolist() == pytest.approx([-0.5] * 4, rel=1e-5)
+
+
+def test_a_torch_that_cannot_record_compiled_code_runs_it_eagerly(monkeypatch):
+    monkeypatch.setattr("fusestep._compat.launches._RECOMPILES_UNDER_A_MODE", True)
+
+    def define(bench):
+        model = torch.compile(bench.model, backend="eager")
+        return lambda x: train_on(bench.opt, model(x).square().mean())
+
+    assert compare("cpu", define, warns="cannot record; use 2.11").replays == 0

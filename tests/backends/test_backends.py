@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,8 @@ def test_every_kind_of_kernel_compiles_and_fits(target, tmp_path):
     if target.startswith("hip"):
         return
 
-    first = {(case, name): code for case, name, _, code in reversed(kernels)}
+    flushes = ".ftz" if version("triton").startswith("3.5.") else ""  # it divides and takes roots without subnormals
+    first = {(case, name): code.replace(flushes, "") for case, name, _, code in reversed(kernels)}
     for case in ("plain", "narrow", "factored"):
         update, reading = first[case, "update"], first[case, "reduce" if case == "factored" else "measure"]
         assert "ld.global.v4" in reading and "ld.global.v4" in update and "st.global.v4" in update

@@ -28,6 +28,8 @@ SCHEDULES = {
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9}), ("RMSprop", {"eps": 0.1})])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_schedulers(schedule, name, options, place):
+    if schedule == "Sequential" and torch.__version__ < "2.10":
+        pytest.skip("with a tensor for a rate, this torch's scheduler overwrites its own initial rate")
     params = parameters(place)
     opt = getattr(fusestep, name)(params, lr=torch.tensor(0.0625, device=place), **options)
     reference = oracle(getattr(torch.optim, name), params, lr=0.0625, **options)

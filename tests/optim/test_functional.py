@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import bits, gpu_kernels, no_waiting, on_real_devices, oracle, parameters, randn
+from harness import bits, gpu_kernels, needs_grad_dtype, no_waiting, on_real_devices, oracle, parameters, randn
 
 import fusestep
 from fusestep._compat.profiler import cpu_allocations
@@ -27,6 +27,7 @@ def entry(device="cpu", shape=(4, 3), step=5):
     return param, grad, AdamWState.from_parts(step, first, second.abs())
 
 
+@needs_grad_dtype
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "betas": (0.4, 0.5), "weight_decay": 0.3}])
 def test_follows_torch_and_equals_the_optimizer(options, dtype, device):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import bits, new_gradients, parameters
+from harness import bits, needs_grad_dtype, new_gradients, parameters
 
 import fusestep
 
@@ -60,6 +60,7 @@ def test_any_overwritten_weight_is_kept(dtype, device):
     torch.testing.assert_close(param.detach(), every, rtol=0, atol=0, equal_nan=True)
 
 
+@needs_grad_dtype
 def test_the_split_follows_its_definition(device):
     values = torch.tensor([0x3F808000, 0x3F807FFF, 0x3F818000, 0x7F7F7FFF, 0x00018000, -0x407F8000], dtype=torch.int32)
     param = torch.nn.Parameter(torch.zeros(6, dtype=torch.bfloat16, device=device))
@@ -73,6 +74,7 @@ def test_the_split_follows_its_definition(device):
 
 
 @narrow
+@needs_grad_dtype
 def test_nan_and_overflow_stay_visible(dtype, device):
     param = torch.nn.Parameter(torch.ones(3, dtype=dtype, device=device))
     param.grad_dtype = torch.float32

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from harness import assert_follows, bits, new_gradients, oracle, parameters, snapshot
+from harness import assert_follows, bits, needs_grad_dtype, new_gradients, oracle, parameters, snapshot
 
 import fusestep
 
@@ -100,6 +100,7 @@ def test_a_tied_parameter_is_updated_and_counted_once(device):
     assert opt.state[params[0]]["step"] == 1
 
 
+@needs_grad_dtype
 def test_a_gradient_may_have_another_dtype(device):
     (param,) = parameters(device, [(1100,)], torch.bfloat16)
     opt, reference = fusestep.AdamW([param], lr=0.1), oracle(torch.optim.AdamW, [param], lr=0.1)

@@ -23,6 +23,8 @@ from torch.overrides import TorchFunctionMode
 from fusestep._compat.dispatch import TorchDispatchMode, dispatch_modes, without_modes
 from fusestep._compat.optimizer import hide_from_compile
 
+_RECOMPILES_UNDER_A_MODE = torch.__version__ < "2.11"
+
 
 class InductorGraph:
     """One graph that Inductor has compiled: a forward or a backward pass, or its part between two graph breaks."""
@@ -79,6 +81,13 @@ class LaunchObserver(TorchDispatchMode):
 def compiled_graph_count() -> int:
     """Return a number that changes whenever ``torch.compile`` has compiled something."""
     return int(sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"])
+
+
+def compiled_code_problem() -> str | None:
+    """Return why nothing can be recorded, if this process has compiled code that torch would compile anew for that."""
+    if _RECOMPILES_UNDER_A_MODE and "torch._dynamo.utils" in sys.modules and compiled_graph_count():
+        return f"this process uses torch.compile, whose code torch {torch.__version__} cannot record; use 2.11"
+    return None
 
 
 def is_triton_kernel(obj: Any) -> bool:

@@ -11,6 +11,7 @@ import papers
 import pytest
 import torch
 from harness import (
+    HAS_OLD_INTERPRETER,
     bits,
     gpu_kernels,
     needs_triton,
@@ -107,7 +108,9 @@ def test_each_precision_follows_float64(device, dtype, tolerance):
 
 
 @pytest.mark.parametrize(("count", "shapes"), [(2, LARGE[:3]), (5, LARGE[3:])])
-def test_large_matrices_with_ragged_tiles_and_odd_rows(device, count, shapes):
+def test_large_matrices_with_ragged_tiles_and_odd_rows(device, interpreted, count, shapes):
+    if interpreted and HAS_OLD_INTERPRETER:
+        pytest.skip("needs Triton 3.6")
     grads = [torch.randn(shape).to(device) for shape in (LARGE * 3 if device.type == "cuda" else shapes)]
     for grad, result in zip(grads, results(grads, ns_steps=count), strict=True):
         assert error(result, exact(grad, [JORDAN] * count) * gain(*grad.shape)) < 0.03

@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import fusestep
 from fusestep.train.capture import audit, tracer
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch cannot record compiled code")
+
 #: Inductor takes seconds for each graph on the CPU, so only one test uses it there.
 BACKEND = {"cpu": "aot_eager", "cuda": "inductor"}
 

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from capturing import compare, train_on
+from harness import HAS_OLD_INTERPRETER
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 PLACE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = [pytest.mark.gpu] if PLACE == "cuda" else []
+pytestmark = [pytest.mark.gpu] if PLACE == "cuda" else [pytest.mark.skipif(HAS_OLD_INTERPRETER, reason="needs 3.6")]
 
 
 @triton.jit

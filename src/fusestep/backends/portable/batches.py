@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusestep._compat.operators import copy_each, foreach
-from fusestep.backends.portable.in_place import Operation, numbers_of, rewrite
+from fusestep.backends.portable.in_place import TorchCall, numbers_of, rewrite
 from fusestep.backends.portable.interpreter import apply, flat
 from fusestep.backends.scratch import float64_device
 from fusestep.backends.sweeps import Sweep
@@ -134,7 +134,7 @@ def _load(
     return tensors
 
 
-def _call(program: Program, call: Operation, values: dict[int, Any], size: int, device: torch.device) -> list[Tensor]:
+def _call(program: Program, call: TorchCall, values: dict[int, Any], size: int, device: torch.device) -> list[Tensor]:
     """Run one operation. A value is a Python number, or a list of tensors that has just one if the batch is joined."""
     operands = [values[position] for position in call.operands]
     if call.is_foreach:

@@ -24,7 +24,7 @@ FOREACH = frozenset(
 _COMMUTATIVE = ("add", "mul")
 
 
-class Operation(NamedTuple):
+class TorchCall(NamedTuple):
     """One torch call. Values are numbered as the instructions of the program are."""
 
     op: str
@@ -40,10 +40,10 @@ class Operation(NamedTuple):
     frees: tuple[int, ...] = ()
 
 
-class Operations(NamedTuple):
+class Rewritten(NamedTuple):
     """A rewritten program."""
 
-    calls: tuple[Operation, ...]
+    calls: tuple[TorchCall, ...]
     #: For each output: its value, and the input whose memory that lies in, if any.
     outputs: tuple[tuple[int, int | None], ...]
     #: Whether foreach operators do all of the work.
@@ -62,7 +62,7 @@ def numbers_of(program: Program) -> tuple[tuple[int, ...], Program]:
 
 
 @functools.cache
-def rewrite(program: Program, ones: frozenset[int], written: tuple[int | None, ...], contracts: bool) -> Operations:
+def rewrite(program: Program, ones: frozenset[int], written: tuple[int | None, ...], contracts: bool) -> Rewritten:
     """Return the operations that compute a program's outputs.
 
     Args:
@@ -90,10 +90,10 @@ def rewrite(program: Program, ones: frozenset[int], written: tuple[int | None, .
         homes[call.result] = homes.get(operands[0]) if in_place or call.op == "bitcast" else None
         frees = tuple(value for value in set(operands) if last_use[value] == index and not code[value].extent.uniform)
         calls[index] = call._replace(operands=operands, is_foreach=is_foreach[index], in_place=in_place, frees=frees)
-    return Operations(tuple(calls), tuple((value, homes.get(value)) for value in outputs), all(is_foreach))
+    return Rewritten(tuple(calls), tuple((value, homes.get(value)) for value in outputs), all(is_foreach))
 
 
-def _simplified(program: Program, ones: frozenset[int]) -> tuple[list[Operation], list[int]]:
+def _simplified(program: Program, ones: frozenset[int]) -> tuple[list[TorchCall], list[int]]:
     """Return an operation for each instruction on elements that does anything, and the values of the outputs."""
     code, calls = program.instructions, []
     same: dict[int, int] = {}
@@ -111,11 +111,11 @@ def _simplified(program: Program, ones: frozenset[int]) -> tuple[list[Operation]
         elif op in ("mul", "div") and operands[1] in ones:
             same[index] = operands[0]
             continue
-        calls.append(Operation(op, index, operands))
+        calls.append(TorchCall(op, index, operands))
     return calls, [same.get(value, value) for value in program.outputs]
 
 
-def _contracted(program: Program, calls: list[Operation], outputs: Sequence[int]) -> list[Operation]:
+def _contracted(program: Program, calls: list[TorchCall], outputs: Sequence[int]) -> list[TorchCall]:
     """Turn ``a + n * b``, ``a + n * b * c`` and ``a + n * (b / c)``, for a number ``n``, into one operation each."""
     code, calls = program.instructions, _needed(calls, outputs)
     uses = Counter([*outputs, *(value for call in calls for value in call.operands)])
@@ -130,7 +130,7 @@ def _contracted(program: Program, calls: list[Operation], outputs: Sequence[int]
         operands = split(value, "mul", by_number=True)
         return (operands[0], operands[1]) if operands else (value, None)
 
-    def contract(call: Operation) -> Operation:
+    def contract(call: TorchCall) -> TorchCall:
         if call.op not in ("add", "sub") or not _is_foreach(program, call) or code[call.operands[1]].extent.uniform:
             return call
         base, (term, factor) = call.operands[0], unscaled(call.operands[1])
@@ -146,7 +146,7 @@ def _contracted(program: Program, calls: list[Operation], outputs: Sequence[int]
     return calls
 
 
-def _needed(calls: Sequence[Operation], outputs: Sequence[int]) -> list[Operation]:
+def _needed(calls: Sequence[TorchCall], outputs: Sequence[int]) -> list[TorchCall]:
     needed, kept = set(outputs), []
     for call in reversed(calls):
         if call.result in needed:
@@ -155,7 +155,7 @@ def _needed(calls: Sequence[Operation], outputs: Sequence[int]) -> list[Operatio
     return kept[::-1]
 
 
-def _is_foreach(program: Program, call: Operation) -> bool:
+def _is_foreach(program: Program, call: TorchCall) -> bool:
     first = program.instructions[call.operands[0]]
     has_operator = call.op in FOREACH or call.op.startswith("addc")
     return has_operator and first.dtype in (torch.float32, torch.float64) and not first.extent.uniform

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_, get_total_norm
+from torch.nn.utils import clip_grad_norm_
 
 import fusestep
 from fusestep import functional
-from fusestep._compat.operators import copy_each
+from fusestep._compat.operators import copy_each, norm_of_each
 from fusestep.cli.bench import peers
 from fusestep.cli.bench.workloads import Workload
 
@@ -154,7 +154,11 @@ def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
 
     @torch.compile(fullgraph=True, dynamic=False)
     def compiled_step(grads: list[Tensor]) -> None:
-        factor = (MAX_NORM / (norm.copy_(get_total_norm(grads)) + 1e-6)).clamp(max=1) if clip else 1.0
+        factor = (
+            (MAX_NORM / (norm.copy_(torch.stack(list(norm_of_each(grads))).norm()) + 1e-6)).clamp(max=1)
+            if clip
+            else 1.0
+        )
         for weight, grad, momentum in zip(weights, grads, momenta, strict=True):
             results = update(weight, grad * factor, momentum, lr=rate)
             weight.copy_(results[0])

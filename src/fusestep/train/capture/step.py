@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from fusestep._compat import names
 from fusestep._compat.dispatch import dispatch_modes
-from fusestep._compat.launches import compiled_graph_count
+from fusestep._compat.launches import compiled_code_problem, compiled_graph_count
 from fusestep._compat.optimizer import hide_from_compile
 from fusestep.errors import FusestepWarning, RecordingError
 from fusestep.optim.base import BaseOptimizer
@@ -198,7 +198,7 @@ class CapturedStep(Unwatched, Generic[_P, _R]):
         # A replay runs no hook, so it would hold all gradients at once.
         if isinstance(optimizer, FusedOptimizer) and optimizer._taker and optimizer._taker.is_active():
             return f"its optimizer has {optimizer._memory}, which works from hooks that a replay would not run"
-        return names.problem_with("capture")
+        return names.problem_with("capture") or compiled_code_problem()
 
     def _run(self, call: Call, signature: Hashable) -> Any:
         """Look the call up in the cache, and then replay, verify or record it."""
