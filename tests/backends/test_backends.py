@@ -9,7 +9,7 @@ import pytest
 from harness import needs_triton, python
 
 from fusestep.backends.cuda import ops
-from fusestep.backends.portable import interpreter
+from fusestep.backends.portable import interpreter, numbers
 from fusestep.compiler.program import PRIMITIVES
 
 #: The KiB of shared memory that one program may use: on a T4, an RTX 4090, an H100, an RTX 5090 and an MI300X.
@@ -44,3 +44,4 @@ def test_every_kind_of_kernel_compiles_and_fits(target, tmp_path):
 
 def test_triton_and_the_portable_back_end_cover_every_primitive():
     assert set(ops.OPS) == set(PRIMITIVES) == {*interpreter.OPS, "convert", "bitcast"}
+    assert {*numbers.OPS, "block_max"} == set(interpreter.OPS)

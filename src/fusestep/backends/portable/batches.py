@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from fusestep._compat.operators import copy_each, foreach
+from fusestep.backends.backend import TableEntry
 from fusestep.backends.portable.in_place import TorchCall, numbers_of, rewrite
 from fusestep.backends.portable.interpreter import apply, flat
 from fusestep.backends.scratch import float64_device
-from fusestep.backends.sweeps import Sweep
+from fusestep.backends.sweeps import Job, Sweep
 from fusestep.compiler import codes
 from fusestep.compiler.program import COMPARISONS, Program
 from fusestep.compiler.schedule import Operand
@@ -39,6 +40,40 @@ class Slice(NamedTuple):
     first_index: int
 
 
+class Member:
+    """One parameter's job, which runs in batches with others."""
+
+    def __init__(self, job: Job, entry: TableEntry) -> None:
+        self._operands, self._size, self._first_index = job.sweep.streamed, job.size, entry.noise_offset
+        self._positions = [entry.tensors[1 + operand.index] for operand in self._operands]
+        #: Whether the tensors can be used as they are, by the dtype of the gradient. Nothing else changes under a
+        #: plan, but a gradient that was offloaded comes as bytes.
+        self._is_direct: dict[torch.dtype, bool] = {}
+        self._gradient = entry.tensors[1]
+
+    def slices(self, all_tensors: Sequence[Any], limit: int, joins: bool) -> Sequence[Slice]:
+        """Return the parameter in slices of at most ``limit`` elements. With ``joins``, their tensors are 1D."""
+        tensors, size = [all_tensors[position] for position in self._positions], self._size
+        if not size:
+            return ()
+        if size <= limit and not joins:  # views would cost the host more than all the operations do
+            if (form := all_tensors[self._gradient].dtype) not in self._is_direct:
+                self._is_direct[form] = all(
+                    tensor.dtype == operand.dtype and tensor.shape == tensors[0].shape and tensor.is_contiguous()
+                    for tensor, operand in zip(tensors, self._operands, strict=True)
+                )
+            if self._is_direct[form]:
+                return (Slice(tensors, size, self._first_index),)
+        views = [flat(tensor, operand.dtype) for tensor, operand in zip(tensors, self._operands, strict=True)]
+        if size <= limit:
+            return (Slice(views, size, self._first_index),)
+        parts = (view.split(limit // operand.span) for view, operand in zip(views, self._operands, strict=True))
+        starts = range(0, size, limit)
+        return [
+            Slice(part, min(limit, size - at), self._first_index + at) for at, *part in zip(starts, *parts, strict=True)
+        ]
+
+
 def can_run(sweep: Sweep, device: torch.device) -> bool:
     """Return whether a sweep touches nothing but each element of the parameter's own tensors."""
     is_wide = any(i.dtype == torch.float64 and not i.extent.uniform for i in sweep.program.instructions)
@@ -52,7 +87,9 @@ def contracts(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def run(sweep: Sweep, numbers: Sequence[Any], params: Iterable[Slice], device: torch.device) -> None:
+def run(
+    sweep: Sweep, numbers: Sequence[Any], members: Iterable[Member], tensors: Sequence[Any], device: torch.device
+) -> None:
     """Update whole parameters that have the same ``numbers``, which are the values of ``numbers_of``."""
     known = dict(zip(numbers_of(sweep.program)[0], numbers, strict=True))
     ones = frozenset(position for position, number in known.items() if number == 1)
@@ -62,7 +99,8 @@ def run(sweep: Sweep, numbers: Sequence[Any], params: Iterable[Slice], device: t
     joins = has_scales or not are_foreach
     limit = _CPU_BATCH if device.type == "cpu" else _JOINED_BATCH if joins else _FOREACH_BATCH
 
-    for batch in _batches(sweep, params, limit, joins, has_scales):
+    slices = (item for member in members for item in member.slices(tensors, limit, joins))
+    for batch in _batches(slices, limit, has_scales):
         stored = dict(zip(sweep.streamed, map(list, zip(*(item.tensors for item in batch), strict=True)), strict=True))
         values = known | {
             position: _load(operand, stored.get(operand), batch, joins, device)
@@ -86,38 +124,18 @@ def run(sweep: Sweep, numbers: Sequence[Any], params: Iterable[Slice], device: t
             _store(result, stored[operand], operand.span, joins)
 
 
-def _batches(sweep: Sweep, params: Iterable[Slice], limit: int, joins: bool, has_scales: bool) -> Iterator[list[Slice]]:
+def _batches(slices: Iterable[Slice], limit: int, has_scales: bool) -> Iterator[list[Slice]]:
     """Group slices of at most ``limit`` elements in all. With scales, only the last may end inside a block."""
     batch: list[Slice] = []
     room = limit
-    for param in params:
-        for item in _slices(sweep.streamed, param, limit, joins):
-            if item.size > room:
-                yield batch
-                batch, room = [], limit
-            batch.append(item)
-            room = 0 if has_scales and item.size % codes.BLOCK else room - item.size
+    for item in slices:
+        if item.size > room:
+            yield batch
+            batch, room = [], limit
+        batch.append(item)
+        room = 0 if has_scales and item.size % codes.BLOCK else room - item.size
     if batch:
         yield batch
-
-
-def _slices(operands: Sequence[Operand], param: Slice, limit: int, joins: bool) -> Iterable[Slice]:
-    tensors, size, first_index = param
-    if not size:
-        return ()
-    if size <= limit and not joins:  # views would cost the host more than all the operations do
-        shape = tensors[0].shape
-        pairs = zip(tensors, operands, strict=True)
-        if all(t.dtype == operand.dtype and t.shape == shape and t.is_contiguous() for t, operand in pairs):
-            return (param,)
-    views = [flat(tensor, operand.dtype) for tensor, operand in zip(tensors, operands, strict=True)]
-    if size <= limit:
-        return (Slice(views, size, first_index),)
-    parts = zip(
-        *(view.split(limit // operand.span) for view, operand in zip(views, operands, strict=True)), strict=True
-    )
-    starts = range(0, size, limit)
-    return (Slice(part, min(limit, size - at), first_index + at) for part, at in zip(parts, starts, strict=True))
 
 
 def _load(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,11 +18,13 @@ from fusestep.backends.memory_shape import MemoryShape
 from fusestep.backends.portable import batches, single, squares
 from fusestep.backends.portable.in_place import numbers_of
 from fusestep.backends.portable.interpreter import PIECE, evaluate, flat
+from fusestep.backends.portable.numbers import evaluate_numbers
 from fusestep.backends.scratch import float64_device
 from fusestep.backends.sweeps import ALL_ROWS, Blocking, Job, Sweep
 from fusestep.compiler.passes import CONTROL, SETTINGS, decide
 from fusestep.compiler.program import Program
 from fusestep.errors import RecordingError
+from fusestep.tensor_check.markers import ABSENT
 
 #: How many elements the measure pass takes at a time if it needs copies of them.
 _MEASURED_AT_ONCE = 16 * PIECE
@@ -40,6 +44,12 @@ class TorchBackend(Backend):
             float64_device(device), non_blocking=True
         )
         self.sums = torch.empty_like(self._weights)
+        #: The positions of each entry's counter, its gradient, and its last tensor, which may be a slot and so absent.
+        self._positions = np.array([(*entry.tensors[:2], entry.tensors[-1]) for entry in entries], int).reshape(-1, 3)
+        #: The entries whose coefficients differ only by their counts of steps have one kind: the index of the first.
+        kinds: dict[Hashable, int] = {}
+        self._kinds = [kinds.setdefault((id(e.variant), e.scalars_start, e.sizes), i) for i, e in enumerate(entries)]
+        self._dtypes = list(map(_gradient_dtypes, entries))
 
     @classmethod
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
@@ -57,27 +67,28 @@ class TorchBackend(Backend):
 
     def compile(self, jobs: Sequence[Job]) -> list[JobLaunch]:
         batched = {sweep for sweep in {job.sweep for job in jobs} if batches.can_run(sweep, self.device)}
+        members = [batches.Member(job, self.entries[job.entry]) if job.sweep in batched else None for job in jobs]
 
         @torch.no_grad()
         def run(operands: Operands, entries: range) -> None:
-            due = [job for job in jobs if job.entry in entries and job.entry in self._coefficient_set]
-            alike: dict[tuple[Sweep, Hashable], list[batches.Slice]] = defaultdict(list)
+            tensors: list[Any] = operands.tensors
+            alike: dict[tuple[Sweep, Hashable], list[batches.Member]] = defaultdict(list)
             counters = []
-            for job in due:
-                entry, key = self.entries[job.entry], self._coefficient_set[job.entry]
-                tensors: list[Any] = [operands.tensors[position] for position in entry.tensors]
-                if job.sweep in batched:
-                    streamed = [tensors[1 + operand.index] for operand in job.sweep.streamed]
-                    alike[job.sweep, key].append(batches.Slice(streamed, job.size, entry.noise_offset))
+            for job, member in zip(jobs, members, strict=True):
+                if job.entry not in entries or (key := self._keys.get(job.entry)) is None:
+                    continue
+                entry = self.entries[job.entry]
+                if member:
+                    alike[job.sweep, key].append(member)
                 else:
-                    single.run(job, tensors, self._coefficients[key], entry.noise_offset)
-                if job.sweep.counts and tensors[0].data_ptr() not in self._counted:
-                    self._counted.add(tensors[0].data_ptr())
-                    counters.append(tensors[0])
-            for (sweep, key), params in alike.items():
+                    own = [tensors[position] for position in entry.tensors]
+                    single.run(job, own, _on_host(self._coefficients[key]), entry.noise_offset)
+                if job.sweep.counts and entry.param not in self._counted:
+                    self._counted.add(entry.param)
+                    counters.append(tensors[entry.tensors[0]])
+            for (sweep, key), group in alike.items():
                 inputs = [self._coefficients[key][o.index] for o in sweep.inputs if o.extent.uniform]
-                numbers = [number.item() for number in evaluate(numbers_of(sweep.program)[1], inputs)]
-                batches.run(sweep, numbers, params, self.device)
+                batches.run(sweep, evaluate_numbers(numbers_of(sweep.program)[1], inputs), group, tensors, self.device)
             if counters:
                 foreach("add_")(counters, 1)
 
@@ -95,18 +106,18 @@ class TorchBackend(Backend):
         unscale = 1 / (fixed * (control[CONTROL.index("dynamic_scale")].item() if is_dynamic else 1))
         #: By dtype of the gradient and of the arithmetic: each piece, and its place in ``sums``.
         pieces: dict[tuple[torch.dtype, torch.dtype], list[tuple[Tensor, int]]] = defaultdict(list)
-        for index in entries:
-            entry, (start, stop) = self.entries[index], self.sum_starts[index : index + 2]
-            if start < stop and (grad := operands.tensors[entry.tensors[1]]) is not None:
-                stored = entry.variant.stored[0].dtype
-                dtype = torch.bfloat16 if stored == torch.int16 else stored
-                parts = [grad] if stop - start == 1 and grad.dtype == dtype else flat(grad, dtype).split(PIECE)
-                pieces[dtype, entry.variant.unscaled.output_dtypes[0]] += zip(parts, range(start, stop), strict=True)
+        gradients = map(operands.tensors.__getitem__, self._positions[entries, 1].tolist())
+        for index, grad in zip(entries, gradients, strict=True):
+            start, stop, dtypes = self.sum_starts[index], self.sum_starts[index + 1], self._dtypes[index]
+            if grad is not None and stop == start + 1 and grad.dtype is dtypes[0]:
+                pieces[dtypes].append((grad, start))
+            elif grad is not None and stop > start:
+                pieces[dtypes] += zip(flat(grad, dtypes[0]).split(PIECE), range(start, stop), strict=True)
         first, last = self.sum_starts[entries.start], self.sum_starts[entries.stop]
         self.sums[first:last] = 0
         needs_copies = unscale != 1 or float64_device(self.device) != self.device
         for (_, compute_dtype), found in pieces.items():
-            for batch in _runs(found, _MEASURED_AT_ONCE if needs_copies else ALL_ROWS):
+            for batch in _runs(found, _MEASURED_AT_ONCE if needs_copies else None):
                 tensors, places = [tensor for tensor, _ in batch], slice(batch[0][1], batch[-1][1] + 1)
                 if unscale != 1:
                     tensors = foreach("mul")([tensor.to(compute_dtype) for tensor in tensors], unscale)
@@ -116,32 +127,29 @@ class TorchBackend(Backend):
         self._kept = flags
 
     def decide(self, operands: Operands, control: Tensor, sums: Tensor | None) -> None:
-        tensors = operands.tensors
-        present = [i for i, entry in enumerate(self.entries) if all(tensors[p] is not None for p in entry.tensors)]
-        counters: list[Any] = [tensors[self.entries[index].tensors[0]] for index in present]
-        total = control.new_zeros(()) if sums is None else sums.sum()
+        present = np.flatnonzero((operands.addresses[self._positions[:, 1:]] != ABSENT).all(1))
+        counters: list[Any] = list(map(operands.tensors.__getitem__, self._positions[present, 0].tolist()))
+        fields = torch.cat([control, control.new_zeros(1) if sums is None else sums.sum(0, keepdim=True)])
         # All that the host can do without the device's results comes before this line, which waits for those.
         counts = torch.stack(counters).tolist() if counters else []
-        scalars = self._read_scalars()
-        decision = decide(evaluate, total.cpu(), _on_host(scalars[: len(SETTINGS)]), control.cpu().unbind())
-        is_skipped = bool(decision.skipped)
+        (*old_control, total), scalars = fields.tolist(), self._read_scalars()
+        decision = decide(evaluate_numbers, total, scalars[: len(SETTINGS)], old_control)
         kept = None if self._kept is None else self._kept.tolist()
 
-        #: The addresses of the counters that have advanced. The pieces of a parameter share one.
-        self._counted: set[int] = set()
-        #: For each entry that is updated, the key of its coefficients. Most entries share theirs with many others.
-        self._coefficient_set: dict[int, Hashable] = {}
-        self._coefficients: dict[Hashable, list[Tensor]] = {}
-        for index, count in () if is_skipped else zip(present, counts, strict=True):
+        #: The parameters whose counters have advanced. The pieces of a parameter share one.
+        self._counted: set[int | None] = set()
+        #: For each entry that is updated, the key of its coefficients: its kind, and its count of steps.
+        self._keys: dict[int, Hashable] = {}
+        self._coefficients: dict[Hashable, list[float]] = {}
+        for index, count in () if decision.skipped else zip(present.tolist(), counts, strict=True):
             if kept is None or kept[index]:
-                entry = self.entries[index]
-                own = scalars[entry.scalars_start : entry.scalars_start + entry.variant.scalar_count]
-                self._coefficient_set[index] = key = id(entry.variant), count, *own, *entry.sizes
+                self._keys[index] = key = self._kinds[index], count
                 if key not in self._coefficients:
-                    step, *others = _on_host([count + 1, *own, *entry.sizes])
-                    inputs = [step, decision.unscale, decision.clip, *others]
-                    self._coefficients[key] = evaluate(entry.variant.coefficients, inputs)
-        control.copy_(torch.stack(list(decision.control)))
+                    entry = self.entries[index]
+                    own = scalars[entry.scalars_start : entry.scalars_start + entry.variant.scalar_count]
+                    inputs = [count + 1, decision.unscale, decision.clip, *own, *entry.sizes]
+                    self._coefficients[key] = evaluate_numbers(entry.variant.coefficients, inputs)
+        control.copy_(torch.tensor(decision.control, dtype=torch.float64, device="cpu"))
 
     def _read_scalars(self) -> list[float]:
         """Return the step's scalars. Reading those that live on a device waits for it."""
@@ -151,16 +159,24 @@ class TorchBackend(Backend):
         return values
 
 
+def _gradient_dtypes(entry: TableEntry) -> tuple[torch.dtype, torch.dtype]:
+    """Return the dtype of a gradient's real elements, and that in which they are unscaled."""
+    stored = entry.variant.stored[0].dtype
+    return torch.bfloat16 if stored == torch.int16 else stored, entry.variant.unscaled.output_dtypes[0]
+
+
 def _on_host(numbers: Sequence[float]) -> Sequence[Tensor]:
     return torch.tensor(numbers, dtype=torch.float64, device="cpu").unbind()
 
 
-def _runs(pieces: Sequence[tuple[Tensor, int]], limit: int) -> list[list[tuple[Tensor, int]]]:
+def _runs(pieces: list[tuple[Tensor, int]], limit: int | None) -> list[list[tuple[Tensor, int]]]:
     """Group pieces whose places follow one another, and that have about ``limit`` elements at most."""
+    if limit is None and pieces[-1][1] - pieces[0][1] == len(pieces) - 1:
+        return [pieces]
     runs: list[list[tuple[Tensor, int]]] = []
     size = 0
     for tensor, place in pieces:
-        if not runs or runs[-1][-1][1] + 1 != place or size >= limit:
+        if not runs or runs[-1][-1][1] + 1 != place or size >= (limit or math.inf):
             runs.append([])
             size = 0
         runs[-1].append((tensor, place))
