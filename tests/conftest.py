@@ -24,6 +24,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from harness import BACKENDS, use_backend, use_small_rounds  # noqa: E402
 
+collect_ignore = ["backends/compile_for.py"]  # a script
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

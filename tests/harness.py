@@ -21,6 +21,7 @@ from fusestep.optim.state import storage
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+READS_OLD_PICKLES = torch.__version__ < "2.16"
 needs_grad_dtype = pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs torch 2.10")
 #: Triton 3.5's interpreter is no ``KernelInterface``, and checks a tensor descriptor's strides in the wrong unit.
 HAS_OLD_INTERPRETER = HAS_TRITON and not torch.cuda.is_available() and version("triton").startswith("3.5.")

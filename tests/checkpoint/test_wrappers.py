@@ -294,7 +294,8 @@ def test_named_and_unnamed_groups_resume_together(core, saved_with, loaded_with,
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fusestep.load(path, **second.parts | ({} if loaded_with else {"model": None}), strict=False)
-    assert ["by position" in str(w.message) for w in caught] == [True] * (saved_with and not loaded_with)
+    messages = [str(warning.message) for warning in caught if warning.category is FusestepWarning]
+    assert ["by position" in message for message in messages] == [True] * (saved_with and not loaded_with)
     assert second.run(2).state() == first.run(2).state()
     assert [group.get("param_names") for group in second.optimizer.param_groups] == [["weight", "bias"], None]
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from harness import READS_OLD_PICKLES
 from torch import nn
 from training import Training, frozen
 
@@ -170,6 +171,7 @@ class Creates:
 )
 def test_a_healthy_file_that_is_not_read_says_why_and_is_not_called_damaged(value, message, zipped, fusestep):
     torch.save(value, "a.pt", _use_new_zipfile_serialization=zipped)
+    message = message if zipped or READS_OLD_PICKLES else "format of torch before 1.6"
     for arguments in (["inspect", "a.pt"], ["convert", "a.pt", "b.safetensors"]):
         code, out, err = fusestep(*arguments)
         assert (code, out, err.count("\n")) == (3, "", 1) and message in err and "damage" not in err

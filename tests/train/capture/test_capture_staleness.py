@@ -124,6 +124,8 @@ def bytes_in_place(model):
 
 def scripted(change, trace=False):
     def case(model):
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this torch has no TorchScript")
         part = Scaled().to(model[0].weight.device)
         model.part = nn.ModuleList([torch.jit.trace(part.eval(), part.offset * 2) if trace else torch.jit.script(part)])
         return lambda y, x: model.part[0](y), lambda: change(model.part[0])
