@@ -154,6 +154,14 @@ def test_random_rules_give_what_they_do_on_plain_tensors(seed, contracts, monkey
         torch.testing.assert_close((live, [param.grad for param in params]), (expected, grads), rtol=1e-5, atol=1e-5)
 
 
+def test_the_norm_of_large_and_small_tensors_together():
+    params = parameters("cpu", [(3,), (1100, 1000), (7, 5)], torch.bfloat16)
+    opt = fusestep.SGD(params, max_grad_norm=1.0, backend="torch")
+    opt.step()
+    expected = torch.cat([param.grad.double().flatten() for param in params]).norm().item()
+    assert opt._guard.field("norm").item() == pytest.approx(expected, rel=1e-12)
+
+
 def test_the_stand_in_refuses_what_mps_does():
     with WithoutFloat64():
         tensor = torch.ones(2).to(DEVICE)

@@ -25,7 +25,7 @@ from fusestep.compiler.schedule import Operand
 #: The elements in a batch on an accelerator. One launch of a foreach kernel takes 20 times 2^20.
 _FOREACH_BATCH, _JOINED_BATCH = 20 << 20, 4 << 20
 #: The same on a CPU, where a batch stays in cache from one operation to the next.
-_CPU_BATCH = 1 << 20
+_CPU_BATCH = 1 << 19
 #: The primitives whose second operand torch takes as a Python number.
 _TAKE_NUMBERS = frozenset({"add", "sub", "mul", "div", "and", "or", "xor", "shl", "shr", *COMPARISONS})
 

@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from fusestep._compat.operators import foreach
-from fusestep.backends.portable.interpreter import convert
+from fusestep.backends.portable.interpreter import convert, flat
 from fusestep.backends.scratch import float64_device
+
+_SMALL = 1 << 18
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Return the L2 norm of each of some tensors of one dtype, in float64, and on the CPU if their device has none."""
+    if tensors[0].is_cpu and (largest := max(map(Tensor.numel, tensors))) > _SMALL:
+        # torch would widen each into a new tensor, whose pages take longer to get than the sum does.
+        wide = torch.empty(largest, dtype=torch.float64, device="cpu")
+        return torch.stack([torch.linalg.vector_norm(wide[: t.numel()].copy_(flat(t, t.dtype))) for t in tensors])
     if float64_device(tensors[0].device) == tensors[0].device:
         return torch.stack(foreach("norm")(tensors, 2, dtype=torch.float64))
     # In float32 the squares could overflow or vanish. A power of two brings each tensor near 1, and rounds nothing.

@@ -116,12 +116,6 @@ class TorchReader(Reader):
     def _refusal(self, error: Exception) -> UnsupportedFormat | DamagedCheckpoint:
         """Return the error that says why torch did not load the file: it holds foreign objects, or it is damaged."""
         cause = error.__context__ if isinstance(error.__context__, pickle.UnpicklingError) else error  # torch wraps it
-        if "not in the zipfile format" in str(cause):
-            return UnsupportedFormat(
-                f"it has the format of torch before 1.6, which torch {torch.__version__} does not read safely. If you "
-                "trust the file, open it with torch.load(weights_only=False), and save it again",
-                intact=True,
-            )
         foreign = {str(cause)} if isinstance(cause, numpy_pickles.RefusedDtype) else set()
         # A pickle that cannot be listed either is malformed, and ``cause`` says how.
         with contextlib.suppress(Exception):
@@ -134,6 +128,12 @@ class TorchReader(Reader):
                 )
             stream.seek(0)
             foreign = foreign.union(*(refused_names(stream) for _ in range(count)))
+            if "not in the zipfile format" in str(cause):
+                return UnsupportedFormat(
+                    f"it has the format of torch before 1.6, which torch {torch.__version__} does not read safely. If you "
+                    "trust the file, open it with torch.load(weights_only=False), and save it again",
+                    intact=True,
+                )
         if not foreign:
             message = f"torch cannot read it ({str(cause).partition('. ')[0]})"
             is_intact = self._zipped and isinstance(cause, pickle.UnpicklingError)  # the pickle has passed its CRC
