@@ -130,8 +130,8 @@ class TorchReader(Reader):
             foreign = foreign.union(*(refused_names(stream) for _ in range(count)))
             if "not in the zipfile format" in str(cause):
                 return UnsupportedFormat(
-                    f"it has the format of torch before 1.6, which torch {torch.__version__} does not read safely. If you "
-                    "trust the file, open it with torch.load(weights_only=False), and save it again",
+                    f"it has the format of torch before 1.6, which torch {torch.__version__} does not read safely. "
+                    "If you trust the file, open it with torch.load(weights_only=False), and save it again",
                     intact=True,
                 )
         if not foreign:
