@@ -84,6 +84,7 @@ nav:
       - reference/trainers.md
       - reference/capture.md
       - reference/graph.md
+      - reference/platforms.md
       - reference/commands.md
       - reference/performance.md
   - Internals:

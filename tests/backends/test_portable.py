@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from capturing import compare
 from harness import assert_follows, needs_triton, new_gradients, on_real_devices, oracle, parameters, python, twins
 from torch.utils._python_dispatch import TorchDispatchMode
 from without_float64 import DEVICE, WithoutFloat64
@@ -84,6 +85,11 @@ print(param.tolist())
 """
     printed = python(code, CC=str(tmp_path / "no-compiler"), TRITON_CACHE_DIR=str(tmp_path))
     assert "Triton cannot run a kernel here" in printed and "[-0.5, -0.5, -0.5]" in printed
+
+
+@on_real_devices
+def test_capture_replays_around_it(place):
+    assert compare(place, backend="torch").replays == 5
 
 
 class Calls(TorchDispatchMode):

@@ -55,6 +55,9 @@ def contenders_for(workload: Workload, device: torch.device) -> list[Contender]:
         return [Contender("compiled", _compiled_signum), Contender("fusestep", _fused_signum, tolerance=1e-2)]
     if workload.algorithm == "functional":
         return [Contender("torch", torch_adamw), Contender("fusestep", _functional)]
+    if workload.algorithm == "portable":
+        portable = functools.partial(fusestep_adamw, backend="torch")
+        return [Contender("torch foreach", _foreach_adamw), Contender("fusestep", portable)]
     storage: dict[str, Any] = {"state_dtype": workload.state_dtype, "master_weights": workload.master_weights}
     exact = storage == {"state_dtype": torch.float32, "master_weights": "exact"}
     others = {"torchao": _torchao} if workload.state_dtype == torch.int8 else {"optimi": _peer("optimi", "AdamW")}
@@ -96,6 +99,10 @@ def torch_adamw(params: Sequence[Tensor], clip: bool) -> Stepper:
     if params[0].dtype == torch.float32:
         return torch_stepper(torch.optim.AdamW(params, fused=True, **OPTIONS), params, clip)
     return with_masters(torch_adamw, params, clip)
+
+
+def _foreach_adamw(params: Sequence[Tensor], clip: bool) -> Stepper:
+    return torch_stepper(torch.optim.AdamW(params, foreach=True, **OPTIONS), params, clip)
 
 
 def with_masters(build: Build, params: Sequence[Tensor], clip: bool) -> Stepper:

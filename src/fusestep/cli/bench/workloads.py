@@ -26,7 +26,7 @@ class Workload:
     #: Whether each step gets new gradient tensors, as it does after ``zero_grad`` and ``backward``.
     fresh_gradients: bool = False
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
-    algorithm: Literal["adamw", "signum", "functional"] = "adamw"
+    algorithm: Literal["adamw", "signum", "functional", "portable"] = "adamw"
     state_dtype: torch.dtype = torch.float32
     master_weights: str = "exact"
 
@@ -90,6 +90,10 @@ def _low_precision(title: str, shapes: Shapes, device: str, state_dtype: torch.d
     return Workload(title, shapes, (device,), dtypes=(torch.bfloat16,), **storage)
 
 
+def _portable(title: str, shapes: Shapes, devices: tuple[str, ...]) -> Workload:
+    return Workload(f"{title}, portable", shapes, devices, dtypes=_FLOAT32, algorithm="portable")
+
+
 _FLOAT32 = (torch.float32,)
 WORKLOADS = {
     "llama": Workload("Llama 1.1B", _llama(), ("cuda",)),
@@ -108,6 +112,9 @@ WORKLOADS = {
     "functional": Workload(
         "Functional step, 256M", ((1 << 28,),), ("cuda",), clip=False, dtypes=_FLOAT32, algorithm="functional"
     ),
+    "llama-portable": _portable("Llama 1.1B", _llama(), ("cuda",)),
+    "gpt2-portable": _portable("GPT-2 124M", _gpt2(), ("cuda", "cpu")),
+    "lora-portable": _portable("LoRA", _lora(), ("cuda", "cpu")),
     "small": Workload("Small tensors", _small(), ("cpu",)),
     "small-fresh": Workload("Small tensors, fresh gradients", _small(), ("cpu",), fresh_gradients=True),
 }
