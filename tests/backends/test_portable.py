@@ -40,6 +40,17 @@ def test_the_keyword_chooses_it_for_one_optimizer_and_its_copies(place):
         fusestep.AdamW(params, backend="triton")
 
 
+def test_it_updates_tensors_that_were_made_for_inference():
+    params = parameters("cpu")
+    opt, reference = fusestep.AdamW(params, backend="torch"), oracle(torch.optim.AdamW, params)
+    for _ in range(2):
+        opt.step()
+        reference.step()
+        with torch.inference_mode():
+            opt.state[params[0]].update({key: value.clone() for key, value in opt.state[params[0]].items()})
+    assert_follows(opt, params, reference)
+
+
 def test_a_rule_may_have_a_keyword_of_that_name():
     @fusestep.rule
     def shift(param, grad, *, backend=1.0):

@@ -57,6 +57,21 @@ def test_a_group_of_some_ranks_is_not_split_from_a_bound_world():
         assert total == 2
 
 
+@on_ranks(3)
+def test_saves_on_some_ranks_neither_pile_up_groups_nor_disturb_later_ones(tmp_path):
+    for step in range(3):
+        group = dist.new_group([0, 1])
+        if dist.get_rank() < 2:
+            model = nn.parallel.DistributedDataParallel(Net(), process_group=group)
+            fusestep.save(tmp_path / "run", model=model, step=step)
+            assert len(meshes._created_for([0, 1], "gloo")) == 1
+            dist.destroy_process_group(group)
+    if dist.get_rank():
+        group = dist.new_group([1, 2], datetime.timedelta(seconds=20), use_local_synchronization=True)
+        meshes.all_reduce(total := torch.ones(1), group)
+        assert total == 2
+
+
 @pytest.mark.gpu
 @on_ranks(1, "nccl")
 def test_new_groups_under_nccl_with_a_device_id():

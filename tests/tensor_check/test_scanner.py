@@ -176,6 +176,15 @@ def test_same_items(scan):
     assert not scanner.same_items(items[1:], items) and not scanner.same_items([*items[:-1], items[-1].clone()], items)
 
 
+def test_a_lazy_tensor_in_the_state_is_refused_by_name(scan):
+    params = parameters("cpu")
+    opt = fusestep.AdamW(params)
+    opt.step()
+    opt.state[params[0]]["exp_avg"] = torch.nn.UninitializedParameter()
+    with pytest.raises(fusestep.InvalidTensor, match="not initialised"):
+        opt.step()
+
+
 def test_a_lazy_clone_is_not_written_through():
     (param,) = parameters("cpu", [(4,)])
     opt = fusestep.SGD([param], lr=1.0)

@@ -20,9 +20,18 @@ def named_group(ranks: Sequence[int], backend: str | None, name: str, timeout: t
     originals = c10d._process_group_name, world.bound_device_id
     c10d._process_group_name, world.bound_device_id = lambda *arguments, **keywords: name, None
     try:
-        return c10d.new_group(list(ranks), timeout, backend, use_local_synchronization=True)
+        group = c10d.new_group(list(ranks), timeout, backend, use_local_synchronization=True)
     finally:
         c10d._process_group_name, world.bound_device_id = originals
+    # For the first reason, a group of only some ranks must not count among theirs. Gloo needs no shutdown by name.
+    if backend == "gloo" and len(ranks) < world.size():
+        del c10d._world.pg_names[group]
+    return group
+
+
+def is_destroyed(group: Any) -> bool:
+    c10d: Any = torch.distributed.distributed_c10d
+    return group not in c10d._world.pg_map
 
 
 def store_of(group: Any, prefix: str) -> Any:

@@ -104,9 +104,9 @@ class FusedOptimizer(BaseOptimizer):
             ``None`` afterwards; clipping, skipping and accumulation work as usual. For CPU parameters it changes
             nothing. Like ``in_backward``, it gives the same bits as the ordinary step. ``estimate_memory`` compares
             these *memory plans*.
-        backend: ``"torch"`` takes the step with torch's own operators, and compiles nothing. It is several times
-            slower, and waits for the device once in each step. With ``None``, it is used only where fusestep's kernels
-            cannot be built, with a warning.
+        backend: ``"torch"`` takes the step with torch's own operators, in place of fusestep's kernels. It is at best
+            about as fast as torch's optimizers, and waits for the device. With ``None``, it is used only where the
+            kernels cannot be built, with a warning.
         **options: The rule's keywords, such as ``lr``, and ``maximize``. ``ema_decay``, in ``[0, 1]``, keeps a float32
             running average of each weight, and ``ema_warmup`` starts with a lower decay, as ``"timm"`` or
             ``"diffusers"`` does; see ``averaged``. torch's ``foreach``, ``fused`` and ``capturable`` are accepted and

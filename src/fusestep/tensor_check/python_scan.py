@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fusestep._compat.dispatch import without_function_modes
 from fusestep._compat.tensors import has_own_dispatch
@@ -83,7 +84,7 @@ def scan_tensor(item: Any) -> tuple[int, int]:
     """Return an object's address and fingerprint. The fingerprints are not comparable with the native scan's."""
     if item is None:
         return ABSENT, NONE
-    if not isinstance(item, torch.Tensor) or not is_strided(item) or missing_bytes(item):
+    if not isinstance(item, torch.Tensor) or is_lazy(item) or not is_strided(item) or missing_bytes(item):
         return 0, UNUSABLE
     metadata = (item.dtype, item.device, item.shape, item.stride(), item.is_conj(), item.is_neg())
     return item.data_ptr(), hash(metadata) | 1

@@ -69,7 +69,7 @@ class TorchBackend(Backend):
         batched = {sweep for sweep in {job.sweep for job in jobs} if batches.can_run(sweep, self.device)}
         members = [batches.Member(job, self.entries[job.entry]) if job.sweep in batched else None for job in jobs]
 
-        @torch.no_grad()
+        @torch.inference_mode()  # the only mode in which any tensor may be changed in place
         def run(operands: Operands, entries: range) -> None:
             tensors: list[Any] = operands.tensors
             alike: dict[tuple[Sweep, Hashable], list[batches.Member]] = defaultdict(list)

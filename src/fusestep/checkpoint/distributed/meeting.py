@@ -48,8 +48,6 @@ SHORT_GRACE = 0.2
 #: Seconds after which a rank that cannot go on says whom it is waiting for.
 WARN_AFTER = 30.0
 
-#: For each group, the one in which its ranks go on together.
-_cpu_groups: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup | None] = weakref.WeakKeyDictionary()
 #: For each group, the slot of the latest call that the first rank made alone.
 _made_alone: weakref.WeakKeyDictionary[ProcessGroup, int] = weakref.WeakKeyDictionary()
 #: The groups in which no other rank followed the latest such call.
@@ -164,9 +162,7 @@ def meet(
         raise decision.failure.as_error()
     if not decision.together:
         return RanksApart(ranks.group, slot=meeting.slot, _store=meeting.store)
-    if ranks.group not in _cpu_groups:
-        _cpu_groups[ranks.group] = ranks.in_new_cpu_group().group
-    return Ranks(_cpu_groups[ranks.group], ranks.sharded)
+    return ranks.in_cpu_group()
 
 
 @contextlib.contextmanager

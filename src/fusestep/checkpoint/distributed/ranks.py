@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from fusestep._compat.process_groups import is_destroyed
 from fusestep.errors import CheckpointError, CheckpointIOError, FusestepError
 from fusestep.sharding import meshes
 
@@ -21,6 +23,9 @@ _T = TypeVar("_T")
 
 #: How long a rank waits while another reads or writes. A rank that has died is noticed at once, by its connections.
 IO_TIMEOUT = timedelta(hours=12)
+#: By the default group and then by ranks: the groups of ``in_cpu_group``, each with the one that it stands in for.
+_stand_ins: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], dict[Any, weakref.ref[ProcessGroup]]]]
+_stand_ins = weakref.WeakKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -100,8 +105,19 @@ class Ranks:
             if isinstance(failure, Failure):
                 raise failure.on_rank(rank).as_error()
 
+    def in_cpu_group(self) -> Ranks:
+        """Return the same ranks in the gloo group that stands in for theirs. A destroyed group passes its own on."""
+        assert self.group is not None and dist.group.WORLD is not None
+        by_ranks = _stand_ins.setdefault(dist.group.WORLD, {})
+        owners = by_ranks.setdefault(tuple(dist.get_process_group_ranks(self.group)), {})
+        own = (group for group, owner in owners.items() if owner() is self.group)
+        free = (group for group, owner in owners.items() if is_destroyed(owner()))
+        stand_in = next(own, None) or next(free, None) or self.in_new_cpu_group().group
+        owners[stand_in] = weakref.ref(self.group)
+        return Ranks(stand_in, self.sharded)
+
     def in_new_cpu_group(self, timeout: timedelta | None = IO_TIMEOUT) -> Ranks:
-        """Return the same ranks in a new gloo group.
+        """Return the same ranks in a new gloo group. A ``timeout`` of ``None`` means torch's default.
 
         Its collectives need no GPU and cannot interleave with those of training, even from another thread.
         """

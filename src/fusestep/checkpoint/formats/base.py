@@ -152,7 +152,7 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, file: BinaryIO) -> None:
-        """Write the contents to an empty, seekable file."""
+        """Write the contents to an empty file."""
 
 
 def flat_pieces(tensor: Tensor) -> Sequence[Tensor]:

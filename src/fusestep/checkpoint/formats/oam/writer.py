@@ -107,7 +107,7 @@ class OamWriter(Writer):
         for section in sorted(self._sections):
             size = sum(len(piece) if isinstance(piece, bytes) else piece.size for piece in self._sections[section])
             padding = -size % layout.PAGE if section in (Section.WEIGHTS, Section.STATE) else 0
-            parts += [functools.partial(chunks, section), [bytes(padding)].copy]
+            parts += [functools.partial(chunks, section), functools.partial(_zeros, padding)]
             places.append((section, 0, end, size, 0))
             end += size + padding
 
@@ -120,6 +120,10 @@ class OamWriter(Writer):
             return bytes(head).ljust(layout.PAGE, b"\0")
 
         write_in_order(file, header, parts, checksum.of_chunks)
+
+
+def _zeros(count: int) -> list[bytes]:
+    return [bytes(count)]
 
 
 def _checked_tensors(model: Mapping[str, Any]) -> dict[str, Tensor]:
