@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -123,6 +126,7 @@ class Ranks:
         """
         if self.group is None:
             return self
+        _pause_at_exit()
         try:
             return Ranks(meshes.new_group(dist.get_process_group_ranks(self.group), "gloo", timeout), self.sharded)
         except RuntimeError as error:
@@ -138,6 +142,15 @@ class Ranks:
         with collective_errors():
             dist.all_reduce(maximum, dist.ReduceOp.MAX, self.group)
         return int(maximum)
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Let go of the GIL for a moment before the interpreter ends.
+
+    A thread of gloo needs it to free the last collective's tensors, and aborts the process if it gets it too late.
+    """
+    atexit.register(time.sleep, 0.05)
 
 
 class Failure(NamedTuple):
