@@ -50,6 +50,12 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
+def uncontracted(monkeypatch):
+    """Keep the portable back end from using ``addcmul`` and its kin on a GPU, so that it rounds as the others do."""
+    monkeypatch.setattr("fusestep.backends.portable.batches.contracts", lambda device: False)
+
+
+@pytest.fixture
 def narrow_small_tensors(monkeypatch):
     """Let ``state_dtype`` apply to tensors as small as those of the tests."""
     monkeypatch.setattr("fusestep.optim.state.storage.FEWEST_NARROW", 8)

@@ -30,7 +30,7 @@ def entry(device="cpu", shape=(4, 3), step=5):
 @needs_grad_dtype
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "betas": (0.4, 0.5), "weight_decay": 0.3}])
-def test_follows_torch_and_equals_the_optimizer(options, dtype, device):
+def test_follows_torch_and_equals_the_optimizer(options, dtype, device, uncontracted):
     (param,) = parameters(device, [(3, 1031)])
     param.grad_dtype = None
     opt = fusestep.AdamW([param], lr=0.01, loss_scale=3.0, **options)
@@ -189,7 +189,7 @@ def test_the_count_stops_at_the_largest_int64():
         entry(step=2**63)
 
 
-def test_guarded_step_equals_the_guarded_optimizer(device):
+def test_guarded_step_equals_the_guarded_optimizer(device, uncontracted):
     params = parameters(device, [(5,), (0,), (9000,)])
     opt = fusestep.AdamW(params, max_grad_norm=0.5, loss_scale=8.0)
     updates = [(param.detach().clone(), None) for param in params]
