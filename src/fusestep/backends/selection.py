@@ -14,10 +14,20 @@ from fusestep.backends.backend import Backend
 from fusestep.backends.cpu.launch import CpuBackend
 from fusestep.backends.portable.launch import TorchBackend
 from fusestep.errors import FusestepWarning
+from fusestep.validation import invalid
 
 _is_portable = ContextVar("is_portable", default=False)
 #: The back end of each device that has been asked for.
 _chosen: dict[torch.device, type[Backend]] = {}
+
+
+def asks_for_portable(backend: object) -> bool:
+    """Return whether the constructor's ``backend`` chooses the portable back end, or raise ``InvalidOption``."""
+    if backend is None:
+        return False
+    if isinstance(backend, str) and backend == "torch":
+        return True
+    raise invalid("backend", backend, 'use "torch" for the portable back end, or None for the fastest')
 
 
 @contextlib.contextmanager

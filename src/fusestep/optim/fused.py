@@ -16,6 +16,7 @@ from fusestep._compat.distributed import building_zero_redundancy, zero_redundan
 from fusestep._compat.optimizer import optimizer_step, state_dict_hooks
 from fusestep._signals import deferred_signals
 from fusestep.backends.backend import Scalars
+from fusestep.backends.selection import asks_for_portable
 from fusestep.errors import InvalidParameter
 from fusestep.graph.recorder import is_recording
 from fusestep.optim.backward.hooks import release
@@ -155,8 +156,12 @@ class FusedOptimizer(BaseOptimizer):
     ) -> None:
         if not isinstance(rule, Rule):
             raise invalid("rule", rule, "decorate a function with @fusestep.rule")
-        newer: dict[str, Any] = {"max_tensor_norm": max_tensor_norm, "in_backward": in_backward, "offload": offload}
-        newer["backend"] = backend
+        newer: dict[str, Any] = {
+            "max_tensor_norm": max_tensor_norm,
+            "in_backward": in_backward,
+            "offload": offload,
+            "backend": backend,
+        }
         for keyword in (keyword for keyword in rule.keywords if keyword.name in newer):  # the rule had the name first
             value, newer[keyword.name] = newer[keyword.name], None
             options |= {} if value is None else {keyword.name: value}
@@ -173,9 +178,7 @@ class FusedOptimizer(BaseOptimizer):
         if all(keyword.name in defaults for keyword in rule.keywords):
             read_group(defaults | storage, None, rule, Scalars([]))
         check_process_group(process_group)
-        if not (newer["backend"] is None or (isinstance(newer["backend"], str) and newer["backend"] == "torch")):
-            raise invalid("backend", newer["backend"], 'use "torch" for the portable back end, or None for the fastest')
-        self._is_portable = newer["backend"] is not None
+        self._is_portable = asks_for_portable(newer["backend"])
         zero = building_zero_redundancy()
         self._process_group = zero_redundancy_group(zero) if process_group is None else process_group
         self._is_zero_shard = zero is not None
