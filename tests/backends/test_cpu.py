@@ -27,10 +27,10 @@ print(param.sum().item())
 """
 
 
-def run(dtype=torch.float32):
+def run(dtype=torch.float32, **options):
     torch.manual_seed(0)
     params = parameters("cpu", [(200_001,), (7,)], dtype)
-    opt = fusestep.AdamW(params, max_grad_norm=1.0)
+    opt = fusestep.AdamW(params, max_grad_norm=1.0, **options)
     for _ in range(2):
         new_gradients(params)
         opt.step()
@@ -70,6 +70,15 @@ def test_the_oldest_x86_gives_the_same_bits(dtype, monkeypatch):
     assert not oldest.has_half
     monkeypatch.setattr(jit, "host", lambda: oldest)
     assert run(dtype) == expected
+
+
+@pytest.mark.skipif("+avx2" not in jit.host().features, reason="needs AVX2")
+@pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("haswell", "+avx,+avx2,+f16c")])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_narrower_vectors_give_the_same_8_bit_state(cpu, features, dtype, monkeypatch):
+    expected, older = run(dtype, state_dtype=torch.int8), dataclasses.replace(jit.host(), cpu=cpu, features=features)
+    monkeypatch.setattr(jit, "host", lambda: older)
+    assert run(dtype, state_dtype=torch.int8) == expected
 
 
 def test_float16_in_software_equals_torch():

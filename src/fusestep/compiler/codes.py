@@ -54,9 +54,9 @@ def decode(codes: Tensor, scales: Tensor, *, signed: bool) -> Tensor:
     """Return the float32 values. ``codes`` is int8 even if unsigned, and ``scales`` is repeated for each element."""
     base = _base_level(scales.float().view(torch.int32), signed)
     # Widening to int32 copies a code's sign bit into the float's sign bit, which the mask keeps if signed.
-    mask = -(2**31) | 0x7F * _LEVEL_STEP if signed else 0xFF * _LEVEL_STEP
-    value = (((codes.to(torch.int32) << _DROPPED_BITS) & mask) + base).view(torch.float32)
-    return torch.where(value.abs() == base.view(torch.float32), 0, value)
+    codes, largest = codes.to(torch.int32), 0x7F if signed else 0xFF
+    shifted = (codes << _DROPPED_BITS) & (largest * _LEVEL_STEP | (-(2**31) if signed else 0))
+    return torch.where(codes & largest == 0, 0, shifted + base).view(torch.float32)
 
 
 def encode(value: Tensor, noise: Tensor, *, signed: bool, underflow: Underflow) -> tuple[Tensor, Tensor]:

@@ -17,12 +17,16 @@ def _primitive(op: str) -> Callable[..., Value]:
     return lambda first, *others: first.call(op, *others)
 
 
+def _or_nan(condition: Value, x: Value) -> Value:
+    return condition | x.is_nan() if x.dtype.is_floating_point else condition
+
+
 def _maximum(a: Value, b: Value) -> Value:
-    return ((a > b) | a.is_nan()).select(a, b)
+    return _or_nan(a > b, a).select(a, b)
 
 
 def _minimum(a: Value, b: Value) -> Value:
-    return ((a < b) | a.is_nan()).select(a, b)
+    return _or_nan(a < b, a).select(a, b)
 
 
 def _clamp(x: Value, low: Value | None, high: Value | None) -> Value:

@@ -10,6 +10,7 @@ import torch
 
 from fusestep._llvm.jit import Target
 from fusestep.backends.cpu import vector_math
+from fusestep.backends.cpu.narrowing import REARRANGEMENTS
 from fusestep.compiler.program import COMPARISONS, LIBRARY_FUNCTIONS, Instruction, Program
 
 TYPES = {
@@ -177,6 +178,8 @@ class LlvmEmitter:
             if self.lane_mask:
                 first = self.value(f"select {self.lane_mask}, {first}, {first.type} zeroinitializer", dtype, lanes)
             return self.call(f"llvm.vector.reduce.smax.v{lanes}{TYPES[dtype]}", dtype, 1, first)
+        if op in REARRANGEMENTS:
+            return self._rearrange(op, operands)
         if op == "div" and not floating:
             return self._quotient(*operands)
         if op in _INTRINSICS and floating:
@@ -200,9 +203,26 @@ class LlvmEmitter:
     def _lane(self, vector: Register, lane: int) -> Register:
         return vector if vector.lanes == 1 else self.value(f"extractelement {vector}, i32 {lane}", vector.dtype)
 
-    def _shuffle(self, first: Register, second: Register, picks: range) -> Register:
+    def _shuffle(self, first: Register, second: Register, picks: Sequence[int]) -> Register:
         mask = f"<{len(picks)} x i32> {_integers(picks)}"
         return self.value(f"shufflevector {first}, {second}, {mask}", first.dtype, len(picks))
+
+    def _rearrange(self, op: str, operands: list[Register]) -> Register:
+        first, lanes = operands[0], operands[0].lanes
+        # x86 interleaves the first four of every eight int16 in one instruction, and the other four in another.
+        order = sorted(range(lanes), key=lambda element: element & 4)
+        places = [order.index(element) for element in range(lanes)]
+        if op in ("reorder", "restore"):
+            return first if lanes == 1 else self._shuffle(first, first, order if op == "reorder" else places)
+        if op == "join" and lanes == 1:
+            high, low = (self.name(f"zext {half} to i32") for half in operands)
+            return self.value(f"or i32 {self.name(f'shl i32 {high}, 16')}, {low}", torch.int32)
+        if op == "join":
+            halves = self._shuffle(operands[1], first, [element + half for element in order for half in (0, lanes)])
+            return self.value(f"bitcast {halves} to {vector_type(torch.int32, lanes)}", torch.int32, lanes)
+        halves = self.value(f"bitcast {first} to {vector_type(torch.int16, 2 * lanes)}", torch.int16, 2 * lanes)
+        picks = [2 * place + (op == "high") for place in places]
+        return self._lane(halves, picks[0]) if lanes == 1 else self._shuffle(halves, halves, picks)
 
     def _quotient(self, a: Register, b: Register) -> Register:
         """Divide indices. CPUs have no vector division for integers, but float64 is exact for any size of tensor."""
@@ -241,7 +261,7 @@ class LlvmEmitter:
         return parts[0]
 
 
-def _integers(values: range, dtype: torch.dtype = torch.int32) -> str:
+def _integers(values: Sequence[int], dtype: torch.dtype = torch.int32) -> str:
     return f"<{', '.join(f'{TYPES[dtype]} {value}' for value in values)}>"
 
 

@@ -10,6 +10,7 @@ from fusestep._llvm.jit import Target
 from fusestep.backends import job_table, table
 from fusestep.backends.cpu.codegen import BLOCK, ENTRIES, JOBS, LANES, FunctionEmitter
 from fusestep.backends.cpu.loops import TensorPointer
+from fusestep.backends.cpu.narrowing import narrowed
 from fusestep.backends.cpu.ops import Register
 from fusestep.backends.indexing import Rectangle, gather_program, rectangle_program
 from fusestep.backends.job_table import KernelLayout
@@ -97,7 +98,8 @@ class _LlvmSweeps(FunctionEmitter):
                     values[operand] = self._load_stream(streamed[operand], at, lanes)
                 else:
                     values[operand] = self.gather(pointers[operand], gathered[operand], self._held(operand.dtype))
-            for operand, result in self._results(sweep, values).items():
+            # The mask of a padded block is in the elements' own order, which a narrowed program does not keep.
+            for operand, result in self._results(sweep, values, narrow=is_packed and not self.lane_mask).items():
                 if operand.reduction:
                     terms = self._unless_idle(self.broadcast(result, lanes), self._identity(operand, result.dtype))
                     self._accumulate(totals[operand, lanes], self.convert(terms, _F64), operand.reduction)
@@ -189,8 +191,11 @@ class _LlvmSweeps(FunctionEmitter):
         for operand, total_pointer in totals.items():
             self.store(self.load(total_pointer, 0, _F64), pointers[operand], self._number.name)
 
-    def _results(self, sweep: Sweep, values: Mapping[Operand, Register]) -> dict[Operand, Register]:
-        results = self.run(self._for_target(sweep.program), [values[operand] for operand in sweep.inputs])
+    def _results(
+        self, sweep: Sweep, values: Mapping[Operand, Register], narrow: bool = False
+    ) -> dict[Operand, Register]:
+        program = self._for_target(sweep.program)
+        results = self.run(narrowed(program) if narrow else program, [values[operand] for operand in sweep.inputs])
         return dict(zip(sweep.outputs, results, strict=True))
 
     def _field(self, index: int) -> Register:
