@@ -102,7 +102,7 @@ def test_each_rule_follows_torch(name, options, by_rows, takes_sparse, place):
     opt = getattr(fusestep, name)(params, lr=0.1, max_grad_norm=3.0, **options)
     reference = Reference(params, lambda p: getattr(torch.optim, name)(p, lr=0.1, **options), dense=not takes_sparse)
     follow(opt, params, reference, tolerance=1e-11)
-    assert ("rows at a time" if by_rows else "made dense") in opt.explain()
+    assert ("rows at a time" if by_rows else "made dense") in opt.explain() and "strides" not in opt.explain()
     opt.load_state_dict(reference.optimizers[0].state_dict())
     follow(opt, params, reference, 2, tolerance=1e-11)
     reference.optimizers[0].load_state_dict(opt.torch_state_dict())

@@ -73,7 +73,7 @@ def is_higher_order(operator: Any) -> bool:
     return isinstance(operator, torch._ops.HigherOrderOperator)
 
 
-def norm_of_each(tensors: Sequence[torch.Tensor], order: float = 2) -> Sequence[torch.Tensor]:
+def norm_of_each(tensors: Sequence[torch.Tensor], order: float = 2) -> tuple[torch.Tensor, ...]:
     """Return the vector norm of each tensor, with torch's multi-tensor kernel."""
     return torch._foreach_norm(list(tensors), order)
 

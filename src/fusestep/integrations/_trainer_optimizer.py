@@ -17,7 +17,7 @@ import fusestep
 from fusestep.errors import FusestepWarning
 from fusestep.integrations._adafactor import Adafactor
 from fusestep.optim.fused import FusedOptimizer
-from fusestep.optim.new_group import constructor_options
+from fusestep.optim.keywords import constructor_options
 from fusestep.validation import choices, invalid
 
 Options = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import fusestep
-from fusestep.optim.new_group import constructor_options
+from fusestep.optim.keywords import constructor_options
 
 __all__ = ["register_optimizers"]
 

@@ -25,17 +25,10 @@ from fusestep.optim.base import BaseOptimizer, run_closure
 from fusestep.optim.distributed.collective import check_process_group
 from fusestep.optim.groups import distinct_parameters
 from fusestep.optim.guard import Guard, LossScale, NonFinite, check_max_grad_norm
+from fusestep.optim.keywords import plain_options, read_keywords
 from fusestep.optim.memory_plan import MemoryPlan, Offload
-from fusestep.optim.new_group import check_rule, complete_as_torch, constructor_options, plain_options, with_own_rule
-from fusestep.optim.options import (
-    COMMON_OPTIONS,
-    STORAGE_OPTIONS,
-    GroupSpec,
-    average_options,
-    guard_options,
-    read_group,
-    rule_of,
-)
+from fusestep.optim.new_group import check_rule, complete_as_torch, with_own_rule
+from fusestep.optim.options import GroupSpec, guard_options, read_group, rule_of
 from fusestep.optim.scaler import UnscalesUnlessWrapped
 from fusestep.optim.state.export import export_state, listed_keys, torch_form, without_templates
 from fusestep.optim.state.restore import StateDictLoad
@@ -47,9 +40,9 @@ from fusestep.optim.step.plan_cache import PlanCache, StepInputs
 from fusestep.optim.step.recorded import SCALER_ATTRIBUTES, RecordedStep, step_observer
 from fusestep.optim.step.sequence import Step
 from fusestep.optim.weight_swap import Average, AverageSwap, running_averages, zero_lacks
-from fusestep.rules.rule import REQUIRED, Rule
+from fusestep.rules.rule import Rule
 from fusestep.rules.torch_format import format_of
-from fusestep.validation import choices, invalid
+from fusestep.validation import invalid
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -154,39 +147,21 @@ class FusedOptimizer(BaseOptimizer):
         backend: Literal["torch"] | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(rule, Rule):
-            raise invalid("rule", rule, "decorate a function with @fusestep.rule")
-        newer: dict[str, Any] = {
-            "max_tensor_norm": max_tensor_norm,
-            "in_backward": in_backward,
-            "offload": offload,
-            "backend": backend,
-        }
-        for keyword in (keyword for keyword in rule.keywords if keyword.name in newer):  # the rule had the name first
-            value, newer[keyword.name] = newer[keyword.name], None
-            options |= {} if value is None else {keyword.name: value}
-        known = [*(keyword.name for keyword in rule.keywords), *average_options(rule), *COMMON_OPTIONS]
-        for option in sorted(options.keys() - known):
-            raise invalid(option, options[option], choices(option, constructor_options(type(self), rule), "options"))
-        storage = plain_options({"master_weights": master_weights, "state_dtype": state_dtype}, rule)
-        defaults = {k.name: k.default for k in rule.keywords if k.default is not REQUIRED} | {"maximize": False}
-        # A group names the average only if it has one. Its state dict then never switches off another optimizer's.
-        options = {
-            key: value for key, value in options.items() if value is not None or key not in average_options(rule)
-        }
-        defaults |= plain_options(options, rule)
-        if all(keyword.name in defaults for keyword in rule.keywords):
-            read_group(defaults | storage, None, rule, Scalars([]))
+        defaults, self._given, self._storage, own = read_keywords(
+            type(self),
+            rule,
+            options,
+            {"master_weights": master_weights, "state_dtype": state_dtype},
+            {"max_tensor_norm": max_tensor_norm, "in_backward": in_backward, "offload": offload, "backend": backend},
+        )
         check_process_group(process_group)
-        self._is_portable = asks_for_portable(newer["backend"])
+        self._is_portable = asks_for_portable(own["backend"])
         zero = building_zero_redundancy()
         self._process_group = zero_redundancy_group(zero) if process_group is None else process_group
         self._is_zero_shard = zero is not None
         self._rule = rule
-        self._given = frozenset(options)  # the options that were passed, as opposed to the rule's defaults
-        self._storage = {key: value for key, value in storage.items() if value != STORAGE_OPTIONS[key][0]}
-        self._guard = Guard(max_grad_norm, loss_scale, nonfinite, newer["max_tensor_norm"])
-        self._memory = MemoryPlan.of(newer["in_backward"], newer["offload"])
+        self._guard = Guard(max_grad_norm, loss_scale, nonfinite, own["max_tensor_norm"])
+        self._memory = MemoryPlan.of(own["in_backward"], own["offload"])
         self._memory.check_guard(self._guard.max_grad_norm, self._guard.dynamic)
         self._start_afresh()
 

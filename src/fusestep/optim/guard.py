@@ -66,17 +66,19 @@ class Guard:
         self.nonfinite = nonfinite
         #: Whether the last step measured the norm.
         self.measured = False
+        #: How many steps this object has seen, even skipped ones. Unlike the control tensor, it is on the host.
+        self.attempts = 0
         #: False while nobody has read the dynamic scale. No loss can have been scaled then, so a step warns.
         self.scale_read = not self.dynamic
         self.control = _control_tensor({"dynamic_scale": SCALE_START if self.dynamic else 1.0})
         self._skips = SkipWatch()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_skips"}
+        return {key: value for key, value in vars(self).items() if key not in ("_skips", "attempts")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"max_tensor_norm": None} | state)  # the first release had no such option
-        self._skips = SkipWatch()
+        self._skips, self.attempts = SkipWatch(), 0
 
     def option_equals(self, option: str, value: Any) -> bool:
         """Return whether ``option`` is one of the guard's, and has this value."""
@@ -140,6 +142,10 @@ class Guard:
         """Return a float32 copy of the dynamic loss scale, which is 1 if there is none."""
         self.scale_read = True
         return self.field("dynamic_scale").to(torch.float32)
+
+    def begin_step(self, measures: bool) -> None:
+        self.measured = measures
+        self.attempts += 1
 
     def clear_skip_flag(self) -> None:
         """Reset the skip flag and the norm, for a step in which this rank has no gradients."""

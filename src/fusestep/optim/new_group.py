@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
@@ -16,41 +15,9 @@ from fusestep.compiler.variants import traits_of
 from fusestep.errors import InvalidParameter
 from fusestep.optim.checks import Problems
 from fusestep.optim.groups import parameter_name
-from fusestep.optim.options import COMMON_OPTIONS, STORAGE_OPTIONS, average_options, read_group
+from fusestep.optim.options import read_group
 from fusestep.optim.param_rule import check_rule_fits
 from fusestep.rules.rule import REQUIRED, Rule
-from fusestep.rules.weight_average import AVERAGE_OPTIONS
-from fusestep.validation import plain_sequence, spelled_dtype
-
-
-def plain_options(options: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
-    """Return options from a config file as code would give them: lists as tuples, and a dtype's name as the dtype.
-
-    A state dict then holds only plain values. A storage option that is ``None`` counts as not given.
-    """
-    names = {keyword.name for keyword in rule.keywords}
-    return {
-        key: spelled_dtype(value) if key == "state_dtype" else plain_sequence(value) if key in names else value
-        for key, value in options.items()
-        if value is not None or key not in STORAGE_OPTIONS
-    }
-
-
-def constructor_options(cls: type, rule: Rule | None = None) -> dict[str, Any]:
-    """Return the keywords that an optimizer's class takes, with the defaults that its constructors or ``rule`` give."""
-    options: dict[str, Any] = {}
-    for constructor in (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)):
-        parameters = list(inspect.signature(constructor).parameters.values())[2:]  # after ``self`` and ``params``
-        for parameter in (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)):
-            options.setdefault(parameter.name, parameter.default)
-        if "rule" in options or all(p.kind != p.VAR_KEYWORD for p in parameters):
-            break
-    for keyword in rule.keywords if rule else ():
-        options.setdefault(keyword.name, keyword.default)
-    for name in (*(average_options(rule) if rule else AVERAGE_OPTIONS), *COMMON_OPTIONS):
-        options.setdefault(name, None)
-    options.pop("rule", None)
-    return options
 
 
 def with_own_rule(group: Mapping[str, Any], rule: Rule, given: Collection[str]) -> dict[str, Any]:

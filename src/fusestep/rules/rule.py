@@ -9,7 +9,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple, overload
 
+import torch
+
 from fusestep.errors import InvalidRule
+from fusestep.graph.recorder import is_recording
 from fusestep.rules.state_keys import is_reserved
 
 #: The default of a keyword that has none.
@@ -183,6 +186,8 @@ class Rule:
     def __call__(self, *tensors: Any, **keywords: Any) -> Any:
         """Call the undecorated function, to try the rule out on ordinary tensors.
 
+        As in a step, numbers among the keywords and their defaults reach it as float64 tensors.
+
         Args:
             *tensors: The parameter, the gradient and the state, in order.
             **keywords: The rule's keywords, including ``step`` if it takes that.
@@ -190,6 +195,10 @@ class Rule:
         Returns:
             The new parameter, then the new state.
         """
+        if not is_recording():  # a rule that calls another while it is traced passes its constants as they are
+            static = {keyword.name for keyword in self.keywords if keyword.static}
+            keywords = {k.name: k.default for k in self.keywords if k.default is not REQUIRED} | keywords
+            keywords = {name: value if name in static else _as_tensors(value) for name, value in keywords.items()}
         return self.function(*tensors, **keywords)
 
     def __repr__(self) -> str:
@@ -243,6 +252,14 @@ class Rule:
 
     def _refusal(self, problem: str) -> InvalidRule:
         return InvalidRule(f"{self.location}: the rule {self.name} {problem}", location=self.location)
+
+
+def _as_tensors(option: Any) -> Any:
+    """Return an option with each number in it as a tensor."""
+    if isinstance(option, tuple | list):
+        return tuple(map(_as_tensors, option))
+    is_number = isinstance(option, int | float) and not isinstance(option, bool)
+    return torch.tensor(option, dtype=torch.float64, device="cpu") if is_number else option
 
 
 def _state_problem(state: State, starts_at_weight: bool, keywords: set[str]) -> str | None:

@@ -69,6 +69,26 @@ def test_reports_have_means_and_only_they_wait(place):
     assert loop.metrics["items_per_second"] == pytest.approx(10 * loop.metrics["steps_per_second"])
 
 
+@on_real_devices
+@pytest.mark.parametrize("mode", ["eager", "captured", "in_backward"])
+def test_with_accumulation_each_update_is_reported_once(mode, place):
+    weight = torch.nn.Parameter(torch.ones(1, device=place))
+    opt, reports = fusestep.SGD([weight], lr=0.5, nonfinite="skip", in_backward=mode == "in_backward"), Reports()
+
+    def update(x):
+        (weight * x).sum().backward()
+        opt.step()
+        opt.zero_grad()
+
+    update = fusestep.capture(torch.nn.ParameterList([weight]), opt)(update) if mode == "captured" else update
+    for step in Loop(None, opt, steps=24, report_every=2, callbacks=[reports]):
+        if step % 4 == 3:
+            update(torch.full_like(weight, math.nan if step == 19 else step))
+    assert [report["skipped"] for report in reports.seen.values()] == [0] * 9 + [1] * 3
+    norms = {step: report["grad_norm"] for step, report in reports.seen.items() if "grad_norm" in report}
+    assert math.isnan(norms.pop(20)) and norms == {4: 3, 8: 7, 12: 11, 16: 15, 24: 23}
+
+
 class Ramps(torch.utils.data.Dataset):
     def __len__(self):
         return 16

@@ -55,8 +55,9 @@ class TorchBackend(Backend):
     def elementwise(cls, program: Program, device: torch.device) -> Elementwise:
         def run(reads: Sequence[Tensor], scalars: Sequence[float], writes: Sequence[Tensor]) -> None:
             tensors = map(flat, (*reads, *writes), (*program.tensor_dtypes, *program.output_dtypes))
+            numbers = _on_host(scalars)
             for pieces in zip(*(tensor.split(PIECE) for tensor in tensors), strict=True):
-                results = evaluate(program, [*pieces[: len(reads)], *_on_host(scalars)])
+                results = evaluate(program, [*pieces[: len(reads)], *numbers])
                 for target, result in zip(pieces[len(reads) :], results, strict=True):
                     target.copy_(result)
 

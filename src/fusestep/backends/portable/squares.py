@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusestep._compat.operators import foreach
+from fusestep._compat.operators import foreach, norm_of_each
 from fusestep.backends.portable.interpreter import convert, flat
 from fusestep.backends.scratch import float64_device
 
@@ -24,7 +24,7 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     if float64_device(tensors[0].device) == tensors[0].device:
         return torch.stack(foreach("norm")(tensors, 2, dtype=torch.float64))
     # In float32 the squares could overflow or vanish. A power of two brings each tensor near 1, and rounds nothing.
-    peaks = convert(torch.stack(foreach("norm")(tensors, math.inf)), torch.float64)
+    peaks = convert(torch.stack(norm_of_each(tensors, math.inf)), torch.float64)
     factors = (-peaks.log2().floor().nan_to_num(0.0).clamp(-126, 126)).exp2()
     scaled = foreach("mul")([tensor.float() for tensor in tensors], factors.tolist())
-    return convert(torch.stack(foreach("norm")(scaled, 2)), torch.float64) / factors
+    return convert(torch.stack(norm_of_each(scaled)), torch.float64) / factors

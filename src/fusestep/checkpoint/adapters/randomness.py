@@ -32,8 +32,9 @@ def restore(saved: Mapping[str, Any]) -> None:
         random.setstate(saved["python"])
         np.random.set_state(saved["numpy"])
         for kind in _device_types():
-            module = torch.get_device_module(kind)
-            for index, state in enumerate(saved.get(kind, [])[: module.device_count()]):
+            # Every save has an entry for CUDA, but for another accelerator only if its machine had one.
+            module, states = torch.get_device_module(kind), saved[kind] if kind == "cuda" else saved.get(kind, [])
+            for index, state in enumerate(states[: module.device_count()]):
                 if hasattr(module, "init"):
                     module.init()  # otherwise a seed that is queued until the device starts would overwrite this state
                 module.set_rng_state(_tensor(state), index)

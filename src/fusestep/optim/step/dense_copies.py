@@ -41,6 +41,8 @@ class DenseCopies:
         self._copies: list[_Copy] = []
         #: The indices of the parameters whose gradients must first be redistributed, with a collective each.
         self.redistributed: list[int] = []
+        #: The indices of the parameters that are copied, or whose dense gradients are.
+        self.copied: list[int] = []
         for index, param in enumerate(order.params):
             if index in by_rows:
                 continue
@@ -49,18 +51,18 @@ class DenseCopies:
             misplaced = not shards.placed_alike(param, grad)
             if misplaced:
                 self.redistributed.append(index)
-            if with_gradients and (misplaced or index in sparse or not has_layout(shards.local(grad), strides)):
+            copies_gradient = with_gradients and (
+                misplaced or index in sparse or not has_layout(shards.local(grad), strides)
+            )
+            if copies_gradient:
                 self._copies.append(_Copy(index, order.gradient_of(index), strides))
             if not is_dense(shard):
                 self._copies.append(_Copy(index, order.parameter_of(index), strides))
+            if not is_dense(shard) or (copies_gradient and index not in sparse):
+                self.copied.append(index)
 
     def __bool__(self) -> bool:
         return bool(self._copies)
-
-    @property
-    def copied(self) -> list[int]:
-        """The indices of the parameters that are copied, or whose gradients are."""
-        return list(dict.fromkeys(copy.param for copy in self._copies))
 
     def substitute(self, operands: Operands) -> list[tuple[Tensor, Tensor]]:
         """Put the copies into ``operands``. Return each copied parameter with its copy, to be written back later."""

@@ -102,8 +102,8 @@ class Loop:
 
     A *report* has the mean of each value given to ``record`` since the last report, ``steps_per_second``,
     ``items_per_second`` and the first group's ``lr``. The rates leave out the time of callbacks. With a fusestep
-    optimizer, it also has ``skipped``, the number of steps so far that ended on a skip, and if the guard is on, the
-    mean of the finite ``grad_norm`` values. The loop waits for the device only for a report or a checkpoint.
+    optimizer, it also has ``skipped``, the number of updates skipped so far, and if the guard is on, the mean of the
+    finite ``grad_norm`` values of its steps. The loop waits for the device only for a report or a checkpoint.
 
     Ctrl-C and SIGTERM take effect at the end of the step. ``Checkpoints`` then saves, and the loop raises
     ``KeyboardInterrupt`` or ``SystemExit(143)``. A second signal takes effect at once. An exception in the body saves
@@ -286,9 +286,10 @@ class Loop:
                 if batch is END_OF_EPOCH:
                     self._run_boundary("epoch")
                     continue
+                attempts = self._attempts()
                 yield batch
                 del batch
-                self._count_step()
+                self._count_step(optimizer_stepped=self._attempts() != attempts)
                 self._run_boundary("step")
             self._run_boundary("end" if self._finished() else "interrupt")
         if interruption.signal is not None:
@@ -309,16 +310,23 @@ class Loop:
         limits = (self._step, self._steps), (self.epoch, self._epochs)
         return self._stopping or any(limit is not None and count >= limit for count, limit in limits)
 
-    def _count_step(self) -> None:
+    def _attempts(self) -> int:
+        """Return how often a fusestep optimizer has been asked to step."""
+        core = unwrap(self._optimizer).core
+        return core._guard.attempts if isinstance(core, FusedOptimizer) else 0
+
+    def _count_step(self, optimizer_stepped: bool) -> None:
         self._step += 1
         if self._position:
             self._position.batches_done += 1
         self._metrics.count(steps=1)
         core = unwrap(self._optimizer).core
         if isinstance(core, FusedOptimizer | NoOpOptimizer):
-            self._metrics.add("skipped", core.skipped)
-            if (norm := core.grad_norm) is not None:
-                self._metrics.add("grad_norm", norm)
+            self._metrics.report_skips()
+            if optimizer_stepped:  # while gradients accumulate, it still shows the results of its last step
+                self._metrics.add("skipped", core.skipped)
+                if (norm := core.grad_norm) is not None:
+                    self._metrics.add("grad_norm", norm)
 
     def _run_boundary(self, at: Boundary) -> None:
         """Run the callbacks, and make a report if one is due or was requested."""

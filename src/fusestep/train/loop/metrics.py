@@ -29,6 +29,10 @@ class Metrics:
         """Keep ``value`` for the next report. It is not copied, so the caller must not change it afterwards."""
         self._unfetched[name].append(value)
 
+    def report_skips(self) -> None:
+        """Have the next report give the total of skips, even if the optimizer takes no step until then."""
+        self._fetched.setdefault("skipped", [])
+
     def count(self, steps: int = 0, items: float = 0) -> None:
         self._steps += steps
         self._items += items
