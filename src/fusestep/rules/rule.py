@@ -198,7 +198,10 @@ class Rule:
         if not is_recording():  # a rule that calls another while it is traced passes its constants as they are
             static = {keyword.name for keyword in self.keywords if keyword.static}
             keywords = {k.name: k.default for k in self.keywords if k.default is not REQUIRED} | keywords
-            keywords = {name: value if name in static else _as_tensors(value) for name, value in keywords.items()}
+            keywords = {
+                name: value if name in static else _as_tensors(value, tensors[0].device)
+                for name, value in keywords.items()
+            }
         return self.function(*tensors, **keywords)
 
     def __repr__(self) -> str:
@@ -254,12 +257,12 @@ class Rule:
         return InvalidRule(f"{self.location}: the rule {self.name} {problem}", location=self.location)
 
 
-def _as_tensors(option: Any) -> Any:
+def _as_tensors(option: Any, device: torch.device) -> Any:
     """Return an option with each number in it as a tensor."""
     if isinstance(option, tuple | list):
-        return tuple(map(_as_tensors, option))
+        return tuple(_as_tensors(item, device) for item in option)
     is_number = isinstance(option, int | float) and not isinstance(option, bool)
-    return torch.tensor(option, dtype=torch.float64, device="cpu") if is_number else option
+    return torch.tensor(option, dtype=torch.float64, device=device) if is_number else option
 
 
 def _state_problem(state: State, starts_at_weight: bool, keywords: set[str]) -> str | None:
