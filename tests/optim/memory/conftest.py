@@ -1,4 +1,4 @@
-import gc
+import weakref
 
 import pytest
 
@@ -9,6 +9,5 @@ from fusestep.backends import pinned
 def pinning(monkeypatch):
     """Treat a stand-in device as a GPU, for which memory must be pinned. Returns a function for the bytes since."""
     monkeypatch.setattr(pinned, "is_pinned_for", lambda tensor, device: device.type == "cuda" and tensor.is_pinned())
-    gc.collect()
-    before = pinned.pinned_bytes()
-    return lambda: pinned.pinned_bytes() - before
+    monkeypatch.setattr(pinned, "_alive", weakref.WeakSet())  # an earlier test's memory may be freed at any time
+    return pinned.pinned_bytes

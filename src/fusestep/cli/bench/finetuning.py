@@ -22,7 +22,9 @@ from fusestep.cli.bench.settings import Settings
 from fusestep.cli.support import wall_time
 
 _LORA_RANK = 16
-_LR = 2e-5
+#: The learning rates of a full fine-tune and of LoRA. At the first, bfloat16 activations round most of an adapter's
+#: first updates away, and the loss falls too little to compare.
+_LR, _LORA_LR = 2e-5, 2e-4
 #: The last of these steps gives the loss that is compared.
 _CHECKED_STEPS = 4
 _TOLERANCE = 0.03
@@ -113,12 +115,13 @@ def _compare(
     title, device = f"{method}, {batch[0]} x {batch[1]:,} tokens", settings.device
     settings.log.print(f"{title} ...")
     tokens = torch.randint(SETUPS[device.type].sizes["vocab_size"], batch, device=device)
+    lr = _LR if method == "full" else _LORA_LR
     steps: dict[str, Callable[[], Tensor]] = {}
     seen_losses: dict[str, losses.Losses] = {}
     results: dict[str, dict[str, Any]] = {}
 
     def add_contender(name: str) -> None:
-        steps[name] = _training_step(copy.deepcopy(model), builders[name], tokens)
+        steps[name] = _training_step(copy.deepcopy(model), builders[name], tokens, lr)
         seen_losses[name] = losses.train(steps[name], _CHECKED_STEPS)
 
     # Rounding weights to nearest hides the first small updates from the forward pass, and stochastic rounding does
@@ -126,7 +129,7 @@ def _compare(
     references = {}
     if _STOCHASTIC in builders:
         references[_STOCHASTIC] = losses.train(
-            _training_step(copy.deepcopy(model), _torch_stochastic, tokens), _CHECKED_STEPS
+            _training_step(copy.deepcopy(model), _torch_stochastic, tokens, lr), _CHECKED_STEPS
         )
     for name in builders:
         gc.collect()
@@ -168,14 +171,14 @@ def _prodigy(package: str, params: Sequence[Tensor], clip: bool) -> contenders.S
     return contenders.Stepper(lambda _: inner.step(1.0), inner.weight)
 
 
-def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor) -> Callable[[], Tensor]:
+def _training_step(model: nn.Module, build: contenders.Build, tokens: Tensor, lr: float) -> Callable[[], Tensor]:
     params = [param for param in model.parameters() if param.requires_grad]
     stepper = build(params, True)
 
     def step() -> Tensor:
         loss: Tensor = model(input_ids=tokens, labels=tokens).loss
         torch.autograd.backward(loss)
-        stepper.step(_LR)
+        stepper.step(lr)
         for param in params:
             param.grad = None
         return loss.detach()
