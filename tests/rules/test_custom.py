@@ -66,6 +66,17 @@ def test_start_values_step_and_switches(options, device):
     torch.testing.assert_close(opt.state[param].get("peak", values[2]), values[2])
 
 
+def test_a_direct_call_gives_tensors_for_numbers_and_takes_its_tensors_by_name_too():
+    @fusestep.rule
+    def rooted(param, grad, *, lr, step, beta=0.25):
+        return param - lr * beta.sqrt() * step.clamp(max=2) * grad
+
+    one = torch.ones(1)
+    assert rooted(one, one, lr=0.5, step=3) == rooted(lr=0.5, step=3, param=one, grad=one) == 0.5
+    elsewhere = one.to("meta")
+    assert signum(elsewhere, elsewhere, elsewhere, lr=0.5)[0].is_meta
+
+
 def test_a_rule_without_state_may_return_one_tensor_and_work_in_place(device):
     @fusestep.rule
     def plain(param, grad, *, rate):

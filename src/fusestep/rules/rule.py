@@ -14,6 +14,7 @@ import torch
 from fusestep.errors import InvalidRule
 from fusestep.graph.recorder import is_recording
 from fusestep.rules.state_keys import is_reserved
+from fusestep.validation import real_number
 
 #: The default of a keyword that has none.
 REQUIRED: Any = inspect.Parameter.empty
@@ -186,7 +187,8 @@ class Rule:
     def __call__(self, *tensors: Any, **keywords: Any) -> Any:
         """Call the undecorated function, to try the rule out on ordinary tensors.
 
-        As in a step, numbers among the keywords and their defaults reach it as float64 tensors.
+        As in a step, numbers among the keywords and their defaults reach it as float64 tensors. Under ``capture``, and
+        on devices other than the CPU and CUDA, which may lack float64, they stay numbers.
 
         Args:
             *tensors: The parameter, the gradient and the state, in order.
@@ -195,12 +197,13 @@ class Rule:
         Returns:
             The new parameter, then the new state.
         """
-        if not is_recording():  # a rule that calls another while it is traced passes its constants as they are
+        param = next((value for value in (*tensors, *keywords.values()) if isinstance(value, torch.Tensor)), None)
+        # A rule that calls another while it is traced passes its constants as they are.
+        if param is not None and (param.is_cpu or param.is_cuda) and not is_recording():
             static = {keyword.name for keyword in self.keywords if keyword.static}
             keywords = {k.name: k.default for k in self.keywords if k.default is not REQUIRED} | keywords
             keywords = {
-                name: value if name in static else _as_tensors(value, tensors[0].device)
-                for name, value in keywords.items()
+                name: value if name in static else _as_tensors(value, param.device) for name, value in keywords.items()
             }
         return self.function(*tensors, **keywords)
 
@@ -261,8 +264,8 @@ def _as_tensors(option: Any, device: torch.device) -> Any:
     """Return an option with each number in it as a tensor."""
     if isinstance(option, tuple | list):
         return tuple(_as_tensors(item, device) for item in option)
-    is_number = isinstance(option, int | float) and not isinstance(option, bool)
-    return torch.tensor(option, dtype=torch.float64, device=device) if is_number else option
+    number = None if isinstance(option, torch.Tensor) else real_number(option)
+    return option if number is None else torch.tensor(number, dtype=torch.float64, device=device)
 
 
 def _state_problem(state: State, starts_at_weight: bool, keywords: set[str]) -> str | None:
