@@ -143,7 +143,8 @@ class Guard:
         self.scale_read = True
         return self.field("dynamic_scale").to(torch.float32)
 
-    def begin_step(self, measures: bool) -> None:
+    def note_attempt(self, measures: bool) -> None:
+        """Call this once in each step, even one with no gradients. ``measures`` says whether it takes the norm."""
         self.measured = measures
         self.attempts += 1
 

@@ -91,7 +91,7 @@ class OpenStep:
     def close(self, with_other_ranks: bool = True) -> None:
         """After ``apply``: count the step, unless every tensor was left alone, and set the norm and the skip flag."""
         plan, guard = self.plan, self._guard
-        guard.begin_step(guard.measures)
+        guard.note_attempt(guard.measures)
         control = guard.control_on(plan.launchers[0].device) if plan.launchers else guard.control
         if not guard.measures:
             guard.clear_skip_flag()

@@ -74,7 +74,7 @@ class Step:
 
     def upload(self) -> None:
         """Do the host's work before the kernels: send each device its addresses and scalars."""
-        self._guard.begin_step(self._measures)
+        self._guard.note_attempt(self._measures)
         if not self._updated:
             self._guard.clear_skip_flag()
             if not self._plan.collective:
