@@ -161,7 +161,11 @@ def _compiled_signum(params: Sequence[Tensor], clip: bool) -> Stepper:
 
     @torch.compile(fullgraph=True, dynamic=False)
     def compiled_step(grads: list[Tensor]) -> None:
-        factor = (MAX_NORM / (norm.copy_(torch.stack(norm_of_each(grads)).norm()) + 1e-6)).clamp(max=1) if clip else 1.0
+        factor = (
+            (MAX_NORM / (norm.copy_(torch.stack(list(norm_of_each(grads))).norm()) + 1e-6)).clamp(max=1)
+            if clip
+            else 1.0
+        )
         for weight, grad, momentum in zip(weights, grads, momenta, strict=True):
             results = update(weight, grad * factor, momentum, lr=rate)
             weight.copy_(results[0])
